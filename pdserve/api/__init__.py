@@ -1,0 +1,1 @@
+"""The OpenAI and SGLang HTTP surface: schemas, templates, tokenising and detokenising."""

@@ -1,0 +1,34 @@
+"""What the HTTP layer needs from whatever produces tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from pdserve.common.card import ModelCard
+from pdserve.common.request import Delta, Job, Timings
+
+Listener = Callable[[Delta], None]
+
+
+class Backend(Protocol):
+    """Every method, and every listener, runs on the event loop's thread."""
+
+    @property
+    def card(self) -> ModelCard:
+        """The served model. Raises Refused(503) until a worker has joined."""
+
+    @property
+    def longest_request(self) -> int:
+        """Most tokens in a prompt and its reply: the context length, or the KV pool if that is smaller."""
+
+    def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
+        """Start all of the jobs, or raise Refused and start none.
+
+        Each listener hears its job's deltas in order, then exactly one ending, unless it is cancelled.
+        It is never called from inside `start`, and may call `cancel`.
+        """
+
+    def cancel(self, job_id: str) -> None:
+        """Stop a job and free its pages. Does nothing once the job has ended."""
+
+    def timings(self, job_id: str) -> Timings:
+        """A job's stages so far. Valid until it is cancelled or its last listener call returns."""

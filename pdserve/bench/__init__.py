@@ -1,0 +1,1 @@
+"""Benchmarks, the load generator, the simulator and the planner."""

@@ -1,0 +1,39 @@
+"""The `pdserve` command. Command modules import heavy libraries only when they run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from pdserve import __version__
+from pdserve.common.errors import UsageError
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pdserve {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve a language model with prefill and decode on separate workers."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
+    app.add_typer(bench, name="bench")
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="pdserve")
+    except UsageError as error:
+        print(f"pdserve: error: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(2)

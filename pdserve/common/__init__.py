@@ -1,0 +1,1 @@
+"""What every part shares: messages, settings, addresses and hashes."""

@@ -1,0 +1,18 @@
+"""What the API needs to know of a model. Workers send it, so a router needs no model files."""
+
+from msgspec import Struct
+
+
+class ModelCard(Struct, frozen=True):
+    name: str
+    model_path: str
+    tokenizer_path: str | None
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    context_length: int
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]  # temperature, top_k, top_p, min_p, repetition_penalty
+    tokenizer_json: str | None  # None when only token ids are served
+    chat_templates: dict[str, str]  # by name; the usual one is "default"
+    special_tokens: dict[str, str]  # bos_token, eos_token and so on, for templates

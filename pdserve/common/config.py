@@ -1,0 +1,116 @@
+"""The settings of models, engines, workers and routers. Names follow SGLang's flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.settings import setting
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    model_path: str = setting("", "A hub name, a folder, or a built-in shape: 8b or 0.6b.", "--model")
+    tokenizer_path: str | None = setting(None, "Take the tokenizer from this hub name or folder instead.")
+    served_model_name: str | None = setting(None, "The name that clients see. Default: the model path.")
+    revision: str | None = setting(None, "The hub branch, tag or commit.")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "dummy gives seeded random weights, equal on every worker."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "auto is float32 on the CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    quantization: Literal["fp8"] | None = setting(None, "Quantise the weights at load.")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = setting("auto", "auto follows --dtype.")
+    context_length: int | None = setting(
+        None, "Most tokens in a prompt and its reply. Default: the model's.", minimum=2
+    )
+    skip_tokenizer_init: bool = setting(False, "Serve token ids only.")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Engine"""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
+    base_gpu_id: int = setting(0, "The first GPU to use.", minimum=0)
+    cpu_threads: int | None = setting(None, "Threads for a worker's CPU arithmetic.", minimum=1)
+    mem_fraction_static: float | None = setting(
+        None,
+        "Share of the device's memory for weights, working memory and KV pool. "
+        "Default: 0.92 of a GPU, or 0.2 of the host.",
+        minimum=0.001,
+        maximum=1,
+    )
+    max_total_tokens: int | None = setting(
+        None, "The KV pool's size in tokens. Default: what memory allows.", minimum=1
+    )
+    page_size: int = setting(64, "Tokens in a KV page.", minimum=1)
+    chunked_prefill_size: int | None = setting(
+        None, "Most prompt tokens in a step; -1 for no limit. Default: 8192 on a GPU, 512 on the CPU."
+    )
+    max_running_requests: int = setting(256, "Most requests that hold pages at once.", minimum=1)
+    num_reserved_decode_tokens: int = setting(
+        128, "Room to grow that admission leaves for each running request.", minimum=0
+    )
+    disable_radix_cache: bool = setting(False, "Do not reuse the KV of earlier prompts.")
+    disable_cuda_graph: bool = setting(False, "Launch every kernel by itself.")
+    disable_overlap_schedule: bool = setting(False, "Read each step's tokens before planning the next.")
+    prefill_attention_backend: Literal["auto", "triton", "cudnn"] = setting(
+        "auto", "auto takes cuDNN for long chunks and Triton for the rest."
+    )
+
+
+@dataclass(frozen=True)
+class HandoffConfig:
+    """Hand-off"""
+
+    disaggregation_transfer_backend: Literal["auto", "tcp", "local", "mooncake", "nixl"] = setting(
+        "auto", "How KV pages travel. auto chooses for each pair of workers."
+    )
+    disaggregation_ib_device: str | None = setting(
+        None, "RDMA device, or a comma-separated list. Default: the active one nearest to the GPU."
+    )
+    grant_timeout: float = setting(
+        30.0, "Seconds a computed prompt waits for room on decode before it finishes in place.", minimum=0
+    )
+    transfer_timeout: float = setting(10.0, "Seconds of silence that fail a hand-off.", minimum=0.1)
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """Worker"""
+
+    disaggregation_mode: Literal["null", "prefill", "decode"] = setting(
+        "null", "The worker's role; null prefills and decodes in one place."
+    )
+    registry: str | None = setting(None, "Where to register: a router's http:// URL.")
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    advertise_host: str | None = setting(
+        None, "The address that others dial. Default: --host, or for 0.0.0.0 the one facing the registry."
+    )
+    disaggregation_bootstrap_port: int = setting(
+        0, "The port for control messages; 0 takes a free one.", minimum=0, maximum=65535
+    )
+    transfer_port: int = setting(
+        0, "The port for KV pages over tcp; 0 takes a free one.", minimum=0, maximum=65535
+    )
+
+
+@dataclass(frozen=True)
+class ListenConfig:
+    """Router"""
+
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(30000, "The HTTP port.", minimum=0, maximum=65535)
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """Routing"""
+
+    max_queued_requests: int = setting(
+        2048, "Most requests waiting for a first token; the excess gets 429.", minimum=1
+    )
+    max_retries: int = setting(3, "Times a request may continue on another worker after a fault.", minimum=0)
+    worker_timeout: float = setting(4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5)

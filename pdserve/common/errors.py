@@ -1,0 +1,15 @@
+"""Errors that are meant to be read by an operator or a client."""
+
+
+class UsageError(Exception):
+    """Something the operator can fix. The message is one line, and names the cause and the remedy."""
+
+
+class Refused(Exception):
+    """A request that will not be served, with the HTTP status that says why."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param

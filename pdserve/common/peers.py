@@ -1,0 +1,59 @@
+"""How a worker describes itself to routers and to other workers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+PROTOCOL_VERSION = 1
+
+Role = Literal["prefill", "decode", "colocated"]
+
+
+class Endpoint(Struct, frozen=True):
+    """One transport's way into a worker's memory."""
+
+    transport: str
+    details: bytes  # only that transport reads them
+    one_sided: bool = False  # the sender writes without the receiver's help, so it cannot be stopped
+    rdma: bool = False  # it runs on an RDMA device
+    scope: str | None = None  # if set, only peers with the same scope can use it
+
+
+class WorkerRef(Struct, frozen=True):
+    id: str  # new at every start; an address may be reused, an id never is
+    address: str  # host:port of its control socket
+
+
+class WorkerInfo(Struct, frozen=True):
+    id: str
+    address: str
+    role: Role
+    pid: int
+    machine: str  # equal for processes that see each other's pids
+    fingerprint: dict[str, str]
+    context_length: int
+    page_size: int
+    total_pages: int
+    max_running: int
+    endpoints: tuple[Endpoint, ...] = ()
+    protocol: int = PROTOCOL_VERSION
+
+    @property
+    def ref(self) -> WorkerRef:
+        return WorkerRef(self.id, self.address)
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.context_length, self.total_pages * self.page_size)
+
+
+def mismatch(ours: WorkerInfo, theirs: WorkerInfo) -> str | None:
+    """Why two workers cannot serve together, with both values, or None if they can."""
+    left = {"protocol version": str(ours.protocol), **ours.fingerprint}
+    right = {"protocol version": str(theirs.protocol), **theirs.fingerprint}
+    differences = [
+        f"{name} is {left.get(name)} on {ours.id} but {right.get(name)} on {theirs.id}"
+        for name in sorted(left.keys() | right.keys())
+        if left.get(name) != right.get(name)
+    ]
+    return "; ".join(differences) or None

@@ -1,0 +1,84 @@
+"""What a request asks for and what comes back, in tokens. Text stays in the API layer."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_TOP_LOGPROBS = 20
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "ebnf"]
+    text: str
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """With these and the tokens so far, any worker continues a request in the same way."""
+
+    max_tokens: Annotated[int, Meta(ge=1)]
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
+    temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
+    top_k: Count = 0  # 0 is off
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    stop_token_ids: frozenset[Count] = frozenset()  # holds end-of-sequence unless that is ignored
+    min_tokens: Count = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    logit_bias: tuple[tuple[Count, float], ...] = ()
+    grammar: Grammar | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None  # alternatives to list
+    score_prompt_from: Annotated[int, Meta(ge=1)] | None = None  # first prompt position to score
+    priority: int = 0  # higher runs sooner
+    has_siblings: bool = False  # other samples of this prompt follow: keep its last, partial page for them
+
+
+class Logprob(Struct, array_like=True):
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Timings(Struct, omit_defaults=True):
+    """Where the time before steady decoding went. A stage that did not happen is None."""
+
+    queue_ms: float | None = None
+    prefill_ms: float | None = None
+    transfer_ms: float | None = None  # from the first token to the commit: what prefill did not hide
+    first_decode_ms: float | None = None
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+
+
+class PromptReport(Struct, omit_defaults=True):
+    """What the worker that computed a prompt knows about it."""
+
+    cached_tokens: int = 0
+    logprobs: list[Logprob] | None = None  # for the positions from `score_prompt_from` on
+
+
+class Job(Struct, frozen=True):
+    """One sample of one prompt."""
+
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+
+
+class Failure(Struct, frozen=True):
+    status: int
+    message: str
+
+
+class Delta(Struct, gc=False):
+    """The next piece of a job's reply. The last one has `finish` or `failure`, never both."""
+
+    tokens: list[int]  # with finish "stop", the last is the stop token
+    logprobs: list[Logprob] | None = None
+    prompt: PromptReport | None = None  # comes with the first token
+    finish: Literal["stop", "length"] | None = None
+    failure: Failure | None = None

@@ -1,0 +1,29 @@
+"""Settings are fields of small frozen dataclasses; the command line is generated from them."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting:
+    help: str
+    aliases: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    secret: bool = False
+
+
+def setting(
+    default: T,
+    help: str,
+    *aliases: str,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    secret: bool = False,
+) -> T:
+    """Declare a dataclass field that becomes `--field-name` and `PDSERVE_FIELD_NAME`."""
+    spec = Setting(help, aliases, minimum, maximum, secret)
+    made: Any = field(default=default, repr=not secret, metadata={"setting": spec})
+    return made

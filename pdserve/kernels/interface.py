@@ -1,0 +1,118 @@
+"""The operations that a model is built from, cut so that a back end can fuse inside each."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Linear:
+    weight: Tensor  # [out, in]; the activations' dtype, or float8_e4m3fn with `scale`
+    bias: Tensor | None = None
+    scale: Tensor | None = None  # [out] float32; fp8 weights meet activations quantised per token
+
+
+@dataclass
+class Norm:
+    """RMS normalisation."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    cos_sin: Tensor  # [position, head_dim] float32: cosines, then sines; pairs are (i, i + head_dim / 2)
+    q_norm: Norm | None = None  # for each head, before rope
+    k_norm: Norm | None = None
+    window: int | None = None  # a token sees this many positions, its own included
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    offset: int  # of its first token in the batch
+    length: int
+    slot: int
+    position: int  # of its first token in the sequence, which is also the length of its context
+
+
+@dataclass
+class Batch:
+    """One step's tokens: single tokens first ("decodes"), then chunks, then padding.
+
+    All tensors are int32 on the device. Under a CUDA graph their sizes are fixed and their contents
+    change, so kernels read counts from them. A padding token has position 0 and a slot whose pages
+    are all the scratch page; its results are ignored. No two rows share a page that either writes.
+    """
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: rows of the page table
+    page_table: Tensor  # [slot, page index]
+    num_decodes: Tensor  # [1]
+    max_decodes: int  # a bound on num_decodes; 0 if there can be none
+    chunks: Tensor  # [n, 4] as in Chunk; unused rows come last and have length 0; n is 0 for pure decode
+    host_chunks: list[Chunk] | None  # the same chunks, or None under a graph
+    plan: Any = None  # whatever `Kernels.prepare` works out once for all layers
+
+
+@dataclass
+class SamplingTable:
+    """Sampling settings by slot."""
+
+    temperature: Tensor  # float32; 0 is greedy, and takes the lowest id among equals
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    seed: Tensor  # int64
+
+
+@dataclass(frozen=True)
+class KernelLimits:
+    """The largest step, known at start-up so that nothing compiles or grows while serving."""
+
+    max_tokens: int
+    max_sequences: int
+    context_length: int
+    prefill_attention: str = "auto"
+
+
+class Kernels(Protocol):
+    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        """linear(norm(x)), for x of [tokens, hidden]."""
+
+    def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        """silu(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`."""
+
+    def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
+        """Both projections as one, with rows in the order that this back end likes."""
+
+    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        """residual += linear(x), in place."""
+
+    def prepare(self, batch: Batch, attention: Attention) -> None:
+        """Called once a step before the first layer, inside the graph if there is one."""
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        """Norm and rotate q and k, store k and v, and attend causally. May overwrite `qkv`.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and the result [tokens, heads * head_dim].
+        `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the
+        activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
+        so what a page's last owner left in it cannot poison the next.
+        """
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
+        """One int32 token, always inside the vocabulary, for each row of `logits`, which stays unchanged.
+
+        Temperature, then top-k, then top-p of what is left, then min-p; tokens that tie at a cut all
+        stay. The winner is the Gumbel maximum under noise that depends only on (seed, position, token).
+        """
+
+    def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
+        """Compile and plan whatever attention needs beyond what the runner's warm-up steps reach."""

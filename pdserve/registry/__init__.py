@@ -1,0 +1,1 @@
+"""The bootstrap registry: which workers exist, and where."""

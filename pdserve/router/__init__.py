@@ -1,0 +1,1 @@
+"""Placement, each request's token log, and the HTTP app."""

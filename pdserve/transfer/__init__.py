@@ -1,0 +1,1 @@
+"""Moving KV bytes between workers: the plan (pure) and the transports."""
