@@ -1,0 +1,95 @@
+"""Rope, the KV write and causal attention over a paged cache."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdserve.kernels.interface import Attention, Batch, Chunk
+from pdserve.kernels.reference.linear import rms_norm
+
+GATHER_TOKENS = 16384  # decodes are padded to one length in groups that gather at most this much KV
+QUERY_BLOCK = 512  # bounds the size of a chunk's mask
+
+
+@dataclass
+class Group:
+    """Sequences that attend in one call, with equally many queries each."""
+
+    rows: Tensor  # [sequence, query]: indices into the batch
+    pages: Tensor  # [sequence, page]
+    mask: Tensor  # [sequence, 1, query, key]
+
+
+@dataclass
+class Plan:
+    cos: Tensor
+    sin: Tensor
+    pages: Tensor  # where each token's KV goes
+    offsets: Tensor
+    groups: list[Group]
+
+
+def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None) -> Group:
+    positions = batch.positions[rows]
+    page_count = int(positions.max()) // page_size + 1
+    pages = batch.page_table[batch.slots[rows[:, 0]], :page_count]
+    age = positions[:, None, :, None] - torch.arange(page_count * page_size, device=rows.device)
+    return Group(rows, pages.long(), (age >= 0) & (age < window) if window else age >= 0)
+
+
+def make_plan(batch: Batch, attention: Attention, page_size: int) -> Plan:
+    lengths, order = (batch.positions[: int(batch.num_decodes)] + 1).sort(descending=True)
+    blocks, start = [], 0
+    while start < len(order):
+        count = max(1, GATHER_TOKENS // int(lengths[start]))
+        blocks.append(order[start : start + count, None])
+        start += count
+    for chunk in map(Chunk._make, batch.chunks.tolist()):
+        rows = torch.arange(chunk.offset, chunk.offset + chunk.length, device=order.device)
+        blocks += [block[None] for block in rows.split(QUERY_BLOCK) if len(block)]
+    cos, sin = attention.cos_sin[batch.positions][:, None].chunk(2, -1)
+    return Plan(
+        torch.cat([cos, cos], -1),
+        torch.cat([-sin, sin], -1),
+        batch.page_table[batch.slots, batch.positions // page_size].long(),
+        (batch.positions % page_size).long(),
+        [_group(batch, rows, page_size, attention.window) for rows in blocks],
+    )
+
+
+def _rotate(x: Tensor, plan: Plan) -> Tensor:
+    return (x * plan.cos + x.roll(x.shape[-1] // 2, -1) * plan.sin).to(x.dtype)
+
+
+def _store(cache: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
+    largest = torch.finfo(cache.dtype).max
+    values = torch.stack([k, v], 2).nan_to_num_().clamp_(-largest, largest)
+    cache[plan.pages, :, :, plan.offsets] = values.to(cache.dtype)
+
+
+def _attend_group(q: Tensor, cache: Tensor, group: Group) -> Tensor:
+    sequences, queries = group.rows.shape
+    kv_heads, dim = cache.shape[1], cache.shape[-1]
+    # Gathering along the page axis of this view leaves each head's tokens contiguous, with no second copy.
+    gathered = cache.permute(2, 1, 0, 3, 4).index_select(2, group.pages.flatten()).to(q.dtype)
+    k, v = gathered.view(2, kv_heads, sequences, -1, dim).transpose(1, 2)
+    if queries == 1:  # the query heads of one KV head act as its queries, so its KV is read once
+        grouped = q[group.rows].view(sequences, kv_heads, -1, dim)
+        return F.scaled_dot_product_attention(grouped, k, v, group.mask).reshape(sequences, 1, -1, dim)
+    out = F.scaled_dot_product_attention(q[group.rows].transpose(1, 2), k, v, group.mask, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tensor:
+    heads = [attention.heads, attention.kv_heads, attention.kv_heads]
+    q, k, v = qkv.view(len(qkv), -1, attention.head_dim).split(heads, 1)
+    if attention.q_norm and attention.k_norm:
+        q, k = rms_norm(q, attention.q_norm), rms_norm(k, attention.k_norm)
+    q = _rotate(q, plan)
+    _store(cache, _rotate(k, plan), v, plan)
+    out = torch.zeros_like(q)
+    for group in plan.groups:
+        out[group.rows] = _attend_group(q, cache, group)
+    return out.flatten(1)

@@ -1,0 +1,39 @@
+"""The `Kernels` interface in batched torch. It runs on any device, though not inside a CUDA graph."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdserve.kernels.interface import Attention, Batch, Linear, Norm, SamplingTable
+from pdserve.kernels.reference import attention as paged
+from pdserve.kernels.reference.linear import project, rms_norm, stack
+from pdserve.kernels.reference.sampling import sample
+
+
+class ReferenceKernels:
+    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+        return project(rms_norm(x, norm), linear)
+
+    def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        gate, up = self.norm_linear(x, norm, gate_up).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
+        return stack(gate, up)
+
+    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        residual += project(x, linear)
+
+    def prepare(self, batch: Batch, attention: Attention) -> None:
+        batch.plan = None  # it needs the page size, which the first layer's cache brings
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        if batch.plan is None:
+            batch.plan = paged.make_plan(batch, attention, cache.shape[3])
+        return paged.attend(qkv, attention, cache, batch.plan)
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
+        return sample(logits, slots, positions, table)
+
+    def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
+        """Nothing is compiled."""

@@ -1,0 +1,176 @@
+"""A model's files, from a folder or the hub, and the card that describes it to routers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config import ModelConfig
+from pdserve.common.errors import UsageError
+from pdserve.models.shapes import SHAPES
+from pdserve.models.spec import ModelSpec, parse_spec
+
+TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    spec: ModelSpec
+    card: ModelCard
+    weights: Path | None  # None for dummy weights
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], what: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise UsageError(f"the {what} {name} is a file: give the folder that holds it")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UsageError(f"the {what} folder {name} does not exist: check the path")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UsageError(
+            f"the {what} {name} is not a folder and could not be fetched from the hub ({reason}): "
+            "check the name and the network, and set HF_TOKEN for a gated model"
+        ) from None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {path} ({error}): it must be readable UTF-8 text") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(_text(path))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}): mend it or fetch it again") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{path} does not hold a JSON object: mend it or fetch it again")
+    return value
+
+
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    found = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    templates = (
+        {"default": found} if isinstance(found, str) else {t["name"]: t["template"] for t in found or []}
+    )
+    for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
+        templates[path.stem] = _text(path)
+    if (folder / "chat_template.jinja").exists():
+        templates["default"] = _text(folder / "chat_template.jinja")
+    return templates
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _tokenizer(folder: Path, vocab_size: int) -> tuple[str, dict[str, str], dict[str, str], list[int]]:
+    """The tokenizer's JSON, chat templates, special tokens and end-of-sequence ids."""
+    from tokenizers import Tokenizer
+
+    if not (folder / "tokenizer.json").exists():
+        raise UsageError(
+            f"{folder} has no tokenizer.json: name a tokenizer with --tokenizer-path, or serve token ids "
+            "with --skip-tokenizer-init"
+        )
+    text = _text(folder / "tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises the base class
+        raise UsageError(f"{folder / 'tokenizer.json'} is damaged ({error}): fetch it again") from None
+    settings = {
+        **read_json(folder / "special_tokens_map.json"),
+        **read_json(folder / "tokenizer_config.json"),
+    }
+    special = _special_tokens(settings)
+    eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    return (
+        text,
+        _chat_templates(folder, settings),
+        special,
+        [eos] if eos is not None and eos < vocab_size else [],
+    )
+
+
+def _context_length(config: ModelConfig, spec: ModelSpec) -> int:
+    if config.context_length and config.context_length > spec.max_positions:
+        raise UsageError(
+            f"--context-length {config.context_length} is beyond this model's {spec.max_positions} tokens: "
+            "lower it, or leave it out"
+        )
+    return config.context_length or spec.max_positions
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    return {key: generation[key] for key in SAMPLING_DEFAULTS if isinstance(generation.get(key), int | float)}
+
+
+def open_model(config: ModelConfig) -> ModelFiles:
+    """Find or download everything, checking the small files before fetching the weights."""
+    name = config.model_path
+    if not name:
+        raise UsageError("no model was given: pass a hub name or a folder with --model-path")
+    folder = None
+    if name.lower() in SHAPES and not Path(name).is_dir():
+        settings = SHAPES[name.lower()]
+    else:
+        folder = _fetch(name, config.revision, TEXT_FILES, "model")
+        settings = read_json(folder / "config.json")
+        if not settings:
+            raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
+    spec = parse_spec(settings)
+    context_length = _context_length(config, spec)
+    generation = read_json(folder / "generation_config.json") if folder else {}
+
+    text_folder = (
+        _fetch(config.tokenizer_path, None, TEXT_FILES, "tokenizer") if config.tokenizer_path else folder
+    )
+    dummy = folder is None or config.load_format == "dummy"
+    bare = dummy and not config.tokenizer_path and not (folder and (folder / "tokenizer.json").exists())
+    tokenizer_json, templates, special, tokenizer_eos = (
+        (None, {}, {}, [])
+        if text_folder is None or bare or config.skip_tokenizer_init
+        else _tokenizer(text_folder, spec.vocab_size)
+    )
+    eos = generation.get("eos_token_id", settings.get("eos_token_id"))
+    eos_ids = [eos] if isinstance(eos, int) else list(eos or [])
+    card = ModelCard(
+        name=config.served_model_name or name,
+        model_path=name,
+        tokenizer_path=(config.tokenizer_path or name) if tokenizer_json else None,
+        model_type=spec.model_type,
+        architectures=list(settings.get("architectures") or []),
+        vocab_size=spec.vocab_size,
+        context_length=context_length,
+        eos_token_ids=[token for token in dict.fromkeys(eos_ids + tokenizer_eos) if token < spec.vocab_size],
+        sampling_defaults=_sampling_defaults(generation),
+        tokenizer_json=tokenizer_json,
+        chat_templates=templates,
+        special_tokens=special,
+    )
+    return ModelFiles(spec, card, None if dummy else _fetch(name, config.revision, WEIGHT_FILES, "model"))

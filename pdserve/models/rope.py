@@ -1,0 +1,52 @@
+"""Rotary position tables, with linear, Llama 3 and YaRN scaling."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _llama3(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept)
+
+
+def _yarn(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
+    def pair_that_turns(turns: float) -> float:
+        wavelengths = rope["original_max_position_embeddings"] / (turns * 2 * math.pi)
+        return len(frequencies) * math.log(wavelengths) / math.log(rope["rope_theta"])
+
+    low, high = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(frequencies) - 1)
+    stretched = ((torch.arange(len(frequencies)) - low) / ((high - low) or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / rope["factor"], stretched)
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)
+
+
+def cos_sin_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
+    """[position, head_dim] float32. Angles are rounded to float32 as they were in training."""
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    gain = 1.0
+    if rope["rope_type"] == "linear":
+        frequencies = frequencies / rope["factor"]
+    elif rope["rope_type"] == "llama3":
+        frequencies = _llama3(frequencies, rope)
+    elif rope["rope_type"] == "yarn":
+        frequencies, gain = _yarn(frequencies, rope), _yarn_gain(rope)
+    angles = torch.outer(torch.arange(positions).float(), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], -1) * gain
