@@ -20,7 +20,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.cuda import CopyStream, CudaError, Gpu, gpu_of
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.outbox import Declined, batches, within
+from pdserve.transfer.lanes import Declined, batches, within
 from pdserve.transfer.plan import Span
 from pdserve.transfer.stream import StreamTransport
 from pdserve.transfer.transport import TransportContext

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.outbox import Declined, Outbox
+from pdserve.transfer.lanes import Declined, Lanes
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext, WriteResult
 from pdserve.transfer.wire import Ack, Wire, Write, admit, introduce
@@ -94,7 +94,7 @@ class StreamTransport:
         self._context = context
         self._listener = listener
         self._medium = medium
-        self._outbox = Outbox(
+        self._lanes = Lanes(
             context.regions, lambda *peer: _Connection(context, medium, *peer), lanes, stripe_bytes
         )
         self._incoming: dict[Wire, threading.Thread] = {}
@@ -111,10 +111,10 @@ class StreamTransport:
         spans: Sequence[Span],
         done: Callable[[WriteResult], None],
     ) -> None:
-        self._outbox.write(peer_id, peer, ticket, spans, done)
+        self._lanes.write(peer_id, peer, ticket, spans, done)
 
     def forget(self, peer_id: str) -> None:
-        self._outbox.forget(peer_id)
+        self._lanes.forget(peer_id)
         for wire, sender in self._senders.copy().items():
             if sender == peer_id:
                 wire.interrupt()
@@ -125,7 +125,7 @@ class StreamTransport:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()
-        self._outbox.close()
+        self._lanes.close()
         for wire, thread in self._incoming.copy().items():
             wire.interrupt()
             thread.join()

@@ -8,7 +8,7 @@ from pdserve.common.address import join_address, listen, split_address
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.cuda import CopyStream, Gpu, gpu_of
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.outbox import batches
+from pdserve.transfer.lanes import batches
 from pdserve.transfer.plan import Span
 from pdserve.transfer.stream import Receiver, Sender, StreamTransport
 from pdserve.transfer.transport import TransportContext

@@ -23,7 +23,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from pdserve.transfer.outbox import MAX_SPANS, Declined
+from pdserve.transfer.lanes import MAX_SPANS, Declined
 from pdserve.transfer.plan import Span
 
 MAGIC = b"PDK1"  # its last byte is the version
