@@ -1,0 +1,220 @@
+"""The HTTP application.
+
+A request is parsed (schemas), planned into jobs (planner) by its route's `Reply` (completions, chat,
+generate), and run (generation) for as long as its client stays (streaming).
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from pdserve import __version__
+from pdserve.api import schemas, tokenizing
+from pdserve.api.access import Gate, error_response
+from pdserve.api.backend import Backend
+from pdserve.api.chat import ChatReply
+from pdserve.api.completions import CompletionReply
+from pdserve.api.config import ApiConfig
+from pdserve.api.generate import GenerateReply
+from pdserve.api.generation import Generation
+from pdserve.api.model import CurrentModel
+from pdserve.api.planner import Planner
+from pdserve.api.reply import Reply
+from pdserve.api.streaming import ReplyResponse
+from pdserve.common.errors import Refused
+
+Body = TypeVar("Body")
+Result = TypeVar("Result")
+
+INLINE_BYTES = 2048  # a body this small is planned in less time than a thread takes to answer
+GRAMMAR_FIELDS = ("response_format", "json_schema", "regex", "ebnf", "tool_choice")
+HEALTH_TIMEOUT = 20.0
+OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        return Gate(super().build_middleware_stack(), self.state.api_config, self.state.open_paths)
+
+
+def create_app(backend: Backend, config: ApiConfig, open_paths: Sequence[str] = ()) -> FastAPI:
+    """The API over `backend`. The caller adds /health and its own routes.
+
+    With an API key set, those routes need it too, unless they lie under one of `open_paths`.
+    """
+    app = _App(title="pdserve", version=__version__, redoc_url=None)
+    app.state.api_config = config
+    app.state.open_paths = (*OPEN_PATHS, *open_paths)
+    for kind in (Refused, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _explain)
+    routes = _Routes(backend, config)
+    for method, path, endpoint in (
+        ("POST", "/v1/completions", routes.completions),
+        ("POST", "/v1/chat/completions", routes.chat_completions),
+        ("POST", "/generate", routes.generate),
+        ("POST", "/tokenize", routes.tokenize),
+        ("POST", "/detokenize", routes.detokenize),
+        ("GET", "/v1/models", routes.models),
+        ("GET", "/v1/models/{name:path}", routes.model),
+        ("GET", "/model_info", routes.model_info),
+        ("GET", "/get_model_info", routes.model_info),
+        ("GET", "/tokenizer_info", routes.tokenizer_info),
+        ("GET", "/health_generate", routes.health_generate),
+    ):
+        app.add_api_route(path, endpoint, methods=[method])
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refused):
+        return error_response(error)
+    if isinstance(error, HTTPException):
+        response = error_response(Refused(error.status_code, f"{error.detail}."))
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return error_response(Refused(400, f"Invalid `{first['loc'][-1]}`: {first['msg']}."))
+    if isinstance(error, ClientDisconnect):
+        return error_response(Refused(400, "The body ended early."))
+    return error_response(Refused(500, "The server failed; its log has the cause."))
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
+
+
+def _has_grammar(body: object) -> bool:
+    params = getattr(body, "sampling_params", None)
+    holders = [body, *params] if isinstance(params, list) else [body, params]
+    return any(getattr(holder, name, None) is not None for holder in holders for name in GRAMMAR_FIELDS)
+
+
+class _Routes:
+    def __init__(self, backend: Backend, config: ApiConfig) -> None:
+        self._backend = backend
+        self._config = config
+        self._model = CurrentModel(backend)
+        self._created = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        """Continue one prompt or several, given as text or token ids."""
+        return self._run(request, await self._handle(request, schemas.CompletionRequest, CompletionReply))
+
+    async def chat_completions(self, request: Request) -> Response:
+        """Write the next message of a conversation."""
+        return self._run(request, await self._handle(request, schemas.ChatRequest, ChatReply))
+
+    async def generate(self, request: Request) -> Response:
+        """SGLang's native route. A stream's text, ids and logprobs are cumulative."""
+        return self._run(request, await self._handle(request, schemas.GenerateRequest, GenerateReply))
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a text, of several, or of a conversation's prompt."""
+        return _json(await self._handle(request, schemas.TokenizeRequest, tokenizing.tokenize))
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of a list of token ids, or of several."""
+        return _json(await self._handle(request, schemas.DetokenizeRequest, tokenizing.detokenize))
+
+    async def models(self) -> Response:
+        """The served model, in a list."""
+        return _json({"object": "list", "data": [self._listing()]})
+
+    async def model(self, name: str) -> Response:
+        """The served model, by name."""
+        listing = self._listing()
+        if name != listing["id"]:
+            raise Refused(404, f"The model served here is {listing['id']}.", "model")
+        return _json(listing)
+
+    async def model_info(self) -> Response:
+        """Where the model came from, and its architecture."""
+        card = self._backend.card
+        fields = (
+            "model_path",
+            "tokenizer_path",
+            "model_type",
+            "architectures",
+            "vocab_size",
+            "context_length",
+        )
+        named = {field: getattr(card, field) for field in fields}
+        return _json({**named, "served_model_name": card.name, "is_generation": True})
+
+    async def tokenizer_info(self) -> Response:
+        """The special tokens and the chat template."""
+        return _json(tokenizing.tokenizer_info(self._backend.card))
+
+    async def health_generate(self, request: Request) -> Response:
+        """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
+        planner = await self._planner(request)
+        params = schemas.SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=1 << 30)
+        probe = GenerateReply(schemas.GenerateRequest(input_ids=[0], sampling_params=params), planner)
+        ended = asyncio.Event()
+        generation = Generation(self._backend, probe.samples, False, None, ended.set)
+        try:
+            generation.start()
+            await asyncio.wait_for(ended.wait(), HEALTH_TIMEOUT)
+        except Refused as refused:
+            raise Refused(503, refused.message) from None
+        except TimeoutError:
+            raise Refused(503, f"No reply was generated in {HEALTH_TIMEOUT:.0f} s.") from None
+        finally:
+            generation.cancel()
+        if generation.failed:
+            raise Refused(503, generation.failed[1].message)
+        return _json({"status": "ok"})
+
+    def _listing(self) -> dict[str, Any]:
+        card = self._backend.card
+        return {
+            "id": card.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "pdserve",
+            "root": card.model_path,
+            "max_model_len": card.context_length,
+        }
+
+    async def _planner(self, request: Request) -> Planner:
+        model = await self._model.get()
+        return Planner(model, self._config, self._backend.longest_request, request.state.request_id)
+
+    async def _handle(
+        self, request: Request, kind: type[Body], work: Callable[[Body, Planner], Result]
+    ) -> Result:
+        """Parse the body and do `work` on it: on a thread, if it could hold up other clients' streams."""
+        data = await self._read(request)
+        body = schemas.parse(data, kind)
+        planner = await self._planner(request)
+        try:
+            if len(data) <= INLINE_BYTES and not _has_grammar(body):
+                return work(body, planner)
+            return await asyncio.to_thread(work, body, planner)
+        except RecursionError:
+            raise Refused(400, "The body is nested too deeply.") from None
+
+    async def _read(self, request: Request) -> bytes:
+        limit = self._config.max_request_bytes
+        too_large = Refused(413, f"The body is larger than the limit of {limit} bytes.")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        chunks, size = [], 0
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+        return b"".join(chunks)
+
+    def _run(self, request: Request, reply: Reply) -> Response:
+        with_timings = request.headers.get("x-pdserve-timings") == "1"
+        return ReplyResponse(reply, self._backend, self._config, with_timings)

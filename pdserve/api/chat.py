@@ -1,0 +1,117 @@
+"""/v1/chat/completions."""
+
+import secrets
+import string
+from typing import Any
+
+from pdserve.api import reasoning
+from pdserve.api.conversation import render_prompt
+from pdserve.api.openai import OpenAIReply, check_best_of, format_grammar
+from pdserve.api.planner import Order, Planner
+from pdserve.api.reply import finite
+from pdserve.api.sample import Sample
+from pdserve.api.schemas import ChatRequest
+from pdserve.api.toolcalls import CallPiece
+from pdserve.api.tools import plan_tool_use, tool_format
+from pdserve.common.errors import Refused
+
+CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
+
+
+class ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, planner: Planner) -> None:
+        check_best_of(body)
+        if body.echo:
+            raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
+        if body.top_logprobs and not body.logprobs:
+            raise Refused(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        if body.max_completion_tokens is not None:
+            body.max_tokens = body.max_completion_tokens
+        prompt = render_prompt(body, planner)
+        template = planner.model.templates.source(bool(body.tools))
+        tools = plan_tool_use(body, tool_format(planner.config.tool_call_parser, template))
+        grammar = (tools and tools.grammar) or format_grammar(body)
+        parser = planner.config.reasoning_parser
+        reasons = reasoning.CLOSE in template if parser == "auto" else parser != "none"
+        # A grammar holds from the first token, which leaves no place for reasoning.
+        constrained = grammar or body.json_schema not in (None, "") or body.regex or body.ebnf
+        reasons = reasons and body.separate_reasoning is not False and not constrained
+        markers = (tools.format.markers if tools else []) + (
+            [reasoning.OPEN, reasoning.CLOSE] if reasons else []
+        )
+        order = Order(
+            prompt,
+            body,
+            add_special_tokens=bool(body.add_special_tokens),  # the template has written them
+            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+            grammar=grammar,
+            visible_tokens=planner.model.vocabulary.ids_of(markers),
+        )
+        super().__init__(body, planner, planner.samples([order]))
+        inside = reasoning.starts_in_reasoning("" if body.continue_final_message else parser, prompt)
+        self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
+        self._tools = [tools.parser() for _ in self.samples] if tools else []
+        self._is_plain = self._is_plain and not markers and not tools
+
+    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+        message = {"role": "assistant", "content": None, **self._parse(sample, sample.text)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return self._choice(sample, "message", message, 0)
+
+    def _chunk_choice(self, sample: Sample, text: str) -> dict[str, Any]:
+        delta = self._parse(sample, text)
+        if len(sample.tokens) <= 1:
+            delta = {"role": "assistant", **delta}
+        return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
+
+    def _plain_choice(self, text: str) -> dict[str, Any]:
+        return {"delta": {"content": text}}
+
+    def _parse(self, sample: Sample, text: str) -> dict[str, Any]:
+        """The fields of a message that `text` adds to."""
+        fields: dict[str, Any] = {}
+        last = sample.finish is not None
+        if self._reasoning:
+            thought, text = self._reasoning[sample.index].feed(text, last)
+            if thought:
+                fields["reasoning_content"] = thought
+        if self._tools:
+            parsed = self._tools[sample.index].feed(text, last)
+            text = parsed.content
+            if parsed.calls:
+                fields["tool_calls"] = [_call(piece) for piece in parsed.calls]
+        if text or not fields:
+            fields["content"] = text
+        return fields
+
+    def _choice(self, sample: Sample, key: str, message: dict[str, Any], start: int) -> dict[str, Any]:
+        choice: dict[str, Any] = {key: message}
+        if sample.finish == "stop" and self._tools and self._tools[sample.index].calls:
+            choice["finish_reason"] = "tool_calls"
+        if self._with_logprobs:
+            entries = [
+                {
+                    **self._scored(token, score.value),
+                    "top_logprobs": [self._scored(*top) for top in score.top],
+                }
+                for token, score in zip(sample.tokens[start:], sample.logprobs[start:], strict=True)
+            ]
+            choice["logprobs"] = {"content": entries}
+        return choice
+
+    def _scored(self, token: int, value: float) -> dict[str, Any]:
+        data = self._vocabulary.token_bytes(token)
+        return {"token": self._vocabulary.label(token), "logprob": finite(value), "bytes": list(data)}
+
+
+def _call(piece: CallPiece) -> dict[str, Any]:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"index": piece.index, "id": call_id, "type": "function", "function": function}

@@ -1,0 +1,33 @@
+"""The settings of the HTTP surface."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.settings import setting
+
+
+@dataclass(frozen=True)
+class ApiConfig:
+    """API"""
+
+    api_key: str | None = setting(None, "Clients must send this as a bearer token.", secret=True)
+    admin_api_key: str | None = setting(
+        None, "Administration needs this bearer token. Default: --api-key.", secret=True
+    )
+    sampling_defaults: Literal["model", "openai"] = setting(
+        "model", "Where unset sampling options come from: the model's generation config, or OpenAI's values."
+    )
+    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "mistral"] = setting(
+        "auto", "The format of the model's tool calls. auto reads it from the chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3"] = setting(
+        "auto", "The format of the model's reasoning. auto reads it from the chat template."
+    )
+    max_request_bytes: int = setting(16 << 20, "The largest request body.", minimum=1024)
+    max_samples_per_request: int = setting(1024, "Most prompts times n in one request.", minimum=1)
+    max_stream_backlog_bytes: int = setting(
+        8 << 20, "A stream is cut off once its client is this far behind.", minimum=1024
+    )
+    stream_stall_timeout: float = setting(
+        60.0, "A stream is cut off once a write has waited this many seconds for its client.", minimum=0.1
+    )

@@ -1,0 +1,40 @@
+"""Finding strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class MarkerScanner:
+    """Passes text on up to the first marker, holding back an end that may be the start of one."""
+
+    __slots__ = ("_held", "_markers")
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers = markers
+        self._held = ""
+
+    def feed(self, text: str, matching: bool = True) -> tuple[str, str | None, str]:
+        """Like `str.partition`: the text that is now free, the marker if one is complete, and what follows.
+
+        The marker that ends first wins, and then the longest, so the cuts between pieces do not matter.
+        """
+        text = self._held + text
+        if matching:
+            found = [(text.find(mark) + len(mark), -len(mark)) for mark in self._markers if mark in text]
+            if found:
+                end, back = min(found)
+                self._held = ""
+                return text[: end + back], text[end + back : end], text[end:]
+        free = len(text)
+        for mark in self._markers:
+            start = text.find(mark[0], max(0, len(text) - len(mark) + 1))
+            while 0 <= start < free:
+                if mark.startswith(text[start:]):
+                    free = start
+                    break
+                start = text.find(mark[0], start + 1)
+        self._held = text[free:]
+        return text[:free], None, ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

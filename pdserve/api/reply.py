@@ -1,0 +1,48 @@
+"""What a route gives the HTTP layer: samples to run, and how to write them down."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from pdserve.api.sample import Sample
+from pdserve.common.request import Failure
+
+DONE = b"data: [DONE]\n\n"
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def event(payload: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+class Reply(ABC):
+    def __init__(self, samples: Sequence[Sample], streamed: bool) -> None:
+        self.samples = samples
+        self.streamed = streamed
+
+    @abstractmethod
+    def whole(self) -> object:
+        """The body of a reply that is not streamed, once every sample has finished."""
+
+    @abstractmethod
+    def token_event(self, sample: Sample, text: str) -> bytes:
+        """The event for a sample's newest token, which set `text` free. This is the hot path."""
+
+    def closing_events(self) -> bytes:
+        return DONE
+
+    def failure_event(self, sample: Sample, failure: Failure) -> bytes:
+        """The last event of a failed stream. No `[DONE]` follows, so that it cannot pass for a whole one."""
+        return event(error_body(failure.status, failure.message))

@@ -1,0 +1,235 @@
+"""Request bodies. Null means unset, and unknown fields pass unless `UNSUPPORTED` names them."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdserve.common.errors import Refused
+from pdserve.common.request import MAX_TOP_LOGPROBS
+
+MAX_N = 128
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARS = 256
+MAX_LISTED_TOKENS = 1024
+MAX_TOOLS = 256
+
+T = TypeVar("T")
+TokenId = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Position = Annotated[int, Meta(ge=-1, lt=1 << 31)]
+Priority = Annotated[int, Meta(gt=-(1 << 31), lt=1 << 31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Label = Annotated[str, Meta(max_length=256)]
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
+JsonObject = dict[str, Any]
+
+# Options of other servers that would change the output, each with the values at which it changes nothing.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(
+        (
+            *("suffix", "functions", "audio", "web_search_options", "chat_template", "mm_processor_kwargs"),
+            *("use_beam_search", "bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"),
+            *("structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice"),
+            *("guided_grammar", "stop_regex", "custom_logit_processor", "custom_params", "lora_path"),
+            *("session_params", "input_embeds", "image_data", "audio_data", "video_data", "cache_salt"),
+            *("token_ids_logprob", "return_hidden_states", "truncate_prompt_tokens", "no_repeat_ngram_size"),
+        ),
+        (False, "", [], {}),
+    ),
+    "prompt_logprobs": (),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+}
+
+
+class _Open(Struct, kw_only=True):
+    """A body whose unsupported options are looked at, to be refused by name."""
+
+
+Checked: Any = msgspec.defstruct(
+    "Checked", [(name, Any, None) for name in UNSUPPORTED], bases=(_Open,), kw_only=True
+)
+
+
+class Options(Checked, kw_only=True):  # type: ignore[misc,call-arg]
+    """How to sample and when to stop: the same on every route, and offline."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: int | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LISTED_TOKENS)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_LISTED_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    json_schema: str | JsonObject | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    priority: Priority | None = None
+
+
+class NamedSchema(Struct):
+    schema: JsonObject | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIRequest(Options, kw_only=True):  # type: ignore[call-arg]
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    best_of: int | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    rid: Label | None = None
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-arg]
+    prompt: str | list[TokenId | str | list[TokenId]]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Struct, omit_defaults=True):
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-arg]
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[JsonObject] | None = None
+    reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None
+    echo: bool | None = None
+
+
+class SamplingParams(Options, kw_only=True):  # type: ignore[call-arg]
+    """The options, with SGLang's names for three of them."""
+
+    max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null: as many as fit
+    min_new_tokens: Count | None = None
+    sampling_seed: int | None = None
+
+
+class GenerateRequest(Checked, kw_only=True):  # type: ignore[misc,call-arg]
+    """In a batch, a list gives each prompt its own value."""
+
+    text: str | list[str] | None = None
+    input_ids: list[TokenId | list[TokenId]] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    stream: bool | None = None
+    rid: Label | list[Label] | None = None
+    priority: Priority | None = None
+    return_logprob: bool | list[bool] | None = None
+    logprob_start_len: Position | list[Position] | None = None
+    top_logprobs_num: TopCount | list[TopCount] | None = None
+    return_text_in_logprobs: bool | None = None
+
+
+class TokenizeRequest(Struct):
+    """Give `prompt` or `messages`."""
+
+    prompt: str | list[str] | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[TokenId | list[TokenId]]
+    skip_special_tokens: bool | None = None
+
+
+def parse(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except msgspec.ValidationError as error:
+        raise invalid(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refused(400, f"The body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise Refused(400, "The body is nested too deeply.") from None
+
+
+def invalid(error: msgspec.ValidationError) -> Refused:
+    problem, _, path = str(error).rpartition("`$.")
+    if not problem:
+        missing = str(error).partition("required field `")[2].rstrip("`")
+        return Refused(400, f"{str(error)[:300]}.", missing or None)
+    param = path.rstrip("`")
+    return Refused(400, f"Invalid `{param}`: {problem.partition(' - at ')[0][:300]}.", param)
+
+
+def refuse_unsupported(body: object) -> None:
+    for name, harmless in UNSUPPORTED.items():
+        value = getattr(body, name)
+        if value is not None and value not in harmless:
+            raise Refused(400, f"`{name}` is not supported.", name)

@@ -1,0 +1,86 @@
+"""Chat templates, rendered as Transformers renders them. They come with the model, so they run sandboxed."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import Refused
+
+_CUT_HERE = "PDSERVE_CONTINUES_HERE "
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which the models never saw."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+class ChatTemplates:
+    def __init__(self, card: ModelCard) -> None:
+        self._sources = card.chat_templates
+        self._special_tokens = card.special_tokens
+        self._compiled: dict[str, jinja2.Template] = {}
+        self._broken: dict[str, str] = {}
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+        for name, source in self._sources.items():
+            try:
+                self._compiled[name] = sandbox.from_string(source)
+            except jinja2.TemplateError as error:
+                self._broken[name] = str(error)
+
+    def source(self, with_tools: bool) -> str:
+        return self._sources.get(self._name(with_tools), "")
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], continue_final: bool) -> str:
+        """With `continue_final`, the text stops at the end of the last message's content."""
+        name = self._name(bool(variables.get("tools")))
+        if name in self._broken:
+            raise Refused(400, f"This model's chat template does not compile: {self._broken[name]}")
+        if name not in self._compiled:
+            raise Refused(400, "This model has no chat template: use /v1/completions.", "messages")
+        if continue_final:
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT_HERE}]
+        context = {
+            "tools": None,
+            "documents": None,
+            **self._special_tokens,
+            **variables,
+            "messages": messages,
+        }
+        try:
+            text = self._compiled[name].render(context)
+        except Exception as error:  # a template can fail in any way on messages that it did not expect
+            raise Refused(400, f"The chat template rejected the messages: {error}", "messages") from None
+        if not continue_final:
+            return text
+        before, found, after = text.rpartition(_CUT_HERE.rstrip())
+        if not found:
+            raise Refused(400, "The chat template drops the final message.", "continue_final_message")
+        return before if after.startswith(" ") else before.rstrip()  # the template trims messages
+
+    def _name(self, with_tools: bool) -> str:
+        return "tool_use" if with_tools and "tool_use" in self._sources else "default"

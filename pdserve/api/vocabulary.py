@@ -1,0 +1,117 @@
+"""Text to tokens, and tokens to text one at a time."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import Refused
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(256)) - printable)
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+class Vocabulary:
+    """A model's tokenizer, or the lack of one: then every token decodes to nothing."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self._tokenizer = Tokenizer.from_str(card.tokenizer_json) if card.tokenizer_json else None
+        self._bytes: dict[int, bytes] = {}
+        self.whole_text: dict[int, str] = {}  # tokens seen so far that are whole characters and not special
+        self.special_ids: frozenset[int] = frozenset()
+        if (tokenizer := self._tokenizer) is None:
+            return
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._bytes = {token: entry.content.encode() for token, entry in added.items()}
+        self._longest_token = max(map(len, tokenizer.get_vocab()), default=1)
+        decoder = repr(tokenizer.decoder)
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoder else {}
+        self._has_byte_tokens = "ByteFallback" in decoder
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise Refused(400, "This model is served without a tokenizer: send token ids, not text.")
+        return self._tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+        """Text that cannot fit in `limit` tokens is refused without the cost of tokenising it."""
+        tokenizer = self.require_tokenizer()
+        if len(text) > limit * self._longest_token:
+            raise Refused(
+                400, f"A text of {len(text)} characters exceeds the context length of {limit} tokens."
+            )
+        # Unlike `encode`, the batch call lets other threads run.
+        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        if self._tokenizer is None:
+            return ""
+        return self._tokenizer.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
+
+    def ids_of(self, names: Sequence[str]) -> frozenset[int]:
+        """The ids of those names that are single tokens."""
+        found = map(self.require_tokenizer().token_to_id, names)
+        return frozenset(token for token in found if token is not None)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._look_up(token)
+        return known
+
+    def label(self, token: int) -> str:
+        """A token's name in logprobs. Parts of characters are written as OpenAI writes them."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _look_up(self, token: int) -> bytes:
+        if self._tokenizer is None or (name := self._tokenizer.id_to_token(token)) is None:
+            return b""
+        if self._alphabet and all(char in self._alphabet for char in name):
+            return bytes(self._alphabet[char] for char in name)
+        if self._has_byte_tokens and re.fullmatch("<0x[0-9A-Fa-f]{2}>", name):
+            return bytes([int(name[3:5], 16)])
+        if (decoder := self._tokenizer.decoder) is None:
+            return f" {name}".encode()
+        # Decoders treat a text's first token specially, so put another before it.
+        return decoder.decode(["a", name]).removeprefix("a").encode()
+
+
+class Detokenizer:
+    """One reply's text. The bytes of an unfinished character wait for the rest of it."""
+
+    __slots__ = ("_partial", "_vocabulary", "_whole_text", "hidden")
+
+    def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
+        self._vocabulary = vocabulary
+        self._whole_text = vocabulary.whole_text
+        self.hidden = hidden  # special tokens that add no text
+        self._partial = b""
+
+    def add(self, token: int) -> str:
+        if not self._partial and (text := self._whole_text.get(token)) is not None:
+            return text
+        if token in self.hidden:
+            return ""
+        data = self._partial + self._vocabulary.token_bytes(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        if not self._partial and used == len(data) and token not in self._vocabulary.special_ids:
+            self._whole_text[token] = text
+        self._partial = data[used:]
+        return text
+
+    def flush(self) -> str:
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
