@@ -1,0 +1,20 @@
+"""Hashes of tokens that are stable across processes and machines."""
+
+import hashlib
+from array import array
+from collections.abc import Mapping, Sequence
+
+
+def hash_tokens(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()[:16]
+
+
+def fingerprint_seed(fingerprint: Mapping[str, str]) -> bytes:
+    """The start of every page-hash chain, so that KV is never shared between different models."""
+    return hashlib.sha256(repr(sorted(fingerprint.items())).encode()).digest()[:16]
+
+
+def extend_page_hashes(hashes: list[bytes], seed: bytes, tokens: Sequence[int], page_size: int) -> None:
+    """Grow `hashes` to one for each full page of `tokens`. Each covers its page and all before it."""
+    for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
+        hashes.append(hash_tokens(hashes[-1] if hashes else seed, tokens[start : start + page_size]))

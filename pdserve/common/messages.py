@@ -1,0 +1,241 @@
+"""Every control message. They travel as msgpack, checked against these schemas on arrival.
+
+A router dials each worker and keeps one ordered connection, its *session*. Workers send to each
+other's advertised addresses; those messages may be lost or repeated, so all of them are idempotent.
+"""
+
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from pdserve.common.card import ModelCard
+from pdserve.common.peers import WorkerInfo, WorkerRef
+from pdserve.common.request import Count, Logprob, PromptReport, Sampling, Timings
+
+MAX_MESSAGE_BYTES = 128 << 20  # a model card with the largest tokenizers is about 40 MiB
+
+Name = Annotated[str, Meta(max_length=512)]
+
+
+class Leg(NamedTuple):
+    """One worker's part in a request. Each time a router gives a request to a worker is a new attempt."""
+
+    session: bytes
+    request: str
+    attempt: int
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+# Router to worker.
+
+
+class Export(Message):
+    """Compute the known tokens, sample one more, and hand the request to the holder of this key."""
+
+    key: Name
+    peer: WorkerRef | None = None  # None: the receiver will dial
+
+
+class Import(Message):
+    """Wait for the KV that comes under this key, then decode."""
+
+    key: Name
+    dial: Name | None = None  # the sender's address, if it does not know ours
+
+
+class Submit(Message):
+    request: Name
+    attempt: int
+    tokens: list[Count]  # the prompt, then whatever has been generated
+    prompt_length: int
+    sampling: Sampling
+    handoff: Export | Import | None = None  # None: complete it
+
+
+class Redirect(Message):
+    """Hand a request to another receiver, from wherever it has got to; or with None, complete it."""
+
+    request: Name
+    attempt: int
+    export: Export | None = None
+
+
+class Cancel(Message):
+    request: Name
+    attempt: int
+
+
+class Ping(Message):
+    partners: list[WorkerRef] = []  # the workers to keep a proven link to
+
+
+class GetCard(Message):
+    pass
+
+
+class Flush(Message):
+    """Empty the prefix cache."""
+
+    number: int
+
+
+# Worker to router.
+
+Event = Literal[
+    "stop",
+    "length",
+    "error",  # the request itself is at fault: trying again would not help
+    "lost",  # this attempt is over; another may succeed
+    "handed_off",  # committed under the key in `detail`; this attempt is over
+    "kept",  # the hand-off under the key in `detail` is off; this attempt goes on
+]
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    request: str
+    attempt: int
+    position: int  # of the first of `tokens`, counted from the start of the prompt
+    tokens: list[int]
+    logprobs: list[Logprob] | None = None
+    event: Event | None = None
+    detail: str = ""
+    prompt: PromptReport | None = None
+    timings: Timings | None = None
+
+
+class Frame(Message):
+    outputs: list[Output]
+
+
+class PageCounts(Struct):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    used: int = 0
+    quarantined: int = 0
+
+
+class Counters(Struct):
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    tokens_generated: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+class LinkState(Struct, omit_defaults=True):
+    transport: str | None = None  # set once a real transfer has proved it
+    problem: str | None = None
+
+
+class Status(Message):
+    id: str
+    pages: PageCounts
+    counters: Counters
+    running: int
+    waiting: int
+    prompt_backlog: int  # prompt tokens still to compute, queued ones included
+    links: dict[str, LinkState] = {}
+    problem: str | None = None  # why it grants no pages
+
+
+class Card(Message):
+    card: ModelCard
+
+
+class Flushed(Message):
+    number: int
+
+
+# Worker to worker. The life of a hand-off is told in prefill/exporter.py and decode/importer.py.
+
+
+class Hello(Message):
+    info: WorkerInfo
+    wants_answer: bool
+
+
+class Gone(Message):
+    """A message for this worker reached its successor at the same address, so it has exited."""
+
+    id: Name
+
+
+class Want(Message):
+    """From a receiver that dials: I am the one for this key."""
+
+    key: Name
+
+
+class Queued(Message):
+    """The answer to Want while the sender holds no pages yet."""
+
+    key: Name
+
+
+class Offer(Message):
+    key: Name
+    offer: int
+    length: Count  # tokens whose KV will be sent
+    transport: Name
+
+
+class Grant(Message):
+    key: Name
+    offer: int
+    ticket: int
+    first_page: Count  # the receiver already has the pages before this one
+    pages: list[Count]
+    known: Count  # tokens that the receiver knows
+
+
+class Commit(Message):
+    """Every page is written. The rest is the state that a sequence has beside its KV."""
+
+    key: Name
+    ticket: int
+    digest: bytes  # of all tokens, those below included
+    written: int  # bytes
+    tokens: list[Count]  # those after the receiver's known ones
+    logprobs: list[Logprob] | None
+    prompt: PromptReport | None
+    timings: Timings
+
+
+class Withdraw(Message):
+    """The sender will not commit."""
+
+    key: Name
+    offer: int
+
+
+class Revoke(Message):
+    """The receiver will not accept a commit. Answered by Drained."""
+
+    key: Name
+    offer: int
+    ticket: int
+
+
+class Drained(Message):
+    """No byte under this ticket is in flight, and none will be sent."""
+
+    ticket: int
+
+
+PeerBody = Hello | Gone | Want | Queued | Offer | Grant | Commit | Withdraw | Revoke | Drained
+
+
+class Envelope(Message):
+    sender: WorkerRef
+    receiver: str | None  # an id; None when only the address is known
+    body: PeerBody
+
+
+ToWorker = Submit | Redirect | Cancel | Ping | GetCard | Flush | Envelope
+ToRouter = Frame | Status | Card | Flushed

@@ -1,0 +1,122 @@
+"""What changes logits before sampling: penalties, bias, a minimum length and grammars.
+
+Each is rebuilt from a sequence's tokens when it takes a slot, so it is the same after a hand-off,
+a preemption or a failover. Rows that use none of them cost nothing here.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdserve.common.request import Sampling
+from pdserve.engine.grammar import Grammars, Matcher
+from pdserve.engine.inputs import upload
+from pdserve.engine.step import SlotStart
+
+IN_PROMPT, GENERATED = 1, 2  # a token's history is IN_PROMPT, if it was, plus GENERATED for each time
+LARGEST = 1e30
+
+
+@dataclass
+class _Slot:
+    sampling: Sampling
+    penalised: bool
+    generated: int
+    matcher: Matcher | None
+
+
+class Adjuster:
+    def __init__(self, slots: int, vocab_size: int, device: torch.device, grammars: Grammars) -> None:
+        self._device = device
+        self._grammars = grammars
+        self._slots: dict[int, _Slot] = {}
+        self._history = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
+        self._bits = torch.arange(32, dtype=torch.int32, device=device)
+        # The last step's constrained rows, and a call that waits for its tokens.
+        self._unread: tuple[list[tuple[int, Matcher]], Callable[[], list[int]]] | None = None
+
+    def start(self, start: SlotStart) -> None:
+        sampling, generated = start.sampling, start.tokens[start.prompt_length :]
+        penalised = bool(
+            sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
+        )
+        self._slots.pop(start.slot, None)
+        if penalised:
+            history = np.bincount(generated, minlength=self._history.shape[1]).astype(np.int32) * GENERATED
+            history[start.tokens[: start.prompt_length]] |= IN_PROMPT
+            self._history[start.slot] = upload(history, self._device)
+        if penalised or sampling.logit_bias or sampling.grammar or sampling.min_tokens > len(generated):
+            matcher = self._grammars.start(sampling.grammar, generated) if sampling.grammar else None
+            self._slots[start.slot] = _Slot(sampling, penalised, len(generated), matcher)
+
+    def adjust(self, logits: Tensor, slots: list[int]) -> tuple[Tensor, dict[int, str]]:
+        """The logits to sample from, and the error of each slot whose grammar has failed."""
+        self._advance_grammars()
+        rows = [row for row, slot in enumerate(slots) if slot in self._slots] if self._slots else []
+        if not rows:
+            return logits, {}
+        adjusted = logits.to(torch.float32, copy=True)
+        states = [(row, self._slots[slots[row]]) for row in rows]
+        self._penalise(
+            adjusted, [(row, slots[row], state.sampling) for row, state in states if state.penalised]
+        )
+        self._bias(adjusted, states)
+        matchers = [(row, state.matcher) for row, state in states if state.matcher]
+        self._mask(adjusted, matchers)
+        return adjusted, {slots[row]: matcher.error for row, matcher in matchers if matcher.error}
+
+    def record(self, tokens: Tensor, slots: list[int], wait: Callable[[], list[int]]) -> None:
+        """Note a step's samples, which are still on the device."""
+        if not self._slots:
+            return
+        states = [(row, self._slots[slot]) for row, slot in enumerate(slots) if slot in self._slots]
+        for _, state in states:
+            state.generated += 1
+        if penalised := [(row, slots[row]) for row, state in states if state.penalised]:
+            rows, penalised_slots = upload(np.array(penalised).T.copy(), self._device)
+            self._history[penalised_slots, tokens[rows].long()] += GENERATED
+        if matchers := [(row, state.matcher) for row, state in states if state.matcher]:
+            self._unread = (matchers, wait)
+
+    def _advance_grammars(self) -> None:
+        # This step's forward pass is already queued, so the device stays busy while we wait.
+        if self._unread:
+            (matchers, wait), self._unread = self._unread, None
+            tokens = wait()
+            for row, matcher in matchers:
+                matcher.advance(tokens[row])
+
+    def _penalise(self, logits: Tensor, wanted: list[tuple[int, int, Sampling]]) -> None:
+        if not wanted:
+            return
+        rows, slots = upload(np.array([entry[:2] for entry in wanted]).T.copy(), self._device)
+        strengths = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for _, _, s in wanted]
+        repetition, frequency, presence = upload(np.array(strengths, np.float32).T.copy(), self._device)[
+            ..., None
+        ]
+        history, values = self._history[slots], logits[rows]
+        values = values.where(history == 0, torch.where(values > 0, values / repetition, values * repetition))
+        counts = history // GENERATED
+        logits[rows] = (values - frequency * counts - presence * (counts > 0)).clamp_(-LARGEST, LARGEST)
+
+    def _bias(self, logits: Tensor, states: list[tuple[int, _Slot]]) -> None:
+        biases = {(row, token): bias for row, state in states for token, bias in state.sampling.logit_bias}
+        for row, state in states:
+            if state.generated < state.sampling.min_tokens:
+                # Finite, so that a grammar which allows nothing else can still end.
+                biases.update({(row, token): -LARGEST for token in state.sampling.stop_token_ids})
+        if biases:
+            rows, tokens = upload(np.array(list(biases)).T.copy(), self._device)
+            logits[rows, tokens] += upload(np.array(list(biases.values()), np.float32), self._device)
+
+    def _mask(self, logits: Tensor, matchers: list[tuple[int, Matcher]]) -> None:
+        if not matchers:
+            return
+        rows = upload(np.array([row for row, _ in matchers]), self._device)
+        words = upload(self._grammars.masks([matcher for _, matcher in matchers]), self._device)
+        allowed = ((words[..., None] >> self._bits) & 1).flatten(1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill_(allowed == 0, -math.inf)

@@ -1,0 +1,207 @@
+"""A loaded model with its KV pool, runner and scheduler, and the loop for offline batches."""
+
+import hashlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.hashing import fingerprint_seed
+from pdserve.common.layout import KVLayout
+from pdserve.common.memory import KV_REGION
+from pdserve.common.messages import Leg
+from pdserve.common.request import Delta, Failure, Job
+from pdserve.engine.grammar import Grammars
+from pdserve.engine.memory import MemoryBudget, allocate_pool
+from pdserve.engine.runner import LaunchedStep, Runner
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.sequence import Sequence, unfit
+from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
+from pdserve.kernels.interface import KernelLimits, Kernels
+from pdserve.kernels.reference.backend import ReferenceKernels
+from pdserve.kernels.reference.linear import FP8
+from pdserve.models.decoder import Decoder
+from pdserve.models.files import ModelFiles, open_model
+from pdserve.models.weights import Checkpoint, DummyWeights, Loader
+
+log = logging.getLogger(__name__)
+
+GPU_CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 512
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if config.base_gpu_id >= torch.cuda.device_count():
+        raise UsageError(
+            f"GPU {config.base_gpu_id} was asked for but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()}: check the driver, CUDA_VISIBLE_DEVICES and --base-gpu-id, "
+            "or use --device cpu"
+        )
+    return torch.device("cuda", config.base_gpu_id)
+
+
+def _choose_dtype(config: ModelConfig, files: ModelFiles, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if files.spec.stored_dtype == "float16" else torch.bfloat16
+
+
+def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: int) -> int:
+    size = config.chunked_prefill_size
+    if size is None:
+        return GPU_CHUNK_TOKENS if device.type == "cuda" else CPU_CHUNK_TOKENS
+    if size < 1 and size != -1:
+        raise UsageError(
+            f"--chunked-prefill-size {size} makes no sense: give a positive size, or -1 for none"
+        )
+    return context_length if size == -1 else size
+
+
+def _kernels(limits: KernelLimits, device: torch.device, layout: KVLayout) -> Kernels:
+    if device.type == "cpu":
+        return ReferenceKernels()
+    from pdserve.kernels.cuda.backend import CudaKernels
+
+    CudaKernels.check_supported(layout.head_dim, layout.page_size)
+    return CudaKernels(limits, device)
+
+
+class Engine:
+    def __init__(self, model: ModelConfig, config: EngineConfig) -> None:
+        self.device = choose_device(config)
+        self._cpu_threads = config.cpu_threads
+        self.enter_thread()
+        files = open_model(model)
+        self.card, spec = files.card, files.spec
+        dtype = _choose_dtype(model, files, self.device)
+        kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
+        self.layout = KVLayout(spec.layers, spec.kv_heads, config.page_size, spec.head_dim, kv_dtype.itemsize)
+        self.depth = 1 if config.disable_overlap_schedule else MAX_STEPS_IN_FLIGHT
+        self.grammars = Grammars(self.card)
+        context_length, sequences = self.card.context_length, config.max_running_requests
+        chunk_tokens = _chunk_tokens(config, self.device, context_length)
+        limits = KernelLimits(
+            chunk_tokens + sequences, sequences, context_length, config.prefill_attention_backend
+        )
+
+        budget = MemoryBudget(self.device, config)
+        is_fp8 = bool(model.quantization) or spec.stored_fp8
+        weight_bytes = spec.layer_parameters * (1 if is_fp8 else dtype.itemsize)
+        weight_bytes += spec.embedding_parameters * dtype.itemsize
+        budget.check_weights(weight_bytes)
+        log.info("loading %s on %s", model.model_path, self.device)
+        try:
+            source = Checkpoint(files.weights) if files.weights else DummyWeights(self.device)
+            loader = Loader(source, self.device, dtype, quantize=bool(model.quantization))
+            decoder = Decoder(spec, loader, _kernels(limits, self.device, self.layout), context_length)
+            self.runner = Runner(decoder, limits, config.page_size, self.grammars)
+            held, working = self._measure(kv_dtype) if self.device.type == "cuda" else (weight_bytes, 0)
+            pages = budget.pool_pages(self.layout, held, working)
+            self.pool, region = allocate_pool(self.layout, pages, kv_dtype, self.device)
+            self.runner.attach(self.pool)
+            log.info("KV pool of %d tokens, %.2f GiB", pages * config.page_size, region.size / 2**30)
+            self.runner.warm_up(capture_graphs=self.device.type == "cuda" and not config.disable_cuda_graph)
+        except torch.OutOfMemoryError:
+            raise UsageError(
+                f"{self.device} ran out of memory during start-up: lower --mem-fraction-static, "
+                "--chunked-prefill-size or --max-running-requests, or free memory on the device"
+            ) from None
+        self.regions = {KV_REGION: region}
+        self.fingerprint = {
+            "weights": loader.digest(),
+            "configuration": _digest(repr((spec.rope, spec.norm_eps, spec.window, spec.heads))),
+            "tokenizer": _digest(self.card.tokenizer_json) if self.card.tokenizer_json else "none",
+            "dtype": str(dtype).removeprefix("torch."),
+            "KV dtype": str(kv_dtype).removeprefix("torch."),
+            "quantization": "fp8" if is_fp8 else "none",
+            "page size": str(config.page_size),
+            "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {spec.head_dim}",
+        }
+        self.scheduler = Scheduler(
+            SchedulerConfig(
+                total_pages=pages,
+                page_size=config.page_size,
+                chunk_tokens=chunk_tokens,
+                max_running=sequences,
+                reserved_tokens=config.num_reserved_decode_tokens,
+                prefix_cache=not config.disable_radix_cache,
+                hash_seed=fingerprint_seed(self.fingerprint),
+            )
+        )
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.card.context_length, self.scheduler.pool.total * self.layout.page_size)
+
+    def enter_thread(self) -> None:
+        """Call on any thread that is to launch steps: torch keeps these settings for each thread."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if self._cpu_threads:
+            torch.set_num_threads(self._cpu_threads)
+
+    def generate(self, jobs: Iterable[Job], cancelled: set[str] | None = None) -> Iterator[tuple[str, Delta]]:
+        """Run jobs to their ends on this thread, yielding (job id, delta).
+
+        The caller stops a job by adding its id to `cancelled`. Closing the iterator stops them all.
+        """
+        scheduler, live = self.scheduler, {job.id: self._sequence(job) for job in jobs}
+        cancelled = set() if cancelled is None else cancelled
+        launched: deque[LaunchedStep] = deque()
+        for seq in live.values():
+            scheduler.add(seq)
+        try:
+            while not scheduler.idle:
+                while cancelled:
+                    if stopped := live.pop(cancelled.pop(), None):
+                        scheduler.remove(stopped)
+                scheduler.admit(time.monotonic())
+                if len(launched) < self.depth and (step := scheduler.plan()):
+                    launched.append(self.runner.launch(step))
+                elif launched:
+                    for seq in scheduler.apply(launched.popleft().result()):
+                        yield seq.leg.request, _delta(seq)
+        finally:
+            for seq in live.values():
+                scheduler.remove(seq)
+            while launched:
+                scheduler.apply(launched.popleft().result())
+
+    def _sequence(self, job: Job) -> Sequence:
+        seq = Sequence(Leg(b"", job.id, 0), list(job.prompt), len(job.prompt), job.sampling)
+        if problem := unfit(seq, self.card.vocab_size, self.longest_request):
+            raise ValueError(problem)
+        if job.sampling.grammar:
+            self.grammars.compile(job.sampling.grammar)
+        return seq
+
+    def _measure(self, kv_dtype: torch.dtype) -> tuple[int, int]:
+        """Bytes held between steps, and the bytes more that the largest step and the graphs take."""
+        self.runner.attach(allocate_pool(self.layout, 1, kv_dtype, self.device)[0])
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        self.runner.run_largest_step()
+        peak = torch.cuda.max_memory_reserved(self.device)
+        torch.cuda.empty_cache()
+        held = torch.cuda.memory_reserved(self.device)
+        return held, (peak - held) * 5 // 4
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _delta(seq: Sequence) -> Delta:
+    if seq.finish == "error":
+        return Delta([], failure=Failure(400, seq.error))
+    delta = Delta(seq.tokens[-1:], seq.logprobs[-1:] or None, finish=seq.finish)
+    if seq.report is None:
+        delta.prompt = seq.make_report()
+    return delta

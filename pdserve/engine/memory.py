@@ -1,0 +1,94 @@
+"""Sizing and allocating the KV pool from the memory that is really there."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from pdserve.common.config import EngineConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.layout import KVLayout
+from pdserve.common.memory import Region, host_region
+
+GPU_FRACTION, HOST_FRACTION = 0.92, 0.2
+GPU_HEADROOM = 768 << 20  # for the driver, staging buffers and fragmentation
+HOST_POOL_TOKENS = 1 << 16  # a CPU cannot use more in useful time; --max-total-tokens overrides it
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _host_memory() -> tuple[int, int]:
+    """Free and total bytes, within the container's limit if there is one."""
+    memory = psutil.virtual_memory()
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(memory.available, limit), min(memory.total, limit)
+    return memory.available, memory.total
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    device: torch.device
+    config: EngineConfig
+
+    def measure(self) -> tuple[int, int]:
+        """Free and total bytes on the device."""
+        return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else _host_memory()
+
+    def check_weights(self, size: int) -> None:
+        free, _ = self.measure()
+        if size > free:
+            raise UsageError(
+                f"the weights need {_gib(size)} but {self.device} has {_gib(free)} free: free some memory, "
+                "or use a smaller model, a 16-bit --dtype or --quantization fp8"
+            )
+
+    def pool_pages(self, layout: KVLayout, held: int, working: int) -> int:
+        """Pages that fit beside the `held` bytes that this worker has and the `working` ones that steps need.
+
+        The fraction is of the device's total, so workers that share a card can start at the same time.
+        """
+        free, total = self.measure()
+        on_gpu = self.device.type == "cuda"
+        fraction = self.config.mem_fraction_static or (GPU_FRACTION if on_gpu else None)
+        allowed = total * fraction - held - working if fraction else total * HOST_FRACTION
+        room = min(allowed, free - working - (GPU_HEADROOM if on_gpu else free // 2))
+        fitting = int(room // layout.page_bytes) - 1  # less the scratch page
+        wanted = self.config.max_total_tokens
+        if fitting < 1:
+            raise UsageError(
+                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free, and the "
+                f"model holds {_gib(held)} and works in {_gib(working)}; raise --mem-fraction-static, lower "
+                "that of other workers on the device, or lower --chunked-prefill-size"
+            )
+        if wanted is None:
+            return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // layout.page_size))
+        if wanted < layout.page_size:
+            raise UsageError(
+                f"--max-total-tokens {wanted} is less than one page of {layout.page_size}: raise it"
+            )
+        if wanted // layout.page_size > fitting:
+            raise UsageError(
+                f"--max-total-tokens {wanted} needs {_gib(wanted // layout.page_size * layout.page_bytes)} but "
+                f"{self.device} has room for {fitting * layout.page_size} tokens: lower it, or raise "
+                "--mem-fraction-static"
+            )
+        return wanted // layout.page_size
+
+
+def allocate_pool(
+    layout: KVLayout, pages: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Region]:
+    """`pages` zeroed pages and the scratch page, as the kernels see them and as transports do."""
+    if device.type == "cuda":
+        raw = torch.zeros((pages + 1) * layout.page_bytes, dtype=torch.uint8, device=device)
+        region = Region(raw.data_ptr(), len(raw), layout.page_bytes, tensor=raw)
+    else:
+        region = host_region(pages + 1, layout.page_bytes)
+        raw = torch.frombuffer(region.buffer, dtype=torch.uint8)
+    return raw.view(dtype).view(layout.shape(pages + 1)), region

@@ -1,0 +1,97 @@
+"""Which KV pages are free, cached, used or quarantined. Numbers only: the runner holds the memory."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from pdserve.common.memory import SCRATCH_PAGE
+from pdserve.common.messages import PageCounts
+
+
+class PagePool:
+    """Pages are reference-counted. One with no references is cached if a hash names it, else free."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._references = [0] * (total + 1)
+        # A stack that hands out ascending runs, which a transfer merges into long ranges.
+        self._free = list(range(total, SCRATCH_PAGE, -1))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, list[bytes]] = {}
+        self._quarantined: set[int] = set()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def counts(self) -> PageCounts:
+        free, cached, quarantined = len(self._free), len(self._cached), len(self._quarantined)
+        return PageCounts(self.total, free, cached, self.total - free - cached - quarantined, quarantined)
+
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages for the longest run of `hashes` that the pool has. It takes no references."""
+        pages = []
+        for key in hashes:
+            page = self._by_hash.get(key)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def take(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
+        """References to `shared` and to `fresh` new pages; or nothing, if fewer than `spare` would be left."""
+        if fresh + spare + sum(page in self._cached for page in shared) > self.available:
+            return None
+        self.retain(shared)
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(fresh)]
+        for page in pages:
+            self._references[page] = 1
+        return [*shared, *pages]
+
+    def retain(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._references[page] += 1
+            self._cached.pop(page, None)
+
+    def release(self, pages: list[int]) -> None:
+        """Drop one reference to each page and empty the list, so that a second call does nothing."""
+        while pages:  # last page first: a prefix outlives its continuations in the cache
+            page = pages.pop()
+            assert self._references[page] > 0, f"page {page} was released twice"
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            self._quarantined.discard(page)
+            if page in self._hashes:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def quarantine(self, pages: Sequence[int]) -> None:
+        """Hold pages that a peer may still write, until they are released."""
+        self.retain(pages)
+        self._quarantined.update(pages)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Let later sequences find a page whose contents are final."""
+        if key not in self._by_hash:
+            self._by_hash[key] = page
+            self._hashes.setdefault(page, []).append(key)
+
+    def flush(self) -> None:
+        self._by_hash.clear()
+        self._hashes.clear()
+        self._free = sorted([*self._free, *self._cached], reverse=True)
+        self._cached.clear()
+
+    def check(self) -> None:
+        """Assert that every page is in exactly one state."""
+        idle = sorted([*self._free, *self._cached])
+        assert idle == [page for page in range(1, self.total + 1) if not self._references[page]]
+        assert all(self._references[page] for page in self._quarantined)
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        for key in self._hashes.pop(page):
+            del self._by_hash[key]
+        return page

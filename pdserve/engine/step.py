@@ -1,0 +1,46 @@
+"""What the scheduler asks of the runner, and what comes back. Plain values, safe to pass between threads."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pdserve.common.request import Logprob, Sampling
+
+UNREAD = -1  # stands for the token that the step before this one samples for the same slot
+MAX_STEPS_IN_FLIGHT = 2
+
+
+class SlotStart(NamedTuple):
+    slot: int
+    sampling: Sampling
+    tokens: list[int]
+    prompt_length: int
+
+
+class StepChunk(NamedTuple):
+    slot: int
+    position: int
+    tokens: list[int]
+    samples: bool  # it reaches the end of the known tokens
+    score_from: int  # the position of the first of `score_targets`
+    score_targets: list[int]  # prompt tokens whose log-probabilities are wanted
+
+
+@dataclass(slots=True)
+class Step:
+    """Rows are the decodes, one token each, and then the chunks."""
+
+    starts: list[SlotStart] = field(default_factory=list)
+    page_updates: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, target
+    decode_slots: list[int] = field(default_factory=list)
+    decode_positions: list[int] = field(default_factory=list)
+    decode_tokens: list[int] = field(default_factory=list)
+    chunks: list[StepChunk] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[int]  # for each decode, then for each chunk that samples
+    logprobs: dict[int, Logprob] = field(default_factory=dict)  # these three are by slot
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)

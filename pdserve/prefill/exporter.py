@@ -1,0 +1,237 @@
+"""The sending side of a hand-off.
+
+1. The scheduler admits the sequence: it has its pages and starts computing. We send Offer, and repeat
+   it as a sign of life.
+2. The receiver reserves pages and answers with Grant, naming those that it lacks.
+3. Whenever a step completes pages, they are written while the next step computes.
+4. The sequence samples one token, which goes straight to the router, and pauses.
+5. Once every write is done we send Commit, and the sequence ends here.
+
+If anything goes wrong first, or no grant comes in time, the request is *kept*: it decodes here.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from pdserve.common.config import HandoffConfig
+from pdserve.common.hashing import hash_tokens
+from pdserve.common.messages import Commit, Drained, Export, Grant, Offer, Queued, Revoke, Want, Withdraw
+from pdserve.common.peers import WorkerRef
+from pdserve.engine.scheduler import Scheduler
+from pdserve.engine.sequence import Sequence, State
+from pdserve.transfer.outbox import Outbox, Route, Write
+from pdserve.transfer.plan import plan_pages
+
+MAX_EARLY_WANTS = 65536
+
+
+class Routes(Protocol):
+    def route(self, peer: WorkerRef, now: float) -> Route | str | None:
+        """The proven route, or why there is none, or None while it is being proved."""
+
+    def doubt(self, peer: WorkerRef) -> None:
+        """A write failed: prove the route again."""
+
+
+@dataclass(eq=False)
+class _Export:
+    key: str
+    offer: int
+    seq: Sequence
+    length: int  # tokens whose KV goes
+    peer: WorkerRef | None
+    route: Route | None = None
+    offer_due: float = 0.0
+    grant: Grant | None = None
+    next_page: int = 0  # the first that has not been given to the transport
+    writing: int = 0
+    written: int = 0  # bytes
+    failure: str | None = None
+    paused_at: float | None = None
+
+
+class Exporter:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        routes: Routes,
+        page_bytes: Mapping[str, int],
+        config: HandoffConfig,
+        outbox: Outbox,
+    ) -> None:
+        self._scheduler = scheduler
+        self._routes = routes
+        self._page_bytes = page_bytes
+        self._config = config
+        self._outbox = outbox
+        self._offers = itertools.count(1)
+        self._by_key: dict[str, _Export] = {}
+        self._by_seq: dict[Sequence, _Export] = {}
+        self._early: dict[str, tuple[WorkerRef, float]] = {}  # receivers that dialled before the request came
+        self._unsettled: Counter[tuple[str, int]] = (
+            Counter()
+        )  # writes that may still land, by peer and ticket
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._by_key
+
+    @property
+    def writing(self) -> bool:
+        return bool(self._unsettled)
+
+    def begin(self, seq: Sequence, export: Export) -> None:
+        """Hand `seq` off after its next token, or at once if it is paused. Replaces an earlier export."""
+        paused = seq.planned == seq.export_at
+        self.abandon(seq)
+        known = len(seq.tokens) + seq.pending
+        seq.export_at = seq.planned if paused or seq.planned >= seq.kv_limit else known
+        peer = export.peer or self._early.pop(export.key, (None, 0))[0]
+        entry = _Export(export.key, next(self._offers), seq, seq.export_at, peer)
+        self._by_key[export.key] = self._by_seq[seq] = entry
+
+    def abandon(self, seq: Sequence) -> None:
+        """Call the hand-off off, if there is one, and let the sequence run on."""
+        if (export := self._by_seq.get(seq)) is not None:
+            self._close(export)
+            if export.peer:
+                self._outbox.tell(export.peer, Withdraw(export.key, export.offer))
+
+    def handle(self, sender: WorkerRef, message: Want | Grant | Revoke, now: float) -> None:
+        export = self._by_key.get(message.key)
+        if isinstance(message, Want):
+            if export is None and len(self._early) < MAX_EARLY_WANTS:
+                self._early[message.key] = (sender, now)
+            elif export is not None and export.peer in (None, sender):
+                export.peer = sender
+                self._outbox.tell(sender, Queued(export.key))
+            return
+        ours = export is not None and export.peer == sender and export.offer == message.offer
+        if isinstance(message, Revoke):
+            if export and ours:
+                self._keep(export, f"{sender.id} gave it up")
+            if not self._unsettled[sender.id, message.ticket]:
+                self._outbox.tell(sender, Drained(message.ticket))
+        elif export and ours and export.route and not export.grant:
+            self._accept(export, export.route, message)
+
+    def advance(self, now: float) -> None:
+        """Do whatever the state of each sequence now allows."""
+        for export in list(self._by_key.values()):
+            seq = export.seq
+            if seq.state is State.ENDED:
+                self.abandon(seq)
+            elif export.failure:
+                self._keep(export, export.failure)
+            elif seq.state is State.RUNNING:
+                self._advance(export, now)
+            elif export.route:  # a queued request must hold nothing, on either side
+                self._keep(export, "it was preempted")
+
+    def tick(self, now: float) -> None:
+        oldest = now - self._config.transfer_timeout
+        self._early = {key: early for key, early in self._early.items() if early[1] > oldest}
+
+    def _advance(self, export: _Export, now: float) -> None:
+        seq = export.seq
+        if export.paused_at is None and seq.computed == export.length:
+            export.paused_at = now
+        if export.peer and not export.route:
+            route = self._routes.route(export.peer, now)
+            if isinstance(route, str):
+                return self._keep(export, route)
+            export.route = route
+        if export.route and now >= export.offer_due:
+            export.offer_due = now + self._config.transfer_timeout / 10
+            offer = Offer(export.key, export.offer, export.length, export.route.endpoint.transport)
+            self._outbox.tell(export.route.peer, offer)
+        if export.route and export.grant:
+            self._send_pages(export, export.route, export.grant)
+            if export.paused_at is not None and not export.writing:
+                self._commit(export, export.route, export.grant, now - export.paused_at)
+        elif export.paused_at is not None and now - export.paused_at >= self._config.grant_timeout:
+            self._keep(export, f"no room was granted in {self._config.grant_timeout:g} s")
+
+    def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
+        page_count = -(-export.length // self._scheduler.config.page_size)
+        if (
+            grant.first_page + len(grant.pages) != page_count
+            or not all(0 < page <= route.total_pages for page in grant.pages)
+            or not export.seq.prompt_length <= grant.known <= export.length
+        ):
+            return self._keep(export, f"the grant from {route.peer.id} does not fit the request")
+        export.grant, export.next_page = grant, grant.first_page
+
+    def _send_pages(self, export: _Export, route: Route, grant: Grant) -> None:
+        seq, start = export.seq, export.next_page
+        end = grant.first_page + len(grant.pages)
+        if seq.computed < export.length:  # a partial page goes only as the last
+            end = seq.computed // self._scheduler.config.page_size
+        if end <= start:
+            return
+        sources, targets = (
+            seq.pages[start:end],
+            grant.pages[start - grant.first_page : end - grant.first_page],
+        )
+        spans = [
+            s for name, size in self._page_bytes.items() for s in plan_pages(name, size, sources, targets)
+        ]
+        size = sum(span.length for span in spans)
+        self._scheduler.pool.retain(sources)
+        self._unsettled[route.peer.id, grant.ticket] += 1
+        export.next_page, export.writing = end, export.writing + 1
+        report = partial(self._written, export, route.peer, grant.ticket, sources, size)
+        self._outbox.writes.append(Write(route, grant.ticket, spans, report))
+
+    def _written(
+        self,
+        export: _Export,
+        peer: WorkerRef,
+        ticket: int,
+        sources: list[int],
+        size: int,
+        error: str | None,
+        settled: bool,
+    ) -> None:
+        if settled:
+            self._unsettled -= Counter([(peer.id, ticket)])
+        if not sources:  # the second report of a write that had failed
+            return
+        # A straggling write may read these pages after they are reused. That is harmless: it is never
+        # committed, and its target stays quarantined.
+        self._scheduler.pool.release(sources)
+        export.writing -= 1
+        if error:
+            export.failure = f"writing to {peer.id} failed: {error}"
+            self._routes.doubt(peer)
+        else:
+            export.written += size
+            self._scheduler.counters.kv_bytes_sent += size
+
+    def _commit(self, export: _Export, route: Route, grant: Grant, waited: float) -> None:
+        seq = export.seq
+        tokens = seq.tokens[grant.known :]
+        logprobs = None if seq.sampling.logprobs is None else seq.logprobs[-len(tokens) :]
+        seq.timings.transfer_ms = waited * 1000
+        digest = hash_tokens(b"", seq.tokens)
+        commit = Commit(
+            export.key, grant.ticket, digest, export.written, tokens, logprobs, seq.report, seq.timings
+        )
+        self._outbox.tell(route.peer, commit)
+        self._outbox.announce(seq.leg, "handed_off", export.key)
+        self._close(export)
+        self._scheduler.remove(seq)
+
+    def _keep(self, export: _Export, reason: str) -> None:
+        self.abandon(export.seq)
+        self._outbox.notes.append(f"request {export.seq.leg.request} stays here: {reason}")
+        self._outbox.announce(export.seq.leg, "kept", export.key)
+
+    def _close(self, export: _Export) -> None:
+        del self._by_key[export.key], self._by_seq[export.seq]
+        export.seq.export_at = None
+        if export.seq.finish:
+            self._scheduler.remove(export.seq)

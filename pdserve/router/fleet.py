@@ -1,0 +1,49 @@
+"""What a router believes about one worker."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pdserve.common.messages import Status
+from pdserve.common.peers import WorkerInfo
+
+WorkerState = Literal["connecting", "ready", "unresponsive", "refused"]
+
+
+@dataclass(eq=False)
+class Worker:
+    info: WorkerInfo
+    heard_at: float
+    state: WorkerState = "connecting"
+    problem: str | None = None
+    status: Status | None = None
+    # This router's own share of the load, which is exact and immediate.
+    requests: set[str] = field(default_factory=set)
+    prompt_tokens: int = 0  # still to compute
+    decode_tokens: int = 0  # that will be held while decoding
+    # What the last status showed beyond that share: the work of other routers.
+    foreign_prompt_tokens: int = 0
+    foreign_decode_tokens: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def prompt_load(self) -> int:
+        return self.prompt_tokens + self.foreign_prompt_tokens
+
+    @property
+    def decode_load(self) -> float:
+        """The larger of its shares of pages and of running requests."""
+        tokens = self.decode_tokens + self.foreign_decode_tokens
+        room = self.info.total_pages * self.info.page_size
+        return max(tokens / room, len(self.requests) / self.info.max_running)
+
+    def reaches(self, peer: "Worker") -> bool:
+        link = self.status.links.get(peer.id) if self.status else None
+        return link is not None and link.transport is not None
+
+    def report(self, status: Status) -> None:
+        self.status = status
+        self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
+        self.foreign_decode_tokens = max(0, status.pages.used * self.info.page_size - self.decode_tokens)

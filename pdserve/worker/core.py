@@ -1,0 +1,215 @@
+"""A worker without its sockets, clock or device: events in, an outbox and steps out.
+
+The same object runs in production and in simulation. Its driver calls, in any order, `handle` for
+each message, `step_done` for each landed step, a `Write.report` for each finished write and `tick`
+about ten times a second; then `advance`, `plan` while the device has room, and `outbox.drain`.
+
+What happens to a request is a property of the request: complete it, export it or import it. The
+worker's role only tells routers what to give it.
+"""
+
+from collections.abc import Mapping
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config import HandoffConfig
+from pdserve.common.messages import (
+    Cancel,
+    Card,
+    Envelope,
+    Export,
+    Flush,
+    Flushed,
+    GetCard,
+    Gone,
+    Grant,
+    Hello,
+    Import,
+    Leg,
+    Output,
+    Ping,
+    Redirect,
+    Revoke,
+    Status,
+    Submit,
+    ToWorker,
+    Want,
+)
+from pdserve.common.peers import WorkerInfo, WorkerRef
+from pdserve.decode.importer import Importer
+from pdserve.engine.scheduler import Scheduler
+from pdserve.engine.sequence import Sequence, State, unfit
+from pdserve.engine.step import Step, StepResult
+from pdserve.prefill.exporter import Exporter
+from pdserve.transfer.gate import Gate
+from pdserve.transfer.outbox import Outbox
+from pdserve.worker.links import Links
+
+SESSION_TIMEOUT = 5.0  # seconds of silence after which a router's requests are cancelled
+MAX_REQUESTS = 16384  # routers bound their own queues; this bounds their sum
+
+
+class WorkerCore:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        card: ModelCard,
+        scheduler: Scheduler,
+        gate: Gate,
+        page_bytes: Mapping[str, int],
+        config: HandoffConfig,
+    ) -> None:
+        self.info = info
+        self.card = card
+        self.scheduler = scheduler
+        self.outbox = Outbox(info.ref)
+        self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
+        self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
+        self.importer = Importer(scheduler, gate, info.endpoints, page_bytes, config, self.outbox)
+        self._sequences: dict[Leg, Sequence] = {}
+        self._sessions: dict[bytes, float] = {}  # when each router was last heard
+        self._checked_at_step = 0
+
+    def handle(self, session: bytes, message: ToWorker, now: float) -> None:
+        if isinstance(message, Envelope):
+            return self._from_peer(message, now)
+        self._sessions[session] = now
+        match message:
+            case Submit():
+                self._submit(Leg(session, message.request, message.attempt), message, now)
+            case Redirect():
+                self._redirect(Leg(session, message.request, message.attempt), message.export)
+            case Cancel():
+                if seq := self._sequences.pop(Leg(session, message.request, message.attempt), None):
+                    self._end(seq, now)
+            case Ping():
+                for partner in message.partners:
+                    self.links.route(partner, now)
+                self.outbox.replies.append((session, self.status()))
+            case GetCard():
+                self.outbox.replies.append((session, Card(self.card)))
+            case Flush():
+                self.scheduler.pool.flush()
+                self.outbox.replies.append((session, Flushed(message.number)))
+
+    def advance(self, now: float) -> None:
+        self.scheduler.admit(now)
+        self.importer.advance(now)
+        running = len(self.scheduler.running)
+        self.exporter.advance(now)
+        if len(self.scheduler.running) < running:  # a commit has made room
+            self.advance(now)
+
+    def plan(self, now: float) -> Step | None:
+        step = self.scheduler.plan()
+        if step and step.chunks:
+            self.advance(now)  # the budget is free again, so the next prompts can ask for their grants
+        return step
+
+    def step_done(self, result: StepResult, now: float) -> None:
+        for seq in self.scheduler.apply(result):
+            session, request, attempt = seq.leg
+            if seq.error:
+                self.outbox.announce(seq.leg, "error", seq.error)
+                continue
+            logprobs = seq.logprobs[-1:] or None
+            output = Output(request, attempt, len(seq.tokens) - 1, seq.tokens[-1:], logprobs, seq.finish)
+            if seq.timings.first_decode_ms is None:
+                self._add_stages(seq, output, now)
+            self.outbox.emit(session, output)
+
+    def tick(self, now: float) -> None:
+        silent = {session for session, heard in self._sessions.items() if now - heard > SESSION_TIMEOUT}
+        for session in silent:
+            del self._sessions[session]
+        for leg, seq in list(self._sequences.items()):
+            if seq.state is not State.ENDED and leg.session in silent:
+                self._end(seq, now)
+                self.outbox.announce(leg, "lost", "the router fell silent")  # in case it was only frozen
+            if seq.state is State.ENDED:
+                del self._sequences[leg]
+        self.links.tick(now)
+        self.exporter.tick(now)
+        self.importer.tick(now)
+        if self.scheduler.idle and self._checked_at_step != self.scheduler.counters.steps:
+            self._checked_at_step = self.scheduler.counters.steps
+            self.scheduler.pool.check()
+
+    def peer_exited(self, peer: WorkerRef, now: float) -> None:
+        self.importer.sender_exited(peer, now)
+        self.links.drop(peer)
+
+    def status(self) -> Status:
+        scheduler = self.scheduler
+        computing = (seq for seq in scheduler.waiting + scheduler.running if not seq.import_length)
+        return Status(
+            id=self.info.id,
+            pages=scheduler.pool.counts(),
+            counters=scheduler.counters,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            prompt_backlog=sum(max(0, seq.prompt_length - seq.computed) for seq in computing),
+            links=self.links.states(),
+            problem=self.importer.problem,
+        )
+
+    def _submit(self, leg: Leg, submit: Submit, now: float) -> None:
+        if leg in self._sequences:
+            return
+        seq = Sequence(leg, list(submit.tokens), submit.prompt_length, submit.sampling, arrived_at=now)
+        handoff = submit.handoff
+        side = self.importer if isinstance(handoff, Import) else self.exporter
+        if problem := unfit(seq, self.card.vocab_size, self.info.longest_request):
+            return self.outbox.announce(leg, "error", problem)
+        if handoff and handoff.key in side:
+            return self.outbox.announce(leg, "error", "another request is using this hand-off key")
+        if len(self._sequences) >= MAX_REQUESTS:
+            return self.outbox.announce(leg, "lost", f"{self.info.id} already holds {MAX_REQUESTS} requests")
+        self._sequences[leg] = seq
+        if isinstance(handoff, Import):
+            return self.importer.begin(seq, handoff, now)
+        self.scheduler.add(seq)
+        if handoff:
+            self.exporter.begin(seq, handoff)
+
+    def _redirect(self, leg: Leg, export: Export | None) -> None:
+        seq = self._sequences.get(leg)
+        if seq is None or seq.state is State.ENDED:
+            return
+        if export is None or seq.finish:
+            self.exporter.abandon(seq)
+        elif self.importer.is_receiving(seq):
+            self.outbox.announce(leg, "kept", export.key)
+        elif export.key not in self.exporter:
+            self.exporter.begin(seq, export)
+
+    def _end(self, seq: Sequence, now: float) -> None:
+        self.importer.abandon(seq, now)
+        self.exporter.abandon(seq)
+        self.scheduler.remove(seq)
+
+    def _add_stages(self, seq: Sequence, output: Output, now: float) -> None:
+        """The first token carries the prompt's report and stages; the next, the first decode step's."""
+        assert seq.admitted_at is not None
+        elapsed_ms, timings = (now - seq.admitted_at) * 1000, seq.timings
+        if seq.report is None:
+            output.prompt = seq.make_report()
+            timings.queue_ms = (seq.admitted_at - seq.arrived_at) * 1000
+            timings.prefill_ms, timings.prefill_worker = elapsed_ms, self.info.id
+            seq.admitted_at = now
+        else:
+            timings.first_decode_ms, timings.decode_worker = elapsed_ms, self.info.id
+        output.timings = timings
+
+    def _from_peer(self, envelope: Envelope, now: float) -> None:
+        sender, body = envelope.sender, envelope.body
+        if envelope.receiver not in (None, self.info.id):
+            if envelope.receiver and not isinstance(body, Gone):
+                self.outbox.tell(sender, Gone(envelope.receiver))
+        elif isinstance(body, Gone):
+            self.peer_exited(WorkerRef(body.id, sender.address), now)
+        elif isinstance(body, Hello):
+            self.links.greeted(body, now)
+        elif isinstance(body, Want | Grant | Revoke):
+            self.exporter.handle(sender, body, now)
+        else:
+            self.importer.handle(sender, body, now)
