@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from pdserve import __version__
+from pdserve.cli.bench_report import bench_report
+from pdserve.cli.bench_serve import bench_serve
 from pdserve.common.errors import UsageError
 
 
@@ -27,6 +29,8 @@ def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
+    bench.command("serve")(bench_serve)
+    bench.command("report")(bench_report)
     app.add_typer(bench, name="bench")
     return app
 

@@ -1,0 +1,1 @@
+"""The load generator: replays a workload against an HTTP server."""

@@ -1,0 +1,180 @@
+"""One conversation's requests to a server."""
+
+import json
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from tokenizers import Tokenizer
+
+from pdserve.bench.load.config import ServerConfig
+from pdserve.bench.load.prompts import IdSpeller, Speller, TextSpeller
+from pdserve.bench.load.protocol import PATHS, BadReply, Reply, error_text, merged, request_body
+from pdserve.bench.results.format import Record
+from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.common.errors import UsageError
+
+REFUSALS = (429, 503)
+MAX_ERROR_BYTES = 1 << 16
+
+
+class Server:
+    """Where the server is, and how prompts are written for it."""
+
+    def __init__(self, config: ServerConfig, tokenizer: Tokenizer | None) -> None:
+        self.config, self.tokenizer, self.model = config, tokenizer, config.model
+        self.base = _base_url(config.url)
+        self.extra = _extra_body(config.extra_body)
+        self.speller = _speller(config, tokenizer)
+        if config.api_key and not (config.api_key.isascii() and config.api_key.isprintable()):
+            raise UsageError("--api-key holds a character that a header cannot: check for a line break")
+
+    @property
+    def name(self) -> str:
+        """The address without any password in it."""
+        return urlsplit(self.base).netloc.rpartition("@")[2]
+
+    def connect(self) -> aiohttp.ClientSession:
+        headers = {
+            "Content-Type": "application/json",
+            "X-Pdserve-Timings": "1",
+            "Accept-Encoding": "identity",
+        }
+        if self.config.api_key:
+            headers["Authorization"] = f"Bearer {self.config.api_key}"
+        silence = self.config.request_timeout
+        return aiohttp.ClientSession(
+            # Servers close idle connections after 5 s or so; reusing one just then would fail a request.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=min(silence, 30), sock_read=silence),
+        )
+
+    async def discover(self, session: aiohttp.ClientSession) -> None:
+        """Check that the server answers, and learn its model's name."""
+        try:
+            url, patience = f"{self.base}/v1/models", aiohttp.ClientTimeout(total=10)
+            async with session.get(url, timeout=patience, allow_redirects=False) as response:
+                status, body = response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise UsageError(
+                f"cannot reach {self.name} ({reason}): start the server, or check --url"
+            ) from None
+        if status == 401:
+            raise UsageError(f"{self.name} wants a key: give the right one with --api-key")
+        try:
+            self.model = self.model or str(json.loads(body)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            self.model = "default"  # a server of one model may not list it
+
+
+class Dialogue:
+    """Builds each turn's prompt on the real replies, as a user's would be."""
+
+    def __init__(self, server: Server, session: aiohttp.ClientSession, salt: str) -> None:
+        self._server, self._session, self._salt = server, session, salt
+        self._history: Any = None
+        self.tokens = 0
+
+    def ask(self, turn: Turn) -> bytes:
+        server = self._server
+        self._append("user", server.speller.spell(turn, self._salt, opening=self._history is None))
+        self.tokens += turn.new_tokens
+        body = request_body(server.config.endpoint, server.model, self._history, turn.output_len)
+        return msgspec.json.encode(merged(body, server.extra))
+
+    async def send(self, body: bytes, record: Record, origin: float) -> Reply:
+        """Fill the record in, whatever happens. Its times are in seconds after `origin`."""
+        server, reply, clock = self._server, Reply(), time.perf_counter
+        url = server.base + PATHS[server.config.endpoint]
+        record.send_lag_ms = round(max(0.0, clock() - origin - record.due_s) * 1000, 3)
+        try:
+            async with self._session.post(url, data=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    record.status = "refused" if response.status in REFUSALS else "failed"
+                    raise BadReply(f"HTTP {response.status}: {await _explanation(response)}")
+                while data := await response.content.readany():
+                    reply.feed(data, clock() - origin)
+                reply.close(clock() - origin)
+        except BadReply as error:
+            record.error = str(error)
+        except TimeoutError:
+            record.error = f"no answer for {server.config.request_timeout:g} s"
+        except (aiohttp.ClientError, OSError) as error:
+            record.error = None if reply.done else error_text(f"{type(error).__name__}: {error}")
+        ended = clock() - origin
+        if record.error and record.status == "ok":
+            record.status = "failed"
+        if server.tokenizer and not reply.counted:
+            record.output_tokens = _estimate(server.tokenizer, reply, record.wanted_tokens)
+        reply.fill(record, ended)
+        return reply
+
+    def hear(self, reply: Reply, turn: Turn) -> None:
+        """Add a reply to the history. Where its tokens are unknown, made-up ones keep the length right."""
+        server = self._server
+        heard: str | list[int] | None = reply.text
+        if isinstance(server.speller, IdSpeller):
+            heard = reply.token_ids
+            if not heard and server.tokenizer:
+                heard = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
+        stand_in = Turn((Piece(-1 - turn.pieces[-1].key, turn.output_len),), 0)
+        self._append("assistant", heard or server.speller.spell(stand_in, self._salt, opening=False))
+        self.tokens += turn.output_len
+
+    def _append(self, role: str, content: str | list[int]) -> None:
+        part = [{"role": role, "content": content}] if self._server.config.endpoint == "chat" else content
+        self._history = part if self._history is None else self._history + part
+
+
+def _estimate(tokenizer: Tokenizer, reply: Reply, wanted: int) -> int:
+    """Tokens in a reply that came without a count. Text does not always split as it was generated."""
+    if reply.events >= wanted:
+        return wanted
+    return min(wanted, max(reply.events, len(tokenizer.encode(reply.text, add_special_tokens=False))))
+
+
+async def _explanation(response: aiohttp.ClientResponse) -> str:
+    text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")
+    try:
+        return error_text(json.loads(text))
+    except ValueError:
+        return error_text(text)
+
+
+def _base_url(url: str) -> str:
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UsageError("--url is not an HTTP address: write it like http://127.0.0.1:30000")
+    for endpoint, path in PATHS.items():
+        if url.endswith(path):
+            raise UsageError(f"--url names the server alone: leave out {path}, and add --endpoint {endpoint}")
+    return url.removesuffix("/v1")
+
+
+def _extra_body(text: str | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise UsageError(
+            f'--extra-body is not a JSON object ({error}): write it like {{"top_p": 1}}'
+        ) from None
+
+
+def _speller(config: ServerConfig, tokenizer: Tokenizer | None) -> Speller:
+    chat = config.endpoint == "chat"
+    if chat and config.prompt_format == "ids":
+        raise UsageError("chat takes text, not token ids: leave out --prompt-format")
+    if config.prompt_format == "ids" or not (chat or tokenizer or config.prompt_format == "text"):
+        return IdSpeller(tokenizer)
+    if tokenizer is None:
+        raise UsageError("text of a given length in tokens needs the server's tokenizer: add --tokenizer")
+    return TextSpeller(tokenizer)

@@ -1,0 +1,24 @@
+"""The flags that say which server to load, and how to speak to it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.settings import setting
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """Server"""
+
+    url: str = setting("http://127.0.0.1:30000", "The server, with or without /v1.", "--base-url")
+    endpoint: Literal["completions", "chat", "generate"] = setting(
+        "completions", "/v1/completions, /v1/chat/completions or /generate."
+    )
+    model: str | None = setting(None, "The model to ask for. Default: the first that the server lists.")
+    api_key: str | None = setting(None, "Sent as a bearer token.", secret=True)
+    prompt_format: Literal["auto", "text", "ids"] = setting(
+        "auto", "auto sends text if there is a --tokenizer, and otherwise token ids."
+    )
+    extra_body: str | None = setting(None, "A JSON object to merge into each request; null removes a field.")
+    request_timeout: float = setting(300.0, "Seconds of silence that fail a request.", minimum=0.01)
+    warmup_requests: int = setting(1, "Short requests to send first, and not count.", minimum=0)

@@ -1,0 +1,77 @@
+"""Spelling pieces out as token ids or as text of an exact length."""
+
+import hashlib
+import re
+import string
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.common.errors import UsageError
+
+PLAIN_IDS = range(10, 100)  # in every vocabulary, so they need no tokenizer
+MAX_WORDS = 4000
+
+
+def _draws(salt: str, pieces: Iterable[Piece], choices: int) -> NDArray[np.uint32]:
+    """A key's tokens are one endless stream, so a shorter piece is a prefix of a longer."""
+    streams = (hashlib.shake_128(f"{salt}:{key}".encode()).digest(4 * tokens) for key, tokens in pieces)
+    return np.frombuffer(b"".join(streams), np.uint32) % np.uint32(choices)
+
+
+class Speller(Protocol):
+    def spell(self, turn: Turn, salt: str, opening: bool) -> str | list[int]:
+        """A turn's new tokens. Runs with different salts share nothing, so no cache outlives its run."""
+
+
+class IdSpeller:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        ids: Iterable[int] = PLAIN_IDS
+        if tokenizer:
+            ids = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.get_added_tokens_decoder()))
+        self._ids = np.array(ids)
+
+    def spell(self, turn: Turn, salt: str, opening: bool) -> list[int]:
+        if turn.text is not None and self._tokenizer:
+            return self._tokenizer.encode(_salted(turn.text, salt, opening), add_special_tokens=opening).ids
+        return self._ids[_draws(salt, turn.pieces, len(self._ids))].tolist()
+
+
+class TextSpeller:
+    """Writes in units that the tokenizer reads back as one token each, whatever their neighbours."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._units = np.array(self._find_units(), dtype=object)
+        self._lead = len(tokenizer.encode("a"))  # with whatever the server puts before a prompt
+
+    def spell(self, turn: Turn, salt: str, opening: bool) -> str:
+        if turn.text is not None:
+            return _salted(turn.text, salt, opening)
+        units = self._units[_draws(salt, turn.pieces, len(self._units))]
+        # Tokenizers differ on a space at the very start, so a prompt opens with a bare letter.
+        return "a" + "".join(units[self._lead :]) if opening else "".join(units)
+
+    def _length(self, text: str) -> int:
+        return len(self._tokenizer.encode("a" + text)) - len(self._tokenizer.encode("a"))
+
+    def _find_units(self) -> list[str]:
+        vocabulary = sorted(self._tokenizer.get_vocab().items(), key=lambda entry: entry[1])
+        found = (re.fullmatch(r"[\u0120\u2581]?([a-z][a-z0-9]+)", token) for token, _ in vocabulary)
+        words = list(dict.fromkeys(f" {match[1]}" for match in found if match))[:MAX_WORDS]
+        for candidates in (words, string.ascii_lowercase, string.digits):
+            units = [unit for unit in candidates if self._length(unit * 2) == 2]
+            if len(units) >= 8:
+                sample = "".join(units[draw] for draw in _draws("", [Piece(0, 2000)], len(units)))
+                if self._length(sample) == 2000:
+                    return units
+        raise UsageError("this tokenizer cannot spell prompts of an exact length: use --prompt-format ids")
+
+
+def _salted(text: str, salt: str, opening: bool) -> str:
+    return f"{salt} {text}" if opening else text

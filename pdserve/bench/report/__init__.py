@@ -1,0 +1,1 @@
+"""Pictures and a page that compare runs."""

@@ -1,0 +1,91 @@
+"""Result files, grouped into the curves of a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo, Summary
+from pdserve.bench.results.sweep import conclude
+from pdserve.bench.results.table import RUN_COLUMNS, new_table, plain_console, printable, run_row
+
+
+@dataclass
+class Series:
+    label: str
+    simulated: bool
+    workload: str
+    slo: Slo
+    runs: list[Run]  # by rising load
+    warnings: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{printable(self.label)} ({'simulated' if self.simulated else 'measured'})"
+
+    @property
+    def max_rate(self) -> float | None:
+        rated = [run for run in self.runs if run.rate]
+        return conclude(rated, self.slo).max_rate if len(rated) > 1 and self.slo.limits else None
+
+    @property
+    def headline(self) -> Run:
+        """The run at the highest passing rate, or else the one with most goodput."""
+        limit = self.max_rate
+        candidates = [run for run in self.runs if limit and run.rate == limit] or self.runs
+        return max(candidates, key=lambda run: run.summary.goodput_rps)
+
+
+def _load(run: Run) -> tuple[float, float]:
+    return run.concurrency or 0, run.rate or float("inf")
+
+
+def collect(results: Sequence[tuple[str, Result]]) -> list[Series]:
+    """Files that differ only in their load join into one curve. Other namesakes are told apart by path."""
+    found: list[Series] = []
+    for path, result in results:
+        new = Series(result.label, result.simulated, result.workload, result.slo, [], [])
+        namesake = next((series for series in found if series.name == new.name), None)
+        if namesake:
+            alike = (namesake.workload, namesake.slo) == (new.workload, new.slo)
+            if alike and not set(map(_load, namesake.runs)) & set(map(_load, result.runs)):
+                new = namesake
+            else:
+                new.label += f", {path}"
+        new.runs = sorted([*new.runs, *result.runs], key=_load)
+        new.warnings += result.warnings
+        if new is not namesake:
+            found.append(new)
+    return found
+
+
+class _Point(Struct):
+    rate: float | None
+    concurrency: int | None
+    summary: Summary
+
+
+class _Curve(Struct):
+    label: str
+    simulated: bool
+    max_rate: float | None
+    runs: list[_Point]
+
+
+class Overview(Struct):
+    series: list[_Curve]
+    version: int = RESULT_VERSION
+
+
+def overview(series: Sequence[Series]) -> Overview:
+    def points(runs: list[Run]) -> list[_Point]:
+        return [_Point(run.rate, run.concurrency, run.summary) for run in runs]
+
+    return Overview([_Curve(each.label, each.simulated, each.max_rate, points(each.runs)) for each in series])
+
+
+def print_overview(series: Sequence[Series]) -> None:
+    table = new_table("run", *RUN_COLUMNS)
+    for each in series:
+        table.add_row(each.name, *run_row(each.headline))
+    plain_console().print(table)

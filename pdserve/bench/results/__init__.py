@@ -1,0 +1,1 @@
+"""What a run yields, measured or simulated: records, summaries, sweeps and their file format."""

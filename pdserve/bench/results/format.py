@@ -1,0 +1,177 @@
+"""The result file. `bench serve` and `simulate` write it, and `bench report` reads it."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from pdserve.bench.workload.files import read_text
+from pdserve.common.errors import UsageError
+from pdserve.common.request import Timings
+
+RESULT_VERSION = 1
+
+
+class Record(Struct, gc=False):
+    """One request. Its latencies run from `due_s`, whenever it was really sent."""
+
+    conversation: int
+    turn: int
+    due_s: float
+    input_tokens: int
+    wanted_tokens: int
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+    status: Literal["ok", "refused", "failed"] = "ok"
+    error: str | None = None
+    send_lag_ms: float = 0.0
+    ttft_ms: float | None = None
+    second_token_ms: float | None = None  # from the first token: a hand-off's delay lands here
+    tpot_ms: float | None = None
+    max_gap_ms: float | None = None
+    e2e_ms: float = 0.0
+    timings: Timings | None = None
+
+
+class Slo(Struct, frozen=True):
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    itl_ms: float | None = None
+    attainment: float = 0.9
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limits that are set, by the field of a record that each bounds."""
+        limits = {"ttft_ms": self.ttft_ms, "tpot_ms": self.tpot_ms, "max_gap_ms": self.itl_ms}
+        return {name: limit for name, limit in limits.items() if limit is not None}
+
+    def misses(self, record: Record) -> list[str]:
+        """Why a request does not count as good. A reply of one token has no gaps to judge."""
+        if record.status != "ok":
+            return [record.status]
+        return [name for name, limit in self.limits.items() if (getattr(record, name) or 0) > limit]
+
+
+class Spread(Struct):
+    """Percentiles over the completed requests; all null if there were none."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Summary(Struct):
+    requests: int
+    completed: int
+    failed: int  # everything that did not complete, refusals included
+    refused: int
+    duration_s: float
+    throughput_rps: float
+    input_tokens_per_s: float
+    output_tokens_per_s: float
+    cached_share: float | None
+    attainment: float
+    goodput_rps: float
+    misses: dict[str, int]  # a request may miss in several ways
+    ttft_ms: Spread
+    second_token_ms: Spread
+    tpot_ms: Spread
+    max_gap_ms: Spread
+    e2e_ms: Spread
+    stages_ms: dict[str, float] | None  # means of queue, prefill, other and transfer, from a pdserve server
+
+
+class Generator(Struct):
+    """How well the load generator kept up."""
+
+    send_lag_p99_ms: float
+    loop_lag_p99_ms: float
+    loop_lag_max_ms: float
+    cpu_share: float
+    bottleneck: bool
+
+
+class WorkerUse(Struct):
+    """What one simulated worker did with its time."""
+
+    id: str
+    role: str
+    busy_share: float
+    link_busy_share: float
+    peak_pool_share: float
+    prompt_tokens_computed: int
+    tokens_generated: int
+
+
+class Run(Struct, kw_only=True):
+    rate: float | None = None
+    concurrency: int | None = None
+    summary: Summary
+    warnings: list[str] = []
+    generator: Generator | None = None
+    workers: list[WorkerUse] | None = None
+    requests: list[Record] = []
+
+
+class Sweep(Struct):
+    max_rate: float | None  # the highest rate that met the SLOs, with no failing rate below it
+    bracketed: bool  # a higher rate was seen to fail
+    runs: list[Run]  # by rising rate
+
+
+class Result(Run, kw_only=True):
+    """One run; after a sweep, the run at its highest passing rate, or else at its lowest."""
+
+    version: int = RESULT_VERSION
+    simulated: bool
+    label: str
+    workload: str
+    slo: Slo
+    settings: dict[str, Any] = {}
+    sweep: Sweep | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        return self.sweep.runs if self.sweep else [self]
+
+
+class _Header(Struct):
+    version: int
+
+
+def check_writable(path: Path | None) -> None:
+    """Fail before a long run rather than after it."""
+    if path is not None:
+        existed = path.exists()
+        write_bytes(path, b"", mode="ab")
+        if not existed:
+            path.unlink()
+
+
+def write_bytes(path: Path, data: bytes, mode: str = "wb") -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open(mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}): choose another path") from None
+
+
+def write_json(path: Path, value: Struct) -> None:
+    write_bytes(path, msgspec.json.encode(value) + b"\n")
+
+
+def read_result(path: str) -> Result:
+    text = read_text(path)
+    try:
+        version = msgspec.json.decode(text, type=_Header).version
+        if version != RESULT_VERSION:
+            raise UsageError(f"{path} has format version {version}, not {RESULT_VERSION}: run it again")
+        return msgspec.json.decode(text, type=Result)
+    except msgspec.DecodeError as error:
+        raise UsageError(
+            f"{path} is not a result ({error}): give a --json file of `bench serve` or `simulate`"
+        ) from None

@@ -1,0 +1,35 @@
+"""Progress on standard error, so that standard output holds the result alone."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pdserve.bench.results.format import Run
+from pdserve.bench.results.table import describe_load, figure, plain_console
+from pdserve.bench.workload.shape import Schedule
+
+
+def progress_bar() -> Progress:
+    console = plain_console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    # A slow refresh, since drawing takes time from the load generator.
+    return Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    )
+
+
+def with_progress(
+    run: Callable[[Schedule, Callable[[], None]], Run], announce: bool
+) -> Callable[[Schedule], Run]:
+    """`run` calls its second argument as each request ends. `announce` adds a line after each run."""
+
+    def shown(schedule: Schedule) -> Run:
+        with progress_bar() as bar:
+            name = f"{figure(schedule.rate)} requests/s" if schedule.rate else "requests"
+            result = run(schedule, partial(bar.advance, bar.add_task(name, total=schedule.requests)))
+        if announce:
+            bar.console.print(f"{describe_load(result)}: attainment {result.summary.attainment:.1%}")
+        return result
+
+    return shown

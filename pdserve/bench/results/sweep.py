@@ -1,0 +1,142 @@
+"""One run or a sweep of rates, whatever does the running."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from pdserve.bench.results.format import Result, Run, Slo, Sweep
+from pdserve.bench.workload.config import SloConfig, SweepConfig
+from pdserve.bench.workload.shape import Schedule
+from pdserve.bench.workload.source import Workload
+from pdserve.common.errors import UsageError
+
+MAX_DOUBLINGS = 12
+MAX_HALVINGS = 4
+BACKLOG = 0.8  # throughput under this share of the offered rate means that the run never settled
+
+
+def slo_of(config: SloConfig) -> Slo:
+    return Slo(config.slo_ttft_ms, config.slo_tpot_ms, config.slo_itl_ms, config.share)
+
+
+def passes(run: Run, slo: Slo) -> bool:
+    return run.summary.attainment >= slo.attainment - 1e-9
+
+
+def conclude(runs: list[Run], slo: Slo) -> Sweep:
+    runs = sorted(runs, key=lambda each: each.rate or 0)
+    failing = next((index for index, each in enumerate(runs) if not passes(each, slo)), len(runs))
+    return Sweep(runs[failing - 1].rate if failing else None, failing < len(runs), runs)
+
+
+def find_limit(
+    meets: Callable[[float], bool], start: float, tolerance: float, stride: float = 2.0
+) -> tuple[float | None, float | None]:
+    """The highest rate seen to pass and the lowest seen to fail; None for an end that was not found."""
+    low: float | None = None
+    high: float | None = None
+    rate = start
+    while start / 2**MAX_HALVINGS <= rate <= start * 2**MAX_DOUBLINGS:
+        if meets(rate):
+            low = rate
+        else:
+            high = rate
+        if low is None or high is None:
+            rate = rate * stride if high is None else rate / stride
+        elif high <= low * (1 + tolerance):
+            break
+        else:
+            rate = math.sqrt(low * high)
+    return low, high
+
+
+class _Outrun(Exception):
+    """Higher rates would tell nothing more."""
+
+
+class Experiment:
+    """Checks its flags at once, so that a mistake costs no run."""
+
+    def __init__(self, workload: Workload, slo: Slo, config: SweepConfig) -> None:
+        self._workload, self._slo, self._config = workload, slo, config
+        self._rates = _parse_rates(config.sweep_rates) if config.sweep_rates is not None else None
+        self.is_sweep = config.sweep or self._rates is not None
+        if self.is_sweep and workload.load.concurrency:
+            raise UsageError("a sweep varies the rate: leave out --concurrency")
+        if config.sweep and not slo.limits:
+            raise UsageError("--sweep needs an SLO: add --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
+        self._runs: list[Run] = []
+
+    def perform(
+        self, run: Callable[[Schedule], Run], *, label: str, simulated: bool, settings: dict[str, Any]
+    ) -> Result:
+        """An interrupted sweep keeps the runs that it finished."""
+        workload, sweep = self._workload, None
+        if self.is_sweep:
+            try:
+                self._sweep(run)
+            except KeyboardInterrupt:
+                if not self._runs:
+                    raise
+            sweep = conclude(self._runs, self._slo)
+            chosen = next((each for each in sweep.runs if each.rate == sweep.max_rate), sweep.runs[0])
+        else:
+            chosen = run(workload.schedule())
+        result = Result(
+            **msgspec.structs.asdict(chosen),
+            simulated=simulated,
+            label=label,
+            workload=workload.name,
+            slo=self._slo,
+            settings={**asdict(workload.config), **asdict(workload.load), **settings},
+            sweep=sweep,
+        )
+        result.warnings = [*chosen.warnings, *self._caveats(chosen, sweep)]
+        return result
+
+    def _sweep(self, run: Callable[[Schedule], Run]) -> None:
+        def meets(rate: float) -> bool:
+            schedule = self._workload.schedule(rate)
+            self._runs.append(latest := run(schedule))
+            at_once = schedule.conversations[-1].at < latest.summary.duration_s / 20
+            if at_once and all(passes(each, self._slo) for each in self._runs):
+                raise _Outrun
+            return passes(latest, self._slo)
+
+        if self._rates is not None:
+            for rate in self._rates:
+                self._runs.append(run(self._workload.schedule(rate)))
+            return
+        start = self._workload.load.rate or self._workload.own_rate or 1.0
+        try:
+            find_limit(meets, start, self._config.sweep_tolerance)
+        except _Outrun:
+            return
+
+    def _caveats(self, chosen: Run, sweep: Sweep | None) -> list[str]:
+        caveats = []
+        if self._workload.left_out:
+            caveats.append(f"{self._workload.left_out} requests over --max-request-len were left out.")
+        if sweep and sweep.max_rate and chosen.summary.throughput_rps < BACKLOG * sweep.max_rate:
+            caveats.append(
+                f"At {sweep.max_rate:.3g} requests/s only {chosen.summary.throughput_rps:.3g} a second were "
+                "served: the runs are too short to show that this rate can last. Raise --num-requests or "
+                "--duration."
+            )
+        for each in sweep.runs if sweep else []:
+            if each is not chosen and each.generator and each.generator.bottleneck:
+                caveats.append(f"The load generator was a bottleneck at {each.rate:.3g} requests/s.")
+        return caveats
+
+
+def _parse_rates(text: str) -> list[float]:
+    try:
+        rates = sorted({float(part) for part in text.split(",")})
+    except ValueError:
+        rates = []
+    if not rates or not all(0 < rate < math.inf for rate in rates):
+        raise UsageError(f"--sweep-rates is {text!r}: give positive numbers, such as 2,4,8")
+    return rates

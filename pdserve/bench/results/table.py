@@ -1,0 +1,114 @@
+"""A result, printed for people."""
+
+from collections import Counter
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from pdserve.bench.results.format import Result, Run, Slo, Sweep
+
+LATENCIES = {
+    "ttft_ms": "first token",
+    "second_token_ms": "first to second token",
+    "tpot_ms": "time per output token",
+    "max_gap_ms": "longest gap",
+    "e2e_ms": "end to end",
+}
+RUN_COLUMNS = ("load", "attainment", "goodput/s", "out tok/s", "p90 first", "p90 TPOT", "p90 gap", "failed")
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Labels and servers' messages are text, never markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def new_table(*columns: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if index else "left", overflow="fold")
+    return table
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def describe_load(run: Run) -> str:
+    if run.concurrency:
+        return f"{run.concurrency} at a time"
+    return f"{figure(run.rate)}/s" if run.rate else "all at once"
+
+
+def describe_slo(slo: Slo) -> str:
+    limits = [f"{LATENCIES[name]} {limit:g} ms" for name, limit in slo.limits.items()]
+    return ", ".join(limits) or "no SLO"
+
+
+def describe_sweep(sweep: Sweep, slo: Slo) -> str:
+    share = f"{slo.attainment * 100:g}% of requests"
+    if sweep.max_rate is None:
+        return f"No rate met the SLOs for {share}, down to {figure(sweep.runs[0].rate)} requests/s."
+    verdict = f"Highest rate at which {share} met the SLOs: {figure(sweep.max_rate)} requests/s"
+    return verdict + ("." if sweep.bracketed else "; no rate failed, so the limit is higher.")
+
+
+def run_row(run: Run) -> list[str]:
+    summary = run.summary
+    figures = (
+        summary.goodput_rps,
+        summary.output_tokens_per_s,
+        summary.ttft_ms.p90,
+        summary.tpot_ms.p90,
+        summary.max_gap_ms.p90,
+    )
+    return [describe_load(run), f"{summary.attainment:.1%}", *map(figure, figures), str(summary.failed)]
+
+
+def print_result(result: Result) -> None:
+    console = plain_console()
+
+    def say(line: str) -> None:
+        console.print(printable(line), soft_wrap=True)
+
+    summary = result.summary
+    source = "simulated" if result.simulated else "measured"
+    say(f"{result.label} ({source}): {result.workload}, {describe_load(result)}")
+    table = new_table("ms", "mean", "p50", "p90", "p99", "max", "SLO")
+    for name, title in LATENCIES.items():
+        each = getattr(summary, name)
+        figures = (each.mean, each.p50, each.p90, each.p99, each.max, result.slo.limits.get(name))
+        table.add_row(title, *map(figure, figures))
+    console.print("", table, "")
+    say(
+        f"Requests    {summary.completed:,} completed, {summary.failed:,} failed "
+        f"({summary.refused:,} refused) in {figure(summary.duration_s)} s"
+    )
+    cached = f" ({summary.cached_share:.0%} cached)" if summary.cached_share else ""
+    say(
+        f"Throughput  {figure(summary.throughput_rps)} requests/s, {figure(summary.input_tokens_per_s)} "
+        f"input tok/s{cached}, {figure(summary.output_tokens_per_s)} output tok/s"
+    )
+    misses = ", ".join(f"{LATENCIES.get(name, name)} {count:,}" for name, count in summary.misses.items())
+    say(
+        f"Goodput     {figure(summary.goodput_rps)} requests/s, attainment {summary.attainment:.1%}"
+        + (f" (missed: {misses})" if misses else "")
+    )
+    if summary.stages_ms:
+        say("Mean stages " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in summary.stages_ms.items()))
+    for error, count in Counter(record.error for record in result.requests if record.error).most_common(3):
+        say(f"Error       {count:,} x {error}")
+    if result.sweep:
+        table = new_table(*RUN_COLUMNS)
+        for run in result.sweep.runs:
+            table.add_row(*run_row(run))
+        console.print("", table, "")
+        say(describe_sweep(result.sweep, result.slo))
+    for warning in result.warnings:
+        say(f"Warning: {warning}")

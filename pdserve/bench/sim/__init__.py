@@ -1,0 +1,1 @@
+"""A cluster in virtual time, and the planner that searches with it."""

@@ -1,0 +1,85 @@
+"""The flags that describe traffic and its SLOs, shared by `bench serve`, `simulate` and `plan`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.settings import setting
+
+MAX_REQUESTS = 2_000_000
+MAX_TOKENS = 10_000_000  # in one prompt or reply
+
+
+@dataclass(frozen=True)
+class WorkloadConfig:
+    """Workload"""
+
+    input_len: int = setting(1024, "New prompt tokens in a request or turn.", minimum=1, maximum=MAX_TOKENS)
+    output_len: int = setting(128, "Tokens in a reply.", minimum=1, maximum=MAX_TOKENS)
+    length_spread: float = setting(
+        0.0, "Draw both lengths evenly within this fraction of their means.", minimum=0, maximum=1
+    )
+    shared_prefix_len: int = setting(
+        0, "Tokens of shared prefix before each prompt, on top of --input-len.", minimum=0, maximum=MAX_TOKENS
+    )
+    num_prefixes: int = setting(1, "Distinct shared prefixes.", minimum=1)
+    turns: int = setting(1, "Turns in a conversation; each carries all that came before.", minimum=1)
+    think_time: float = setting(1.0, "Mean seconds from a reply to the next turn.", minimum=0)
+    trace: str | None = setting(None, "Replay a Mooncake (JSON Lines) or Azure (CSV) trace.")
+    sharegpt: str | None = setting(None, "Replay a ShareGPT file, up to --turns turns of each conversation.")
+    tokenizer: str | None = setting(None, "The server's tokenizer: a hub name, a folder or a tokenizer.json.")
+    num_requests: int | None = setting(
+        None, "Requests in a run. Default: all of a file, or else 200.", minimum=1, maximum=MAX_REQUESTS
+    )
+    skip_requests: int = setting(0, "Leave out this many requests from the start of a file.", minimum=0)
+    max_request_len: int | None = setting(
+        None, "Leave out a file's requests whose prompt and reply are longer than this.", minimum=2
+    )
+    seed: int = setting(0, "Seeds lengths and arrival times.", minimum=0)
+
+
+@dataclass(frozen=True)
+class LoadConfig:
+    """Load"""
+
+    rate: float | None = setting(
+        None, "Mean requests a second. Default: a trace's own times, or else all at once.", "--request-rate"
+    )
+    arrivals: Literal["auto", "poisson", "bursty", "uniform"] = setting(
+        "auto", "auto is a trace's own times, or else poisson."
+    )
+    burst_cv: float = setting(
+        3.0, "For bursty arrivals: the gaps' standard deviation over their mean.", minimum=1, maximum=30
+    )
+    concurrency: int | None = setting(
+        None, "Keep this many conversations open, instead of following a clock.", minimum=1
+    )
+    duration: float | None = setting(
+        None, "Send for this many seconds, instead of a number of requests.", minimum=0.001
+    )
+
+
+@dataclass(frozen=True)
+class SloConfig:
+    """SLOs"""
+
+    slo_ttft_ms: float | None = setting(None, "Limit on the time to the first token.", minimum=0)
+    slo_tpot_ms: float | None = setting(None, "Limit on a request's mean time per later token.", minimum=0)
+    slo_itl_ms: float | None = setting(None, "Limit on a request's longest gap between tokens.", minimum=0)
+    attainment: float = setting(
+        0.9, "The share of requests that must meet the SLOs: 0.9 or 90.", minimum=0.01, maximum=100
+    )
+
+    @property
+    def share(self) -> float:
+        return self.attainment / 100 if self.attainment > 1 else self.attainment
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    """Sweep"""
+
+    sweep: bool = setting(False, "Search for the highest rate that meets the SLOs, starting at --rate.")
+    sweep_rates: str | None = setting(None, "Run just these rates, such as 2,4,8.")
+    sweep_tolerance: float = setting(
+        0.05, "Stop when the passing and failing rates are this close.", minimum=0.001, maximum=1
+    )

@@ -1,0 +1,170 @@
+"""From flags to schedules: which conversations, and when each is due."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pdserve.bench.workload.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
+from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.traces import read_trace
+from pdserve.common.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+DEFAULT_REQUESTS = 200
+
+
+class Workload:
+    """Reads its file once, and then lays the same traffic out at any rate."""
+
+    def __init__(self, config: WorkloadConfig, load: LoadConfig) -> None:
+        _check(config, load)
+        self.config, self.load = config, load
+        self.left_out = 0  # requests over --max-request-len
+        self._recorded = self._read() if config.trace or config.sharegpt else None
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer | None":
+        from pdserve.bench.workload.tokenizer import load_tokenizer
+
+        return load_tokenizer(self.config.tokenizer) if self.config.tokenizer else None
+
+    @property
+    def name(self) -> str:
+        config = self.config
+        if file := config.trace or config.sharegpt:
+            return Path(file).name
+        name = f"{config.input_len} in / {config.output_len} out"
+        if config.shared_prefix_len:
+            name += f" after a shared prefix of {config.shared_prefix_len}"
+        return name + (f", {config.turns} turns" if config.turns > 1 else "")
+
+    @property
+    def own_rate(self) -> float | None:
+        """A trace's mean rate as recorded."""
+        if not self._recorded or not self._recorded[-1].at:
+            return None
+        return (len(self._recorded) - 1) / self._recorded[-1].at
+
+    def schedule(self, rate: float | None = None) -> Schedule:
+        """The traffic at `rate`; by default, as the flags say."""
+        rate = rate or self.load.rate or self.own_rate
+        if self.load.concurrency:
+            rate = None
+        conversations = self._conversations(rate)
+        times = self._times(conversations, rate) if rate else [0.0] * len(conversations)
+        timed = tuple(Conversation(each.turns, at) for each, at in zip(conversations, times, strict=True))
+        return Schedule(timed, rate, self.load.concurrency)
+
+    def _conversations(self, rate: float | None) -> list[Conversation]:
+        count = self.config.num_requests
+        if self.load.duration:
+            if rate is None:
+                raise UsageError("--duration needs a rate: add --rate, or use --num-requests")
+            count = max(1, round(rate * self.load.duration))
+            if count > MAX_REQUESTS:
+                raise UsageError(f"a run has at most {MAX_REQUESTS:,} requests: lower --duration or --rate")
+        if self._recorded is not None:
+            return _take(self._recorded, count)
+        return _take(_made_up(self.config), count or DEFAULT_REQUESTS)
+
+    def _times(self, conversations: list[Conversation], rate: float) -> list[float]:
+        """Arrival times, stretched so that the mean rate is exact: a sweep then compares like with like."""
+        rng, kind = random.Random(self.config.seed + 1), self.load.arrivals
+        if kind == "auto" and self.config.trace:
+            times = [conversation.at for conversation in conversations]
+        else:
+            shape = self.load.burst_cv**-2 if kind == "bursty" else 1.0
+            gaps = (1.0 if kind == "uniform" else rng.gammavariate(shape, 1) for _ in conversations[1:])
+            times = list(itertools.accumulate(gaps, initial=0.0))
+        span = sum(len(conversation.turns) for conversation in conversations[:-1]) / rate
+        return [time / times[-1] * span for time in times] if times[-1] else times
+
+    def _read(self) -> list[Conversation]:
+        config = self.config
+        found: Iterable[Conversation]
+        if config.trace:
+            found = read_trace(config.trace)
+        else:
+            from pdserve.bench.workload.sharegpt import read_sharegpt
+
+            assert config.sharegpt and self.tokenizer
+            found = read_sharegpt(config.sharegpt, self.tokenizer, config.turns, config.seed)
+        rest = itertools.islice(found, config.skip_requests, None)
+        taken = _take(filter(self._fits, rest), config.num_requests)
+        if not taken:
+            raise UsageError(
+                f"no request of {self.name} is left: check --skip-requests and --max-request-len"
+            )
+        rng = random.Random(config.seed)
+        return [
+            Conversation(_with_pauses(each.turns, config.think_time, rng), each.at - taken[0].at)
+            for each in taken
+        ]
+
+    def _fits(self, conversation: Conversation) -> bool:
+        fits = conversation.total_tokens <= (self.config.max_request_len or math.inf)
+        self.left_out += 0 if fits else len(conversation.turns)
+        return fits
+
+
+def _check(config: WorkloadConfig, load: LoadConfig) -> None:
+    if load.rate is not None and not 0 < load.rate < math.inf:
+        raise UsageError(
+            f"--rate is {load.rate}: give a positive number, or leave it out to send all at once"
+        )
+    if config.trace and config.sharegpt:
+        raise UsageError("--trace and --sharegpt are two workloads: give one")
+    if load.rate and load.concurrency:
+        raise UsageError("--rate follows a clock and --concurrency follows replies: give one")
+    if load.duration and config.num_requests:
+        raise UsageError("--duration and --num-requests both set a run's size: give one")
+    if config.sharegpt and not config.tokenizer:
+        raise UsageError("--sharegpt needs a tokenizer to measure its replies: add --tokenizer")
+    if load.arrivals != "auto" and load.concurrency:
+        raise UsageError("--arrivals shapes a rate, and --concurrency has none: give one")
+    if ((config.trace or config.sharegpt) and config.shared_prefix_len) or (
+        config.trace and config.turns > 1
+    ):
+        raise UsageError("a file sets its own prompts: leave out --shared-prefix-len and --turns")
+
+
+def _take(conversations: Iterable[Conversation], requests: int | None) -> list[Conversation]:
+    """The first `requests` turns, cutting the last conversation short if need be."""
+    taken, left = [], requests or MAX_REQUESTS
+    for conversation in conversations:
+        turns = conversation.turns[:left]
+        taken.append(Conversation(turns, conversation.at))
+        left -= len(turns)
+        if not left:
+            break
+    return taken
+
+
+def _with_pauses(turns: tuple[Turn, ...], mean: float, rng: random.Random) -> tuple[Turn, ...]:
+    return (turns[0], *(replace(turn, think=mean * rng.expovariate(1)) for turn in turns[1:]))
+
+
+def _made_up(config: WorkloadConfig) -> Iterator[Conversation]:
+    rng = random.Random(config.seed)
+    keys = itertools.count(config.num_prefixes)
+
+    def length(mean: int) -> int:
+        reach = int(mean * config.length_spread)
+        return max(1, rng.randint(mean - reach, mean + reach))
+
+    while True:
+        turns = [
+            Turn((Piece(next(keys), length(config.input_len)),), length(config.output_len))
+            for _ in range(config.turns)
+        ]
+        if config.shared_prefix_len:
+            prefix = Piece(rng.randrange(config.num_prefixes), config.shared_prefix_len)
+            turns[0] = replace(turns[0], pieces=(prefix, *turns[0].pieces))
+        yield Conversation(_with_pauses(tuple(turns), config.think_time, rng))

@@ -1,0 +1,50 @@
+"""`pdserve bench serve`: load a server, and report latency, throughput and goodput."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pdserve.bench.load.config import ServerConfig
+from pdserve.bench.workload.config import LoadConfig, SloConfig, SweepConfig, WorkloadConfig
+from pdserve.cli.options import with_settings
+
+JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
+Label = Annotated[str | None, typer.Option(help="The run's name in reports.")]
+
+
+@with_settings
+def bench_serve(
+    target: ServerConfig,
+    traffic: WorkloadConfig,
+    load: LoadConfig,
+    limits: SloConfig,
+    search: SweepConfig,
+    json_file: JsonFile = None,
+    label: Label = None,
+) -> None:
+    """Load any OpenAI-compatible server, and measure goodput under latency SLOs."""
+    from pdserve.bench.load.client import Server
+    from pdserve.bench.load.generator import generate_load, prepare
+    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.bench.results.progress import with_progress
+    from pdserve.bench.results.sweep import Experiment, slo_of
+    from pdserve.bench.results.table import print_result
+    from pdserve.bench.workload.source import Workload
+
+    check_writable(json_file)
+    workload, slo = Workload(traffic, load), slo_of(limits)
+    experiment = Experiment(workload, slo, search)
+    server = Server(target, workload.tokenizer)
+    prepare(server)
+    result = experiment.perform(
+        with_progress(lambda schedule, tick: generate_load(server, schedule, slo, tick), experiment.is_sweep),
+        label=label or (json_file.stem if json_file else server.name),
+        simulated=False,
+        settings={"server": server.name, "model": server.model, "endpoint": target.endpoint},
+    )
+    if json_file:
+        write_json(json_file, result)
+    print_result(result)
+    if not any(run.summary.completed for run in result.runs):
+        raise typer.Exit(1)

@@ -1,0 +1,169 @@
+"""`bench serve` and `bench report` against a server with known delays."""
+
+import socket
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import pytest
+
+from pdserve.bench.load.client import Dialogue
+from pdserve.common.errors import UsageError
+from tests.bench.paced_server import Pace, serving
+
+
+@pytest.fixture
+def serve(pdserve):
+    def run(pace, *words, **options):
+        with serving(pace) as url:
+            return pdserve(
+                f"bench serve --url {url}/v1 --warmup-requests 0 --input-len 20", *words, **options
+            )
+
+    return run
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat", "generate"])
+def test_figures_match_what_the_server_did(serve, tokenizer_file, endpoint):
+    pace = Pace(first=0.4, gap=0.02, stall=0.8, stall_every=4)
+    flags = f"--endpoint {endpoint} --rate 20 --num-requests 8 --output-len 6 --slo-itl-ms 500 --tokenizer"
+    result = serve(pace, flags, tokenizer_file)
+    summary, slack = result["summary"], 5 + 3 * result["generator"]["loop_lag_max_ms"]
+    assert (result["version"], result["simulated"], summary["completed"], summary["failed"]) == (
+        1,
+        False,
+        8,
+        0,
+    )
+    assert (summary["attainment"], summary["misses"]) == (0.75, {"max_gap_ms": 2})
+    assert summary["goodput_rps"] == pytest.approx(6 / summary["duration_s"])
+    truth = {
+        "ttft_ms": [times[1] - times[0] for times in pace.written],
+        "tpot_ms": [(times[-1] - times[1]) / 5 for times in pace.written],
+        "max_gap_ms": [max(b - a for a, b in pairwise(times[1:])) for times in pace.written],
+    }
+    for name, seconds in truth.items():
+        measured = sorted(record[name] for record in result["requests"])
+        assert measured == pytest.approx([each * 1000 for each in sorted(seconds)], rel=0.1, abs=slack)
+    assert summary["stages_ms"]["prefill"] == 2
+    assert pace.headers[0]["X-Pdserve-Timings"] == "1"
+
+
+def test_a_slow_server_does_not_slow_the_arrivals(serve):
+    pace = Pace(first=0.1, slots=1)
+    result = serve(pace, "--rate 200 --num-requests 10 --output-len 2")
+    assert pace.most_running >= 5
+    assert result["summary"]["ttft_ms"]["max"] >= 1000 - 45
+
+
+def test_failures_and_refusals_are_misses(serve):
+    pace = Pace(faults={1: "refuse", 2: "cut", 3: "error", 4: "hang", 5: "reject"})
+    result = serve(pace, "--concurrency 1 --num-requests 10 --output-len 5 --request-timeout 1.5")
+    assert [(record["status"], record["error"]) for record in result["requests"][1:7]] == [
+        ("refused", "HTTP 429: no"),
+        ("failed", "the stream ended early"),
+        ("failed", "the worker died"),
+        ("failed", "no answer for 1.5 s"),
+        ("failed", "HTTP 400: no"),
+        ("ok", None),
+    ]
+    assert (result["summary"]["attainment"], result["summary"]["failed"]) == (0.5, 5)
+
+
+def test_a_run_in_which_nothing_completes_is_kept_and_exits_with_1(serve, pdserve, tmp_path):
+    result = serve(Pace(faults={0: "refuse"}), "--num-requests 1 --rate 1", exit_code=1, name="none")
+    assert result["summary"]["ttft_ms"]["p50"] is None
+    assert pdserve("bench report", tmp_path / "none.json", "-o", tmp_path)["series"][0]["max_rate"] is None
+
+
+def test_concurrency_is_held(serve):
+    pace = Pace(first=0.1, text="")
+    result = serve(pace, "--concurrency 3 --num-requests 9 --output-len 4")
+    assert pace.most_running == 3
+    assert [record["output_tokens"] for record in result["requests"]] == [4] * 9
+
+
+def test_a_late_generator_is_charged_and_says_so(serve, monkeypatch):
+    ask = Dialogue.ask
+    monkeypatch.setattr(Dialogue, "ask", lambda *args: time.sleep(0.3) or ask(*args))
+    result = serve(Pace(), "--num-requests 2 --output-len 2")
+    assert result["summary"]["ttft_ms"]["max"] >= 350
+    assert result["generator"]["bottleneck"]
+    assert "itself a bottleneck" in result["printed"]
+
+
+def test_each_turn_carries_the_real_replies(serve, tokenizer_file):
+    flags = "--turns 3 --num-requests 3 --think-time 0.01 --output-len 2 --endpoint"
+    result = serve(pace := Pace(), flags, "generate")
+    first, second, third = (body["input_ids"] for body in pace.bodies)
+    assert (second[:22], third[:44]) == ([*first, 7, 7], [*second, 7, 7])
+    assert [record["input_tokens"] for record in result["requests"]] == [20, 42, 64]
+    serve(pace := Pace(), flags, "chat --tokenizer", tokenizer_file)
+    assert pace.bodies[2]["messages"][:4] == [
+        *pace.bodies[1]["messages"],
+        {"role": "assistant", "content": " word word"},
+    ]
+
+
+def test_runs_share_no_prompts_with_each_other(serve):
+    pace = Pace()
+    serve(pace, "--sweep-rates 50,100 --num-requests 2 --shared-prefix-len 32 --output-len 1")
+    a, b, c, d = (body["prompt"][:32] for body in pace.bodies)
+    assert a == b != c == d
+
+
+def test_the_key_and_extra_fields_are_sent_but_not_saved(serve):
+    extra = '--extra-body {"ignore_eos":null,"top_p":0.5}'
+    result = serve(pace := Pace(), "--num-requests 1 --output-len 1 --api-key sesame", extra)
+    assert pace.headers[0]["Authorization"] == "Bearer sesame"
+    assert (pace.bodies[0]["top_p"], "ignore_eos" in pace.bodies[0]) == (0.5, False)
+    assert "sesame" not in str(result)
+
+
+def test_mistakes_are_named_before_any_load(pdserve):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(UsageError, match="cannot reach"):
+            pdserve(f"bench serve --url 127.0.0.1:{unheard.getsockname()[1]}")
+    with serving(pace := Pace(faults={0: "reject"})) as url:
+        for flags, message in [
+            ("--sweep", "needs an SLO"),
+            ("--endpoint chat", "--tokenizer"),
+            ("--extra-body [1]", "not a JSON object"),
+            ("", "rejected a trial request"),
+        ]:
+            with pytest.raises(UsageError, match=message):
+                pdserve(f"bench serve --url {url} {flags}")
+    assert len(pace.bodies) == 1
+
+
+def test_a_report_joins_rates_into_a_curve_and_keeps_labels_as_text(serve, pdserve, tmp_path):
+    flags = "--num-requests 3 --output-len 3 --slo-ttft-ms 60000 --label <script>$\\x$[/b] --rate"
+    for rate in (20, 40):
+        serve(Pace(), flags, rate, name=rate)
+    files = [tmp_path / f"{rate}.json" for rate in (40, 20, 20)]
+    joined, repeated = pdserve("bench report", *files, "-o", tmp_path / "out/page.html")["series"]
+    assert ([run["rate"] for run in joined["runs"]], joined["max_rate"]) == ([20, 40], 40)
+    assert repeated["label"].endswith("20.json")
+    page = (tmp_path / "out/page.html").read_text()
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert (
+        page.count('src="') == page.count('src="data:image/png') == len(list(tmp_path.glob("out/*.png"))) == 4
+    )
+
+
+@pytest.mark.parametrize(("content", "message"), [("[]", "not a result"), ('{"version": 9}', "version 9")])
+def test_a_report_refuses_other_files(pdserve, tmp_path, content, message):
+    (tmp_path / "other.json").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        pdserve("bench report", tmp_path / "other.json")
+
+
+def test_the_command_runs_without_torch():
+    script = "import sys; sys.modules['torch'] = None; from pdserve.cli.main import main; main()"
+    with serving(Pace()) as url:
+        command = [sys.executable, "-c", script, "bench", "serve", "--url", url, "--num-requests", "2"]
+        done = subprocess.run([*command, "--output-len", "3"], capture_output=True, text=True, check=True)
+    assert "2 completed, 0 failed" in done.stdout

@@ -1,0 +1,165 @@
+import gzip
+import json
+import statistics
+from itertools import pairwise
+
+import pytest
+
+from pdserve.bench.load.prompts import IdSpeller, TextSpeller
+from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
+from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.bench.workload.source import Workload
+from pdserve.bench.workload.tokenizer import load_tokenizer
+from pdserve.bench.workload.traces import read_trace
+from pdserve.common.errors import UsageError
+
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    "2024-03-01 23:59:59.2500000,1200,40\n"
+    "2024-03-02 00:00:00.0000000,30,7\n"
+    "2024-03-02 00:00:03.2500000,500,1\n"
+)
+MOONCAKE = [
+    {"timestamp": 1000, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
+    {"timestamp": 1000, "input_length": 700, "output_length": 9, "hash_ids": [0, 3]},
+    {"timestamp": 5000, "input_length": 1500, "output_length": 0, "hash_ids": [0, 1, 4]},
+]
+LINES = "".join(json.dumps(row) + "\n" for row in MOONCAKE)
+
+
+def saved(tmp_path, content):
+    path = tmp_path / "trace"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+def rows(conversations):
+    return [(each.at, each.turns[0].new_tokens, each.turns[0].output_len) for each in conversations]
+
+
+def shared_start(left, right):
+    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), len(left))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        AZURE,
+        AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
+        AZURE.replace(",", "\t").encode("utf-16"),
+        gzip.compress(AZURE.encode()),
+        AZURE.replace("2024-03-01", "13.03.2024").replace("2024-03-02", "3/14/2024"),
+        "sep=;\nMy trace\n\n" + AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200") + ";;\n",
+        AZURE.replace("1200", '"1,200"').replace("ContextTokens", " context tokens").replace(",7", ", 7.0"),
+        AZURE.replace("2024-03-02 00", "2024/3/2 0").replace("01 23:59:59.2500000", "02T00:59:59.25+01:00"),
+        "\n".join(AZURE.splitlines()[index] for index in (0, 3, 0, 1, 2)),
+    ],
+)
+def test_an_azure_trace_reads_the_same_however_it_was_saved(tmp_path, content):
+    assert rows(read_trace(saved(tmp_path, content))) == [(0, 1200, 40), (0.75, 30, 7), (4, 500, 1)]
+
+
+@pytest.mark.parametrize(
+    "content", [LINES, "\ufeff# mine\n" + LINES.replace("\n", "\r\n\r\n"), json.dumps(MOONCAKE, indent=2)]
+)
+def test_a_mooncake_trace_keeps_its_lengths_and_shared_prefixes(tmp_path, content):
+    trace = read_trace(saved(tmp_path, content))
+    assert rows(trace) == [(0, 1100, 5), (0, 700, 9), (4, 1500, 1)]
+    first, second, third = (IdSpeller(None).spell(each.turns[0], "salt", True) for each in trace)
+    assert [len(first), len(second), len(third)] == [1100, 700, 1500]
+    assert shared_start(first, second) // 16 * 16 == 512
+    assert shared_start(first, third) // 16 * 16 == 1024
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is not a trace"),
+        (AZURE.splitlines()[0], "holds no requests"),
+        (AZURE.replace("2024-03-02 00:00:00.0000000", "2024-03-02 00:00"), "line 3: TIMESTAMP"),
+        (AZURE.replace("2024-03-02", "03/02/2024"), "day or month first"),
+        (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),
+        (AZURE.replace("1200", "1.000"), "ambiguous"),
+        (AZURE.replace(",30,", ",-30,"), "line 3: ContextTokens"),
+        (AZURE.replace(",7", ","), "line 3: GeneratedTokens"),
+        (LINES[:-9], "line 3"),
+        (LINES.replace('"input_length": 700, ', ""), "line 2 has no input_length"),
+        (LINES.replace("700", "70"), "line 2 has 2 hash_ids for 70 tokens"),
+        (LINES.replace("5000", "NaN"), "line 3: timestamp"),
+        (b"PK\x03\x04\0\0", "is not text"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_the_place(tmp_path, content, message):
+    with pytest.raises(UsageError, match=message):
+        read_trace(saved(tmp_path, content))
+
+
+def test_a_trace_keeps_its_rhythm_at_another_rate(tmp_path):
+    workload = Workload(WorkloadConfig(trace=saved(tmp_path, AZURE)), LoadConfig())
+    assert [each.at for each in workload.schedule().conversations] == [0, 0.75, 4]
+    assert [each.at for each in workload.schedule(2).conversations] == [0, 0.1875, 1]
+
+
+def test_part_of_a_trace_starts_at_zero(tmp_path):
+    path = saved(tmp_path, AZURE)
+    skipped = Workload(WorkloadConfig(trace=path, skip_requests=1), LoadConfig())
+    short = Workload(WorkloadConfig(trace=path, max_request_len=1000), LoadConfig())
+    assert rows(skipped.schedule().conversations) == [(0, 30, 7), (3.25, 500, 1)]
+    assert (short.schedule(), short.left_out) == (skipped.schedule(), 1)
+
+
+@pytest.mark.parametrize(("arrivals", "variation"), [("uniform", 0), ("poisson", 1), ("bursty", 3)])
+def test_arrivals_have_the_stated_rate_and_variation(arrivals, variation):
+    workload = Workload(WorkloadConfig(num_requests=8001), LoadConfig(rate=20, arrivals=arrivals))
+    gaps = [later.at - earlier.at for earlier, later in pairwise(workload.schedule().conversations)]
+    assert statistics.fmean(gaps) == pytest.approx(0.05)
+    assert statistics.stdev(gaps) / 0.05 == pytest.approx(variation, rel=0.1, abs=1e-6)
+
+
+def test_the_rate_counts_turns():
+    schedule = Workload(WorkloadConfig(turns=4), LoadConfig(rate=10, duration=4.2)).schedule()
+    assert (schedule.requests, len(schedule.conversations), schedule.conversations[-1].at) == (42, 11, 4)
+
+
+def test_text_has_the_exact_length_and_sharing(tokenizer_file):
+    tokenizer = load_tokenizer(str(tokenizer_file))
+    speller = TextSpeller(tokenizer)
+    one, other, salted = (
+        tokenizer.encode(speller.spell(Turn((Piece(0, 300), Piece(key, 45)), 1), salt, True)).ids
+        for key, salt in [(1, "a"), (2, "a"), (1, "b")]
+    )
+    assert len(one) == len(other) == 345
+    assert 300 <= shared_start(one, other) < 305
+    assert shared_start(one, salted) < 5
+
+
+def test_sharegpt_pairs_questions_with_answers(tmp_path, tokenizer_file):
+    said = [
+        ("gpt", "bam"),
+        ("human", " bam bam"),
+        ("gpt", " word word word"),
+        ("human", " bam"),
+        ("gpt", "b"),
+    ]
+    talks = [{"conversations": [{"from": who, "value": text} for who, text in said]}, {"conversations": []}]
+    config = WorkloadConfig(
+        sharegpt=saved(tmp_path, json.dumps(talks)), tokenizer=str(tokenizer_file), turns=5
+    )
+    (conversation,) = Workload(config, LoadConfig()).schedule().conversations
+    turns = [(turn.text, turn.new_tokens, turn.output_len) for turn in conversation.turns]
+    assert turns == [(" bam bam", 2, 3), (" bam", 1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("config", "load", "message"),
+    [
+        ({}, {"rate": 0}, "positive"),
+        ({}, {"rate": 1, "concurrency": 2}, "give one"),
+        ({}, {"duration": 5}, "needs a rate"),
+        ({"sharegpt": "x"}, {}, "--tokenizer"),
+        ({"trace": "/no/such/file"}, {}, "cannot read"),
+    ],
+)
+def test_contradictory_flags_are_refused(config, load, message):
+    with pytest.raises(UsageError, match=message):
+        Workload(WorkloadConfig(**config), LoadConfig(**load)).schedule()
