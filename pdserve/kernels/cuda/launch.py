@@ -1,0 +1,58 @@
+"""What the kernels know of the GPU, and how one kernel's start overlaps the end of the one before.
+
+From Hopper on, a kernel launched with `launch_pdl` may start while its predecessor still runs. Every
+program of such a kernel calls `await_inputs` before it writes anything, reads what the predecessor
+wrote, or returns. Before that call it may read weights and whatever earlier kernels wrote.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True)
+class Gpu:
+    processors: int
+    capability: tuple[int, int]
+
+    @staticmethod
+    def of(device: torch.device) -> "Gpu":
+        if device.type != "cuda":  # Triton's interpreter
+            return Gpu(processors=8, capability=(8, 9))
+        properties = torch.cuda.get_device_properties(device)
+        return Gpu(properties.multi_processor_count, (properties.major, properties.minor))
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def has_descriptors(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @cached_property
+    def overlap(self) -> dict[str, bool]:
+        """Launch arguments for a kernel that calls `await_inputs`."""
+        supported = self.capability >= (9, 0)
+        return {"OVERLAP": supported, "launch_pdl": supported}
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_wait()
+        # Only now, so that the next kernel's start overlaps this kernel and no earlier one.
+        gdc_launch_dependents()
+
+
+# Triton's own versions of these two cost microseconds a call on the host.
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,109 @@
+"""Pieces that the attention kernels share: page addresses, rope, and the running softmax."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve.kernels.interface import Attention
+
+# The running maximum before any key. It is finite so that a wholly masked tile gives weights of 0, not NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+def geometry(attention: Attention, cache: Tensor) -> dict[str, int]:
+    """The compile-time sizes that every kernel over the pool takes."""
+    return {
+        "KV_HEADS": attention.kv_heads,
+        "DIM": attention.head_dim,
+        "PAGE": cache.shape[3],
+        "PAGE_STRIDE": cache.stride(0),
+    }
+
+
+def score_scale(attention: Attention) -> float:
+    """Scores are kept in base 2."""
+    return math.log2(math.e) / math.sqrt(attention.head_dim)
+
+
+def head_norms(attention: Attention) -> tuple[Tensor | float | None, ...]:
+    """The kernel arguments q_gain, q_eps, k_gain and k_eps."""
+    q, k = attention.q_norm, attention.k_norm
+    return (*((q.weight, q.eps) if q else (None, 0.0)), *((k.weight, k.eps) if k else (None, 0.0)))
+
+
+@triton.jit
+def key_address(
+    cache, pages, kv_head, position, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr
+):
+    """Where a position's key starts, given its sequence's pages. Its value is PAGE * DIM further on."""
+    page = tl.load(pages + position // PAGE).to(tl.int64)
+    return cache + page * PAGE_STRIDE + (kv_head * 2 * PAGE + position % PAGE) * DIM
+
+
+@triton.jit
+def load_tile(
+    cache, pages, kv_head, start, end,
+    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Keys and values of TILE positions from `start`, a multiple of TILE; zeros from `end` on."""
+    step = tl.arange(0, TILE)
+    inside = start + step < end
+    if TILE <= PAGE:
+        rows = key_address(cache, pages, kv_head, start, DIM, PAGE, PAGE_STRIDE) + step * DIM
+    else:
+        rows = key_address(cache, pages, kv_head, tl.minimum(start + step, end - 1), DIM, PAGE, PAGE_STRIDE)
+    keys = rows[:, None] + tl.arange(0, DIM)[None, :]
+    return tl.load(keys, mask=inside[:, None], other=0.0), tl.load(
+        keys + PAGE * DIM, mask=inside[:, None], other=0.0
+    )
+
+
+@triton.jit
+def load_rotated(heads, mask, gain, eps, cos_sin, DIM: tl.constexpr):
+    """Loads the heads that start at `heads` [n, 1], applies their norm if any, and rotates them."""
+    dim = tl.arange(0, DIM)[None, :]
+    HALF: tl.constexpr = DIM // 2
+    within = tl.max_contiguous(tl.multiple_of(tl.arange(0, DIM) % HALF, HALF), HALF)[None, :]
+    across = tl.max_contiguous(tl.multiple_of((tl.arange(0, DIM) + HALF) % DIM, HALF), HALF)[None, :]
+    own = tl.load(heads + dim, mask=mask, other=0.0).to(tl.float32)
+    partner = tl.load(heads + across, mask=mask, other=0.0).to(tl.float32)
+    if gain is not None:
+        inverse = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own *= inverse * tl.load(gain + dim).to(tl.float32)
+        partner *= inverse * tl.load(gain + across).to(tl.float32)
+    cos, sin = tl.load(cos_sin + within), tl.load(cos_sin + HALF + within)
+    return own * cos + partner * tl.where(dim < HALF, -sin, sin)
+
+
+@triton.jit
+def storable(x, dtype: tl.constexpr):
+    """float32 `x` as the pool holds it: finite, saturating."""
+    if dtype == tl.float8e4nv:
+        LARGEST: tl.constexpr = 448.0
+    elif dtype == tl.float16:
+        LARGEST: tl.constexpr = 65504.0
+    else:
+        LARGEST: tl.constexpr = 3.3895313892515355e38
+    return tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LARGEST), LARGEST).to(dtype)
+
+
+@triton.jit
+def as_operand(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
+    """Queries in the type that the products use. fp8 widens to float16 in one instruction."""
+    if cache_dtype == tl.float8e4nv and dtype != tl.float32:
+        return storable(q.to(tl.float32), tl.float16)
+    else:
+        return q.to(dtype)
+
+
+@triton.jit
+def absorb(result, peak, total, scores, values, SCALE: tl.constexpr):
+    """Adds one tile of unscaled scores and its values to a running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    total = total * fade + tl.sum(weights, 1)
+    result = tl.dot(weights.to(values.dtype), values, result * fade[:, None], input_precision="ieee")
+    return result, new_peak, total

@@ -1,0 +1,154 @@
+import pytest
+import torch
+
+from pdserve.common.errors import UsageError
+from pdserve.kernels.cuda.backend import CudaKernels
+from tests.kernels.cases import (
+    DEVICE,
+    Shape,
+    assert_attention_matches,
+    attend,
+    expected_attention,
+    kernels,
+    make_batch,
+    on_gpu,
+    padded,
+    randn,
+)
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+SMALL_SHAPES = [
+    Shape(3, 16, FP32, page=16, norms=True),
+    Shape(1, 32, FP16, kv_heads=1, window=70),
+]
+GPU_SHAPES = [
+    *(Shape(group, dim, BF16, norms=group == 3) for group in (1, 3, 4, 7) for dim in (64, 128)),
+    Shape(3, 64, FP32, kv_heads=3),
+    Shape(7, 128, FP16, page=16, window=300),
+    Shape(4, 128, BF16, page=256, window=1000),
+    Shape(4, 128, BF16, fp8=True),
+    Shape(2, 64, FP16, page=32, fp8=True, norms=True),
+    Shape(20, 256, BF16, kv_heads=1),
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check(shape, decodes, chunks, backend=None, padding=None):
+    pages = sum(shape.pages_for(decodes, chunks)) + 2
+    batch = make_batch(shape, decodes, chunks, pages)
+    attention, pool = shape.attention(int(batch.positions.max()) + 1), shape.pool(pages)
+    run = padded(batch, *padding) if padding else batch
+    qkv = 2 * randn(len(run.positions), shape.width, dtype=shape.dtype)  # sharp enough that each key counts
+    expected = expected_attention(qkv[: len(batch.positions)], attention, pool, batch)
+    torch.full((qkv.numel() * 4,), torch.nan, dtype=shape.dtype, device=DEVICE)  # poisons free memory
+    got = attend(backend or kernels(), qkv, attention, pool[:, 1], run)
+    assert_attention_matches(shape, got, pool, *expected)
+
+
+@pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
+def test_a_small_mixed_step(shape):
+    check(shape, [0, 64, 530], [(0, 70), (131, 9)], padding=(85, 5, 3))
+
+
+def test_a_small_decode_step_with_padding():
+    check(SMALL_SHAPES[0], [300, 15], [], padding=(4, 4, 0))
+
+
+def test_a_padded_step_with_no_decodes():
+    check(SMALL_SHAPES[1], [], [(5, 3)], padding=(4, 4, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", GPU_SHAPES, ids=str)
+def test_steps_of_every_kind(shape):
+    check(shape, [0], [])
+    check(shape, [127, 128, 129, 1, 63, 64], [])
+    check(shape, [131071], [])
+    check(shape, [40000, *torch.randint(0, 300, (299,)).tolist()], [])
+    check(shape, [], [(0, 1000), (0, 1), (0, 64), (63, 2), (64, 65), (20001, 130)])
+    check(shape, [5, 3000], [(77, 300), *((index, 3) for index in range(200))])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [Shape(4, 128, BF16), Shape(3, 64, FP16, fp8=True, norms=True)], ids=str)
+def test_long_chunks_through_cudnn(shape):
+    backend = kernels("cudnn", max_tokens=1024)
+    backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
+    check(shape, [], [(0, 1024)], backend)
+    check(shape, [], [(1023, 770)], backend)
+    check(shape, [], [(15 * 1024 + 500, 1000)], backend)
+    check(shape, [9, 700], [(3, 40), (2048, 800), (0, 9000), (0, 3)], backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunk_rows", [0, 32])
+def test_a_graph_follows_its_inputs(chunk_rows):
+    shape, tokens, pages, table_shape = Shape(4, 128, BF16), 256, 2400, (300, 2048)
+    backend, attention, pool = kernels(), shape.attention(1 << 17), shape.pool(pages)
+    steps = [([3], []), ([131000, 5, 900], []), (list(range(256)), []), ([64], [])]
+    if chunk_rows:
+        steps += [([], [(0, 256)]), ([4000, 1], [(9000, 100), (0, 7)]), ([], [(n, 8) for n in range(32)])]
+    batches = [make_batch(shape, *step, pages, table_shape) for step in steps]
+    static = padded(make_batch(shape, [0], [], pages, table_shape), tokens, tokens, chunk_rows)
+    qkv = randn(tokens, shape.width, dtype=shape.dtype)
+    attend(backend, qkv, attention, pool[:, 1], static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        attend(backend, qkv, attention, pool[:, 1], static)
+        out = backend.attend(qkv, attention, pool[:, 1], static)  # as a second layer, with the same plan
+    for batch in batches:
+        step = padded(batch, tokens, tokens, chunk_rows)
+        for name in ("positions", "slots", "page_table", "num_decodes", "chunks"):
+            getattr(static, name).copy_(getattr(step, name))
+        qkv.normal_(std=2)
+        expected = expected_attention(qkv[: len(batch.positions)], attention, pool, batch)
+        graph.replay()
+        assert_attention_matches(shape, out, pool, *expected)
+
+
+@pytest.mark.gpu
+def test_pages_beyond_32_bit_offsets():
+    shape, decodes, chunks = Shape(4, 128, BF16), [200], [(100, 100), (1024, 800)]
+    pages = sum(shape.pages_for(decodes, chunks)) + 1
+    attention, compact, batch = (
+        shape.attention(2048),
+        shape.pool(pages),
+        make_batch(shape, decodes, chunks, pages),
+    )
+    stride = compact.stride(0)
+    skipped = (1 << 31) // stride + 1
+    large = compact.new_empty((skipped + pages, *compact.shape[1:]))
+    large[skipped:] = compact
+    qkv = 2 * randn(len(batch.positions), shape.width, dtype=shape.dtype)
+    expected = expected_attention(qkv, attention, compact, batch)
+    batch.page_table += skipped
+    backend = kernels("cudnn", max_tokens=800)
+    backend.warm_up(attention, large[:, 1], shape.dtype)
+    got = attend(backend, qkv, attention, large[:, 1], batch)
+    assert_attention_matches(shape, got, large[skipped:], *expected)
+
+
+@pytest.mark.parametrize("shape", [SMALL_SHAPES[1], on_gpu(Shape(4, 128, BF16, fp8=True))], ids=str)
+def test_only_finite_values_are_stored(shape):
+    batch, pool = make_batch(shape, [3], [(0, 2)], 3), shape.pool(3)
+    qkv = randn(3, shape.width, dtype=shape.dtype)
+    qkv[:, 0::3], qkv[:, 1::3] = torch.nan, torch.inf
+    attend(kernels(), qkv, shape.attention(4), pool[:, 1], batch)
+    assert pool.float().isfinite().all()
+    assert pool.float().max() == torch.finfo(pool.dtype).max
+
+
+@pytest.mark.parametrize(("head_dim", "page_size"), [(80, 64), (128, 8), (128, 48)])
+def test_unsupported_sizes_are_named(head_dim, page_size):
+    with pytest.raises(UsageError, match=str(head_dim if head_dim == 80 else page_size)):
+        CudaKernels.check_supported(head_dim, page_size)
+
+
+def test_cudnn_is_refused_where_it_cannot_work():
+    shape = SMALL_SHAPES[1]
+    with pytest.raises(UsageError, match="sliding window"):
+        kernels("cudnn").warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
