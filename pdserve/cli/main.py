@@ -8,6 +8,8 @@ import typer
 from pdserve import __version__
 from pdserve.cli.bench_report import bench_report
 from pdserve.cli.bench_serve import bench_serve
+from pdserve.cli.bench_transfer import bench_transfer
+from pdserve.cli.doctor import doctor
 from pdserve.common.errors import UsageError
 
 
@@ -31,6 +33,8 @@ def build_app() -> typer.Typer:
     bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
     bench.command("serve")(bench_serve)
     bench.command("report")(bench_report)
+    bench.command("transfer")(bench_transfer)
+    app.command()(doctor)
     app.add_typer(bench, name="bench")
     return app
 

@@ -54,6 +54,11 @@ class Gpu:
         self.call("cuDeviceGetPCIBusId", text, len(text), self._device)
         return text.value.decode().lower()
 
+    def attribute(self, number: int) -> int:
+        value = c_int()
+        self.call("cuDeviceGetAttribute", byref(value), number, self._device)
+        return value.value
+
     def share(self, address: int) -> tuple[bytes, int]:
         """A handle by which another process can map the allocation, and `address`'s offset in it."""
         base, handle = c_uint64(), _IpcHandle()

@@ -1,0 +1,261 @@
+"""Times transports between two processes, beside a plain copy, a plain socket and the bare libraries.
+
+A time runs from `write` until its result reaches the caller's thread, so it includes the receiver's
+acknowledgement. Pages are shuffled on both sides, and compared before each series.
+"""
+
+import contextlib
+import queue
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from pdserve.bench.transfer_pool import Pool, resolve_device
+from pdserve.bench.transfer_receiver import (
+    CONTROL_TIMEOUT,
+    MAX_PAGES,
+    NAME,
+    TICKET,
+    Order,
+    Place,
+    Reply,
+    Setup,
+    context_for,
+)
+from pdserve.common.address import split_address
+from pdserve.common.errors import UsageError
+from pdserve.common.layout import KVLayout
+from pdserve.common.memory import KV_REGION
+from pdserve.common.peers import Endpoint
+from pdserve.models.shapes import SHAPES
+from pdserve.transfer.catalog import TRANSPORTS, open_transports
+from pdserve.transfer.lanes import Declined, batches
+from pdserve.transfer.mooncake import Mooncake
+from pdserve.transfer.nixl import Nixl
+from pdserve.transfer.onesided import STRIPE_BYTES, Copy, OneSidedTransport, Target
+from pdserve.transfer.plan import Span, plan_pages
+from pdserve.transfer.transport import Transport, WriteResult
+from pdserve.transfer.wire import Wire, introduce
+
+PAGE_SIZE = 64
+WARM_UPS = 2
+
+
+class Row(Struct):
+    name: str
+    tokens: int
+    bytes: int
+    gb_s: float  # at the median
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    rdma: bool = False
+
+
+class TransferResult(Struct):
+    shape: str
+    page_bytes: int
+    repeats: int
+    sender: str
+    receiver: str
+    one_host: bool
+    rows: list[Row] = []
+    skipped: dict[str, str] = {}  # transports that one of the ends cannot open, and why
+    failed: dict[str, str] = {}
+    version: int = 1
+
+
+def measure(
+    shape: str,
+    tokens: Sequence[int],
+    transports: Sequence[str],
+    repeats: int,
+    place: Place,
+    peer: str | None,
+) -> TransferResult:
+    """With no `transports`, every one that both ends have. With no `peer`, a receiver is started here."""
+    if shape not in SHAPES:
+        raise UsageError(f"there is no shape {shape!r}: choose from {', '.join(SHAPES)}")
+    if unknown := [name for name in transports if name not in TRANSPORTS]:
+        raise UsageError(f"there is no transport {unknown[0]!r}: choose from {', '.join(TRANSPORTS)}")
+    if not tokens or not all(0 < count <= MAX_PAGES * PAGE_SIZE for count in tokens):
+        raise UsageError(f"--tokens takes prompt lengths from 1 to {MAX_PAGES * PAGE_SIZE}")
+    model = SHAPES[shape]
+    layout = KVLayout(
+        model["num_hidden_layers"], model["num_key_value_heads"], PAGE_SIZE, model["head_dim"], 2
+    )
+    try:
+        with _dial(peer) if peer else _own_receiver(place) as control:
+            run = _Run(control, place, layout.page_bytes, tokens, repeats, place.secret if peer else None)
+            result = TransferResult(
+                shape, layout.page_bytes, repeats, run.pool.hardware, run.receiver.hardware, not peer
+            )
+            result.rows += run.baselines()
+            for name in transports or TRANSPORTS:
+                try:
+                    result.rows += run.transport(name)
+                except (UsageError, Declined) as error:
+                    (result.failed if transports else result.skipped)[name] = str(error)
+                except _Failed as error:
+                    result.failed[name] = str(error)
+            return result
+    except (OSError, Declined) as error:
+        raise UsageError(f"the receiver at {peer or 'this host'} failed: {error}") from None
+
+
+class _Failed(Exception):
+    pass
+
+
+def _dial(peer: str) -> socket.socket:
+    try:
+        return socket.create_connection(split_address(peer), 10)
+    except (OSError, ValueError, OverflowError) as error:
+        raise UsageError(
+            f"cannot reach {peer} ({error}): give HOST:PORT of a `pdserve bench transfer --listen`"
+        ) from None
+
+
+@contextlib.contextmanager
+def _own_receiver(place: Place) -> Iterator[socket.socket]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        control = socket.create_connection(listener.getsockname())
+        with listener.accept()[0] as theirs:
+            arguments = [str(theirs.fileno()), place.device, place.ib_device or ""]
+            command = [sys.executable, "-m", "pdserve.bench.transfer_receiver", *arguments]
+            child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    try:
+        yield control
+    finally:
+        control.close()
+        try:
+            child.wait(10)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+
+
+class _Run:
+    def __init__(
+        self,
+        control: socket.socket,
+        place: Place,
+        page_bytes: int,
+        tokens: Sequence[int],
+        repeats: int,
+        secret: bytes | None,
+    ) -> None:
+        self._pages = {count: -(-count // PAGE_SIZE) for count in tokens}
+        self._page_bytes = page_bytes
+        self._repeats = repeats
+        self._device = resolve_device(place.device)
+        self.pool = Pool(max(self._pages.values()), page_bytes, self._device)
+        self.pool.fill(0, self.pool.pages)
+        self._checksums = dict(zip(self.pool.pages, self.pool.checksums(self.pool.pages), strict=True))
+        self._context = context_for(self.pool, Place(ib_device=place.ib_device, secret=secret), control)
+        control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._wire = Wire(control, CONTROL_TIMEOUT)
+        introduce(self._wire, self._context.worker_id, NAME, secret)
+        self.receiver = self._ask(Setup(len(self.pool.pages), page_bytes))
+
+    def baselines(self) -> list[Row]:
+        twin = Pool(len(self.pool.pages), self._page_bytes, self._device)
+        host_buffer = self.pool.region.buffer or memoryview(bytearray(b"\1") * self.pool.region.size)
+
+        def plain_socket(pages: int) -> None:
+            self._wire.send(Order("sink", pages=list(range(pages))))
+            self._wire.send_bytes(host_buffer[: pages * self._page_bytes])
+            self._wire.receive(Reply)
+
+        rows = []
+        for tokens, pages in self._pages.items():
+            copy = partial(twin.copy_from, self.pool, pages * self._page_bytes)
+            rows += self._time(tokens, {"plain copy": copy})
+            rows += self._time(tokens, {"plain socket": partial(plain_socket, pages)})
+        return rows
+
+    def transport(self, name: str) -> list[Row]:
+        with contextlib.closing(open_transports(name, self._context)[name]) as transport:
+            theirs = self._ask(Order("open", name)).endpoint
+            if theirs is None or theirs.scope != transport.endpoint.scope:
+                raise UsageError("it works only within one host, between pools of one kind")
+            return [row for tokens in self._pages for row in self._series(transport, theirs, tokens)]
+
+    def _series(self, transport: Transport, theirs: Endpoint, tokens: int) -> list[Row]:
+        shuffle, name = random.Random(tokens), theirs.transport
+        sources, targets = (shuffle.sample(self.pool.pages, self._pages[tokens]) for _ in range(2))
+        spans = plan_pages(KV_REGION, self._page_bytes, sources, targets)
+        results: queue.SimpleQueue[WriteResult] = queue.SimpleQueue()
+
+        def write() -> None:
+            transport.write(self.receiver.worker_id, theirs, TICKET, spans, results.put)
+            if error := results.get().error:
+                raise _Failed(error)
+
+        self._ask(Order("clear"))
+        write()
+        if self._ask(Order("checksum", pages=targets)).checksums != [self._checksums[p] for p in sources]:
+            raise _Failed("the pages that arrived differ from those sent")
+        ways: dict[str, Callable[[], None]] = {name: write}
+        if isinstance(transport, OneSidedTransport):
+            ways[f"bare {name}"] = self._bare(transport, theirs, spans)
+        return self._time(tokens, ways, transport.endpoint.rdma and theirs.rdma)
+
+    def _bare(self, transport: OneSidedTransport, theirs: Endpoint, spans: list[Span]) -> Callable[[], None]:
+        """The library's own blocking write of the same ranges, with no thread or check of ours."""
+        target = msgspec.msgpack.decode(theirs.details, type=Target)
+        here, there = self.pool.region.address, target.regions[KV_REGION][0]
+        calls = [
+            [(here + span.source, there + span.target, span.length) for span in batch]
+            for batch in batches(spans, STRIPE_BYTES)
+        ]
+        library = transport.library
+        if isinstance(library, Mooncake):
+            return partial(_bare_mooncake, library, library.segment(target), calls)
+        assert isinstance(library, Nixl)
+        return partial(_bare_nixl, library, target, calls)
+
+    def _time(self, tokens: int, ways: dict[str, Callable[[], None]], rdma: bool = False) -> list[Row]:
+        """The ways take turns, so that noise falls on all of them alike."""
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for _ in range(WARM_UPS + self._repeats):
+            for name, way in ways.items():
+                start = time.perf_counter()
+                way()
+                times[name].append((time.perf_counter() - start) * 1000)
+        size, rows = self._pages[tokens] * self._page_bytes, []
+        for name, all_times in times.items():
+            kept = all_times[WARM_UPS:]
+            median = statistics.median(kept)
+            rows.append(Row(name, tokens, size, size / median / 1e6, median, min(kept), max(kept), rdma))
+        return rows
+
+    def _ask(self, order: Order | Setup) -> Reply:
+        self._wire.send(order)
+        return self._wire.receive(Reply)
+
+
+def _bare_mooncake(library: Mooncake, segment: str, calls: list[list[Copy]]) -> None:
+    for copies in calls:
+        if library.engine.batch_transfer_sync_write(segment, *map(list, zip(*copies, strict=True))):
+            raise _Failed("Mooncake's own write failed")
+
+
+def _bare_nixl(library: Nixl, target: Target, calls: list[list[Copy]]) -> None:
+    deadline = time.monotonic() + CONTROL_TIMEOUT
+    for copies in calls:
+        request = library.request(target, copies)
+        status = library.agent.postXferReq(request)
+        while status != library.bindings.NIXL_SUCCESS:
+            if time.monotonic() > deadline:
+                raise _Failed("NIXL's own write did not finish")
+            status = library.agent.getXferStatus(request)
+        library.agent.releaseXferReq(request)

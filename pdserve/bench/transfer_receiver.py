@@ -1,0 +1,129 @@
+"""The receiving end of `pdserve bench transfer`. It obeys the sender's orders until that hangs up."""
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pdserve.bench.transfer_pool import Pool, resolve_device
+from pdserve.common.errors import UsageError
+from pdserve.common.peers import Endpoint
+from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.transport import Transport, TransportContext
+from pdserve.transfer.wire import Ack, Wire, admit
+
+NAME = "pdserve bench transfer"
+TICKET = 1
+MAX_PAGES = 16384
+CONTROL_TIMEOUT = 120.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where one end's pool and transports are."""
+
+    device: str = "auto"
+    ib_device: str | None = None
+    secret: bytes | None = dataclasses.field(default=None, repr=False)
+
+
+class Setup(Struct, tag=True):
+    pages: Annotated[int, Meta(gt=0, le=MAX_PAGES)]
+    page_bytes: Annotated[int, Meta(gt=0)]
+
+
+class Order(Struct, tag=True):
+    verb: Literal["open", "clear", "checksum", "sink"]
+    transport: str = ""
+    pages: list[int] = []
+
+
+class Reply(Struct, tag=True):
+    worker_id: str = ""
+    hardware: str = ""
+    endpoint: Endpoint | None = None
+    checksums: list[int] = []
+
+
+def context_for(pool: Pool, place: Place, control: socket.socket) -> TransportContext:
+    """Transports advertise the address at which the other end already reaches us."""
+    host = control.getsockname()[0]
+    return TransportContext(
+        secrets.token_hex(8), pool.regions, pool.gate, host, host, 0, place.ib_device, 30.0, place.secret
+    )
+
+
+def serve(control: socket.socket, place: Place) -> None:
+    control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    wire = Wire(control, CONTROL_TIMEOUT)
+    admit(wire, NAME, place.secret)
+    setup = wire.receive(Setup)
+    try:
+        pool = Pool(setup.pages, setup.page_bytes, resolve_device(place.device))
+    except UsageError as error:
+        wire.send(Ack(str(error)))
+        raise
+    receiver = _Receiver(wire, pool, context_for(pool, place, control))
+    wire.send(Reply(receiver.context.worker_id, pool.hardware))
+    with contextlib.closing(receiver), contextlib.suppress(ConnectionResetError):
+        while True:
+            wire.idle()
+            try:
+                wire.send(receiver.obey(wire.receive(Order)))
+            except UsageError as error:
+                wire.send(Ack(str(error)))
+
+
+def serve_one_run(listener: socket.socket, place: Place, refused: Callable[[str], None]) -> None:
+    """Wait for a sender. A connection that turns out not to be one does not end the wait."""
+    while True:
+        control, address = listener.accept()
+        with control:
+            try:
+                return serve(control, place)
+            except OSError as error:
+                refused(f"{address[0]}: {error}")
+
+
+class _Receiver:
+    def __init__(self, wire: Wire, pool: Pool, context: TransportContext) -> None:
+        self.context = context
+        self._wire = wire
+        self._pool = pool
+        self._transport: Transport | None = None
+        self._host_buffer = pool.region.buffer or memoryview(bytearray(pool.region.size))
+        pool.gate.open(TICKET, pool.pages)
+
+    def obey(self, order: Order) -> Reply:
+        match order.verb:
+            case "open":
+                self.close()
+                self._transport = open_transports(order.transport, self.context)[order.transport]
+                return Reply(endpoint=self._transport.endpoint)
+            case "clear":
+                self._pool.clear()
+            case "checksum":
+                return Reply(checksums=self._pool.checksums(order.pages))
+            case "sink":
+                self._wire.receive_bytes(self._host_buffer[: len(order.pages) * self._pool.region.page_bytes])
+        return Reply()
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+        self._transport = None
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sender hangs up, and that ends us
+    logging.disable(logging.WARNING)  # the sender has said the same
+    descriptor, device, ib_device = sys.argv[1:]
+    with contextlib.suppress(OSError, UsageError):  # the sender reports them
+        serve(socket.socket(fileno=int(descriptor)), Place(device, ib_device=ib_device or None))

@@ -1,0 +1,29 @@
+"""`pdserve doctor`: what this machine offers, and what to do about what it lacks."""
+
+import typer
+
+from pdserve.cli.bench_serve import JsonFile
+from pdserve.cli.bench_transfer import IbDevice
+
+
+def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:
+    """Check GPUs, RDMA devices, GPUDirect, locked memory and each transport. Exits 1 on a problem."""
+    from rich.table import Table
+
+    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.bench.results.table import plain_console
+    from pdserve.bench.transfer_checks import diagnose
+
+    check_writable(json_file)
+    with plain_console(stderr=True).status("Trying each transport"):
+        diagnosis = diagnose(ib_device)
+    if json_file:
+        write_json(json_file, diagnosis)
+    table = Table("check", "status", "finding", box=None, pad_edge=False)
+    for check in diagnosis.checks:
+        table.add_row(check.subject, check.status, check.detail)
+        if check.remedy:
+            table.add_row("", "", f"-> {check.remedy}")
+    plain_console().print(table)
+    if any(check.status == "problem" for check in diagnosis.checks):
+        raise typer.Exit(1)
