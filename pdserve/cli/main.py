@@ -6,11 +6,15 @@ from typing import Annotated
 import typer
 
 from pdserve import __version__
+from pdserve.cli.bench_engine import bench_engine
 from pdserve.cli.bench_report import bench_report
 from pdserve.cli.bench_serve import bench_serve
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
-from pdserve.common.errors import UsageError
+from pdserve.cli.router import router
+from pdserve.cli.up import up
+from pdserve.cli.worker import worker
+from pdserve.common.errors import ERROR_PREFIX, UsageError
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,7 +34,11 @@ def _root(
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
+    app.command()(up)
+    app.command()(worker)
+    app.command()(router)
     bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
+    bench.command("engine")(bench_engine)
     bench.command("serve")(bench_serve)
     bench.command("report")(bench_report)
     bench.command("transfer")(bench_transfer)
@@ -43,5 +51,5 @@ def main() -> None:
     try:
         build_app()(prog_name="pdserve")
     except UsageError as error:
-        print(f"pdserve: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(ERROR_PREFIX + " ".join(str(error).split()), file=sys.stderr)
         sys.exit(2)

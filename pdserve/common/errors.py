@@ -1,5 +1,7 @@
 """Errors that are meant to be read by an operator or a client."""
 
+ERROR_PREFIX = "pdserve: error: "
+
 
 class UsageError(Exception):
     """Something the operator can fix. The message is one line, and names the cause and the remedy."""

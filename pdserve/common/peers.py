@@ -1,12 +1,13 @@
 """How a worker describes itself to routers and to other workers."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
 
 Role = Literal["prefill", "decode", "colocated"]
+Positive = Annotated[int, Meta(ge=1)]
 
 
 class Endpoint(Struct, frozen=True):
@@ -22,6 +23,8 @@ class Endpoint(Struct, frozen=True):
 class WorkerRef(Struct, frozen=True):
     id: str  # new at every start; an address may be reused, an id never is
     address: str  # host:port of its control socket
+    pid: int = 0
+    machine: str = ""
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -32,15 +35,15 @@ class WorkerInfo(Struct, frozen=True):
     machine: str  # equal for processes that see each other's pids
     fingerprint: dict[str, str]
     context_length: int
-    page_size: int
-    total_pages: int
-    max_running: int
+    page_size: Positive
+    total_pages: Positive
+    max_running: Positive
     endpoints: tuple[Endpoint, ...] = ()
     protocol: int = PROTOCOL_VERSION
 
     @property
     def ref(self) -> WorkerRef:
-        return WorkerRef(self.id, self.address)
+        return WorkerRef(self.id, self.address, self.pid, self.machine)
 
     @property
     def longest_request(self) -> int:

@@ -190,12 +190,12 @@ class Importer:
                 held.ask_at = now + timeout / 10
                 self._outbox.tell(held.sender, held.revoke)
 
-    def sender_exited(self, sender: WorkerRef, now: float) -> None:
+    def sender_exited(self, sender_id: str, now: float) -> None:
         """The process is known to be gone. Silence, or an expired lease, is not knowing."""
-        for entry in [entry for entry in self._by_key.values() if entry.sender == sender]:
-            self._fail(entry, f"{sender.id} has exited", now)
+        for entry in [e for e in self._by_key.values() if e.sender and e.sender.id == sender_id]:
+            self._fail(entry, f"{sender_id} has exited", now)
         for held in self._quarantine.values():
-            if held.sender == sender and held.safe_at is None:
+            if held.sender.id == sender_id and held.safe_at is None:
                 held.safe_at = now + EXIT_GRACE
 
     def _dial(self, entry: _Import, now: float) -> None:

@@ -141,7 +141,7 @@ class Dispatcher:
         elif message.id != worker_id:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
-            worker.report(message)
+            worker.report(message, now)
             if worker.state != "ready":
                 worker.state, worker.problem = "ready", None
                 self.notes.append(f"{worker.info.role} worker {worker_id} is ready at {worker.info.address}")

@@ -23,6 +23,8 @@ class Worker:
     # What the last status showed beyond that share: the work of other routers.
     foreign_prompt_tokens: int = 0
     foreign_decode_tokens: int = 0
+    tokens_per_second: float = 0.0
+    _rate_mark: tuple[float, int] | None = None
 
     @property
     def id(self) -> str:
@@ -43,7 +45,13 @@ class Worker:
         link = self.status.links.get(peer.id) if self.status else None
         return link is not None and link.transport is not None
 
-    def report(self, status: Status) -> None:
+    def report(self, status: Status, now: float) -> None:
+        generated = status.counters.tokens_generated
+        since, before = self._rate_mark or (now, generated)
+        if now - since >= 1:
+            self.tokens_per_second = (generated - before) / (now - since)
+        if now - since >= 1 or not self._rate_mark:
+            self._rate_mark = (now, generated)
         self.status = status
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
         self.foreign_decode_tokens = max(0, status.pages.used * self.info.page_size - self.decode_tokens)

@@ -34,7 +34,7 @@ from pdserve.common.messages import (
     ToWorker,
     Want,
 )
-from pdserve.common.peers import WorkerInfo, WorkerRef
+from pdserve.common.peers import WorkerInfo
 from pdserve.decode.importer import Importer
 from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State, unfit
@@ -134,9 +134,9 @@ class WorkerCore:
             self._checked_at_step = self.scheduler.counters.steps
             self.scheduler.pool.check()
 
-    def peer_exited(self, peer: WorkerRef, now: float) -> None:
-        self.importer.sender_exited(peer, now)
-        self.links.drop(peer)
+    def peer_exited(self, peer_id: str, now: float) -> None:
+        self.importer.sender_exited(peer_id, now)
+        self.links.drop(peer_id)
 
     def status(self) -> Status:
         scheduler = self.scheduler
@@ -206,7 +206,7 @@ class WorkerCore:
             if envelope.receiver and not isinstance(body, Gone):
                 self.outbox.tell(sender, Gone(envelope.receiver))
         elif isinstance(body, Gone):
-            self.peer_exited(WorkerRef(body.id, sender.address), now)
+            self.peer_exited(body.id, now)
         elif isinstance(body, Hello):
             self.links.greeted(body, now)
         elif isinstance(body, Want | Grant | Revoke):

@@ -92,14 +92,14 @@ class Links:
                 "--disaggregation-transfer-backend, and use local only within one host",
             )
 
-    def drop(self, peer: WorkerRef) -> None:
-        if self._links.pop(peer.id, None):
-            self._outbox.forgotten.append(peer)
+    def drop(self, peer_id: str) -> None:
+        if link := self._links.pop(peer_id, None):
+            self._outbox.forgotten.append(link.peer)
 
     def tick(self, now: float) -> None:
         for link in list(self._links.values()):
             if now - link.wanted_at > UNUSED_TIMEOUTS * self._timeout:
-                self.drop(link.peer)
+                self.drop(link.peer.id)
                 continue
             if now - link.heard_at > self._timeout:
                 self._break(link, f"{link.peer.id} does not answer {self._me.id} at {link.peer.address}")

@@ -1,0 +1,116 @@
+"""The standard suite: offline batches through the scheduler and runner that serve requests."""
+
+import gc
+import re
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pdserve.common.errors import UsageError
+from pdserve.common.request import Job, Sampling
+
+if TYPE_CHECKING:
+    from pdserve.engine.engine import Engine
+
+FORMAT_VERSION = 1
+
+
+class Row(NamedTuple):
+    requests: int
+    input: int
+    output: int
+
+    def __str__(self) -> str:
+        return f"{self.requests}x{self.input}/{self.output}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Row":
+        match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)/([1-9]\d*)", text.replace(" ", ""))
+        if not match:
+            raise UsageError(f"--row {text} is not REQUESTSxINPUT/OUTPUT: write it like 256x1024/256")
+        return cls(*map(int, match.groups()))
+
+
+SUITE = (
+    Row(1, 128, 512),
+    Row(256, 256, 512),
+    Row(256, 1024, 256),
+    Row(64, 4096, 256),
+    Row(64, 4096, 1),
+    Row(4, 32768, 1),
+)
+
+# Another run: output tokens a second, or input tokens where the output is 1.
+PEER = "Mini-SGLang 20fcd7f with FlashInfer 0.6.3, bf16, one H100 80 GB, recorded on 2026-12-25"
+PEER_FIGURES = {
+    "8b": dict(zip(SUITE, (159, 14521, 5682, 1432, 38371, 21060), strict=True)),
+    "0.6b": dict(zip(SUITE, (612, 34648, 16189, 4129, 267799, 75087), strict=True)),
+}
+
+
+@dataclass
+class RowResult:
+    shape: str
+    requests: int
+    input: int
+    output: int
+    seconds: float
+    output_tok_s: float
+    input_tok_s: float
+    steps: int
+    preemptions: int
+    peer_tok_s: int | None
+
+    @property
+    def headline(self) -> float:
+        return self.input_tok_s if self.output == 1 else self.output_tok_s
+
+
+class EngineBench:
+    """Distinct random prompts, all submitted at once, with end-of-sequence ignored. Prefill is in the time."""
+
+    def __init__(self, engine: "Engine", shape: str, on_h100: bool) -> None:
+        self._engine = engine
+        self._shape = shape
+        self._peer = PEER_FIGURES.get(shape, {}) if on_h100 else {}
+        self._random = np.random.default_rng(0)
+
+    def check(self, row: Row) -> None:
+        if row.input + row.output > self._engine.longest_request:
+            raise UsageError(
+                f"the row {row} needs {row.input + row.output} tokens a request, but the context and the KV pool "
+                f"allow {self._engine.longest_request}: choose other rows with --row, or give it more memory"
+            )
+
+    def run(self, row: Row, temperature: float = 0.0, top_p: float = 1.0) -> RowResult:
+        engine, counters = self._engine, self._engine.scheduler.counters
+        warm_up = Row(min(row.requests, 8), min(row.input, 2048), min(row.output, 8))
+        for _ in engine.generate(self._jobs(warm_up, temperature, top_p)):
+            pass
+        jobs = self._jobs(row, temperature, top_p)
+        engine.scheduler.pool.flush()
+        gc.collect()
+        gc.freeze()  # as a worker does
+        steps, preemptions = counters.steps, counters.preemptions
+        start = time.perf_counter()
+        generated = sum(len(delta.tokens) for _, delta in engine.generate(jobs))
+        seconds = time.perf_counter() - start
+        return RowResult(
+            self._shape,
+            *row,
+            seconds=seconds,
+            output_tok_s=generated / seconds,
+            input_tok_s=row.requests * row.input / seconds,
+            steps=counters.steps - steps,
+            preemptions=counters.preemptions - preemptions,
+            peer_tok_s=self._peer.get(row),
+        )
+
+    def _jobs(self, row: Row, temperature: float, top_p: float) -> list[Job]:
+        prompts = self._random.integers(self._engine.card.vocab_size, size=(row.requests, row.input)).tolist()
+        return [
+            Job(str(index), prompt, Sampling(row.output, seed=index, temperature=temperature, top_p=top_p))
+            for index, prompt in enumerate(prompts)
+        ]

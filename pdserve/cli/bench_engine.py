@@ -1,0 +1,88 @@
+"""`pdserve bench engine`"""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from pdserve.cli.options import with_settings
+from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.errors import UsageError
+
+
+@with_settings
+def bench_engine(
+    model: ModelConfig,
+    settings: EngineConfig,
+    shape: Annotated[
+        Literal["8b", "0.6b"], typer.Option(help="The built-in shape to run, unless --model-path is given.")
+    ] = "8b",
+    row: Annotated[
+        list[str] | None,
+        typer.Option(help="Run this row, such as 256x1024/256, instead of the suite. Repeatable."),
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0.001, max=1, help="With --temperature.")] = 1.0,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the result here.")] = None,
+) -> None:
+    """Run the standard suite of offline batches on one engine."""
+    from rich.console import Console
+    from rich.table import Table
+
+    from pdserve.bench.engine import FORMAT_VERSION, PEER, SUITE, EngineBench, Row
+
+    rows = [Row.parse(text) for text in row] if row else list(SUITE)
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise UsageError(f"cannot write {json_path}: give --json a file in a folder that exists")
+
+    import torch
+
+    from pdserve.engine.engine import Engine, choose_device
+
+    device = choose_device(settings)
+    if device.type == "cpu" and not row and settings.device != "cpu":
+        raise UsageError(
+            "there is no GPU, and the suite takes hours on a CPU: choose small rows, such as --shape 0.6b "
+            "--row 4x128/16, or insist with --device cpu"
+        )
+    name = model.model_path or shape
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    progress = Console(stderr=True)
+    with progress.status(f"Starting {name} on {card}"):
+        engine = Engine(replace(model, model_path=name), settings)
+    bench = EngineBench(engine, name, "H100" in card)
+    for each in rows:
+        bench.check(each)
+    results = []
+    for each in rows:
+        with progress.status(f"Running {each}"):
+            results.append(bench.run(each, temperature, top_p))
+
+    compared = any(result.peer_tok_s for result in results)
+    table = Table("requests x in / out", "unit", title=f"{name}, measured on {card}")
+    for heading in ("pdserve", "peer", "ratio") if compared else ("pdserve",):
+        table.add_column(heading, justify="right")
+    for each, result in zip(rows, results, strict=True):
+        peer = result.peer_tok_s
+        beside = [f"{peer:,}", f"{result.headline / peer:.2f}"] if peer else []
+        table.add_row(
+            str(each),
+            f"{'input' if each.output == 1 else 'output'} tok/s",
+            f"{result.headline:,.0f}",
+            *beside,
+        )
+    Console(markup=False).print(table)
+    if compared:
+        print(f"The peer's figures are from another run: {PEER}.")
+    if json_path:
+        setup = {**engine.fingerprint, "temperature": temperature, "top_p": top_p, "torch": torch.__version__}
+        document = {
+            "format": "pdserve.bench.engine",
+            "version": FORMAT_VERSION,
+            "device": card,
+            "setup": setup,
+        }
+        document |= {"peer": PEER if compared else None, "rows": [asdict(result) for result in results]}
+        json_path.write_text(json.dumps(document, indent=2) + "\n")

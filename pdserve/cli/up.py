@@ -1,0 +1,119 @@
+"""`pdserve up`"""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pdserve.api.config import ApiConfig
+from pdserve.cli.options import as_command_line, with_settings
+from pdserve.common.config import (
+    EngineConfig,
+    HandoffConfig,
+    ListenConfig,
+    ModelConfig,
+    RoutingConfig,
+    WorkerConfig,
+)
+from pdserve.common.errors import UsageError
+
+if TYPE_CHECKING:
+    from pdserve.cli.supervisor import WorkerProcess
+    from pdserve.common.card import ModelCard
+    from pdserve.router.service import Router
+
+Mode = Literal["null", "prefill", "decode"]
+
+
+def _modes(prefill: int | None, decode: int | None, colocated: int) -> list[Mode]:
+    default = 0 if colocated else 1
+    counts: dict[Mode, int | None] = {"prefill": prefill, "decode": decode, "null": colocated}
+    modes = [mode for mode, count in counts.items() for _ in range(default if count is None else count)]
+    if not modes:
+        raise UsageError("there is no worker to start: raise --prefill, --decode or --colocated")
+    return modes
+
+
+def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
+    body: dict[str, object]
+    if card.chat_templates:
+        path, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    else:
+        path, body = (
+            "completions",
+            {"prompt": "The sky is blue because" if card.tokenizer_json else [1, 2, 3]},
+        )
+    key = ' -H "Authorization: Bearer $PDSERVE_API_KEY"' if api.api_key else ""
+    data = shlex.quote(json.dumps({"model": card.name, **body, "max_tokens": 64}))
+    return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -H 'Content-Type: application/json' -d {data}"
+
+
+async def _watch(workers: list["WorkerProcess"], url: str, api: ApiConfig, router: "Router") -> None:
+    import asyncio
+
+    while router.obstacle:
+        for worker in workers:
+            if failure := worker.failure():
+                raise failure
+        await asyncio.sleep(0.05)
+    print(
+        f"\npdserve is ready at {url}. Ctrl-C stops it. Try:\n\n  {_example(url, router.card, api)}\n",
+        flush=True,
+    )
+    while any(worker.process.poll() is None for worker in workers):
+        await asyncio.sleep(0.2)
+    raise UsageError("every worker has exited: their logs are above")
+
+
+@with_settings
+def up(
+    model: ModelConfig,
+    engine: EngineConfig,
+    handoff: HandoffConfig,
+    listening: ListenConfig,
+    routing: RoutingConfig,
+    api: ApiConfig,
+    name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub name, a folder, 8b or 0.6b.", show_default=False)
+    ] = "",
+    prefill: Annotated[
+        int | None, typer.Option(min=0, help="Prefill workers. Default: 1, or 0 with --colocated.")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=0, help="Decode workers. Default: 1, or 0 with --colocated.")
+    ] = None,
+    colocated: Annotated[int, typer.Option(min=0, help="Workers that do both.")] = 0,
+) -> None:
+    """Run a whole cluster on this machine: a router and its workers."""
+    from functools import partial
+
+    from pdserve.cli.supervisor import WorkerProcess, share_machine, stop_all
+    from pdserve.common.address import bare_host, join_address, listen
+    from pdserve.common.logs import configure_logging
+    from pdserve.models.files import open_model
+    from pdserve.router.serve import serve_router
+
+    modes = _modes(prefill, decode, colocated)
+    model = replace(model, model_path=name or model.model_path)
+    listener = listen(listening.host, listening.port, "--port")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
+    url = f"http://{join_address(host, listener.getsockname()[1])}"
+    open_model(model)  # one download, and one error, for all workers
+    configure_logging("router")
+    print(f"Starting {len(modes)} worker{'s' * (len(modes) > 1)} for {model.model_path}", file=sys.stderr)
+
+    # Our own variables are already in the settings; inherited, they would override the workers' defaults.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
+    workers: list[WorkerProcess] = []
+    try:
+        for mode, share in zip(modes, share_machine(engine, len(modes)), strict=True):
+            config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
+            flags, secrets = as_command_line(model, share, handoff, config)
+            workers.append(WorkerProcess(flags, inherited | secrets))
+        serve_router(listener, routing, api, partial(_watch, workers, url, api), len(modes))
+    finally:
+        stop_all(workers)

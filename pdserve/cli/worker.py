@@ -1,0 +1,12 @@
+"""`pdserve worker`"""
+
+from pdserve.cli.options import with_settings
+from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, WorkerConfig
+
+
+@with_settings
+def worker(model: ModelConfig, config: WorkerConfig, engine: EngineConfig, handoff: HandoffConfig) -> None:
+    """Run one prefill, decode or co-located worker."""
+    from pdserve.worker.serve import serve_worker
+
+    serve_worker(model, engine, handoff, config)

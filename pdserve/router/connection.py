@@ -1,0 +1,58 @@
+"""A router's session with one worker: ordered and lossless until it breaks, and never resumed."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from pdserve.common.control import dialling_socket
+from pdserve.common.messages import ToRouter, ToWorker
+
+
+class Connection:
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        address: str,
+        on_message: Callable[[ToRouter], None],
+        on_break: Callable[[str], None],
+    ) -> None:
+        self._socket = dialling_socket(context, address, 0)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._on_message = on_message
+        self._on_break = on_break
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(ToRouter)
+        self._connected = True
+        try:
+            self._socket.connect(f"tcp://{address}")
+        except zmq.ZMQError:
+            self._connected = False  # not an address at all: the worker is reported as not answering
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+
+    def send(self, message: ToWorker) -> None:
+        if self._connected:
+            self._socket.send(self._encoder.encode(message))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self._socket.close()
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                message = self._decoder.decode(await self._socket.recv())
+            except msgspec.DecodeError as error:
+                return self._on_break(f"it sent a malformed message ({error})")
+            self._on_message(message)
+            await asyncio.sleep(0)  # a ready socket never suspends, and clients must get their turn
+
+    async def _watch(self) -> None:
+        await self._monitor.recv_multipart()
+        await asyncio.sleep(0.02)  # its last frames may still be in the socket's queue
+        self._on_break("its connection closed")

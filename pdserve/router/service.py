@@ -1,0 +1,192 @@
+"""Joins the dispatcher to the registry, the workers' sockets and the API. All of it runs on one event loop."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import zmq.asyncio
+
+from pdserve.api.backend import Listener
+from pdserve.common.card import ModelCard
+from pdserve.common.config import RoutingConfig
+from pdserve.common.errors import Refused
+from pdserve.common.messages import Card, Flush, Flushed, GetCard, ToRouter
+from pdserve.common.peers import WorkerInfo, mismatch
+from pdserve.common.request import Job, Timings
+from pdserve.registry.directory import Directory
+from pdserve.router.connection import Connection
+from pdserve.router.dispatcher import Dispatcher
+from pdserve.router.readiness import Readiness
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
+FLUSH_SECONDS = 10.0
+
+
+class Router:
+    def __init__(
+        self, config: RoutingConfig, directory: Directory, clock: Callable[[], float], expected: int | None
+    ) -> None:
+        self.dispatcher = Dispatcher(secrets.token_hex(6), config)
+        self._directory = directory
+        self._clock = clock
+        self._readiness = Readiness(expected)
+        self._obstacle: str | None = "the router is starting"
+        self._context = zmq.asyncio.Context()
+        self._connections: dict[str, Connection] = {}
+        self._listeners: dict[str, Listener] = {}
+        self._timings: dict[str, Timings] = {}
+        self._card: ModelCard | None = None
+        self._card_from: WorkerInfo | None = None
+        self._card_asked: str | None = None
+        self._flushes: dict[int, asyncio.Future[None]] = {}
+        self._flush_numbers = itertools.count()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no request can be served now, or None."""
+        return self._obstacle
+
+    @property
+    def card(self) -> ModelCard:
+        if self._card is None:
+            raise self._not_ready()
+        return self._card
+
+    @property
+    def longest_request(self) -> int:
+        sizes = (worker.info.longest_request for worker in self.dispatcher.ready)
+        return max(sizes, default=self.card.context_length)
+
+    def check_ready(self) -> None:
+        if self._obstacle:
+            raise self._not_ready()
+
+    def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
+        self.check_ready()
+        self.dispatcher.start([job for job, _ in jobs])
+        self._listeners.update((job.id, listener) for job, listener in jobs)
+        self._send()
+
+    def cancel(self, job_id: str) -> None:
+        self._forget(job_id)
+        self.dispatcher.cancel(job_id)
+        self._send()
+
+    def timings(self, job_id: str) -> Timings:
+        return self._timings.get(job_id) or Timings()
+
+    async def flush_caches(self) -> None:
+        waits = {}
+        for worker in self.dispatcher.ready:
+            number = next(self._flush_numbers)
+            waits[number] = self._flushes[number] = asyncio.get_running_loop().create_future()
+            self._connections[worker.id].send(Flush(number))
+        try:
+            await asyncio.wait_for(asyncio.gather(*waits.values()), FLUSH_SECONDS)
+        except TimeoutError:
+            raise Refused(503, "A worker did not confirm that it flushed its cache.") from None
+        finally:
+            for number in waits:
+                self._flushes.pop(number, None)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self.tick()
+                await asyncio.sleep(TICK_SECONDS)
+        finally:
+            for connection in self._connections.values():
+                connection.close()
+            self._connections.clear()
+            self._context.term()
+
+    def tick(self) -> None:
+        now = self._clock()
+        self._follow_registry(now)
+        self.dispatcher.tick(now)
+        self._fetch_card()
+        obstacle = self._readiness.obstacle(self.dispatcher.workers.values(), now)
+        self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
+        self._settle()
+
+    def _follow_registry(self, now: float) -> None:
+        listing, workers = self._directory.listing(), self.dispatcher.workers
+        for worker in list(workers.values()):
+            # A worker that answers stays, whatever the registry says: the registry may be the one at fault.
+            if worker.state != "ready" and worker.id not in listing:
+                self.dispatcher.leave(worker.id, "its lease ran out", now)
+            elif worker.state == "refused":
+                if all(other.state == "refused" for other in workers.values()):
+                    self.dispatcher.leave(worker.id, "the workers that it differed from are gone", now)
+            elif now - worker.heard_at > RECONNECT_SECONDS:
+                self.dispatcher.leave(worker.id, "it stayed silent", now)
+        self._settle()
+        for info in listing.values():
+            if info.id not in workers and self.dispatcher.join(info, now).state != "refused":
+                heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
+                self._connections[info.id] = Connection(self._context, info.address, heard, broken)
+
+    def _fetch_card(self) -> None:
+        ready = self.dispatcher.ready
+        if not ready or any(worker.id == self._card_asked for worker in ready):
+            return
+        if self._card_from and mismatch(self._card_from, ready[0].info):
+            self._card = self._card_from = None  # every worker was replaced, by those of another model
+        if self._card is None:
+            self._card_asked = ready[0].id
+            self._connections[ready[0].id].send(GetCard())
+
+    def _heard(self, worker_id: str, message: ToRouter) -> None:
+        if isinstance(message, Card):
+            self._card, self._card_from = message.card, self.dispatcher.workers[worker_id].info
+            self._card_asked = None
+        elif isinstance(message, Flushed):
+            if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
+                waiting.set_result(None)
+        else:
+            self.dispatcher.handle(worker_id, message, self._clock())
+            self._settle()
+
+    def _broken(self, worker_id: str, reason: str) -> None:
+        self._directory.doubt(worker_id)
+        self.dispatcher.leave(worker_id, reason, self._clock())
+        self._settle()
+
+    def _settle(self) -> None:
+        """Carry out what the dispatcher has decided."""
+        dispatcher = self.dispatcher
+        for worker_id in self._connections.keys() - dispatcher.workers.keys():
+            self._connections.pop(worker_id).close()
+        self._send()
+        deltas, dispatcher.deltas = dispatcher.deltas, []
+        for job_id, delta, timings in deltas:
+            if listener := self._listeners.get(job_id):
+                self._timings[job_id] = timings
+                try:
+                    listener(delta)
+                except Exception:  # one reply's fault must not end the session that all others share
+                    log.exception("request %s failed in the API layer", job_id)
+                    self.cancel(job_id)
+                if delta.finish or delta.failure:
+                    self._forget(job_id)
+        while dispatcher.notes:
+            log.info("%s", dispatcher.notes.pop(0))
+
+    def _send(self) -> None:
+        messages, self.dispatcher.messages = self.dispatcher.messages, []
+        for worker_id, message in messages:
+            if connection := self._connections.get(worker_id):
+                connection.send(message)
+
+    def _forget(self, job_id: str) -> None:
+        self._listeners.pop(job_id, None)
+        self._timings.pop(job_id, None)
+
+    def _not_ready(self) -> Refused:
+        return Refused(503, f"The cluster is not ready: {self._obstacle}.")

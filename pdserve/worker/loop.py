@@ -1,0 +1,141 @@
+"""The worker's one loop. It owns the core and the sockets, and never waits for anything but events.
+
+Steps are launched on one thread and awaited on another, and transports have their own, so messages
+and heartbeats flow during the longest step. Whatever those threads finish comes back by the mailbox.
+"""
+
+import logging
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import zmq
+
+from pdserve.common.clock import AwakeClock
+from pdserve.common.messages import Cancel, Frame, Leg, Redirect, Submit, ToWorker
+from pdserve.engine.engine import Engine
+from pdserve.engine.runner import LaunchedStep
+from pdserve.engine.step import StepResult
+from pdserve.transfer.outbox import Write
+from pdserve.transfer.transport import Transport, WriteResult
+from pdserve.worker.core import WorkerCore
+from pdserve.worker.mailbox import Mailbox
+from pdserve.worker.sockets import ControlSockets
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+
+
+class WorkerLoop:
+    def __init__(
+        self, core: WorkerCore, engine: Engine, sockets: ControlSockets, transports: Mapping[str, Transport]
+    ) -> None:
+        self._core = core
+        self._engine = engine
+        self._sockets = sockets
+        self._transports = transports
+        self._clock = AwakeClock()
+        self._mailbox = Mailbox()
+        self._launcher = ThreadPoolExecutor(1, "launch", engine.enter_thread)
+        self._waiter = ThreadPoolExecutor(1, "wait", engine.enter_thread)
+        self._compiler = ThreadPoolExecutor(2, "grammar")
+        self._compiling: dict[Leg, list[ToWorker]] = {}  # messages held back until a grammar is ready
+        self._running = True
+
+    def stop(self) -> None:
+        self._running = False
+
+    def run(self) -> None:
+        core, poller, tick_due = self._core, zmq.Poller(), 0.0
+        poller.register(self._sockets.listener, zmq.POLLIN)
+        poller.register(self._mailbox.fd, zmq.POLLIN)
+        while self._running:
+            readable = dict(poller.poll(int(TICK_SECONDS * 1000)))
+            if self._mailbox.fd in readable:
+                self._mailbox.run()
+            now = self._clock()
+            if self._sockets.listener in readable:
+                for session, message in self._sockets.receive():
+                    self._receive(session, message, now)
+            if now >= tick_due:
+                tick_due = now + TICK_SECONDS
+                self._tick(now)
+            core.advance(now)
+            self._flush(now)  # tokens and pages leave before time is spent on planning
+            while core.scheduler.steps_in_flight < self._engine.depth and (step := core.plan(now)):
+                self._waiter.submit(self._wait, self._launcher.submit(self._engine.runner.launch, step))
+            self._flush(now)
+
+    def _wait(self, launching: Future[LaunchedStep]) -> None:
+        outcome: StepResult | BaseException
+        try:
+            outcome = launching.result().result()
+        except BaseException as error:
+            outcome = error
+        self._mailbox.post(partial(self._landed, outcome))
+
+    def _landed(self, outcome: StepResult | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            raise outcome  # the device's state is unknown: the worker exits, and routers move its requests
+        self._core.step_done(outcome, self._clock())
+
+    def _receive(self, session: bytes, message: ToWorker, now: float) -> None:
+        if isinstance(message, Submit | Redirect | Cancel):
+            leg = Leg(session, message.request, message.attempt)
+            if leg in self._compiling:
+                return self._compiling[leg].append(message)
+            if isinstance(message, Submit) and message.sampling.grammar:
+                self._compiling[leg] = [message]
+                compiling = self._compiler.submit(self._engine.grammars.compile, message.sampling.grammar)
+                compiling.add_done_callback(
+                    lambda done: self._mailbox.post(partial(self._compiled, leg, done))
+                )
+                return
+        self._core.handle(session, message, now)
+
+    def _compiled(self, leg: Leg, done: Future[None]) -> None:
+        held = self._compiling.pop(leg)
+        if error := done.exception():
+            return self._core.outbox.announce(leg, "error", f"the grammar does not compile: {error}")
+        for message in held:
+            self._core.handle(leg.session, message, self._clock())
+
+    def _tick(self, now: float) -> None:
+        for sender in self._core.importer.suspects:
+            if sender.machine == self._core.info.machine and _has_exited(sender.pid):
+                self._core.peer_exited(sender.id, now)
+        self._core.tick(now)
+        self._sockets.close_idle(now)
+
+    def _flush(self, now: float) -> None:
+        out = self._core.outbox.drain()
+        for session, outputs in out.outputs.items():
+            self._sockets.reply(session, Frame(outputs))
+        for address, envelope in out.letters:
+            self._sockets.post(address, envelope, now)
+        for session, reply in out.replies:
+            self._sockets.reply(session, reply)
+        for peer in out.forgotten:
+            for transport in self._transports.values():
+                transport.forget(peer.id)
+        for write in out.writes:
+            peer, endpoint = write.route.peer, write.route.endpoint
+            done = partial(self._written, write)
+            self._transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
+        for note in out.notes:
+            log.info("%s", note)
+
+    def _written(self, write: Write, result: WriteResult) -> None:
+        self._mailbox.post(partial(write.report, result.error, result.settled))
+
+
+def _has_exited(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return bool(process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.Error:
+        return False
