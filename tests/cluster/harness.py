@@ -1,0 +1,193 @@
+"""Real pdserve processes on loopback, and a small client for them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+START_SECONDS = 240
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=30, what="the condition"):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, (
+            f"gave up on {what() if callable(what) else what} after {seconds} s"
+        )
+        time.sleep(0.05)
+    return value
+
+
+class Process:
+    """A `pdserve` command. `prefix` goes before it, and `module` replaces the program."""
+
+    def __init__(self, *arguments, env=None, prefix=(), module="pdserve"):
+        self._log = tempfile.NamedTemporaryFile(prefix="pdserve-test-", suffix=".log")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            [*prefix, sys.executable, "-m", module, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+        )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def stop(self):
+        self.popen.send_signal(signal.SIGCONT)
+        self.popen.send_signal(signal.SIGINT)
+        try:
+            self.popen.wait(15)
+        except subprocess.TimeoutExpired:
+            self.popen.kill()
+            self.popen.wait()
+
+
+class Cluster:
+    """A router's URL and the processes behind it. Use it as a context manager."""
+
+    def __init__(self, host="127.0.0.1", port=None):
+        self.host, self.port = host, port or free_port()
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        self.processes = []
+        self.headers = {}
+
+    @classmethod
+    def up(cls, model, *flags, **options):
+        """`pdserve up` on the CPU, ready to serve. Later flags win."""
+        cluster = cls()
+        cluster.run("up", model, "--port", cluster.port, "--device", "cpu", *flags, **options)
+        try:
+            cluster.wait_ready()
+        except BaseException:
+            cluster.stop()
+            raise
+        return cluster
+
+    def run(self, *arguments, **options):
+        self.processes.append(Process(*arguments, **options))
+        return self.processes[-1]
+
+    def add_router(self, *flags, **options):
+        return self.run("router", "--host", self.host, "--port", self.port, *flags, **options)
+
+    def add_worker(self, model, mode, *flags, **options):
+        usual = (
+            "--model-path",
+            model,
+            "--disaggregation-mode",
+            mode,
+            "--registry",
+            self.url,
+            "--device",
+            "cpu",
+        )
+        return self.run("worker", *usual, *flags, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        self.stop()
+        if kind:
+            print(self.logs)
+
+    def stop(self):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Process.stop, self.processes))
+
+    @property
+    def logs(self):
+        return "\n".join(process.log[-6000:] for process in self.processes)
+
+    def open(self, path, body=None, timeout=120):
+        """The raw response; a POST if there is a body."""
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **self.headers}
+        return _opener.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout)
+
+    def call(self, path, body=None, timeout=120):
+        """The status and the JSON body; status 0 if nothing listens."""
+        try:
+            with self.open(path, body, timeout) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, json.load(error)
+        except (urllib.error.URLError, ConnectionError):
+            return 0, None
+
+    def wait_ready(self, workers=None):
+        """Until a request can be served; with `workers`, until that many are ready and linked."""
+
+        def ready():
+            assert any(process.popen.poll() is None for process in self.processes), self.logs
+            if self.call("/health")[0] != 200:
+                return False
+            serving = [worker for worker in self.workers() if worker["state"] == "ready"]
+            decodes = [worker["id"] for worker in serving if worker["role"] == "decode"]
+            links = [w["links"].get(peer, {}) for w in serving if w["role"] == "prefill" for peer in decodes]
+            return workers is None or (len(serving) == workers and all("transport" in link for link in links))
+
+        wait_for(ready, START_SECONDS, lambda: f"the cluster {self.call('/health')}\n{self.logs}")
+
+    def workers(self, role=None):
+        status, listing = self.call("/workers")
+        assert status == 200, (status, listing, self.logs)
+        return [worker for worker in listing if role in (None, worker["role"])]
+
+    def counter(self, role, name):
+        return sum(worker["counters"][name] for worker in self.workers(role))
+
+    def wait_clean(self, seconds=30):
+        """Until no page is used or quarantined."""
+
+        def clean():
+            ready = [worker for worker in self.workers() if worker["state"] == "ready"]
+            return all(w["pages"]["free"] + w["pages"]["cached"] == w["pages"]["total"] for w in ready)
+
+        wait_for(clean, seconds, lambda: f"every page coming back: {self.workers()}")
+
+    def generate(self, prompt, count, **sampling):
+        """The ids of a reply of exactly `count` tokens: greedy, unless `sampling` says otherwise."""
+        status, reply = self.call("/generate", generate_body(prompt, count, **sampling))
+        assert status == 200, (status, reply)
+        return reply["output_ids"]
+
+    def generate_all(self, prompts, count, **sampling):
+        """One request for each prompt, all at once."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.generate(prompt, count, **sampling), prompts))
+
+    def stream(self, prompt, count, **sampling):
+        """The reply's ids so far, at each event. Closing the iterator drops the connection."""
+        with self.open("/generate", generate_body(prompt, count, **sampling) | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line[6:])
+                    assert "error" not in event, event
+                    yield event["output_ids"]
+
+
+def generate_body(prompt, count, **sampling):
+    params = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True} | sampling
+    return {"input_ids": prompt, "sampling_params": params}

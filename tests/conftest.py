@@ -1,0 +1,58 @@
+"""Fixtures that every part's tests share. Clusters start once, and are expensive: reuse them."""
+
+import os
+
+import pytest
+
+from tests.cluster.harness import Cluster
+from tests.models import SMOL, Reference, make_model
+
+# Tests run beside the servers that they start; more threads would only fight for the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+SMALL_PAGES = ("--page-size", "16", "--chunked-prefill-size", "64")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A two-layer Llama with SmolLM2's tokenizer and chat template."""
+    return make_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny_model):
+    return Reference(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def smol_reference():
+    return Reference(SMOL)
+
+
+@pytest.fixture(scope="session")
+def split(tiny_model):
+    """The tiny model on one prefill and one decode worker."""
+    with Cluster.up(tiny_model, *SMALL_PAGES) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def colocated(tiny_model):
+    with Cluster.up(tiny_model, "--colocated", 1, *SMALL_PAGES) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def cramped(tiny_model):
+    """Split, with pools of 512 tokens and no room kept for growth: concurrent requests are preempted."""
+    pool = ("--max-total-tokens", 512, "--num-reserved-decode-tokens", 0)
+    with Cluster.up(tiny_model, *SMALL_PAGES, *pool) as cluster:
+        yield cluster

@@ -1,0 +1,88 @@
+"""Small seeded models, and Transformers as the reference for them and for the real one."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def smol_folder():
+    from pdserve.common.config import ModelConfig
+    from pdserve.models.files import open_model
+
+    return open_model(ModelConfig(SMOL)).weights
+
+
+def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", **overrides):
+    """Save a random model whose weights are large enough for every position and page to matter."""
+    import torch
+    import transformers
+
+    settings = {
+        "vocab_size": 49152 if tokenizer else 512,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 4096,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    config = getattr(transformers, f"{kind}Config")(**settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = 1 + 0.2 * noise if "norm" in name else 1.6 * noise / config.hidden_size**0.5
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer:
+        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+            shutil.copy(smol_folder() / name, folder)
+    return str(folder)
+
+
+def edit_config(folder, **changes):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class Reference:
+    """Transformers in float32."""
+
+    def __init__(self, model):
+        import torch
+        import transformers
+
+        path = smol_folder() if model == SMOL else model
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+        self.model.generation_config = transformers.GenerationConfig(do_sample=False)
+        self._replies = {}
+
+    def logits(self, tokens):
+        import torch
+
+        with torch.inference_mode():
+            return self.model(torch.tensor([tokens])).logits[0]
+
+    def greedy(self, prompt, count):
+        """`count` tokens, with end-of-sequence ignored."""
+        import torch
+
+        key = tuple(prompt)
+        if len(self._replies.get(key, ())) < count:
+            tokens = torch.tensor([prompt])
+            out = self.model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count)
+            self._replies[key] = out[0, len(prompt) :].tolist()
+        return self._replies[key][:count]
+
+
+def random_prompt(seed, length, vocab_size=512):
+    import random
+
+    return random.Random(f"{seed}/{length}").choices(range(3, vocab_size), k=length)
