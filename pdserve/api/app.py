@@ -26,6 +26,7 @@ from pdserve.api.config import ApiConfig
 from pdserve.api.generate import GenerateReply
 from pdserve.api.generation import Generation
 from pdserve.api.model import CurrentModel
+from pdserve.api.openapi import describe_bodies
 from pdserve.api.planner import Planner
 from pdserve.api.reply import Reply
 from pdserve.api.streaming import ReplyResponse
@@ -43,6 +44,9 @@ OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         return Gate(super().build_middleware_stack(), self.state.api_config, self.state.open_paths)
+
+    def openapi(self) -> dict[str, Any]:
+        return describe_bodies(super().openapi())
 
 
 def create_app(backend: Backend, config: ApiConfig, open_paths: Sequence[str] = ()) -> FastAPI:

@@ -69,7 +69,7 @@ class _Written:
 
 
 def _as_list(items: bytearray) -> msgspec.Raw:
-    return msgspec.Raw(b"[%b]" % items[1:])  # each item was written with a comma before it
+    return msgspec.Raw(b"[" + items[1:] + b"]")  # each item was written with a comma before it
 
 
 class GenerateReply(Reply):
@@ -126,7 +126,7 @@ class GenerateReply(Reply):
         if sample.job.sampling.logprobs is not None:
             meta |= self._logprob_fields(sample, written)
         written.count = len(sample.tokens)
-        text = msgspec.Raw(b'"%b"' % written.text)
+        text = msgspec.Raw(b'"' + written.text + b'"')
         result: dict[str, Any] = {"text": text, "output_ids": _as_list(written.ids), "meta_info": meta}
         if self._is_batch and self.streamed:
             result["index"] = sample.index

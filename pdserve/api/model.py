@@ -3,10 +3,10 @@
 import asyncio
 
 from pdserve.api.backend import Backend
+from pdserve.api.grammar_check import GrammarCheck
 from pdserve.api.templates import ChatTemplates
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.card import ModelCard
-from pdserve.common.grammar import GrammarCompiler
 
 
 class Model:
@@ -14,7 +14,7 @@ class Model:
         self.card = card
         self.vocabulary = Vocabulary(card)
         self.templates = ChatTemplates(card)
-        self.grammars = GrammarCompiler(card)
+        self.grammars = GrammarCheck(card)
 
 
 class CurrentModel:

@@ -39,16 +39,16 @@ def json_grammar(schema: str | dict[str, Any]) -> Grammar:
     return Grammar("json_schema", schema if isinstance(schema, str) else msgspec.json.encode(schema).decode())
 
 
-def split_prompts(value: str | Sequence[Any], param: str) -> list[Prompt]:
+def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
     """A text, token ids, or a list of either, as a list of prompts."""
     if isinstance(value, str):
         return [value]
     kinds = set(map(type, value))
     if kinds <= {int}:
-        return [list(value)]
+        return [value]
     if int in kinds:
         raise Refused(400, f"`{param}` mixes token ids with whole prompts.", param)
-    return list(value)
+    return value
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class Planner:
         grammar = given[0]
         if grammar not in checked:
             try:
-                self.model.grammars.compile(grammar)
+                self.model.grammars.check(grammar)
             except ValueError as error:
                 raise Refused(400, str(error), None if order.grammar else grammar.kind) from None
             checked.add(grammar)

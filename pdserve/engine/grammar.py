@@ -14,7 +14,7 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from numpy.typing import NDArray
 
 from pdserve.common.card import ModelCard
-from pdserve.common.grammar import GrammarCompiler
+from pdserve.common.grammar import GrammarCompiler, index_vocabulary
 from pdserve.common.request import Grammar
 
 CACHED_GRAMMARS = 512
@@ -54,15 +54,23 @@ class Matcher:
 
 class Grammars:
     def __init__(self, card: ModelCard) -> None:
-        self._compiler = GrammarCompiler(card)
         self._eos_token_ids = frozenset(card.eos_token_ids)
         self._lock = threading.Lock()
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()
         self._executor: LLExecutor | None = None
-        self._only_eos = np.zeros((card.vocab_size + 31) // 32, np.uint32)
-        for token in card.eos_token_ids:
-            if token < card.vocab_size:
-                self._only_eos[token // 32] |= np.uint32(1 << token % 32)
+        self._vocab_size = card.vocab_size
+        self._only_eos = self._mask_of(card.eos_token_ids)
+        # Ending is decided here: llguidance may know other ids for it, or take ours for text.
+        self._all_but_eos = ~self._only_eos
+        # Indexing stops every thread, so it happens before serving. A failure is told to whoever compiles.
+        self._compiler: GrammarCompiler | str
+        try:
+            vocabulary = index_vocabulary(card)
+        except ValueError as error:
+            self._compiler = str(error)
+        else:
+            self._compiler = GrammarCompiler(vocabulary)
+            self._all_but_eos &= ~self._mask_of(vocabulary.eos_tokens)
 
     def compile(self, grammar: Grammar) -> None:
         """Make `start` cheap. Thread-safe, and slow: call it off the engine's thread. Raises ValueError."""
@@ -88,21 +96,28 @@ class Grammars:
         else:
             for state, row in rows:
                 fill_next_token_bitmask(state, masks, row)
-        only_eos = self._only_eos.view(np.int32)
+        masks &= self._all_but_eos
         for row, matcher in enumerate(matchers):
             if not matcher.is_open:
-                masks[row] = only_eos
+                masks[row] = self._only_eos
             elif matcher.state.is_accepting():
-                masks[row] |= only_eos
-            else:
-                masks[row] &= ~only_eos  # an end-of-sequence token may also be ordinary text
+                masks[row] |= self._only_eos
         return masks
+
+    def _mask_of(self, tokens: Sequence[int]) -> NDArray[np.int32]:
+        mask = np.zeros((self._vocab_size + 31) // 32, np.uint32)
+        for token in tokens:
+            if token < self._vocab_size:
+                mask[token // 32] |= np.uint32(1 << token % 32)
+        return mask.view(np.int32)
 
     def _at_start(self, grammar: Grammar) -> LLMatcher:
         with self._lock:
             if (compiled := self._compiled.get(grammar)) is not None:
                 self._compiled.move_to_end(grammar)
                 return compiled.deep_copy()
+        if isinstance(self._compiler, str):
+            raise ValueError(self._compiler)
         compiled = self._compiler.compile(grammar)
         with self._lock:
             self._compiled[grammar] = compiled
