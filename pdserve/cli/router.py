@@ -2,11 +2,18 @@
 
 from pdserve.api.config import ApiConfig
 from pdserve.cli.options import with_settings
-from pdserve.common.config import ListenConfig, RoutingConfig
+from pdserve.common.config import ListenConfig, PatienceConfig, RoutingConfig
+from pdserve.common.secret import AccessConfig
 
 
 @with_settings
-def router(listening: ListenConfig, routing: RoutingConfig, api: ApiConfig) -> None:
+def router(
+    listening: ListenConfig,
+    routing: RoutingConfig,
+    api: ApiConfig,
+    access: AccessConfig,
+    patience: PatienceConfig,
+) -> None:
     """Run the load balancer, with the registry that workers join."""
     import logging
 
@@ -18,4 +25,4 @@ def router(listening: ListenConfig, routing: RoutingConfig, api: ApiConfig) -> N
     configure_logging("router")
     address = join_address(listening.host, listener.getsockname()[1])
     logging.getLogger(__name__).info("listening on http://%s; give workers that URL as --registry", address)
-    serve_router(listener, routing, api)
+    serve_router(listener, routing, api, access, patience.drain_timeout)

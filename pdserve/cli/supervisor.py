@@ -26,7 +26,7 @@ def _gpu_count() -> int:
 
 
 def share_machine(engine: EngineConfig, workers: int) -> list[EngineConfig]:
-    """Each worker's settings: GPUs are dealt out in turn, and memory and cores that are shared are divided."""
+    """Each worker's settings: GPUs are dealt out in turn, and shared memory and cores are divided."""
     threads = engine.cpu_threads or max(1, len(os.sched_getaffinity(0)) // workers)
     gpus = 0 if engine.device == "cpu" else _gpu_count() - engine.base_gpu_id
     if gpus < 1:
@@ -85,7 +85,7 @@ class WorkerProcess:
 def stop_all(workers: list[WorkerProcess]) -> None:
     try:
         for worker in workers:
-            worker.process.terminate()
+            worker.process.send_signal(signal.SIGINT)
         for worker in workers:
             worker.process.wait(STOP_SECONDS)
     except (subprocess.TimeoutExpired, KeyboardInterrupt):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 import sys
 from dataclasses import replace
@@ -16,10 +17,12 @@ from pdserve.common.config import (
     HandoffConfig,
     ListenConfig,
     ModelConfig,
+    PatienceConfig,
     RoutingConfig,
     WorkerConfig,
 )
 from pdserve.common.errors import UsageError
+from pdserve.common.secret import AccessConfig
 
 if TYPE_CHECKING:
     from pdserve.cli.supervisor import WorkerProcess
@@ -77,6 +80,8 @@ def up(
     listening: ListenConfig,
     routing: RoutingConfig,
     api: ApiConfig,
+    access: AccessConfig,
+    patience: PatienceConfig,
     name: Annotated[
         str, typer.Argument(metavar="MODEL", help="A hub name, a folder, 8b or 0.6b.", show_default=False)
     ] = "",
@@ -99,6 +104,7 @@ def up(
 
     modes = _modes(prefill, decode, colocated)
     model = replace(model, model_path=name or model.model_path)
+    access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
     listener = listen(listening.host, listening.port, "--port")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
     url = f"http://{join_address(host, listener.getsockname()[1])}"
@@ -112,8 +118,16 @@ def up(
     try:
         for mode, share in zip(modes, share_machine(engine, len(modes)), strict=True):
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
-            flags, secrets = as_command_line(model, share, handoff, config)
-            workers.append(WorkerProcess(flags, inherited | secrets))
-        serve_router(listener, routing, api, partial(_watch, workers, url, api), len(modes))
+            flags, hidden = as_command_line(model, share, handoff, config, access, patience)
+            workers.append(WorkerProcess(flags, inherited | hidden))
+        serve_router(
+            listener,
+            routing,
+            api,
+            access,
+            patience.drain_timeout,
+            partial(_watch, workers, url, api),
+            len(modes),
+        )
     finally:
         stop_all(workers)

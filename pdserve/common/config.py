@@ -98,6 +98,16 @@ class WorkerConfig:
 
 
 @dataclass(frozen=True)
+class PatienceConfig:
+    """Stopping"""
+
+    drain_timeout: float = setting(
+        120.0, "After SIGTERM or a drain, seconds to wait for requests to move or finish.", minimum=0
+    )
+    watchdog_timeout: float = setting(300.0, "A worker exits if one step takes this many seconds.", minimum=1)
+
+
+@dataclass(frozen=True)
 class ListenConfig:
     """Router"""
 
@@ -113,4 +123,9 @@ class RoutingConfig:
         2048, "Most requests waiting for a first token; the excess gets 429.", minimum=1
     )
     max_retries: int = setting(3, "Times a request may continue on another worker after a fault.", minimum=0)
-    worker_timeout: float = setting(4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5)
+    failover_timeout: float = setting(
+        60.0, "Seconds that a request waits when no worker at all is left to continue it.", minimum=0
+    )
+    worker_timeout: float = setting(
+        4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5
+    )

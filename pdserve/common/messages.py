@@ -70,6 +70,11 @@ class Cancel(Message):
 
 class Ping(Message):
     partners: list[WorkerRef] = []  # the workers to keep a proven link to
+    saw_draining: bool = False  # this router knows that the worker drains, and will submit nothing more
+
+
+class Drain(Message):
+    """Take nothing new, and exit once every request has moved or ended."""
 
 
 class GetCard(Message):
@@ -142,6 +147,8 @@ class Status(Message):
     prompt_backlog: int  # prompt tokens still to compute, queued ones included
     links: dict[str, LinkState] = {}
     problem: str | None = None  # why it grants no pages
+    draining: bool = False
+    stalled: bool = False  # it answers, but its step is stuck
 
 
 class Card(Message):
@@ -237,5 +244,5 @@ class Envelope(Message):
     body: PeerBody
 
 
-ToWorker = Submit | Redirect | Cancel | Ping | GetCard | Flush | Envelope
+ToWorker = Submit | Redirect | Cancel | Ping | Drain | GetCard | Flush | Envelope
 ToRouter = Frame | Status | Card | Flushed

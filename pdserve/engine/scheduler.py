@@ -29,7 +29,7 @@ class SchedulerConfig:
     hash_seed: bytes = b""
 
 
-def _rank(seq: Sequence) -> tuple[int, int]:
+def _rank(seq: Sequence) -> tuple[bool, int, int]:
     return seq.rank
 
 
@@ -54,7 +54,8 @@ class Scheduler:
         return not (self.waiting or self.running or self._launched)
 
     def add(self, seq: Sequence) -> None:
-        seq.rank = (-seq.sampling.priority, next(self._arrivals))
+        is_new = len(seq.tokens) == seq.prompt_length  # a reply that has begun elsewhere goes first
+        seq.rank = (is_new, -seq.sampling.priority, next(self._arrivals))
         bisect.insort(self.waiting, seq, key=_rank)
 
     def remove(self, seq: Sequence) -> None:
@@ -154,6 +155,33 @@ class Scheduler:
             self._land(seq, chunk.position + len(chunk.tokens), token, result, advanced)
         self.counters.tokens_generated += len(advanced)
         return advanced
+
+    def steady_steps(self) -> int:
+        """How many more steps would be just like the launched ones: the same decodes, and nothing else."""
+        rows = [seq for seq in self.running if seq.state is State.RUNNING]
+        if not self._launched or any(step.chunks or seqs != rows for step, seqs in self._launched):
+            return 0
+        if any(seq.export_at is not None or seq.timings.first_decode_ms is None for seq in rows):
+            return 0
+        room = self.pool.available // len(rows) * self.config.page_size
+        return min(room, *(seq.kv_limit - seq.planned for seq in rows))
+
+    def skip(self, steps: int, token: int) -> list[Sequence]:
+        """For a simulator: as if up to `steady_steps` had run before the launched ones, sampling `token`."""
+        rows = self._launched[0][1]
+        for step, _ in self._launched:
+            step.decode_positions = [position + steps for position in step.decode_positions]
+        for seq in rows:
+            seq.tokens += [token] * steps
+            seq.computed += steps
+            seq.planned += steps
+            while len(seq.pages) < self._pages_for(seq.planned):
+                self._grow(seq)
+            if seq.computed // self.config.page_size > seq.published:
+                self._prefix.publish(seq)
+        self.counters.steps += steps
+        self.counters.tokens_generated += steps * len(rows)
+        return rows
 
     def _land(
         self, seq: Sequence, computed: int, token: int | None, result: StepResult, advanced: list[Sequence]

@@ -25,7 +25,7 @@ class Sequence:
     arrived_at: float = 0.0
 
     state: State = State.WAITING
-    rank: tuple[int, int] = (0, 0)  # lower is served first
+    rank: tuple[bool, int, int] = (False, 0, 0)  # lower is served first
     slot: int = -1  # its row in the runner's tables
     pages: list[int] = field(default_factory=list)
     borrowed: list[int] = field(default_factory=list)  # a sibling's partial page, copied in the first step

@@ -11,11 +11,13 @@ import msgspec
 
 from pdserve.common.errors import Refused, UsageError
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import LEASE_SECONDS, RENEW_SECONDS
 
 log = logging.getLogger(__name__)
 
 REGISTER_PATH = "/registry/workers"
+SIGNATURE_HEADER = "X-Pdserve-Signature"
 MAX_WORKERS = 4096
 MAX_REGISTRATION_BYTES = 4 << 20
 
@@ -53,9 +55,10 @@ def router_host(url: str) -> str:
 class HttpAnnouncer:
     """Keeps a worker's lease at a router, from a thread of its own."""
 
-    def __init__(self, url: str, info: WorkerInfo) -> None:
+    def __init__(self, url: str, info: WorkerInfo, access: AccessConfig) -> None:
         self._url = url
         self._body = msgspec.json.encode(info)
+        self._headers = {"Content-Type": "application/json", SIGNATURE_HEADER: access.sign(self._body)}
         self._stopped = threading.Event()
         # A cluster's own traffic must not go through the proxy that its hosts use for the internet.
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -74,8 +77,7 @@ class HttpAnnouncer:
             self._stopped.wait(RENEW_SECONDS)
 
     def _renew(self) -> str | None:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self._url.rstrip("/") + REGISTER_PATH, self._body, headers)
+        request = urllib.request.Request(self._url.rstrip("/") + REGISTER_PATH, self._body, self._headers)
         try:
             self._opener.open(request, timeout=LEASE_SECONDS).close()
         except urllib.error.HTTPError as error:

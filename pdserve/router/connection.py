@@ -9,6 +9,7 @@ import zmq.asyncio
 
 from pdserve.common.control import dialling_socket
 from pdserve.common.messages import ToRouter, ToWorker
+from pdserve.common.secret import AccessConfig
 
 
 class Connection:
@@ -16,10 +17,11 @@ class Connection:
         self,
         context: zmq.asyncio.Context,
         address: str,
+        access: AccessConfig,
         on_message: Callable[[ToRouter], None],
         on_break: Callable[[str], None],
     ) -> None:
-        self._socket = dialling_socket(context, address, 0)
+        self._socket = dialling_socket(context, address, 0, access)
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._on_message = on_message
         self._on_break = on_break

@@ -1,16 +1,17 @@
 """The router without its sockets or clock: it owns every request, and keeps its token log.
 
-A request is given to a *source*, which computes it, and usually to a *target*, which takes it over
-after a hand-off. Each of these legs has its own attempt number. Tokens are accepted by position, so a
-repeated one does nothing, and a leg that has been dropped is not heard at all. When the leg that holds
-the request is lost, the log is submitted again elsewhere: the client sees a pause, and no other sign.
+A request queues here until there is room to decode it. It is then given to a *source*, which computes
+it, and usually to a *target*, which takes it over after a hand-off. Tokens are accepted by position, so
+a repeated one does nothing, and an assignment that has been dropped is not heard at all. When the worker
+that holds a request is lost, the log is submitted again elsewhere: the client sees only a pause. A
+draining worker's requests are given a target in mid-reply, and move with their KV.
 
-The driver calls `join`, `leave`, `handle` and `tick`, and after each call empties `messages` and `deltas`.
+After each call, the driver empties `messages`, `deltas`, `notes`, `gaps` and `ended`.
 """
 
+import bisect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -30,86 +31,61 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job, Timings
-from pdserve.router.fleet import Worker
-from pdserve.router.placement import Placement, choose_target, place
+from pdserve.router.fleet import Worker, WorkerState
+from pdserve.router.placement import Placement, choose_refuge, choose_target, place
+from pdserve.router.requests import Assignment, Note, Request
 
 PING_INTERVAL = 0.25
-HOMELESS_TIMEOUT = 30.0  # seconds that a started request waits for any worker at all
-
-
-@dataclass(eq=False)
-class _Leg:
-    worker: Worker
-    attempt: int
-    key: str = ""  # of the hand-off that a target waits for
-    prompt_tokens: int = 0  # what it adds to its worker's load
-    decode_tokens: int = 0
-
-
-@dataclass(eq=False)
-class _Request:
-    job: Job
-    generated: list[int] = field(default_factory=list)
-    source: _Leg | None = None
-    target: _Leg | None = None
-    retries: int = 0
-    homeless_since: float = 0.0
-    timings: Timings = field(default_factory=Timings)
-
-    @property
-    def size(self) -> int:
-        return len(self.job.prompt) + self.job.sampling.max_tokens
+MOVE_INTERVAL = 0.5  # between attempts to move one request
 
 
 class Dispatcher:
     def __init__(self, name: str, config: RoutingConfig) -> None:
         self.workers: dict[str, Worker] = {}
+        self.requests: dict[str, Request] = {}
+        self.queue: list[Request] = []  # those with no worker, in order of rank
         self.messages: list[tuple[str, ToWorker]] = []  # by worker id
         self.deltas: list[tuple[str, Delta, Timings]] = []  # by job id
-        self.notes: list[str] = []  # for the log
+        self.notes: list[Note] = []
+        self.gaps: list[float] = []  # seconds between a request's tokens
+        self.ended: list[Request] = []
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config = config
-        self._requests: dict[str, _Request] = {}
-        self._homeless: dict[str, _Request] = {}
         self._unanswered = 0  # requests with no token yet
-        self._attempts = itertools.count(1)
+        self._numbers = itertools.count(1)
         self._ping_due = 0.0
+        self._stranded_since: dict[
+            Request, float
+        ] = {}  # queued, and with no worker that could ever take them
 
     @property
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state == "ready"]
 
-    @property
-    def open_requests(self) -> int:
-        return len(self._requests)
-
-    def start(self, jobs: Sequence[Job]) -> None:
+    def start(self, jobs: Sequence[Job], now: float) -> None:
         """Start all of the jobs, or raise Refused and start none."""
         if not self.ready:
-            raise Refused(503, "no worker is ready")
+            raise Refused(503, "No worker is ready.")
         if self._unanswered and self._unanswered + len(jobs) > self._config.max_queued_requests:
-            raise Refused(429, f"{self._unanswered} requests are already waiting: try again shortly")
-        requests = [_Request(job) for job in jobs]
+            raise Refused(429, f"{self._unanswered} requests are already waiting: try again shortly.")
+        requests = [Request(job, next(self._numbers), now) for job in jobs]
         longest = max(worker.info.longest_request for worker in self.ready)
         for request in requests:
             if request.size > longest:
-                raise Refused(400, f"prompt and reply need {request.size} tokens, but the limit is {longest}")
-            if request.job.id in self._requests:
-                raise Refused(400, f"a request with the id {request.job.id} is already running")
-        placement, previous = None, None
+                raise Refused(
+                    400, f"Prompt and reply need {request.size} tokens, but the limit is {longest}."
+                )
+            if request.job.id in self.requests:
+                raise Refused(400, f"A request with the id {request.job.id} is already running.")
         for request in requests:
-            job = request.job
-            # The samples of one prompt go together, so that they share its prefill.
-            is_sibling = previous and job.sampling.has_siblings and previous.job.prompt == job.prompt
-            if not (is_sibling and previous and previous.size == request.size):
-                placement = self._place(request)
-            assert placement
-            self._requests[job.id] = previous = request
+            self.requests[request.job.id] = request
             self._unanswered += 1
-            self._submit(request, placement)
+            self._enqueue(request)
+        self._dispatch(now)
 
     def cancel(self, job_id: str) -> None:
-        if request := self._requests.get(job_id):
+        if request := self.requests.get(job_id):
+            request.ending = "cancelled"
             self._close(request)
 
     def join(self, info: WorkerInfo, now: float) -> Worker:
@@ -120,7 +96,7 @@ class Dispatcher:
         problem = next((found for other in others if (found := mismatch(other.info, info))), None)
         worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
         if problem:
-            self.notes.append(f"worker {info.id} is refused: {problem}")
+            self.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
         else:
             self._ping(worker)
         return worker
@@ -128,13 +104,15 @@ class Dispatcher:
     def leave(self, worker_id: str, reason: str, now: float) -> None:
         """Forget a worker whose connection has broken, and move its requests."""
         if worker := self.workers.pop(worker_id, None):
-            self.notes.append(f"worker {worker_id} has left: {reason}")
+            self.notes.append(Note("left", f"worker {worker_id} has left: {reason}", worker_id))
             self._evacuate(worker, reason, now)
+            self._dispatch(now)
 
     def handle(self, worker_id: str, message: Frame | Status, now: float) -> None:
         worker = self.workers.get(worker_id)
         if worker is None or worker.state == "refused":
             return
+        worker.heard_at = now
         if isinstance(message, Frame):
             for output in message.outputs:
                 self._accept(worker, output, now)
@@ -142,178 +120,232 @@ class Dispatcher:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
             worker.report(message, now)
-            if worker.state != "ready":
-                worker.state, worker.problem = "ready", None
-                self.notes.append(f"{worker.info.role} worker {worker_id} is ready at {worker.info.address}")
-                self._ping_due = now  # so that its partners link to it at once
-        worker.heard_at = now
+            if message.stalled:
+                self._change(worker, "unresponsive", "its step has stopped making progress", now)
+            else:
+                self._change(worker, "draining" if message.draining else "ready", None, now)
+        self._dispatch(now)
 
     def tick(self, now: float) -> None:
         pinging = now >= self._ping_due
         if pinging:
             self._ping_due = now + PING_INTERVAL
-        for worker in list(self.workers.values()):
-            if worker.state == "refused":
-                continue
-            if now - worker.heard_at > self._config.worker_timeout and worker.state != "unresponsive":
-                worker.state, worker.problem = "unresponsive", f"it does not answer at {worker.info.address}"
-                self.notes.append(f"worker {worker.id} is passed over: {worker.problem}")
-                self._evacuate(worker, worker.problem, now)
+        for worker in [worker for worker in self.workers.values() if worker.state != "refused"]:
+            if now - worker.heard_at > self._config.worker_timeout:
+                self._change(worker, "unresponsive", f"it does not answer at {worker.info.address}", now)
+            if worker.state == "draining":
+                self._move_off(worker, now)
             if pinging:
                 self._ping(worker)
-        for request in list(self._homeless.values()):
-            if placement := self._place(request):
-                del self._homeless[request.job.id]
-                self._submit(request, placement)
-            elif now - request.homeless_since > HOMELESS_TIMEOUT:
-                self._fail(request, 503, "no worker is left that can continue the request")
+        if pinging:
+            self._expire(now)
+        self._dispatch(now)
+
+    # Workers
+
+    def _change(self, worker: Worker, state: WorkerState, problem: str | None, now: float) -> None:
+        if state == worker.state or state == "connecting":
+            return
+        worker.state, worker.problem = state, problem
+        text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
+        self.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
+        self._ping_due = now  # partners link to it at once, and a draining one hears that we know
+        if state == "unresponsive":
+            self._evacuate(worker, problem or state, now)
 
     def _ping(self, worker: Worker) -> None:
         is_prefill = worker.info.role == "prefill"
         partners = (
             [other.info.ref for other in self.ready if other.info.role == "decode"] if is_prefill else []
         )
-        self.messages.append((worker.id, Ping(partners)))
+        self.messages.append((worker.id, Ping(partners, saw_draining=worker.state == "draining")))
 
-    def _fitting(self, request: _Request) -> list[Worker]:
+    def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
+        for job_id in sorted(worker.requests):
+            request = self.requests[job_id]
+            held = request.source if request.source and request.source.worker is worker else request.target
+            assert held
+            self._lose(request, held, reason)
+
+    def _move_off(self, worker: Worker, now: float) -> None:
+        """A hand-off that is under way, in either direction, is left to finish first."""
+        for job_id in sorted(worker.requests):
+            request = self.requests[job_id]
+            if request.target or now < request.move_due:
+                continue
+            request.move_due = now + MOVE_INTERVAL
+            if refuge := choose_refuge(worker, self._fitting(request)):
+                self._redirect(request, refuge)
+                text = f"request {job_id} moves from {worker.id} to {refuge.id}"
+                self.notes.append(Note("moved", text, worker.id, job_id))
+
+    # Placing requests
+
+    def _enqueue(self, request: Request) -> None:
+        bisect.insort(self.queue, request, key=lambda queued: queued.rank)
+
+    def _fitting(self, request: Request) -> list[Worker]:
         return [worker for worker in self.ready if request.size <= worker.info.longest_request]
 
-    def _place(self, request: _Request) -> Placement | None:
-        return place(self._fitting(request), request.job.sampling.max_tokens - len(request.generated) > 1)
+    def _dispatch(self, now: float) -> None:
+        """Place queued requests, in order, for as long as there is room."""
+        index, previous, placement = 0, None, None
+        while index < len(self.queue):
+            request = self.queue[index]
+            # The samples of one prompt go together, so that they share its prefill.
+            if not (placement and previous and request.is_sibling_of(previous)):
+                workers = self._fitting(request)
+                if not workers and self.ready:  # too long for those that are left; it must not block the rest
+                    index += 1
+                    continue
+                placement = place(workers, request.size - request.known > 1)
+            if placement is None:
+                return
+            previous = self.queue.pop(index)
+            request.placed_at = request.placed_at or now
+            self._submit(request, placement)
 
-    def _submit(self, request: _Request, placement: Placement) -> None:
+    def _expire(self, now: float) -> None:
+        longest = max((worker.info.longest_request for worker in self.ready), default=0)
+        stranded = [request for request in self.queue if request.size > longest]
+        self._stranded_since = {request: self._stranded_since.get(request, now) for request in stranded}
+        for request, since in self._stranded_since.items():
+            if now - since > self._config.failover_timeout:
+                self._fail(request, 503, "No worker is left that can continue the request.")
+
+    def _submit(self, request: Request, placement: Placement) -> None:
         export = self._add_target(request, placement.target) if placement.target else None
-        request.source = self._add_leg(request, placement.source, next(self._attempts), export)
-        self._charge(
-            request.source, len(request.job.prompt) + len(request.generated), 0 if export else request.size
-        )
+        request.source = self._assign(request, placement.source, next(self._numbers), export)
+        request.source.charge(request.known, 0 if export else request.footprint)
 
-    def _add_target(self, request: _Request, worker: Worker) -> Export:
-        attempt = next(self._attempts)
+    def _add_target(self, request: Request, worker: Worker) -> Export:
+        attempt = next(self._numbers)
         key = f"{self._name}/{attempt}"
-        request.target = self._add_leg(request, worker, attempt, Import(key))
+        request.target = self._assign(request, worker, attempt, Import(key))
         request.target.key = key
-        self._charge(request.target, 0, request.size)
+        request.target.charge(0, request.footprint)
         return Export(key, worker.info.ref)
 
-    def _add_leg(
-        self, request: _Request, worker: Worker, attempt: int, handoff: Export | Import | None
-    ) -> _Leg:
+    def _assign(
+        self, request: Request, worker: Worker, attempt: int, handoff: Export | Import | None
+    ) -> Assignment:
         job, sampling, tokens = request.job, request.job.sampling, request.job.prompt
         if request.generated:
             sampling, tokens = replace(sampling, score_prompt_from=None), tokens + request.generated
         self.messages.append((worker.id, Submit(job.id, attempt, tokens, len(job.prompt), sampling, handoff)))
         worker.requests.add(job.id)
-        return _Leg(worker, attempt)
+        return Assignment(worker, attempt)
 
-    @staticmethod
-    def _charge(leg: _Leg, prompt_tokens: int, decode_tokens: int) -> None:
-        leg.worker.prompt_tokens += prompt_tokens - leg.prompt_tokens
-        leg.worker.decode_tokens += decode_tokens - leg.decode_tokens
-        leg.prompt_tokens, leg.decode_tokens = prompt_tokens, decode_tokens
+    def _redirect(self, request: Request, target: Worker | None) -> None:
+        """The source has the KV: it sends that to `target`, or with None decodes."""
+        source = request.source
+        assert source
+        export = self._add_target(request, target) if target else None
+        source.charge(source.prompt_tokens, 0 if export else request.footprint)
+        self.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
 
-    def _drop(self, request: _Request, leg: _Leg | None, cancel: bool = True) -> None:
-        """Stop listening to a leg. `cancel` is false if its worker has already ended it."""
-        if leg is None:
+    def _drop(self, request: Request, held: Assignment | None, cancel: bool = True) -> None:
+        """Stop listening to an assignment. `cancel` is false if its worker has already ended it."""
+        if held is None:
             return
-        self._charge(leg, 0, 0)
-        leg.worker.requests.discard(request.job.id)
-        if cancel and leg.worker.id in self.workers:
-            self.messages.append((leg.worker.id, Cancel(request.job.id, leg.attempt)))
-        if leg is request.source:
+        held.charge(0, 0)
+        held.worker.requests.discard(request.job.id)
+        if cancel and held.worker.id in self.workers:
+            self.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
+        if held is request.source:
             request.source = None
         else:
             request.target = None
 
+    # What workers say of requests
+
     def _accept(self, worker: Worker, output: Output, now: float) -> None:
-        request = self._requests.get(output.request)
+        request = self.requests.get(output.request)
         if request is None:
             return
-        leg = (
+        held = (
             request.source if request.source and request.source.attempt == output.attempt else request.target
         )
-        if leg is None or leg.attempt != output.attempt or leg.worker is not worker:
+        if held is None or held.attempt != output.attempt or held.worker is not worker:
             return
         if output.tokens:
-            self._log_tokens(request, leg, output, now)
+            self._log_tokens(request, held, output, now)
         elif output.event == "error":
             self._fail(request, 400, output.detail)
         elif output.event == "lost":
-            self._lose(request, leg, output.detail, now)
+            self._lose(request, held, output.detail)
         elif output.event == "handed_off":
-            self._drop(request, leg, cancel=False)
+            self._drop(request, held, cancel=False)
             if not request.target or request.target.key != output.detail:
-                self._retry(request, "it was handed to a worker that had been given up", now)
+                self._retry(request, worker, "the worker that it was handed to had been given up")
         elif output.event == "kept" and request.target and request.target.key == output.detail:
             self._drop(request, request.target)
-            self._charge(leg, leg.prompt_tokens, request.size)
+            held.charge(held.prompt_tokens, request.footprint)
+            self.notes.append(
+                Note("kept", f"request {output.request} stays on {worker.id}", worker.id, output.request)
+            )
 
-    def _log_tokens(self, request: _Request, leg: _Leg, output: Output, now: float) -> None:
-        if leg is request.target:  # it has accepted the commit, so the source has let go
+    def _log_tokens(self, request: Request, held: Assignment, output: Output, now: float) -> None:
+        if held is request.target:  # it has accepted the commit, so the source has let go
             self._drop(request, request.source, cancel=False)
-            request.source, request.target = leg, None
-        elif leg.prompt_tokens:
-            self._charge(leg, 0, leg.decode_tokens)
-        known = len(request.job.prompt) + len(request.generated) - output.position
-        if known < 0:
-            return self._retry(request, f"tokens from {leg.worker.id} went missing", now)
-        if output.timings and (not request.generated or request.timings.first_decode_ms is None):
-            request.timings = output.timings
-        tokens = output.tokens[known:] if known else output.tokens
+            request.source, request.target = held, None
+        elif held.prompt_tokens:
+            held.charge(0, held.decode_tokens)
+        repeated = request.known - output.position
+        if repeated < 0:
+            return self._retry(request, held.worker, "some of its tokens went missing")
+        if output.timings and request.timings.first_decode_ms is None:
+            waited = ((request.placed_at or now) - request.arrived_at) * 1000
+            request.timings = replace(output.timings, queue_ms=(output.timings.queue_ms or 0) + waited)
+        tokens = output.tokens[repeated:] if repeated else output.tokens
         if not tokens:
             return
-        delta = Delta(tokens, output.logprobs and output.logprobs[known:])
-        if not request.generated:
-            delta.prompt = output.prompt
+        delta = Delta(tokens, output.logprobs and output.logprobs[repeated:])
+        if request.generated:
+            self.gaps.append(gap := now - request.last_token_at)
+            request.longest_gap = max(request.longest_gap, gap)
+        else:
+            delta.prompt, request.first_token_at = output.prompt, now
+            request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
             self._unanswered -= 1
+        request.last_token_at = now
         request.generated += tokens
         self.deltas.append((request.job.id, delta, request.timings))
         if output.event == "stop" or output.event == "length":
-            delta.finish = output.event
-            self._drop(request, leg, cancel=request.target is not None)
+            delta.finish = request.ending = output.event
+            self._drop(request, held, cancel=request.target is not None)
             self._close(request)
 
-    def _lose(self, request: _Request, leg: _Leg, reason: str, now: float) -> None:
-        source = request.source
-        if leg is source or source is None:
-            return self._retry(request, f"{leg.worker.id}: {reason}", now)
-        # The source still has the KV: it sends that elsewhere, or else decodes.
-        self._drop(request, leg)
-        others = [worker for worker in self._fitting(request) if worker is not leg.worker]
-        moved = leg.worker not in self.ready
-        target = choose_target(source.worker, others) if moved else None
-        export = self._add_target(request, target) if target else None
-        self._charge(source, source.prompt_tokens, 0 if export else request.size)
-        self.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
+    def _lose(self, request: Request, held: Assignment, reason: str) -> None:
+        if held is request.source or request.source is None:
+            return self._retry(request, held.worker, reason)
+        self._drop(request, held)
+        # A target that is alive and turned the hand-off down would only be chosen again and again.
+        is_gone = held.worker not in self.ready
+        self._redirect(
+            request, choose_target(request.source.worker, self._fitting(request)) if is_gone else None
+        )
 
-    def _retry(self, request: _Request, reason: str, now: float) -> None:
+    def _retry(self, request: Request, worker: Worker, reason: str) -> None:
         self._drop(request, request.source)
         self._drop(request, request.target)
-        request.retries += 1
+        request.retries += not (worker.status and worker.status.draining)
         if request.retries > self._config.max_retries:
-            return self._fail(
-                request, 502, f"the request failed on {request.retries} attempts, last on {reason}"
-            )
-        self.notes.append(f"request {request.job.id} continues elsewhere after {reason}")
-        if placement := self._place(request):
-            self._submit(request, placement)
-        else:
-            request.homeless_since, self._homeless[request.job.id] = now, request
+            message = f"The request failed on {request.retries} attempts, the last on {worker.id}: {reason}."
+            return self._fail(request, 502, message)
+        text = f"request {request.job.id} leaves {worker.id} after {len(request.generated)} tokens: {reason}"
+        self.notes.append(Note("failover", text, worker.id, request.job.id))
+        self._enqueue(request)
 
-    def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
-        for job_id in sorted(worker.requests):
-            request = self._requests[job_id]
-            leg = request.source if request.source and request.source.worker is worker else request.target
-            assert leg
-            self._lose(request, leg, reason, now)
-
-    def _fail(self, request: _Request, status: int, message: str) -> None:
+    def _fail(self, request: Request, status: int, message: str) -> None:
+        request.ending = "failed"
         self.deltas.append((request.job.id, Delta([], failure=Failure(status, message)), request.timings))
         self._close(request)
 
-    def _close(self, request: _Request) -> None:
+    def _close(self, request: Request) -> None:
+        if not request.source and not request.target and request in self.queue:
+            self.queue.remove(request)
         self._drop(request, request.source)
         self._drop(request, request.target)
         self._unanswered -= not request.generated
-        self._homeless.pop(request.job.id, None)
-        del self._requests[request.job.id]
+        self.ended.append(self.requests.pop(request.job.id))

@@ -6,7 +6,7 @@ from typing import Literal
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 
-WorkerState = Literal["connecting", "ready", "unresponsive", "refused"]
+WorkerState = Literal["connecting", "ready", "draining", "unresponsive", "refused"]
 
 
 @dataclass(eq=False)
@@ -44,6 +44,10 @@ class Worker:
     def reaches(self, peer: "Worker") -> bool:
         link = self.status.links.get(peer.id) if self.status else None
         return link is not None and link.transport is not None
+
+    def cannot_reach(self, peer: "Worker") -> bool:
+        link = self.status.links.get(peer.id) if self.status else None
+        return link is not None and link.problem is not None
 
     def report(self, status: Status, now: float) -> None:
         generated = status.counters.tokens_generated

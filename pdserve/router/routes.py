@@ -7,10 +7,17 @@ from fastapi import Depends, FastAPI, Request, Response
 
 from pdserve import __version__
 from pdserve.api.access import require_admin
+from pdserve.common.address import is_loopback
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Counters, PageCounts, Status
 from pdserve.common.peers import PROTOCOL_VERSION, WorkerInfo
-from pdserve.registry.embedded import MAX_REGISTRATION_BYTES, REGISTER_PATH, EmbeddedDirectory
+from pdserve.common.secret import AccessConfig
+from pdserve.registry.embedded import (
+    MAX_REGISTRATION_BYTES,
+    REGISTER_PATH,
+    SIGNATURE_HEADER,
+    EmbeddedDirectory,
+)
 from pdserve.router.fleet import Worker
 from pdserve.router.service import Router
 
@@ -88,6 +95,12 @@ def add_cluster_routes(app: FastAPI, router: Router) -> None:
         """Every worker's role, state, pages, counters and links."""
         return _json([describe(worker) for worker in router.dispatcher.workers.values()])
 
+    @app.post("/workers/{worker_id}/drain", dependencies=[Depends(require_admin)])
+    async def drain(worker_id: str) -> Response:
+        """Have a worker move its requests elsewhere, with their KV, and exit."""
+        router.drain(worker_id)
+        return _json({"status": "draining"})
+
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def cluster_info() -> Response:
@@ -118,15 +131,27 @@ def add_cluster_routes(app: FastAPI, router: Router) -> None:
         return _json({"status": "ok"})
 
 
-def add_registry_route(app: FastAPI, router: Router, directory: EmbeddedDirectory) -> None:
+def add_registry_route(
+    app: FastAPI, router: Router, directory: EmbeddedDirectory, access: AccessConfig
+) -> None:
     @app.post(REGISTER_PATH, include_in_schema=False)
     async def register(request: Request) -> Response:
         if not 0 < int(request.headers.get("content-length", 0)) <= MAX_REGISTRATION_BYTES:
             raise Refused(
                 413, f"A registration has a stated length of at most {MAX_REGISTRATION_BYTES} bytes."
             )
+        body = await request.body()
+        if problem := access.check(body, request.headers.get(SIGNATURE_HEADER, "")):
+            raise Refused(403, problem)
+        is_near = request.client is not None and is_loopback(request.client.host)
+        if not (access.cluster_secret or is_near or access.allow_unauthenticated_cluster):
+            raise Refused(
+                403,
+                "workers on other hosts need a cluster secret: give the router and its workers the same "
+                "PDSERVE_CLUSTER_SECRET, or --allow-unauthenticated-cluster",
+            )
         try:
-            info = msgspec.json.decode(await request.body(), type=WorkerInfo)
+            info = msgspec.json.decode(body, type=WorkerInfo)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise Refused(
                 400, f"This is not a registration of protocol {PROTOCOL_VERSION}: {error}."

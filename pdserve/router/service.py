@@ -1,4 +1,4 @@
-"""Joins the dispatcher to the registry, the workers' sockets and the API. All of it runs on one event loop."""
+"""Joins the dispatcher to the registry, the workers' sockets and the API, all on one event loop."""
 
 import asyncio
 import itertools
@@ -13,12 +13,14 @@ from pdserve.api.backend import Listener
 from pdserve.common.card import ModelCard
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Card, Flush, Flushed, GetCard, ToRouter
+from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter
 from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Job, Timings
+from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import Directory
 from pdserve.router.connection import Connection
 from pdserve.router.dispatcher import Dispatcher
+from pdserve.router.observer import NoteLogger, Observer
 from pdserve.router.readiness import Readiness
 
 log = logging.getLogger(__name__)
@@ -30,9 +32,16 @@ FLUSH_SECONDS = 10.0
 
 class Router:
     def __init__(
-        self, config: RoutingConfig, directory: Directory, clock: Callable[[], float], expected: int | None
+        self,
+        config: RoutingConfig,
+        access: AccessConfig,
+        directory: Directory,
+        clock: Callable[[], float],
+        expected: int | None,
     ) -> None:
         self.dispatcher = Dispatcher(secrets.token_hex(6), config)
+        self.observers: list[Observer] = [NoteLogger()]
+        self._access = access
         self._directory = directory
         self._clock = clock
         self._readiness = Readiness(expected)
@@ -69,7 +78,7 @@ class Router:
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self.check_ready()
-        self.dispatcher.start([job for job, _ in jobs])
+        self.dispatcher.start([job for job, _ in jobs], self._clock())
         self._listeners.update((job.id, listener) for job, listener in jobs)
         self._send()
 
@@ -80,6 +89,12 @@ class Router:
 
     def timings(self, job_id: str) -> Timings:
         return self._timings.get(job_id) or Timings()
+
+    def drain(self, worker_id: str) -> None:
+        if worker_id not in self._connections:
+            known = ", ".join(self._connections) or "none"
+            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
+        self._connections[worker_id].send(Drain())
 
     async def flush_caches(self) -> None:
         waits = {}
@@ -114,12 +129,13 @@ class Router:
         obstacle = self._readiness.obstacle(self.dispatcher.workers.values(), now)
         self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
         self._settle()
+        self._report()
 
     def _follow_registry(self, now: float) -> None:
         listing, workers = self._directory.listing(), self.dispatcher.workers
         for worker in list(workers.values()):
             # A worker that answers stays, whatever the registry says: the registry may be the one at fault.
-            if worker.state != "ready" and worker.id not in listing:
+            if worker.state not in ("ready", "draining") and worker.id not in listing:
                 self.dispatcher.leave(worker.id, "its lease ran out", now)
             elif worker.state == "refused":
                 if all(other.state == "refused" for other in workers.values()):
@@ -130,7 +146,9 @@ class Router:
         for info in listing.values():
             if info.id not in workers and self.dispatcher.join(info, now).state != "refused":
                 heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
-                self._connections[info.id] = Connection(self._context, info.address, heard, broken)
+                self._connections[info.id] = Connection(
+                    self._context, info.address, self._access, heard, broken
+                )
 
     def _fetch_card(self) -> None:
         ready = self.dispatcher.ready
@@ -175,8 +193,13 @@ class Router:
                     self.cancel(job_id)
                 if delta.finish or delta.failure:
                     self._forget(job_id)
-        while dispatcher.notes:
-            log.info("%s", dispatcher.notes.pop(0))
+
+    def _report(self) -> None:
+        dispatcher = self.dispatcher
+        ended, gaps, notes = dispatcher.ended, dispatcher.gaps, dispatcher.notes
+        dispatcher.ended, dispatcher.gaps, dispatcher.notes = [], [], []
+        for observer in self.observers:
+            observer.observe(ended, gaps, notes)
 
     def _send(self) -> None:
         messages, self.dispatcher.messages = self.dispatcher.messages, []

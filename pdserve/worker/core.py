@@ -15,6 +15,7 @@ from pdserve.common.config import HandoffConfig
 from pdserve.common.messages import (
     Cancel,
     Card,
+    Drain,
     Envelope,
     Export,
     Flush,
@@ -65,9 +66,28 @@ class WorkerCore:
         self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
         self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
         self.importer = Importer(scheduler, gate, info.endpoints, page_bytes, config, self.outbox)
+        self.draining = False
+        self.stalled = False  # the driver says when its device is stuck
+        self._unaware: set[bytes] = set()  # routers that may still submit to a draining worker
         self._sequences: dict[Leg, Sequence] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
         self._checked_at_step = 0
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [seq for seq in self._sequences.values() if seq.state is not State.ENDED]
+
+    @property
+    def drained(self) -> bool:
+        """Whether the worker can exit with nobody noticing."""
+        return self.draining and not (self._unaware or self.sequences or self.exporter.writing)
+
+    def drain(self) -> None:
+        """Ask every router to move our requests elsewhere."""
+        if not self.draining:
+            self.draining, self._unaware = True, set(self._sessions)
+            self.outbox.notes.append(f"draining {len(self.sequences)} requests")
+            self.outbox.replies += [(session, self.status()) for session in self._sessions]
 
     def handle(self, session: bytes, message: ToWorker, now: float) -> None:
         if isinstance(message, Envelope):
@@ -85,6 +105,10 @@ class WorkerCore:
                 for partner in message.partners:
                     self.links.route(partner, now)
                 self.outbox.replies.append((session, self.status()))
+                if message.saw_draining:
+                    self._unaware.discard(session)
+            case Drain():
+                self.drain()
             case GetCard():
                 self.outbox.replies.append((session, Card(self.card)))
             case Flush():
@@ -117,10 +141,17 @@ class WorkerCore:
                 self._add_stages(seq, output, now)
             self.outbox.emit(session, output)
 
+    def skip(self, steps: int, token: int) -> None:
+        """For a simulator: jump over uneventful steps, as `Scheduler.skip` does."""
+        for seq in self.scheduler.skip(steps, token):
+            session, request, attempt = seq.leg
+            self.outbox.emit(session, Output(request, attempt, len(seq.tokens) - steps, [token] * steps))
+
     def tick(self, now: float) -> None:
         silent = {session for session, heard in self._sessions.items() if now - heard > SESSION_TIMEOUT}
         for session in silent:
             del self._sessions[session]
+        self._unaware -= silent
         for leg, seq in list(self._sequences.items()):
             if seq.state is not State.ENDED and leg.session in silent:
                 self._end(seq, now)
@@ -150,6 +181,8 @@ class WorkerCore:
             prompt_backlog=sum(max(0, seq.prompt_length - seq.computed) for seq in computing),
             links=self.links.states(),
             problem=self.importer.problem,
+            draining=self.draining,
+            stalled=self.stalled,
         )
 
     def _submit(self, leg: Leg, submit: Submit, now: float) -> None:

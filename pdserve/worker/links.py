@@ -88,8 +88,8 @@ class Links:
             ours, theirs = (", ".join(e.transport for e in info.endpoints) for info in (self._me, hello.info))
             self._break(
                 link,
-                f"no transport joins {self._me.id} ({ours}) and {link.peer.id} ({theirs}): give both the same "
-                "--disaggregation-transfer-backend, and use local only within one host",
+                f"no transport joins {self._me.id} ({ours}) and {link.peer.id} ({theirs}): give both the "
+                "same --disaggregation-transfer-backend, and use local only within one host",
             )
 
     def drop(self, peer_id: str) -> None:

@@ -5,7 +5,9 @@ and heartbeats flow during the longest step. Whatever those threads finish comes
 """
 
 import logging
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +15,7 @@ import psutil
 import zmq
 
 from pdserve.common.clock import AwakeClock
+from pdserve.common.config import PatienceConfig
 from pdserve.common.messages import Cancel, Frame, Leg, Redirect, Submit, ToWorker
 from pdserve.engine.engine import Engine
 from pdserve.engine.runner import LaunchedStep
@@ -22,6 +25,7 @@ from pdserve.transfer.transport import Transport, WriteResult
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
 from pdserve.worker.sockets import ControlSockets
+from pdserve.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,12 @@ TICK_SECONDS = 0.1
 
 class WorkerLoop:
     def __init__(
-        self, core: WorkerCore, engine: Engine, sockets: ControlSockets, transports: Mapping[str, Transport]
+        self,
+        core: WorkerCore,
+        engine: Engine,
+        sockets: ControlSockets,
+        transports: Mapping[str, Transport],
+        patience: PatienceConfig,
     ) -> None:
         self._core = core
         self._engine = engine
@@ -42,7 +51,16 @@ class WorkerLoop:
         self._waiter = ThreadPoolExecutor(1, "wait", engine.enter_thread)
         self._compiler = ThreadPoolExecutor(2, "grammar")
         self._compiling: dict[Leg, list[ToWorker]] = {}  # messages held back until a grammar is ready
+        threads = [pool.submit(threading.get_ident).result() for pool in (self._launcher, self._waiter)]
+        clocks = [time.pthread_getcpuclockid(thread) for thread in threads]
+        self._watchdog = Watchdog(patience.watchdog_timeout, lambda: sum(map(time.clock_gettime, clocks)))
+        self._patience = patience
+        self._drain_deadline: float | None = None
         self._running = True
+
+    def post(self, call: Callable[[], None]) -> None:
+        """Have the loop make this call. Safe from any thread, and from a signal handler."""
+        self._mailbox.post(call)
 
     def stop(self) -> None:
         self._running = False
@@ -106,8 +124,15 @@ class WorkerLoop:
         for sender in self._core.importer.suspects:
             if sender.machine == self._core.info.machine and _has_exited(sender.pid):
                 self._core.peer_exited(sender.id, now)
-        self._core.tick(now)
+        core, scheduler = self._core, self._core.scheduler
+        core.stalled = self._watchdog.is_stalled(scheduler.steps_in_flight > 0, scheduler.counters.steps, now)
+        core.tick(now)
         self._sockets.close_idle(now)
+        if core.draining:
+            self._drain_deadline = self._drain_deadline or now + self._patience.drain_timeout
+            if (core.drained and not self._compiling) or now > self._drain_deadline:
+                log.info("exiting with %d requests left", len(core.sequences))
+                self.stop()
 
     def _flush(self, now: float) -> None:
         out = self._core.outbox.drain()

@@ -9,11 +9,12 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from pdserve.common.address import WILDCARDS, address_facing, bare_host, join_address, listen
-from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, WorkerConfig
+from pdserve.common.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
+from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, PatienceConfig, WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.logs import configure_logging
 from pdserve.common.peers import Role, WorkerInfo
+from pdserve.common.secret import AccessConfig
 from pdserve.engine.engine import Engine
 from pdserve.registry.embedded import HttpAnnouncer, router_host
 from pdserve.transfer.catalog import open_transports
@@ -47,10 +48,20 @@ def _machine() -> str:
 
 
 def serve_worker(
-    model: ModelConfig, settings: EngineConfig, handoff: HandoffConfig, config: WorkerConfig
+    model: ModelConfig,
+    settings: EngineConfig,
+    handoff: HandoffConfig,
+    config: WorkerConfig,
+    access: AccessConfig,
+    patience: PatienceConfig,
 ) -> None:
     if not config.registry:
         raise UsageError("a worker needs --registry, the URL of a router, such as http://127.0.0.1:30000")
+    if not (is_loopback(config.host) or access.cluster_secret or access.allow_unauthenticated_cluster):
+        raise UsageError(
+            f"listening on {config.host} needs a cluster secret: give every router and worker the same "
+            "PDSERVE_CLUSTER_SECRET, or on a trusted network --allow-unauthenticated-cluster"
+        )
     advertised = _advertised_host(config, router_host(config.registry))
     role: Role = "colocated" if config.disaggregation_mode == "null" else config.disaggregation_mode
     name = f"{role}-{secrets.token_hex(4)}"
@@ -58,7 +69,7 @@ def serve_worker(
     with ExitStack() as stack:
         # Ports first: a taken one should not cost a model load to find.
         sockets = stack.enter_context(
-            closing(ControlSockets(config.host, config.disaggregation_bootstrap_port))
+            closing(ControlSockets(config.host, config.disaggregation_bootstrap_port, access))
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
         engine = Engine(model, settings)
@@ -73,6 +84,7 @@ def serve_worker(
             port=config.transfer_port,
             ib_device=handoff.disaggregation_ib_device,
             timeout=handoff.transfer_timeout,
+            secret=access.key("transfer"),
         )
         transports = open_transports(handoff.disaggregation_transfer_backend, context)
         for transport in transports.values():
@@ -91,11 +103,11 @@ def serve_worker(
             endpoints=tuple(transport.endpoint for transport in transports.values()),
         )
         core = WorkerCore(info, engine.card, engine.scheduler, gate, page_bytes, handoff)
-        loop = WorkerLoop(core, engine, sockets, transports)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: loop.stop())
+        loop = WorkerLoop(core, engine, sockets, transports, patience)
+        signal.signal(signal.SIGINT, lambda *_: loop.stop())
+        signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step
         sys.setswitchinterval(0.001)
         log.info("serving %s at %s", engine.card.name, info.address)
-        stack.enter_context(closing(HttpAnnouncer(config.registry, info)))
+        stack.enter_context(closing(HttpAnnouncer(config.registry, info, access)))
         loop.run()

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from pdserve.common.control import PEER_QUEUE, bind_control, dialling_socket
+from pdserve.common.control import PEER_QUEUE, bind_control, dialling_socket, start_authenticator
 from pdserve.common.messages import Envelope, ToRouter, ToWorker
+from pdserve.common.secret import AccessConfig
 
 log = logging.getLogger(__name__)
 
@@ -16,9 +17,11 @@ IDLE_SECONDS = 60.0
 
 
 class ControlSockets:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, access: AccessConfig) -> None:
+        self._access = access
         self._context: zmq.SyncContext = zmq.Context()
-        self.listener, self.port = bind_control(self._context, host, port)
+        self._authenticator = start_authenticator(self._context, access)
+        self.listener, self.port = bind_control(self._context, host, port, access)
         self._peers: dict[str, tuple[zmq.SyncSocket, float]] = {}  # with the time of last use
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(ToWorker)
@@ -59,10 +62,12 @@ class ControlSockets:
                 del self._peers[address]
 
     def close(self) -> None:
-        self._context.destroy(linger=200)
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.destroy(linger=500)  # a drained worker's last commits and tokens must still leave
 
     def _dial(self, address: str) -> zmq.SyncSocket:
-        socket = dialling_socket(self._context, address, PEER_QUEUE)
+        socket = dialling_socket(self._context, address, PEER_QUEUE, self._access)
         try:
             socket.connect(f"tcp://{address}")
         except zmq.ZMQError:

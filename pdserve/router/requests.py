@@ -1,0 +1,77 @@
+"""What a router remembers of a request, and what it reports when things happen."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pdserve.common.request import Job, Timings
+from pdserve.router.fleet import Worker
+
+GROWTH_TOKENS = 256  # of a reply, counted as decode's room in advance; the rest shows in workers' reports
+
+
+@dataclass(eq=False)
+class Assignment:
+    """A worker's part in a request, under an attempt number of its own."""
+
+    worker: Worker
+    attempt: int
+    key: str = ""  # of the hand-off that a target waits for
+    prompt_tokens: int = 0  # what it adds to its worker's load
+    decode_tokens: int = 0
+
+    def charge(self, prompt_tokens: int, decode_tokens: int) -> None:
+        worker = self.worker
+        worker.prompt_tokens += prompt_tokens - self.prompt_tokens
+        worker.decode_tokens += decode_tokens - self.decode_tokens
+        self.prompt_tokens, self.decode_tokens = prompt_tokens, decode_tokens
+
+
+@dataclass(eq=False)
+class Request:
+    job: Job
+    number: int
+    arrived_at: float
+    generated: list[int] = field(default_factory=list)  # the token log
+    source: Assignment | None = None  # holds the request now
+    target: Assignment | None = None  # is to take it over
+    retries: int = 0
+    move_due: float = 0.0  # when next to try moving it off a draining worker
+
+    # Its record, which is complete once `ending` is set.
+    placed_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    longest_gap: float = 0.0
+    cached_tokens: int = 0
+    timings: Timings = field(default_factory=Timings)
+    ending: Literal["stop", "length", "failed", "cancelled"] | None = None
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        """Lower is placed first. A reply that has begun goes before any that has not."""
+        return not self.generated, -self.job.sampling.priority, self.number
+
+    @property
+    def known(self) -> int:
+        return len(self.job.prompt) + len(self.generated)
+
+    @property
+    def size(self) -> int:
+        return len(self.job.prompt) + self.job.sampling.max_tokens
+
+    @property
+    def footprint(self) -> int:
+        return min(self.size, self.known + GROWTH_TOKENS)
+
+    def is_sibling_of(self, other: "Request") -> bool:
+        fresh = self.job.sampling.has_siblings and not self.generated and not other.generated
+        return fresh and self.size == other.size and self.job.prompt == other.job.prompt
+
+
+class Note(NamedTuple):
+    """Something for the log and the metrics."""
+
+    kind: Literal["ready", "refused", "unresponsive", "draining", "left", "failover", "moved", "kept"]
+    text: str
+    worker: str = ""
+    request: str = ""
