@@ -8,7 +8,7 @@ from pdserve.api import reasoning
 from pdserve.api.conversation import render_prompt
 from pdserve.api.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.planner import Order, Planner
-from pdserve.api.reply import finite
+from pdserve.api.reply import event, finite
 from pdserve.api.sample import Sample
 from pdserve.api.schemas import ChatRequest
 from pdserve.api.toolcalls import CallPiece
@@ -55,19 +55,31 @@ class ChatReply(OpenAIReply):
         inside = reasoning.starts_in_reasoning("" if body.continue_final_message else parser, prompt)
         self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
         self._tools = [tools.parser() for _ in self.samples] if tools else []
+        self._introduced = 0  # choices whose role has been streamed
         self._is_plain = self._is_plain and not markers and not tools
 
-    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+    def message(self, sample: Sample) -> dict[str, Any]:
+        """A finished sample's whole message. Call it once: it uses up the sample's parsers."""
         message = {"role": "assistant", "content": None, **self._parse(sample, sample.text)}
         for call in message.get("tool_calls", ()):
             del call["index"]
-        return self._choice(sample, "message", message, 0)
+        return message
+
+    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+        return self._choice(sample, "message", self.message(sample), 0)
 
     def _chunk_choice(self, sample: Sample, text: str) -> dict[str, Any]:
         delta = self._parse(sample, text)
-        if len(sample.tokens) <= 1:
+        if sample.index >= self._introduced:
             delta = {"role": "assistant", **delta}
         return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
+
+    def _introductions(self, sample: Sample) -> bytes:
+        """The official client fails on a choice that appears before those with lower indexes."""
+        skipped = range(self._introduced, sample.index)
+        self._introduced = max(self._introduced, sample.index + 1)
+        opening = {"logprobs": None, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
+        return b"".join(event(self._chunk({"index": index, **opening})) for index in skipped)
 
     def _plain_choice(self, text: str) -> dict[str, Any]:
         return {"delta": {"content": text}}

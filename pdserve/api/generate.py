@@ -36,7 +36,7 @@ def _each(value: T | list[T], count: int, param: str) -> list[T]:
     return value
 
 
-def _order(
+def make_order(
     prompt: Prompt, params: SamplingParams, priority: int | None, top: int | None, start: int
 ) -> Order:
     renamed = {
@@ -88,7 +88,7 @@ class GenerateReply(Reply):
         self._starts: list[int] = _each(start, count, "logprob_start_len")
         self._rids: list[str] = _each(body.rid or "", count, "rid")
         orders = [
-            _order(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
+            make_order(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
             for i in range(count)
         ]
         super().__init__(planner.samples(orders), bool(body.stream))

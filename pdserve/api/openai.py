@@ -69,6 +69,10 @@ class OpenAIReply(Reply):
     def _plain_choice(self, text: str) -> dict[str, Any]:
         """A chunk's choice that has nothing but text."""
 
+    def _introductions(self, sample: Sample) -> bytes:
+        """Events that must come before this sample's."""
+        return b""
+
     def whole(self) -> object:
         choices = [self._completed(s, self._whole_choice(s), s.tokens) for s in self.samples]
         body = {**self._envelope, "choices": choices, "usage": self._usage()}
@@ -90,7 +94,7 @@ class OpenAIReply(Reply):
             plain = event(self._chunk(self._completed(sample, self._plain_choice(_SLOT), [])))
             before, _, after = plain.rpartition(self._encode(_SLOT))
             self._frames[sample.index] = before, after
-        return event(chunk)
+        return self._introductions(sample) + event(chunk)
 
     def closing_events(self) -> bytes:
         if not self._final_usage:

@@ -71,13 +71,12 @@ class Planner:
         self.check_count(sum(order.options.n or 1 for order in orders))
         stem = f"{self.request_id}-{secrets.token_hex(6)}"  # a client may repeat its request id
         vocabulary = self.model.vocabulary
-        checked: set[Grammar] = set()
         samples: list[Sample] = []
         for prompt_index, order in enumerate(orders):
             options = order.options
             refuse_unsupported(options)
             prompt = self._tokens(order)
-            sampling = self._sampling(order, len(prompt), self._grammar(order, checked))
+            sampling = self._sampling(order, len(prompt), self._grammar(order))
             stops = self._stop_strings(options)
             hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
             hidden -= order.visible_tokens
@@ -142,12 +141,7 @@ class Planner:
         bias = options.logit_bias or {}
         self.check_token_ids(list(bias), "logit_bias")
         self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
-        stop_token_ids = {
-            *(options.stop_token_ids or ()),
-            *(() if options.ignore_eos else card.eos_token_ids),
-        }
-        if options.min_tokens and len(stop_token_ids) >= card.vocab_size:
-            raise Refused(400, "`min_tokens` cannot be met when every token is a stop token.", "min_tokens")
+        eos = [token for token in card.eos_token_ids if token < card.vocab_size and not options.ignore_eos]
         temperature, top_p, top_k = chosen("temperature", 1), chosen("top_p", 1), int(chosen("top_k", 0))
         greedy = temperature < COLDEST or top_p < COLDEST or top_k == 1
         score_from = order.score_prompt_from
@@ -157,7 +151,7 @@ class Planner:
             top_k=0 if greedy or not 0 < top_k < card.vocab_size else top_k,
             top_p=1.0 if greedy else top_p,
             min_p=0.0 if greedy else chosen("min_p", 0),
-            stop_token_ids=frozenset(stop_token_ids),
+            stop_token_ids=frozenset((*eos, *(options.stop_token_ids or ()))),
             min_tokens=options.min_tokens or 0,
             frequency_penalty=options.frequency_penalty or 0.0,
             presence_penalty=options.presence_penalty or 0.0,
@@ -178,7 +172,7 @@ class Planner:
             raise Refused(400, "This model is served without a tokenizer: use `stop_token_ids`.", "stop")
         return stops
 
-    def _grammar(self, order: Order, checked: set[Grammar]) -> Grammar | None:
+    def _grammar(self, order: Order) -> Grammar | None:
         options = order.options
         given = [order.grammar] if order.grammar else []
         if options.json_schema not in (None, ""):
@@ -193,17 +187,11 @@ class Planner:
             raise Refused(
                 400, "Give one of response_format, json_schema, regex, ebnf and a forced tool_choice."
             )
-        if options.min_tokens:
-            raise Refused(
-                400, "`min_tokens` cannot be used with a grammar, which may end sooner.", "min_tokens"
-            )
         grammar = given[0]
-        if grammar not in checked:
-            try:
-                self.model.grammars.check(grammar)
-            except ValueError as error:
-                raise Refused(400, str(error), None if order.grammar else grammar.kind) from None
-            checked.add(grammar)
+        try:
+            self.model.grammars.check(grammar)
+        except ValueError as error:
+            raise Refused(400, str(error), None if order.grammar else grammar.kind) from None
         return grammar
 
 

@@ -20,3 +20,10 @@ def api(scripted_server):
     served.backend.reset()
     served.backend.served = card
     return served
+
+
+def pytest_collection_modifyitems(items):
+    # The official client warns of every call of /v1/completions.
+    for item in items:
+        if item.path.parent.name == "api":
+            item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))

@@ -93,8 +93,8 @@ class ScriptedBackend:
     def start(self, jobs):
         if self.refusal:
             raise self.refusal
-        for job, listener in jobs:
-            self.jobs.append(job)
+        self.jobs += [job for job, _ in jobs]
+        for job, listener in reversed(jobs):  # nothing promises an order among jobs
             self.running[job.id] = asyncio.create_task(self._play(job, listener))
 
     def cancel(self, job_id):

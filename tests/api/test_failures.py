@@ -44,7 +44,6 @@ COMPLETIONS, CHAT, GENERATE = BODIES
         (COMPLETIONS, {"stop": ["a"] * 33}, "stop"),
         (COMPLETIONS, {"stop": "a" * 257}, "stop"),
         (COMPLETIONS, {"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
-        (COMPLETIONS, {"min_tokens": 1, "regex": "a"}, "min_tokens"),
         (COMPLETIONS, {"regex": "("}, "regex"),
         (COMPLETIONS, {"regex": "a", "json_schema": {}}, None),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
@@ -108,7 +107,7 @@ def test_a_failure_raises_in_the_official_client_and_cancels_the_rest(api, strea
     api.say("One two", Failure(503, "No worker is left."))
     with pytest.raises(openai.APIError, match="No worker is left"):
         list(api.client.chat.completions.create(model="any", messages=USER, n=2, stream=stream))
-    assert api.backend.jobs[1].id in api.backend.cancelled
+    assert api.backend.jobs[0].id in api.backend.cancelled
 
 
 def test_a_failed_generate_stream_ends_with_abort(api):

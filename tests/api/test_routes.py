@@ -178,6 +178,13 @@ def test_chat_renders_parts_history_and_template_options(api):
     assert prompt_text(api) == "<|start|>user\nHello"
 
 
+def test_the_clients_stream_helper_joins_samples_that_start_out_of_order(api):
+    api.say("One two")
+    with api.client.chat.completions.stream(model="any", messages=USER, n=3) as stream:
+        messages = [choice.message for choice in stream.get_final_completion().choices]
+    assert [(message.role, message.content) for message in messages] == [("assistant", "One two")] * 3
+
+
 def test_chat_logprobs_carry_bytes(api):
     api.say("é")
     entries = chat(api, logprobs=True, top_logprobs=2).choices[0].logprobs.content

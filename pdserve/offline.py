@@ -1,0 +1,198 @@
+"""Batches with no server: `from pdserve import LLM`. Requests take the same path as over HTTP."""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from pdserve.api.backend import Listener
+from pdserve.api.chat import ChatReply
+from pdserve.api.config import ApiConfig
+from pdserve.api.generate import make_order
+from pdserve.api.generation import Generation
+from pdserve.api.model import Model
+from pdserve.api.planner import Planner, split_prompts
+from pdserve.api.sample import Finish, Sample
+from pdserve.api.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
+from pdserve.common.card import ModelCard
+from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.errors import Refused
+from pdserve.common.request import Job, Logprob, Timings
+from pdserve.engine.engine import Engine
+
+T = TypeVar("T", bound=msgspec.Struct)
+Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One sample of one prompt."""
+
+    prompt_index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: Finish | None
+    prompt_token_ids: list[int]
+    cached_tokens: int
+    logprobs: list[Logprob]  # one for each of `token_ids`, if asked for
+    prompt_logprobs: list[Logprob]  # from the prompt's second token on, if asked for
+    message: dict[str, Any] | None = None  # from `chat`: as OpenAI's, with reasoning and tool calls
+
+
+class _GenerateOptions(SamplingParams, kw_only=True):  # type: ignore[call-arg]
+    logprobs: TopCount | None = None
+    score_prompt: bool = False
+
+
+class _EngineBackend:
+    """A backend whose jobs run when `run` is called, on the caller's thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._jobs: list[Job] = []
+        self._listeners: dict[str, Listener] = {}
+        self._cancelled: set[str] = set()
+
+    @property
+    def card(self) -> ModelCard:
+        return self._engine.card
+
+    @property
+    def longest_request(self) -> int:
+        return self._engine.longest_request
+
+    def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
+        self._jobs += [job for job, _ in jobs]
+        self._listeners |= {job.id: listener for job, listener in jobs}
+
+    def cancel(self, job_id: str) -> None:
+        self._listeners.pop(job_id, None)
+        self._cancelled.add(job_id)
+
+    def timings(self, job_id: str) -> Timings:
+        return Timings()
+
+    def run(self) -> None:
+        self._engine.enter_thread()
+        deltas: Any = self._engine.generate(self._jobs, self._cancelled)
+        with contextlib.closing(deltas):
+            for job_id, delta in deltas:
+                if listener := self._listeners.get(job_id):
+                    listener(delta)
+
+
+class LLM:
+    """A model loaded in this process. `settings` are the worker's flags, as in `dtype="float32"`."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        settings = {"max_samples_per_request": sys.maxsize, **settings, "model_path": str(model)}
+        configs: list[Any] = []
+        for kind in (ModelConfig, EngineConfig, ApiConfig):
+            names = [field.name for field in dataclasses.fields(kind) if field.name in settings]
+            configs.append(_config(kind, {name: settings.pop(name) for name in names}))
+        if settings:
+            raise TypeError(f"LLM has no setting {next(iter(settings))!r}")
+        self._engine = Engine(configs[0], configs[1])
+        self._planner = Planner(Model(self._engine.card), configs[2], self._engine.longest_request, "offline")
+        self._lock = threading.Lock()
+
+    def generate(self, prompts: str | Sequence[Any], params: Params = None, **options: Any) -> list[Output]:
+        """Continue a text, a list of token ids, or a list of either. Each prompt's `n` outputs are adjacent.
+
+        `options` apply to every prompt; `params` is more of them, or a list with one mapping for each prompt.
+        Raises ValueError, before any work, if a prompt or an option is not usable.
+        """
+        with _as_value_error():
+            listed = msgspec.convert(prompts, str | list[TokenId | str | list[TokenId]])
+            each = split_prompts(listed, "prompts") if listed != [] else []
+            orders = []
+            for prompt, given in zip(each, _merged(params, options, len(each)), strict=True):
+                wanted = _convert(given, _GenerateOptions)
+                top = wanted.logprobs or 0 if wanted.score_prompt else wanted.logprobs
+                orders.append(make_order(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
+            samples = self._planner.samples(orders)
+        self._run(samples)
+        return [_output(sample.prompt_index, sample) for sample in samples]
+
+    def chat(self, conversations: Sequence[Any], params: Params = None, **options: Any) -> list[Output]:
+        """Reply to a list of messages, or to a list of such lists, with the options of OpenAI's chat."""
+        if conversations and isinstance(conversations[0], Mapping):
+            conversations = [conversations]
+        with _as_value_error():
+            replies = [
+                ChatReply(_convert({**given, "messages": messages}, ChatRequest), self._planner)
+                for messages, given in zip(
+                    conversations, _merged(params, options, len(conversations)), strict=True
+                )
+            ]
+        self._run([sample for reply in replies for sample in reply.samples])
+        return [
+            _output(number, sample, reply.message(sample))
+            for number, reply in enumerate(replies)
+            for sample in reply.samples
+        ]
+
+    def _run(self, samples: list[Sample]) -> None:
+        backend = _EngineBackend(self._engine)
+        generation = Generation(backend, samples, False, None, lambda: None)
+        generation.start()
+        with self._lock:
+            backend.run()
+        if generation.failed:
+            raise RuntimeError(generation.failed[1].message)
+
+
+def _config(kind: Any, settings: dict[str, Any]) -> Any:
+    """Checked as the command line checks flags."""
+    with _as_value_error():
+        config = msgspec.convert(settings, kind)
+    for field in dataclasses.fields(config):
+        value, limits = getattr(config, field.name), field.metadata["setting"]
+        if value is not None and limits.minimum is not None and value < limits.minimum:
+            raise ValueError(f"`{field.name}` must be at least {limits.minimum}.")
+        if value is not None and limits.maximum is not None and value > limits.maximum:
+            raise ValueError(f"`{field.name}` must be at most {limits.maximum}.")
+    return config
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        raise ValueError(invalid(error).message) from None
+    except Refused as refused:
+        raise ValueError(refused.message) from None
+
+
+def _merged(params: Params, options: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    if params is None or isinstance(params, Mapping):
+        return [{**options, **(params or {})}] * count
+    if len(params) != count:
+        raise ValueError(f"`params` has {len(params)} entries for {count} prompts.")
+    return [{**options, **each} for each in params]
+
+
+def _convert(options: dict[str, Any], kind: type[T]) -> T:
+    """Over HTTP unknown fields pass, but here one can only be a slip."""
+    if unknown := options.keys() - set(kind.__struct_fields__):
+        raise ValueError(f"There is no option {min(unknown)!r}.")
+    return msgspec.json.decode(msgspec.json.encode(options), type=kind)
+
+
+def _output(prompt_index: int, sample: Sample, message: dict[str, Any] | None = None) -> Output:
+    return Output(
+        prompt_index,
+        sample.text if message is None else message["content"] or "",
+        sample.tokens,
+        sample.finish,
+        sample.job.prompt,
+        sample.report.cached_tokens,
+        sample.logprobs,
+        sample.report.logprobs or [],
+        message,
+    )
