@@ -1,0 +1,118 @@
+"""The engine's features against plain recomputation."""
+
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pdserve.kernels.reference.linear import quantize_rows
+from pdserve.models.weights import DummyWeights
+from tests.engine.driving import record_logits, replies, run, start_engine
+from tests.models import Reference, edit_config, make_model, random_prompt
+
+PROMPTS = [random_prompt(index, 20 + 9 * index) for index in range(12)]
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"disable_overlap_schedule": True},
+        {"disable_radix_cache": True, "disable_cuda_graph": True},
+        {"chunked_prefill_size": -1, "page_size": 64},
+        {"chunked_prefill_size": 1, "max_running_requests": 3},
+        {"max_total_tokens": 256, "num_reserved_decode_tokens": 0},
+    ],
+    ids=str,
+)
+def test_settings_do_not_change_replies(llama, device, settings):
+    plain, other = start_engine(llama, device), start_engine(llama, device, **settings)
+    assert replies(other, PROMPTS, 40, **SAMPLED) == [replies(plain, [p], 40, **SAMPLED)[0] for p in PROMPTS]
+    assert (other.scheduler.counters.preemptions > 0) == ("max_total_tokens" in settings)
+    assert other.scheduler.pool.counts().used == 0
+
+
+def test_penalties_bias_and_minimum_length(llama, device):
+    prompt, reference, expected = PROMPTS[0], Reference(llama), []
+    for index in range(30):
+        logits = reference.logits(prompt + expected)[-1].clone()
+        for token in set(prompt + expected):
+            logits[token] = logits[token] / 1.2 if logits[token] > 0 else logits[token] * 1.2
+        for token, count in Counter(expected).items():
+            logits[token] -= -0.3 * count + 0.7
+        logits[5] += 3
+        logits[9] += 50 if index >= 29 else -torch.inf
+        expected.append(int(logits.argmax()))
+    options = {
+        "repetition_penalty": 1.2,
+        "frequency_penalty": -0.3,
+        "presence_penalty": 0.7,
+        "min_tokens": 29,
+    }
+    options |= {"logit_bias": ((5, 3.0), (9, 50.0)), "stop_token_ids": frozenset([9])}
+    [deltas] = run(start_engine(llama, device), [prompt], 100, **options)
+    assert [delta.tokens[0] for delta in deltas] == expected
+    assert deltas[-1].finish == "stop"
+
+
+@pytest.mark.parametrize("length", [2, 16, 17, 30, 100])
+def test_siblings_share_one_prefill(llama, device, length):
+    engine, prompt = start_engine(llama, device), random_prompt("siblings", length)
+    assert replies(engine, [prompt] * 4, 20, has_siblings=True) == [Reference(llama).greedy(prompt, 20)] * 4
+    assert engine.scheduler.counters.prompt_tokens_computed == length + 3
+
+
+def test_dummy_weights_are_equal_everywhere_and_normal(device):
+    name, shape = "model.layers.0.mlp.up_proj.weight", (3000, 256)
+    weights = DummyWeights(torch.device(device)).read(name, shape).cpu()
+    assert torch.equal(weights, DummyWeights(torch.device("cpu")).read(name, shape))
+    assert float(weights.float().std()) == pytest.approx(0.02, rel=0.02)
+    assert len(weights.float().unique(dim=0)) == 3000
+
+
+def test_the_fingerprint_sees_one_changed_weight(llama, tmp_path):
+    folder = make_model(tmp_path)
+    assert start_engine(folder).fingerprint == start_engine(llama).fingerprint
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"][17, 3] += 1e-3
+    save_file(weights, tmp_path / "changed")
+    (tmp_path / "changed").replace(tmp_path / "model.safetensors")
+    assert start_engine(folder).fingerprint["weights"] != start_engine(llama).fingerprint["weights"]
+
+
+def first_logits(engine):
+    rows = record_logits(engine)
+    replies(engine, [PROMPTS[3]], 1)
+    return rows[0]
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+def test_fp8_checkpoints_load_as_they_are(llama, device, tmp_path, per_tensor):
+    make_model(tmp_path)
+    weights = load_file(f"{llama}/model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        values, scale = quantize_rows(weights[name].view(1, -1) if per_tensor else weights[name])
+        weights[name], weights[name + "_scale"] = values.view(weights[name].shape), scale[:, None].clone()
+    save_file(weights, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    exact = Reference(llama).logits(PROMPTS[3])[-1]
+    loaded = first_logits(start_engine(tmp_path, device, dtype="bfloat16"))
+    assert torch.cosine_similarity(loaded, exact, 0) > 0.9
+    if not per_tensor:
+        assert torch.equal(
+            loaded, first_logits(start_engine(llama, device, dtype="bfloat16", quantization="fp8"))
+        )
+
+
+def test_an_fp8_cache_halves_the_pages(llama, device):
+    wide, narrow = (
+        start_engine(llama, device, dtype="bfloat16", kv_cache_dtype=k) for k in ("auto", "fp8_e4m3")
+    )
+    assert narrow.regions["kv"].page_bytes * 2 == wide.regions["kv"].page_bytes
+    assert 0.9 < torch.cosine_similarity(first_logits(narrow), first_logits(wide), 0) < 1
