@@ -37,6 +37,7 @@ from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import Endpoint
 from pdserve.models.shapes import SHAPES
 from pdserve.transfer.catalog import TRANSPORTS, open_transports
+from pdserve.transfer.devices import choose_ports
 from pdserve.transfer.lanes import Declined, batches
 from pdserve.transfer.mooncake import Mooncake
 from pdserve.transfer.nixl import Nixl
@@ -88,6 +89,7 @@ def measure(
         raise UsageError(f"there is no transport {unknown[0]!r}: choose from {', '.join(TRANSPORTS)}")
     if not tokens or not all(0 < count <= MAX_PAGES * PAGE_SIZE for count in tokens):
         raise UsageError(f"--tokens takes prompt lengths from 1 to {MAX_PAGES * PAGE_SIZE}")
+    choose_ports(place.ib_device)  # a wrong name must not pass for a missing library
     model = SHAPES[shape]
     layout = KVLayout(
         model["num_hidden_layers"], model["num_key_value_heads"], PAGE_SIZE, model["head_dim"], 2

@@ -1,0 +1,92 @@
+"""A peer with the real WorkerCore on top, and a model that is a hash of the KV that it reads."""
+
+import hashlib
+import queue
+import zlib
+from collections import defaultdict
+
+import msgspec
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config import HandoffConfig
+from pdserve.common.memory import KV_REGION
+from pdserve.common.messages import ToWorker
+from pdserve.common.peers import WorkerInfo
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.step import StepResult
+from pdserve.worker.core import WorkerCore
+from tests.transfer.peer_process import Commands, obey
+
+PAGE_SIZE = 4
+VOCABULARY = 50000
+
+
+def kv_of(token, position, size):
+    return hashlib.sha256(f"{token}/{position}".encode()).digest() * (size // 32)
+
+
+def next_token(kv):
+    return zlib.crc32(b"".join(kv)) % VOCABULARY
+
+
+class CoreCommands(Commands):
+    def open(self, *arguments, **settings):
+        endpoint = super().open(*arguments, **settings)
+        name, pages = self.context.worker_id, len(self.pool.pages)
+        info = WorkerInfo(
+            name, name, "colocated", 0, "", {}, 4096, PAGE_SIZE, pages, 4, (self.transport.endpoint,)
+        )
+        card = ModelCard("hash", "hash", None, "hash", [], VOCABULARY, 4096, [], {}, None, {}, {})
+        scheduler = Scheduler(SchedulerConfig(pages, PAGE_SIZE, chunk_tokens=50, max_running=4))
+        page_bytes = {KV_REGION: self.pool.region.page_bytes}
+        self.core = WorkerCore(info, card, scheduler, self.pool.gate, page_bytes, HandoffConfig())
+        self.tables = defaultdict(dict)
+        self.finished = queue.SimpleQueue()
+        return endpoint
+
+    def turn(self, now, messages):
+        """One pass of a worker's loop, with at most one step. Returns letters, outputs and the status."""
+        core = self.core
+        while not self.finished.empty():
+            write, result = self.finished.get()
+            write.report(result.error, result.settled)
+        for message in messages:
+            core.handle(b"router", msgspec.msgpack.decode(bytes.fromhex(message), type=ToWorker), now)
+        core.tick(now)
+        core.advance(now)
+        if step := core.plan(now):
+            core.step_done(self._compute(step), now)
+            core.advance(now)
+        out = core.outbox.drain()
+        for peer in out.forgotten:
+            self.transport.forget(peer.id)
+        for write in out.writes:
+            route, done = write.route, lambda result, write=write: self.finished.put((write, result))
+            self.transport.write(route.peer.id, route.endpoint, write.ticket, write.spans, done)
+        letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.letters]
+        outputs = [[output.tokens, output.event] for output in out.outputs.get(b"router", [])]
+        return letters, outputs, msgspec.to_builtins(core.status())
+
+    def _compute(self, step):
+        assert not step.page_copies
+        for slot, index, page in step.page_updates:
+            self.tables[slot][index] = page
+        decodes = zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True)
+        rows = [(slot, position, [token], True) for slot, position, token in decodes]
+        sampled = []
+        for slot, start, tokens, samples, *_ in [*rows, *step.chunks]:
+            for position, token in enumerate(tokens, start):
+                cell = self._cell(slot, position)
+                cell[:] = kv_of(token, position, len(cell))
+            if samples:
+                sampled.append(next_token(self._cell(slot, p) for p in range(start + len(tokens))))
+        return StepResult(sampled)
+
+    def _cell(self, slot, position):
+        page = self.pool.load(self.tables[slot][position // PAGE_SIZE])
+        size = len(page) // PAGE_SIZE
+        return page[position % PAGE_SIZE * size :][:size]
+
+
+if __name__ == "__main__":
+    obey(CoreCommands())

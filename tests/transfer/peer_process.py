@@ -1,0 +1,77 @@
+"""A worker's memory and one transport in a process of their own, driven by JSON lines."""
+
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+
+from pdserve.bench.transfer_pool import Pool
+from pdserve.common.memory import KV_REGION
+from pdserve.common.peers import Endpoint
+from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.plan import Span, plan_pages
+from pdserve.transfer.transport import TransportContext
+
+
+class Commands:
+    def open(self, transport, worker_id, pages, page_bytes, device, host, **settings):
+        self.pool = Pool(pages, page_bytes, device)
+        self.context = TransportContext(worker_id, self.pool.regions, self.pool.gate, host, host, **settings)
+        self.transport = open_transports(transport, self.context)[transport]
+        self.reported = defaultdict(list)
+        endpoint = self.transport.endpoint
+        return [transport, endpoint.details.hex(), endpoint.one_sided, endpoint.rdma, endpoint.scope]
+
+    def fill(self, seed):
+        self.pool.fill(seed, [0, *self.pool.pages])
+        return self.checksums()
+
+    def checksums(self):
+        return self.pool.checksums([0, *self.pool.pages])
+
+    def page(self, number):
+        return self.pool.load(number).hex()
+
+    def grant(self, ticket, pages):
+        self.pool.gate.open(ticket, pages)
+
+    def revoke(self, ticket):
+        return self.pool.gate.close(ticket)
+
+    def write(self, name, peer_id, endpoint, ticket, sources, targets):
+        spans = plan_pages(KV_REGION, self.pool.region.page_bytes, sources, targets)
+        self.write_spans(name, peer_id, endpoint, ticket, spans)
+
+    def write_spans(self, name, peer_id, endpoint, ticket, spans):
+        peer = Endpoint(endpoint[0], bytes.fromhex(endpoint[1]), *endpoint[2:])
+        self.transport.write(
+            peer_id, peer, ticket, [Span(*span) for span in spans], self.reported[name].append
+        )
+
+    def reports(self, name):
+        return [[result.error, result.settled] for result in self.reported[name]]
+
+    def forget(self, peer_id):
+        self.transport.forget(peer_id)
+
+    def busy_share(self, seconds):
+        before = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - before) / seconds
+
+    def close(self):
+        self.transport.close()
+
+
+def obey(commands):
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the libraries print to standard output
+    for line in sys.stdin:
+        name, arguments, keywords = json.loads(line)
+        print(json.dumps(getattr(commands, name)(*arguments, **keywords)), file=replies, flush=True)
+    commands.close()
+
+
+if __name__ == "__main__":
+    obey(Commands())

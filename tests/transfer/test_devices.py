@@ -1,0 +1,145 @@
+"""Choosing NICs and transports, and doctor's findings, on a made-up /sys."""
+
+import resource
+import sys
+
+import pytest
+
+from pdserve.bench.transfer_checks import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
+from pdserve.bench.transfer_pool import Pool
+from pdserve.common.errors import UsageError
+from pdserve.transfer import catalog
+from pdserve.transfer.devices import choose_ports, rdma_ports
+from pdserve.transfer.transport import TransportContext
+
+GPUS = {
+    "0000:03:00.0": ("pci0/switch-a", 0),
+    "0000:13:00.0": ("pci0/switch-b", 0),
+    "0000:83:00.0": ("pci9", 1),
+}
+
+
+def put(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{text}\n")
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+
+
+def add_nic(root, name, place, numa, state="4: ACTIVE", rate=400, accessible=True):
+    device, number = root / "sys/class/infiniband" / name, name[-1]
+    put(root / "sys/devices" / place / name / "numa_node", numa)
+    link(device / "device", root / "sys/devices" / place / name)
+    put(device / "ports/1/state", state)
+    put(device / "ports/1/rate", f"{rate} Gb/sec (4X NDR)")
+    put(device / "ports/1/link_layer", "InfiniBand")
+    put(root / f"sys/class/infiniband_verbs/uverbs{number}/ibdev", name)
+    if accessible:
+        put(root / f"dev/infiniband/uverbs{number}")
+
+
+@pytest.fixture
+def root(tmp_path):
+    for address, (place, numa) in GPUS.items():
+        put(tmp_path / "sys/devices" / place / address / "numa_node", numa)
+        link(tmp_path / "sys/bus/pci/devices" / address, tmp_path / "sys/devices" / place / address)
+    add_nic(tmp_path, "mlx5_0", "pci0/switch-b", 0, state="1: DOWN")
+    add_nic(tmp_path, "mlx5_1", "pci0/switch-a", 0, rate=25)
+    add_nic(tmp_path, "mlx5_2", "pci0/switch-a", 0)
+    add_nic(tmp_path, "mlx5_3", "pci8", 1)
+    add_nic(tmp_path, "mlx5_4", "pci8", 1)
+    add_nic(tmp_path, "mlx5_5", "pci9", 1, accessible=False)
+    return tmp_path
+
+
+def names(ports):
+    return [port.device for port in ports]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "index", "expected"),
+    [
+        ("0000:03:00.0", 0, "mlx5_2"),  # the faster of two on its switch
+        ("0000:13:00.0", 1, "mlx5_2"),  # its own is down
+        ("0000:83:00.0", 2, "mlx5_3"),  # the same NUMA node
+        ("0000:83:00.0", 3, "mlx5_4"),
+        (None, 0, "mlx5_2"),
+    ],
+)
+def test_a_gpu_takes_its_nearest_working_nic(root, gpu, index, expected):
+    assert names(choose_ports(None, gpu, index, root)) == [expected]
+
+
+def test_a_list_of_names_is_taken_as_given(root):
+    assert names(choose_ports(" mlx5_4, mlx5_1:1,mlx5_4,", "0000:03:00.0", 0, root)) == ["mlx5_4", "mlx5_1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("mlx5_9", "choose from mlx5_0, "), ("mlx5_2,mlx5_0", "subnet manager"), ("mlx5_5", "/dev/infiniband")],
+)
+def test_a_device_that_cannot_work_is_an_error(root, name, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        choose_ports(name, root=root)
+
+
+def test_doctors_findings(root):
+    ports = rdma_ports(root)
+    assert [check.status for check in check_ports(ports)] == ["absent", "ok", "ok", "ok", "ok", "absent"]
+    assert check_no_gpu(root).status == "absent"
+    put(root / "dev/nvidiactl")
+    problems = [
+        *check_ports(ports[:1]),
+        check_no_gpu(root),
+        check_gpudirect([True, False], True, root),
+        check_locked_memory(8 << 20, has_rdma=True),
+    ]
+    assert all(check.status == "problem" and check.remedy for check in problems)
+    put(root / "sys/module/nvidia_peermem/version")
+    fine = [
+        check_gpudirect([False], True, root),
+        check_locked_memory(8 << 20, has_rdma=False),
+        check_locked_memory(resource.RLIM_INFINITY, has_rdma=True),
+    ]
+    assert {check.status for check in fine} == {"ok"}
+
+
+def open_and_close(backend, **settings):
+    pool = Pool(1, 4096, "cpu")
+    transports = catalog.open_transports(backend, TransportContext("w", pool.regions, pool.gate, **settings))
+    for transport in transports.values():
+        transport.close()
+    return list(transports)
+
+
+@pytest.fixture
+def no_libraries(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    for package in ("mooncake", "mooncake.engine", "nixl_cu12", "nixl_cu13"):
+        monkeypatch.setitem(sys.modules, package, None)
+
+
+def test_auto_opens_no_library_on_loopback(root, monkeypatch):
+    monkeypatch.setattr(catalog, "choose_ports", lambda *given: choose_ports(*given, root))
+    assert open_and_close("auto") == ["local", "tcp"]
+
+
+def test_auto_says_why_a_nic_stays_unused(root, monkeypatch, no_libraries, network, caplog):
+    monkeypatch.setattr(catalog, "choose_ports", lambda *given: choose_ports(*given, root))
+    monkeypatch.setattr(catalog, "is_loopback", lambda host: False)
+    assert open_and_close("auto") == ["local", "tcp"]
+    assert "mlx5_2 stays unused" in caplog.text and "pip install" in caplog.text
+    with pytest.raises(UsageError, match="pip install"):
+        open_and_close("auto", ib_device="mlx5_2")
+
+
+@pytest.mark.parametrize(
+    ("backend", "remedy"),
+    [("mooncake", "pip install mooncake-transfer"), ("nixl", "pip install nixl-cu"), ("ucx", "choose from")],
+)
+def test_a_named_transport_never_falls_back(no_libraries, backend, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        open_and_close(backend)
