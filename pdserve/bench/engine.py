@@ -69,7 +69,7 @@ class RowResult:
 
 
 class EngineBench:
-    """Distinct random prompts, all submitted at once, with end-of-sequence ignored. Prefill is in the time."""
+    """Distinct random prompts, all submitted at once, end-of-sequence ignored, prefill included."""
 
     def __init__(self, engine: "Engine", shape: str, on_h100: bool) -> None:
         self._engine = engine
@@ -80,8 +80,8 @@ class EngineBench:
     def check(self, row: Row) -> None:
         if row.input + row.output > self._engine.longest_request:
             raise UsageError(
-                f"the row {row} needs {row.input + row.output} tokens a request, but the context and the KV pool "
-                f"allow {self._engine.longest_request}: choose other rows with --row, or give it more memory"
+                f"the row {row} needs {row.input + row.output} tokens a request, but context and KV pool "
+                f"allow {self._engine.longest_request}: choose other rows with --row, or add memory"
             )
 
     def run(self, row: Row, temperature: float = 0.0, top_p: float = 1.0) -> RowResult:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -77,7 +78,11 @@ class Engine:
     def __init__(self, model: ModelConfig, config: EngineConfig) -> None:
         self.device = choose_device(config)
         self._cpu_threads = config.cpu_threads
-        self.enter_thread()
+        # cuDNN's plans and cuBLAS's handles belong to a thread, so one thread warms up and launches.
+        self.launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
+        self.launcher.submit(self._load, model, config).result()
+
+    def _load(self, model: ModelConfig, config: EngineConfig) -> None:
         files = open_model(model)
         self.card, spec = files.card, files.spec
         dtype = _choose_dtype(model, files, self.device)
@@ -141,20 +146,20 @@ class Engine:
         return min(self.card.context_length, self.scheduler.pool.total * self.layout.page_size)
 
     def enter_thread(self) -> None:
-        """Call on any thread that is to launch steps: torch keeps these settings for each thread."""
+        """Call on any thread that touches the device: torch keeps these settings for each thread."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self._cpu_threads:
             torch.set_num_threads(self._cpu_threads)
 
     def generate(self, jobs: Iterable[Job], cancelled: set[str] | None = None) -> Iterator[tuple[str, Delta]]:
-        """Run jobs to their ends on this thread, yielding (job id, delta).
+        """Run jobs to their ends, yielding (job id, delta).
 
         The caller stops a job by adding its id to `cancelled`. Closing the iterator stops them all.
         """
         scheduler, live = self.scheduler, {job.id: self._sequence(job) for job in jobs}
         cancelled = set() if cancelled is None else cancelled
-        launched: deque[LaunchedStep] = deque()
+        launched: deque[Future[LaunchedStep]] = deque()
         for seq in live.values():
             scheduler.add(seq)
         try:
@@ -164,15 +169,15 @@ class Engine:
                         scheduler.remove(stopped)
                 scheduler.admit(time.monotonic())
                 if len(launched) < self.depth and (step := scheduler.plan()):
-                    launched.append(self.runner.launch(step))
+                    launched.append(self.launcher.submit(self.runner.launch, step))
                 elif launched:
-                    for seq in scheduler.apply(launched.popleft().result()):
+                    for seq in scheduler.apply(launched.popleft().result().result()):
                         yield seq.leg.request, _delta(seq)
         finally:
             for seq in live.values():
                 scheduler.remove(seq)
             while launched:
-                scheduler.apply(launched.popleft().result())
+                scheduler.apply(launched.popleft().result().result())
 
     def _sequence(self, job: Job) -> Sequence:
         seq = Sequence(Leg(b"", job.id, 0), list(job.prompt), len(job.prompt), job.sampling)

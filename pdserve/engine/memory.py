@@ -49,7 +49,7 @@ class MemoryBudget:
             )
 
     def pool_pages(self, layout: KVLayout, held: int, working: int) -> int:
-        """Pages that fit beside the `held` bytes that this worker has and the `working` ones that steps need.
+        """Pages that fit beside the bytes that this worker holds and those that steps work in.
 
         The fraction is of the device's total, so workers that share a card can start at the same time.
         """
@@ -62,9 +62,9 @@ class MemoryBudget:
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
-                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free, and the "
-                f"model holds {_gib(held)} and works in {_gib(working)}; raise --mem-fraction-static, lower "
-                "that of other workers on the device, or lower --chunked-prefill-size"
+                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free, and "
+                f"the model holds {_gib(held)} and works in {_gib(working)}; raise --mem-fraction-static, "
+                "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:
             return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // layout.page_size))

@@ -39,7 +39,7 @@ class PagePool:
         return pages
 
     def take(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
-        """References to `shared` and to `fresh` new pages; or nothing, if fewer than `spare` would be left."""
+        """References to `shared` and to `fresh` new pages; or none, if under `spare` would be left."""
         if fresh + spare + sum(page in self._cached for page in shared) > self.available:
             return None
         self.retain(shared)

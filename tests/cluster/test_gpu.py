@@ -58,7 +58,5 @@ def test_the_8b_shape_agrees_with_transformers_within_bf16_error():
     for length, meta, theirs, truth in zip(LENGTHS, metas, narrow, exact, strict=True):
         ours = torch.tensor([[value for value, _, _ in top] for top in meta["output_top_logprobs"]])
         our_error, their_error = ((values - truth).square().mean().sqrt() for values in (ours, theirs))
-        print(
-            f"{length} tokens: RMS error against float32 is {our_error:.4f}; Transformers' bf16 {their_error:.4f}"
-        )
+        print(f"{length} tokens: RMS error {our_error:.4f}; Transformers' in bf16 {their_error:.4f}")
         assert our_error < 1.5 * their_error
