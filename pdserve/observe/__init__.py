@@ -1,0 +1,1 @@
+"""Metrics, request logs, crash dumps and the live page, for routers and workers."""

@@ -1,0 +1,95 @@
+"""What a worker leaves behind when it dies: its last requests, without their tokens."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pdserve.common.errors import UsageError
+from pdserve.common.messages import Status
+from pdserve.observe.tally import stages_ms
+
+if TYPE_CHECKING:
+    from pdserve.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+DUMP_VERSION = 1
+NO_LAST_WORDS = (
+    "None was recorded. Unless this worker is still running, it was killed, or died in native code."
+)
+
+
+class RequestRecord(msgspec.Struct):
+    id: str
+    attempt: int
+    state: str
+    finish: str | None
+    prompt_tokens: int
+    output_tokens: int
+    computed_tokens: int
+    cached_tokens: int | None
+    max_tokens: int
+    pages: int
+    steps_in_flight: int
+    options: list[str]  # the sampling options that were set; their values may be a user's text
+    stages_ms: dict[str, float]
+
+
+class CrashDump(msgspec.Struct):
+    version: int
+    pdserve_version: str
+    time: float
+    worker: str
+    pid: int
+    model: str
+    error: str
+    status: Status
+    running: list[RequestRecord]
+    ended: list[RequestRecord]  # oldest first
+
+
+def record_of(seq: "Sequence") -> RequestRecord:
+    sampling, plain = seq.sampling, type(seq.sampling)(seq.sampling.max_tokens)
+    return RequestRecord(
+        id=seq.leg.request,
+        attempt=seq.leg.attempt,
+        state=seq.state.name.lower(),
+        finish=seq.finish,
+        prompt_tokens=seq.prompt_length,
+        output_tokens=len(seq.tokens) - seq.prompt_length,
+        computed_tokens=seq.computed,
+        cached_tokens=seq.cached_tokens,
+        max_tokens=sampling.max_tokens,
+        pages=len(seq.pages),
+        steps_in_flight=seq.in_flight,
+        options=[name for name in plain.__struct_fields__ if getattr(sampling, name) != getattr(plain, name)],
+        stages_ms=stages_ms(seq.timings),
+    )
+
+
+def prepare_folder(folder: str) -> Path:
+    path = Path(folder).expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make {path} ({error.strerror}): choose another --crash-dump-folder"
+        ) from None
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise UsageError(f"cannot write in {path}: choose another --crash-dump-folder")
+    return path
+
+
+def write_dump(path: Path, dump: CrashDump) -> bool:
+    """Replaces the file whole. A full disk must neither stop the worker nor hide its own error."""
+    partial = path.with_name(f".{path.name}.part")
+    try:
+        partial.write_bytes(msgspec.json.encode(dump) + b"\n")
+        partial.replace(path)
+    except OSError as error:
+        log.warning("cannot write %s: %s", path, error.strerror)
+        return False
+    return True

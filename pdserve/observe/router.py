@@ -1,0 +1,151 @@
+"""A router's /metrics, /status and /dashboard."""
+
+import time
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+import msgspec
+from fastapi import FastAPI, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pdserve.common.errors import Refused
+from pdserve.common.slo import SloConfig
+from pdserve.observe import metrics
+from pdserve.observe.config import ObserveConfig
+from pdserve.observe.overview import build_overview
+from pdserve.observe.pools import PoolMeter
+from pdserve.observe.recorder import Recorder
+from pdserve.observe.tally import Share, slice_at
+
+if TYPE_CHECKING:
+    from pdserve.router.requests import Note, Request
+    from pdserve.router.service import Router
+
+Siblings = Callable[[str], Awaitable[list[bytes]]]
+
+SHARE_PATH = "/status/share"
+GENERATING_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
+    "img-src data:; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+class _ErrorWatch:
+    """Sees the status of each reply. Streamed tokens do not pass through here."""
+
+    def __init__(self, app: ASGIApp, recorder: Recorder) -> None:
+        self._app = app
+        self._recorder = recorder
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch(message: Message) -> None:
+            if message["type"] == "http.response.start" and message["status"] >= 400:
+                self._recorder.answered_with_error(scope["state"]["request_id"], message["status"])
+            await send(message)
+
+        await self._app(scope, receive, watch if scope.get("path") in GENERATING_PATHS else send)
+
+
+class _Observatory:
+    def __init__(self, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig) -> None:
+        self.recorder = Recorder(slo, not config.disable_request_log, self._router_time)
+        self._meter = PoolMeter(slo.slo_tpot_ms)
+        self._router = router
+        self._siblings = siblings
+        self._slo = slo
+        self._first_slice = slice_at(time.monotonic())
+
+    def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
+        self.recorder.observe(ended, gaps, notes)
+        self._meter.sample(self._router.dispatcher.workers.values(), time.monotonic())
+
+    async def share(self, history: bool = False) -> Response:
+        return Response(msgspec.json.encode(self._own_share(history)), media_type="application/json")
+
+    async def metrics(self) -> Response:
+        """Prometheus's text format."""
+        share = await self._whole_share(history=False)
+        workers = list(self._router.dispatcher.workers.values())
+        reports = [(worker.info, worker.status) for worker in workers if worker.status]
+        ready = [
+            (worker.info, worker.status) for worker in workers if worker.status and worker.state == "ready"
+        ]
+        waiting = sum(status.waiting for _, status in ready)
+        running = sum(status.running for _, status in ready)
+        body = metrics.render(
+            metrics.request_families(share, self._slo),
+            metrics.fleet_families(
+                self._router.obstacle is None,
+                self._meter.pools(workers),
+                [(worker.info.role, worker.state) for worker in workers],
+                self.recorder.worker_event_counts,
+            ),
+            metrics.worker_families(reports),
+            metrics.gateway_families(ready, share.queued + waiting, running, self._model()),
+        )
+        return Response(body, headers={"content-type": metrics.CONTENT_TYPE})
+
+    async def status(self) -> Response:
+        """The pools, the workers, and the last minutes' throughput, latency and events."""
+        whole_slices = range(self._first_slice, slice_at(time.monotonic()))
+        share = await self._whole_share(history=True)
+        share.events += self.recorder.worker_events
+        router = self._router
+        workers = list(router.dispatcher.workers.values())
+        overview = build_overview(
+            self._model(), router.obstacle, self._slo.limits_ms, share, workers, self._meter, whole_slices
+        )
+        return Response(msgspec.json.encode(overview), media_type="application/json")
+
+    def _router_time(self) -> float:
+        """Good to a heartbeat."""
+        return max((worker.heard_at for worker in self._router.dispatcher.workers.values()), default=0.0)
+
+    def _model(self) -> str:
+        try:
+            return self._router.card.name
+        except Refused:
+            return ""
+
+    def _own_share(self, history: bool) -> Share:
+        dispatcher, recorder = self._router.dispatcher, self.recorder
+        share = Share(len(dispatcher.queue), len(dispatcher.requests), recorder.total)
+        if history:
+            share.slices, share.events = recorder.slices, list(recorder.request_events)
+        return share
+
+    async def _whole_share(self, history: bool) -> Share:
+        """All or nothing: a partial sum would look to Prometheus like a restart, and then like a burst."""
+        whole = Share()
+        try:
+            for body in await self._siblings(f"{SHARE_PATH}?history={int(history)}"):
+                whole.add(msgspec.json.decode(body, type=Share))
+        except Exception as error:
+            raise Refused(503, f"Another process of this router gave no figures: {error!r}.") from None
+        whole.add(self._own_share(history))
+        return whole
+
+
+def observe_router(
+    app: FastAPI, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig
+) -> None:
+    """Add the routes, and start counting. Call it before the app serves.
+
+    `siblings` gives the body of a GET from each other process of this router, or raises if one is silent.
+    """
+    observatory = _Observatory(router, config, siblings, slo)
+    router.observers.append(observatory)
+    page = files("pdserve.observe").joinpath("dashboard.html").read_bytes()
+
+    async def dashboard() -> Response:
+        """A live page. It holds no figures itself, and asks for the API key if there is one."""
+        return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
+
+    app.add_api_route("/dashboard", dashboard)
+    app.add_api_route("/metrics", observatory.metrics)
+    app.add_api_route("/status", observatory.status)
+    app.add_api_route(SHARE_PATH, observatory.share, include_in_schema=False)
+    app.add_middleware(_ErrorWatch, observatory.recorder)
+    app.state.open_paths += ("/dashboard",) if config.protect_metrics else ("/dashboard", "/metrics")

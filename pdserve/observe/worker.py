@@ -1,0 +1,210 @@
+"""A worker's /metrics and probes, its request log and its crash dump.
+
+The core belongs to the worker's loop. The threads here only post calls to it, and wait for the answers.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+
+from pdserve import __version__
+from pdserve.common.address import join_address, listen
+from pdserve.common.messages import Status
+from pdserve.observe import crash, metrics
+from pdserve.observe.config import ObserveConfig
+from pdserve.observe.histogram import Histogram
+from pdserve.observe.tally import stages_ms
+
+if TYPE_CHECKING:
+    from pdserve.engine.sequence import Sequence
+    from pdserve.worker.core import WorkerCore
+    from pdserve.worker.loop import WorkerLoop
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 3.0
+SNAPSHOT_SECONDS = 2.0
+KEPT_REQUESTS = 256
+
+
+class _Watch:
+    def __init__(self, core: "WorkerCore", loop: "WorkerLoop", config: ObserveConfig) -> None:
+        self._core = core
+        self._loop = loop
+        self._config = config
+        self._stages: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self._ended: deque[crash.RequestRecord] = deque(maxlen=KEPT_REQUESTS)
+
+    # On the loop's thread
+
+    def ended(self, seq: "Sequence") -> None:
+        timings, me = seq.timings, self._core.info.id
+        own = {
+            stage: ms
+            for stage, ms in stages_ms(timings).items()
+            if me == (timings.decode_worker if stage == "first_decode" else timings.prefill_worker)
+        }
+        for stage, ms in own.items():
+            self._stages[stage].observe(ms / 1000)
+        if self._config.crash_dump_folder:
+            self._ended.append(crash.record_of(seq))
+        if not self._config.disable_request_log:
+            fields = {
+                "finish": seq.finish,
+                "prompt_tokens": seq.prompt_length,
+                "output_tokens": len(seq.tokens) - seq.prompt_length,
+                **{f"{stage}_ms": ms for stage, ms in own.items()},
+            }
+            log.info("request %s is done here", seq.leg.request, extra={"fields": fields})
+
+    def dump(self, error: str) -> crash.CrashDump:
+        core = self._core
+        launched_first = sorted(core.sequences, key=lambda seq: -seq.in_flight)
+        return crash.CrashDump(
+            version=crash.DUMP_VERSION,
+            pdserve_version=__version__,
+            time=time.time(),
+            worker=core.info.id,
+            pid=os.getpid(),
+            model=core.card.name,
+            error=error,
+            status=self._status(),
+            running=[crash.record_of(seq) for seq in launched_first[: core.info.max_running + KEPT_REQUESTS]],
+            ended=list(self._ended),
+        )
+
+    def _status(self) -> Status:
+        status = self._core.status()
+        return msgspec.structs.replace(status, counters=msgspec.structs.replace(status.counters))
+
+    def _figures(self) -> tuple[Status, dict[str, Histogram]]:
+        return self._status(), {
+            name: Histogram(dict(h.counts), h.seconds) for name, h in self._stages.items()
+        }
+
+    # On other threads
+
+    def answer(self, path: str) -> tuple[int, bytes]:
+        if path not in ("/metrics", "/health", "/live"):
+            return 404, b"A worker serves /metrics, /health and /live.\n"
+        try:
+            status, stages = self._ask(self._figures)
+        except TimeoutError:
+            return 503, b"the worker's loop does not answer\n"
+        if path == "/metrics":
+            reports = [(self._core.info, status)]
+            return 200, metrics.render(
+                metrics.worker_families(reports),
+                [metrics.stage_family("worker_stage", stages)],
+                metrics.gateway_families(reports, status.waiting, status.running, self._core.card.name),
+            )
+        if path == "/health" and (status.stalled or status.draining):
+            return 503, b"its step has stopped making progress\n" if status.stalled else b"draining\n"
+        return 200, b"ok\n"
+
+    def keep_dump_fresh(self, path: Path, stopping: threading.Event) -> None:
+        """A killed process gets no last words, so they are written in advance."""
+        written = None
+        while not stopping.wait(SNAPSHOT_SECONDS):
+            try:
+                dump = self._ask(lambda: self.dump(crash.NO_LAST_WORDS))
+            except TimeoutError:
+                continue
+            if (dump.running, dump.ended) != written:
+                crash.write_dump(path, dump)
+                written = dump.running, dump.ended
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        answer: Future[T] = Future()
+        self._loop.post(lambda: answer.set_result(question()))
+        return answer.result(ANSWER_SECONDS)
+
+
+@contextmanager
+def _serving(listener: socket.socket, watch: _Watch) -> Iterator[None]:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, body = watch.answer(self.path.partition("?")[0])
+            self.send_response(status)
+            self.send_header("Content-Type", metrics.CONTENT_TYPE)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        def handle_error(self, request: object, client_address: object) -> None:
+            log.debug("a probe or scrape was cut short", exc_info=True)
+
+    with Server(("", 0), Handler, bind_and_activate=False) as server:
+        server.socket.close()
+        server.socket = listener
+        threading.Thread(target=server.serve_forever, args=(0.2,), name="metrics", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def _dumping(path: Path, watch: _Watch) -> Iterator[None]:
+    stopping = threading.Event()
+    writer = threading.Thread(target=watch.keep_dump_fresh, args=(path, stopping), name="dump", daemon=True)
+    writer.start()
+    error = None
+    try:
+        yield
+    except Exception:
+        error = traceback.format_exc()
+        raise
+    finally:
+        stopping.set()
+        writer.join(ANSWER_SECONDS + 1)
+        if error is None:
+            path.unlink(missing_ok=True)
+        elif crash.write_dump(path, watch.dump(error)):
+            log.error("the worker has crashed; its recent requests are in %s", path)
+
+
+def check_worker_settings(config: ObserveConfig, host: str) -> None:
+    """Raise what `observe_worker` would, before time is spent on loading the model."""
+    if config.metrics_port:
+        listen(host, config.metrics_port, "--metrics-port").close()
+    if config.crash_dump_folder:
+        crash.prepare_folder(config.crash_dump_folder)
+
+
+@contextmanager
+def observe_worker(
+    core: "WorkerCore", loop: "WorkerLoop", config: ObserveConfig, host: str
+) -> Iterator[None]:
+    """Enter it on the loop's thread, around `loop.run()`."""
+    watch = _Watch(core, loop, config)
+    core.on_ended = watch.ended
+    with ExitStack() as stack:
+        if config.metrics_port is not None:
+            listener = listen(host, config.metrics_port, "--metrics-port")
+            stack.enter_context(_serving(listener, watch))
+            log.info("metrics are at http://%s/metrics", join_address(host, listener.getsockname()[1]))
+        if config.crash_dump_folder:
+            folder = crash.prepare_folder(config.crash_dump_folder)
+            stack.enter_context(_dumping(folder / f"{core.info.id}.json", watch))
+        yield
