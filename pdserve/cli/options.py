@@ -4,42 +4,46 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
+from pdserve.cli.sources import CONFIG, FILE_SUFFIX, resolve, variable
 from pdserve.common.settings import Setting
+
+CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def variable(name: str) -> str:
-    return "PDSERVE_" + name.upper()
+def _keyword(name: str, default: object, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _option(group: type, field: dataclasses.Field[Any]) -> inspect.Parameter:
+def _options(group: type, field: dataclasses.Field[Any], kind: Any) -> Iterator[inspect.Parameter]:
     spec: Setting = field.metadata["setting"]
+    panel = (group.__doc__ or "").splitlines()[0]
     option = typer.Option(
         flag(field.name),
         *spec.aliases,
         help=spec.help,
         min=spec.minimum,
         max=spec.maximum,
-        envvar=variable(field.name),
-        show_envvar=False,
-        rich_help_panel=(group.__doc__ or "").splitlines()[0],
+        hidden=spec.hidden,
+        rich_help_panel=panel,
     )
-    kind = typing.get_type_hints(group)[field.name]
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[kind, option]
-    )
+    yield _keyword(field.name, field.default, Annotated[kind, option])
+    if spec.secret:
+        name = field.name + FILE_SUFFIX
+        option = typer.Option(flag(name), help=f"Read {flag(field.name)} from a file.", rich_help_panel=panel)
+        yield _keyword(name, None, Annotated[str | None, option])
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter whose type is a settings dataclass by that class's flags.
+    """Replace each parameter whose type is a settings dataclass by that class's flags, and add --config.
 
     Fields of one name share a flag. A parameter of the command's own takes the place of a field's flag.
     """
@@ -51,12 +55,21 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     }
     own = {name: parameter for name, parameter in parameters.items() if name not in groups}
     exposed = {name: parameter.replace(kind=parameter.KEYWORD_ONLY) for name, parameter in own.items()}
+    secrets = set()
     for group in groups.values():
+        kinds = typing.get_type_hints(group)
         for field in dataclasses.fields(group):
-            exposed.setdefault(field.name, _option(group, field))
+            for option in _options(group, field, kinds[field.name]):
+                exposed.setdefault(option.name, option)
+            if field.metadata["setting"].secret:
+                secrets.add(field.name)
+    config = Annotated[str | None, typer.Option("--config", metavar="FILE", help=CONFIG_HELP)]
+    exposed[CONFIG] = _keyword(CONFIG, None, config)
+    exposed["context"] = _keyword("context", inspect.Parameter.empty, typer.Context)
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
+    def run(context: typer.Context, **flags: Any) -> None:
+        values = resolve(context, flags, secrets)
         settings = {
             name: group(**{field.name: values[field.name] for field in dataclasses.fields(group)})
             for name, group in groups.items()

@@ -1,15 +1,25 @@
-"""The worker processes of `pdserve up`: their share of the machine, their output and their end."""
+"""The worker processes of `pdserve up`: their share of the machine, their output, restarts and end."""
 
+import asyncio
 import ctypes
+import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Collection
 from dataclasses import replace
+from typing import TextIO
 
 from pdserve.common.config import EngineConfig
 from pdserve.common.errors import ERROR_PREFIX, UsageError
+from pdserve.router.restarts import MOST_CRASHES, Restarts, describe_exit
+from pdserve.router.service import Router
+
+log = logging.getLogger(__name__)
 
 SHARED_GPU_FRACTION = 0.9
 STOP_SECONDS = 5.0
@@ -45,11 +55,51 @@ def share_machine(engine: EngineConfig, workers: int) -> list[EngineConfig]:
 
 
 class WorkerProcess:
-    def __init__(self, flags: list[str], environment: dict[str, str]) -> None:
+    """One worker's place in the cluster, which a new process takes when the last has exited."""
+
+    def __init__(self, role: str, flags: list[str], environment: dict[str, str]) -> None:
+        self.role = role
+        self.given_up = False
+        self._command = [sys.executable, "-m", "pdserve", "worker", *flags]
+        self._environment = environment
+        self._restarts = Restarts()
+        self._start()
+
+    def failure(self) -> str | None:
+        """Why the worker has exited, if it has."""
+        status = self.process.poll()
+        if status is None:
+            return None
+        self._relay.join(1)
+        if status == -signal.SIGKILL and self._ready_at is None:
+            return "a worker was killed, most likely for lack of memory: use a smaller model or pool"
+        return self._error or f"a {self.role} worker {describe_exit(status)}"
+
+    def keep_running(self, ready_pids: Collection[int]) -> None:
+        """Call several times a second."""
+        now = time.monotonic()
+        if self._ready_at is None and self.process.pid in ready_pids:
+            self._ready_at = now
+        if self._start_at is not None:
+            if now >= self._start_at:
+                self._start()
+        elif not self.given_up and (failure := self.failure()):
+            served = None if self._ready_at is None else now - self._ready_at
+            delay = self._restarts.delay(self.process.returncode, served)
+            if delay is None:
+                self.given_up = True
+                log.error(
+                    "giving up on a %s worker after %d crashes in a row: %s", self.role, MOST_CRASHES, failure
+                )
+            else:
+                self._start_at = now + delay
+                log.warning("%s; starting another in %g s", failure, delay)
+
+    def _start(self) -> None:
         prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "pdserve", "worker", *flags],
-            env=environment,
+            self._command,
+            env=self._environment,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
@@ -58,28 +108,45 @@ class WorkerProcess:
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),  # even if `up` is killed outright
         )
         self._error: str | None = None
-        self._relay = threading.Thread(target=self._relay_log, daemon=True)
+        self._ready_at: float | None = None
+        self._start_at: float | None = None
+        self._relay = threading.Thread(target=self._relay_log, args=[self.process.stderr], daemon=True)
         self._relay.start()
 
-    def failure(self) -> UsageError | None:
-        """Why the worker has exited, if it has."""
-        status = self.process.poll()
-        if status is None:
-            return None
-        self._relay.join(1)
-        if status == -signal.SIGKILL:
-            return UsageError(
-                "a worker was killed, most likely for lack of memory: use a smaller model or pool"
-            )
-        return UsageError(self._error or f"a worker exited with status {status}: its log is above")
+    def _relay_log(self, lines: TextIO) -> None:
+        with lines:
+            for line in lines:
+                if line.startswith(ERROR_PREFIX):  # all workers would say the same: `up` says it once
+                    self._error = line.removeprefix(ERROR_PREFIX).strip()
+                else:
+                    sys.stderr.write(line)
 
-    def _relay_log(self) -> None:
-        assert self.process.stderr
-        for line in self.process.stderr:
-            if line.startswith(ERROR_PREFIX):  # all workers would say the same: `up` says it once
-                self._error = line.removeprefix(ERROR_PREFIX)
-            else:
-                sys.stderr.write(line)
+
+async def wait_until_open(workers: list[WorkerProcess], router: Router, transfer_timeout: float) -> None:
+    """Raises the reason if a worker exits first, or if all are up and still cannot work together."""
+    all_up_at = broken_at = math.inf
+    while router.obstacle:
+        for worker in workers:
+            if failure := worker.failure():
+                raise UsageError(failure)
+        now, joined = time.monotonic(), router.dispatcher.workers.values()
+        if len(joined) >= len(workers):
+            all_up_at = min(all_up_at, now)
+        is_broken = any(one.cannot_reach(other) for one in joined for other in joined)
+        broken_at = min(broken_at, now) if is_broken else math.inf
+        # A link gets a second try. Each transport's proof may take a whole time-out.
+        if now - broken_at > transfer_timeout / 2 or now - all_up_at > 30 + 3 * transfer_timeout:
+            raise UsageError(f"the workers are up but cannot serve together: {router.obstacle}")
+        await asyncio.sleep(0.05)
+
+
+async def keep_running(workers: list[WorkerProcess], router: Router) -> None:
+    while not all(worker.given_up for worker in workers):
+        ready_pids = {worker.info.pid for worker in router.dispatcher.ready}
+        for worker in workers:
+            worker.keep_running(ready_pids)
+        await asyncio.sleep(0.1)
+    raise UsageError(f"every worker keeps crashing: {workers[0].failure()}")
 
 
 def stop_all(workers: list[WorkerProcess]) -> None:

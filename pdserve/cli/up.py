@@ -25,7 +25,6 @@ from pdserve.common.errors import UsageError
 from pdserve.common.secret import AccessConfig
 
 if TYPE_CHECKING:
-    from pdserve.cli.supervisor import WorkerProcess
     from pdserve.common.card import ModelCard
     from pdserve.router.service import Router
 
@@ -55,23 +54,6 @@ def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
     return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -H 'Content-Type: application/json' -d {data}"
 
 
-async def _watch(workers: list["WorkerProcess"], url: str, api: ApiConfig, router: "Router") -> None:
-    import asyncio
-
-    while router.obstacle:
-        for worker in workers:
-            if failure := worker.failure():
-                raise failure
-        await asyncio.sleep(0.05)
-    print(
-        f"\npdserve is ready at {url}. Ctrl-C stops it. Try:\n\n  {_example(url, router.card, api)}\n",
-        flush=True,
-    )
-    while any(worker.process.poll() is None for worker in workers):
-        await asyncio.sleep(0.2)
-    raise UsageError("every worker has exited: their logs are above")
-
-
 @with_settings
 def up(
     model: ModelConfig,
@@ -94,9 +76,7 @@ def up(
     colocated: Annotated[int, typer.Option(min=0, help="Workers that do both.")] = 0,
 ) -> None:
     """Run a whole cluster on this machine: a router and its workers."""
-    from functools import partial
-
-    from pdserve.cli.supervisor import WorkerProcess, share_machine, stop_all
+    from pdserve.cli.supervisor import WorkerProcess, keep_running, share_machine, stop_all, wait_until_open
     from pdserve.common.address import bare_host, join_address, listen
     from pdserve.common.logs import configure_logging
     from pdserve.models.files import open_model
@@ -114,19 +94,27 @@ def up(
 
     # Our own variables are already in the settings; inherited, they would override the workers' defaults.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
+    inherited["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     workers: list[WorkerProcess] = []
+
+    async def supervise(router: "Router") -> None:
+        await wait_until_open(workers, router, handoff.transfer_timeout)
+        example = _example(url, router.card, api)
+        print(f"\npdserve is ready at {url}. Ctrl-C stops it. Try:\n\n  {example}\n", flush=True)
+        await keep_running(workers, router)
+
     try:
         for mode, share in zip(modes, share_machine(engine, len(modes)), strict=True):
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
             flags, hidden = as_command_line(model, share, handoff, config, access, patience)
-            workers.append(WorkerProcess(flags, inherited | hidden))
+            workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
         serve_router(
             listener,
             routing,
             api,
             access,
             patience.drain_timeout,
-            partial(_watch, workers, url, api),
+            supervise,
             len(modes),
         )
     finally:

@@ -13,6 +13,7 @@ class Setting:
     minimum: float | None = None
     maximum: float | None = None
     secret: bool = False
+    hidden: bool = False  # left out of --help
 
 
 def setting(
@@ -22,8 +23,12 @@ def setting(
     minimum: float | None = None,
     maximum: float | None = None,
     secret: bool = False,
+    hidden: bool = False,
 ) -> T:
-    """Declare a dataclass field that becomes `--field-name` and `PDSERVE_FIELD_NAME`."""
-    spec = Setting(help, aliases, minimum, maximum, secret)
+    """Declare a dataclass field that becomes `--field-name`, `PDSERVE_FIELD_NAME` and a --config key.
+
+    A secret can also be read from the file that `--field-name-file` names.
+    """
+    spec = Setting(help, aliases, minimum, maximum, secret, hidden)
     made: Any = field(default=default, repr=not secret, metadata={"setting": spec})
     return made

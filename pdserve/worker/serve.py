@@ -6,8 +6,10 @@ import os
 import secrets
 import signal
 import sys
-from contextlib import ExitStack, closing
+import threading
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import NoReturn
 
 from pdserve.common.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
 from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, PatienceConfig, WorkerConfig
@@ -25,6 +27,8 @@ from pdserve.worker.loop import WorkerLoop
 from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 2.0  # for sockets and transports, before the process exits regardless
 
 
 def _advertised_host(config: WorkerConfig, registry_host: str) -> str:
@@ -47,6 +51,27 @@ def _machine() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
+def _run(loop: WorkerLoop) -> int:
+    """The process's exit status."""
+    try:
+        loop.run()
+    except TimeoutError as error:
+        log.error("exiting: %s", error)
+        return 1
+    except BaseException:
+        log.exception("exiting after a failure; routers will move this worker's requests")
+        return 1
+    return 0
+
+
+def _exit(status: int) -> NoReturn:
+    """An ordinary exit would wait for the threads that run steps, and one of those may be stuck."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
 def serve_worker(
     model: ModelConfig,
     settings: EngineConfig,
@@ -54,7 +79,7 @@ def serve_worker(
     config: WorkerConfig,
     access: AccessConfig,
     patience: PatienceConfig,
-) -> None:
+) -> NoReturn:
     if not config.registry:
         raise UsageError("a worker needs --registry, the URL of a router, such as http://127.0.0.1:30000")
     if not (is_loopback(config.host) or access.cluster_secret or access.allow_unauthenticated_cluster):
@@ -110,4 +135,6 @@ def serve_worker(
         sys.setswitchinterval(0.001)
         log.info("serving %s at %s", engine.card.name, info.address)
         stack.enter_context(closing(HttpAnnouncer(config.registry, info, access)))
-        loop.run()
+        status = _run(loop)
+        threading.Timer(CLOSE_SECONDS, _exit, [status]).start()
+    _exit(status)
