@@ -7,11 +7,14 @@ import typer
 
 from pdserve import __version__
 from pdserve.cli.bench_engine import bench_engine
+from pdserve.cli.bench_profile import bench_profile
 from pdserve.cli.bench_report import bench_report
 from pdserve.cli.bench_serve import bench_serve
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
+from pdserve.cli.plan import plan
 from pdserve.cli.router import router
+from pdserve.cli.simulate import simulate
 from pdserve.cli.up import up
 from pdserve.cli.worker import worker
 from pdserve.common.errors import ERROR_PREFIX, UsageError
@@ -41,7 +44,10 @@ def build_app() -> typer.Typer:
     bench.command("engine")(bench_engine)
     bench.command("serve")(bench_serve)
     bench.command("report")(bench_report)
+    bench.command("profile")(bench_profile)
     bench.command("transfer")(bench_transfer)
+    app.command()(simulate)
+    app.command()(plan)
     app.command()(doctor)
     app.add_typer(bench, name="bench")
     return app

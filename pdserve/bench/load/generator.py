@@ -45,19 +45,22 @@ def prepare(server: Server) -> None:
     uvloop.run(first_contact())
 
 
-def generate_load(server: Server, schedule: Schedule, slo: Slo, advance: Callable[[], None]) -> Run:
+def generate_load(
+    server: Server, schedule: Schedule, slo: Slo, advance: Callable[[], None], salt: str | None = None
+) -> Run:
+    """Runs share prompts only if they are given the same `salt`."""
     gc.collect()
     gc.freeze()  # a full collection over a long trace would look like a stall of the server
     try:
-        return uvloop.run(_Replay(server, schedule, advance).run(slo))
+        return uvloop.run(_Replay(server, schedule, advance, salt or secrets.token_hex(3)).run(slo))
     finally:
         gc.unfreeze()
 
 
 class _Replay:
-    def __init__(self, server: Server, schedule: Schedule, advance: Callable[[], None]) -> None:
+    def __init__(self, server: Server, schedule: Schedule, advance: Callable[[], None], salt: str) -> None:
         self._server, self._schedule, self._advance = server, schedule, advance
-        self._salt = secrets.token_hex(3)
+        self._salt = salt
         self._records: list[Record] = []
         self._loop_lags: list[float] = []
         self._origin = time.perf_counter() + LEAD_S

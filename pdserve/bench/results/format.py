@@ -1,7 +1,7 @@
 """The result file. `bench serve` and `simulate` write it, and `bench report` reads it."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,8 @@ from pdserve.common.errors import UsageError
 from pdserve.common.request import Timings
 
 RESULT_VERSION = 1
+
+T = TypeVar("T")
 
 
 class Record(Struct, gc=False):
@@ -164,14 +166,16 @@ def write_json(path: Path, value: Struct) -> None:
     write_bytes(path, msgspec.json.encode(value) + b"\n")
 
 
-def read_result(path: str) -> Result:
+def read_versioned(path: str, kind: type[T], version: int, description: str) -> T:
     text = read_text(path)
     try:
-        version = msgspec.json.decode(text, type=_Header).version
-        if version != RESULT_VERSION:
-            raise UsageError(f"{path} has format version {version}, not {RESULT_VERSION}: run it again")
-        return msgspec.json.decode(text, type=Result)
+        found = msgspec.json.decode(text, type=_Header).version
+        if found != version:
+            raise UsageError(f"{path} has format version {found}, not {version}: make it again")
+        return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError as error:
-        raise UsageError(
-            f"{path} is not a result ({error}): give a --json file of `bench serve` or `simulate`"
-        ) from None
+        raise UsageError(f"{path} is not {description} ({error}): give such a file") from None
+
+
+def read_result(path: str) -> Result:
+    return read_versioned(path, Result, RESULT_VERSION, "a result of `bench serve` or `simulate`")

@@ -10,12 +10,18 @@ from pdserve.bench.results.table import describe_load, figure, plain_console
 from pdserve.bench.workload.shape import Schedule
 
 
-def progress_bar() -> Progress:
+def progress_bar(threaded: bool = True) -> Progress:
+    """A process that forks should have no thread to redraw the bar."""
     console = plain_console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # A slow refresh, since drawing takes time from the load generator.
     return Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        *columns,
+        console=console,
+        transient=True,
+        auto_refresh=threaded,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
     )
 
 

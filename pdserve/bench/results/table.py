@@ -1,6 +1,7 @@
 """A result, printed for people."""
 
 from collections import Counter
+from statistics import fmean
 
 from rich import box
 from rich.console import Console
@@ -102,6 +103,13 @@ def print_result(result: Result) -> None:
     )
     if summary.stages_ms:
         say("Mean stages " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in summary.stages_ms.items()))
+    for role in dict.fromkeys(worker.role for worker in result.workers or []):
+        pool = [worker for worker in result.workers or [] if worker.role == role]
+        say(
+            f"{role.capitalize():<11} {fmean(worker.busy_share for worker in pool):.0%} busy, "
+            f"links {fmean(worker.link_busy_share for worker in pool):.0%} busy, "
+            f"at most {max(worker.peak_pool_share for worker in pool):.0%} of a KV pool in use"
+        )
     for error, count in Counter(record.error for record in result.requests if record.error).most_common(3):
         say(f"Error       {count:,} x {error}")
     if result.sweep:

@@ -1,5 +1,6 @@
 """From flags to schedules: which conversations, and when each is due."""
 
+import copy
 import itertools
 import math
 import random
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 DEFAULT_REQUESTS = 200
+STRETCHES = 8
 
 
 class Workload:
@@ -51,6 +53,24 @@ class Workload:
         if not self._recorded or not self._recorded[-1].at:
             return None
         return (len(self._recorded) - 1) / self._recorded[-1].at
+
+    def excerpt(self, requests: int) -> "Workload":
+        """A smaller workload like this one. Of a file it takes stretches from all through, end to end."""
+        part = copy.copy(self)
+        part.config = replace(self.config, num_requests=requests)
+        whole = self._recorded or []
+        turns = sum(len(conversation.turns) for conversation in whole)
+        if turns > requests:
+            length = math.ceil(requests * len(whole) / turns / STRETCHES)
+            starts = (
+                (2 * number + 1) * len(whole) // (2 * STRETCHES) - length // 2 for number in range(STRETCHES)
+            )
+            chosen = sorted({index for start in starts for index in range(max(0, start), start + length)})
+            chosen = [index for index in chosen if index < len(whole)]
+            gaps = (whole[index].at - whole[index - 1].at for index in chosen[1:])
+            times = itertools.accumulate(gaps, initial=0.0)
+            part._recorded = [replace(whole[index], at=at) for index, at in zip(chosen, times, strict=True)]
+        return part
 
     def schedule(self, rate: float | None = None) -> Schedule:
         """The traffic at `rate`; by default, as the flags say."""

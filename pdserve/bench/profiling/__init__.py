@@ -1,0 +1,1 @@
+"""Timing an engine's steps, and fitting a profile to them."""

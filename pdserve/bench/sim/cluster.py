@@ -1,0 +1,201 @@
+"""A router's dispatcher and its workers' cores, joined by links of given bandwidth and latency."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
+from pdserve.bench.sim.profile import Profile
+from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
+from pdserve.bench.sim.worker import SimulatedWorker
+from pdserve.common.card import ModelCard
+from pdserve.common.config import HandoffConfig, RoutingConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.memory import KV_REGION
+from pdserve.common.messages import Frame, Status, ToWorker
+from pdserve.common.peers import Endpoint, Role, WorkerInfo
+from pdserve.common.request import Delta, Job, Timings
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.router.dispatcher import Dispatcher
+from pdserve.transfer.gate import Gate
+from pdserve.transfer.outbox import Write
+from pdserve.worker.core import WorkerCore
+
+SESSION = b"router"
+TICK = SECOND // 4  # ticks only drive pings and time-outs
+LINK_PATIENCE = 120 * SECOND
+ENDPOINT = Endpoint("simulated", b"", one_sided=True, rdma=True)
+
+# Hears a job's delta and timings, when the delta reached the router, and whether it sums up a jump.
+Listener = Callable[[str, Delta, Timings, int, bool], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything about a simulated cluster but its layout."""
+
+    profile: Profile
+    hardware: Hardware = field(default_factory=Hardware)
+    pool: PoolConfig = field(default_factory=PoolConfig)
+    routing: RoutingConfig = field(default_factory=RoutingConfig)
+    handoff: HandoffConfig = field(default_factory=HandoffConfig)
+    jump: bool = True  # over uneventful decode steps; the records are the same either way
+
+    def __post_init__(self) -> None:
+        if not self.pages:
+            raise UsageError(
+                "the KV pool is less than one page: raise --max-total-tokens, or lower --page-size"
+            )
+
+    @property
+    def pages(self) -> int:
+        return (self.pool.max_total_tokens or self.profile.pool_tokens) // self.pool.page_size
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.profile.context_length, self.pages * self.pool.page_size)
+
+    @property
+    def link_bytes_per_s(self) -> float:
+        return self.hardware.link_gbps * 1e9 / 8
+
+
+class Cluster:
+    def __init__(self, setup: Setup, layout: Layout, timeline: Timeline, listener: Listener) -> None:
+        if layout.chunked_prefill_size < 1 and layout.chunked_prefill_size != -1:
+            raise UsageError("--chunked-prefill-size makes no sense: give a positive size, or -1 for none")
+        self.dispatcher = Dispatcher("router", setup.routing)
+        self._setup, self._timeline, self._listener = setup, timeline, listener
+        self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
+        pools: dict[Role, int] = {
+            "prefill": layout.prefill,
+            "decode": layout.decode,
+            "colocated": layout.colocated,
+        }
+        self.workers: dict[str, SimulatedWorker] = {}  # a worker's id is its address too
+        for role, count in pools.items():
+            for number in range(count):
+                core = self._core(f"{role}-{number}", role, layout.chunked_prefill_size)
+                self.workers[core.info.id] = SimulatedWorker(
+                    core, setup.profile.steps, timeline, len(self.workers) + 1, self._flush, setup.jump
+                )
+                self.dispatcher.join(core.info, self._now)
+        self._tick()
+        timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_PATIENCE)
+        if timeline.now > LINK_PATIENCE:
+            raise UsageError("the workers could not prove their links in time: raise --link-gbps")
+        for worker in self.workers.values():
+            worker.link_busy = 0
+
+    def start(self, job: Job) -> None:
+        """Raises Refused, as a router does."""
+        self.dispatcher.start([job], self._now)
+        self._settle(self._timeline.now, False)
+
+    @property
+    def _now(self) -> float:
+        return self._timeline.now / SECOND
+
+    def _core(self, name: str, role: Role, chunk_tokens: int) -> WorkerCore:
+        setup, profile, pool = self._setup, self._setup.profile, self._setup.pool
+        info = WorkerInfo(
+            id=name,
+            address=name,
+            role=role,
+            pid=0,
+            machine=name,
+            fingerprint={},
+            context_length=profile.context_length,
+            page_size=pool.page_size,
+            total_pages=setup.pages,
+            max_running=pool.max_running_requests,
+            endpoints=(ENDPOINT,),
+        )
+        card = ModelCard(
+            name=profile.model,
+            model_path=profile.model,
+            tokenizer_path=None,
+            model_type="simulated",
+            architectures=[],
+            vocab_size=1 << 31,
+            context_length=profile.context_length,
+            eos_token_ids=[],
+            sampling_defaults={},
+            tokenizer_json=None,
+            chat_templates={},
+            special_tokens={},
+        )
+        config = SchedulerConfig(
+            total_pages=setup.pages,
+            page_size=pool.page_size,
+            chunk_tokens=profile.context_length if chunk_tokens == -1 else chunk_tokens,
+            max_running=pool.max_running_requests,
+            reserved_tokens=pool.num_reserved_decode_tokens,
+            prefix_cache=not pool.disable_radix_cache,
+        )
+        page_bytes = {KV_REGION: profile.kv_bytes_per_token * pool.page_size}
+        return WorkerCore(info, card, Scheduler(config), Gate(page_bytes), page_bytes, setup.handoff)
+
+    def _is_linked(self) -> bool:
+        ready = self.dispatcher.ready
+        return len(ready) == len(self.workers) and all(
+            source.reaches(target)
+            for source in ready
+            if source.info.role == "prefill"
+            for target in ready
+            if target.info.role == "decode"
+        )
+
+    def _tick(self) -> None:
+        for worker in self.workers.values():
+            worker.deliver(worker.core.tick, self._now)
+        self.dispatcher.tick(self._now)
+        self._settle(self._timeline.now, False)
+        self._timeline.at(self._timeline.now + TICK, self._tick)
+
+    def _settle(self, arrived: int, jumped: bool) -> None:
+        dispatcher = self.dispatcher
+        if dispatcher.messages:
+            messages, dispatcher.messages = dispatcher.messages, []
+            for worker_id, message in messages:
+                self._send(worker_id, SESSION, message)
+        deltas, dispatcher.deltas = dispatcher.deltas, []
+        for job_id, delta, timings in deltas:
+            self._listener(job_id, delta, timings, arrived, jumped)
+        for unread in (dispatcher.notes, dispatcher.gaps, dispatcher.ended):
+            unread.clear()
+
+    def _send(self, worker_id: str, session: bytes, message: ToWorker) -> None:
+        worker, arrival = self.workers[worker_id], self._timeline.now + self._latency
+        self._timeline.at(arrival, worker.deliver, worker.core.handle, session, message, arrival / SECOND)
+
+    def _to_router(self, worker_id: str, message: Frame | Status, arrived: int, jumped: bool) -> None:
+        self.dispatcher.handle(worker_id, message, self._now)
+        self._settle(arrived, jumped)
+
+    def _flush(self, worker: SimulatedWorker, jumped_at: int | None) -> None:
+        name, out = worker.core.info.id, worker.core.outbox.drain()
+        arrival = self._timeline.now + self._latency
+        for outputs in out.outputs.values():
+            due = arrival if jumped_at is None else jumped_at + self._latency
+            self._timeline.at(arrival, self._to_router, name, Frame(outputs), due, jumped_at is not None)
+        for address, envelope in out.letters:
+            self._send(address, name.encode(), envelope)
+        for _, reply in out.replies:
+            if isinstance(reply, Status):
+                reply.counters = copy.copy(reply.counters)  # a real router sees a snapshot
+                self._timeline.at(arrival, self._to_router, name, reply, arrival, False)
+        for write in out.writes:
+            self._write(worker, self.workers[write.route.peer.id], write)
+
+    def _write(self, sender: SimulatedWorker, receiver: SimulatedWorker, write: Write) -> None:
+        """Writes take turns on the sender's link and on the receiver's, and are acknowledged."""
+        duration = round(write.size / self._setup.link_bytes_per_s * SECOND)
+        start = max(self._timeline.now, sender.sends_until)
+        sender.sends_until = start + duration
+        receiver.receives_until = max(start, receiver.receives_until) + duration
+        sender.link_busy += duration
+        receiver.link_busy += duration
+        self._timeline.at(
+            receiver.receives_until + 2 * self._latency, sender.deliver, write.report, None, True
+        )

@@ -1,0 +1,181 @@
+"""Finds the layout with most goodput: the highest rate at which enough requests meet the SLOs.
+
+1. Arithmetic gives each layout a ceiling.
+2. Short simulations find the best split and the best co-located layout, by the same rule. Each other
+   layout gets one try at beating the leader of its kind, unless its ceiling already rules that out.
+3. The two leaders are searched again on longer runs, which decide between them.
+4. Time that is left narrows the figures of the others.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pdserve.bench.results.format import Slo
+from pdserve.bench.sim.arithmetic import Arithmetic
+from pdserve.bench.sim.cluster import Setup
+from pdserve.bench.sim.config import Layout
+from pdserve.bench.sim.probes import Outcome, Trials, probe
+from pdserve.bench.workload.source import Workload
+
+COLOCATED_CHUNKS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send after the first token
+LARGEST_CELL = 16  # a larger cluster is planned as copies of one this size
+TOLERANCE, ROUGH_TOLERANCE = 0.03, 0.12
+NEGLIGIBLE = 1 / 100  # of a ceiling
+SCREENING_SHARE = 0.5  # of the time limit
+LONG_RUN = 4  # times a short one
+# The simulator's own speed, in seconds for a prompt token and for an output token. It sizes the runs.
+PROMPT_COST, OUTPUT_COST = 0.5e-6, 7e-6
+SHORT_RUNS = 60  # that fit in the time limit
+FEWEST_REQUESTS, MOST_REQUESTS = 100, 4000
+
+
+@dataclass(eq=False)
+class Bracket:
+    """What is known of one layout's goodput on one workload."""
+
+    layout: Layout
+    workload: Workload
+    ceiling: float
+    stage: str
+    high: float  # the lowest rate that failed, or else the ceiling
+    low: float = 0.0  # the highest that passed
+    probes: int = 0
+    hint: float | None = None  # where to look first
+
+    def is_open(self, tolerance: float) -> bool:
+        return self.high > max(self.low * (1 + tolerance) * (1 + 1e-9), self.ceiling * NEGLIGIBLE)
+
+    def next_rate(self) -> float:
+        """Strides from the first guess grow until one crosses the limit; then it is bisection."""
+        if not self.probes:
+            return min(self.hint or self.ceiling * 0.7, self.ceiling / (1 + TOLERANCE))
+        stride = (1.08 if self.hint else 1.3) ** self.probes
+        if not self.low:
+            return self.high / stride
+        return min(self.low * stride, math.sqrt(self.low * self.high))
+
+    def learn(self, rate: float, outcome: Outcome) -> None:
+        self.probes += 1
+        if outcome.passed:
+            self.low = rate
+        else:
+            self.high, self.stage = rate, outcome.stage
+
+
+Wishes = Iterator[tuple[Bracket, float]]
+
+
+def layouts(gpus: int) -> list[Layout]:
+    colocated = [Layout(0, 0, gpus, chunk) for chunk in COLOCATED_CHUNKS]
+    return colocated + [
+        Layout(count, gpus - count, 0, chunk) for count in range(1, gpus) for chunk in SPLIT_CHUNKS
+    ]
+
+
+class Planner:
+    def __init__(
+        self, setup: Setup, workload: Workload, slo: Slo, gpus: int, seconds: float, jobs: int
+    ) -> None:
+        self.gpus, self.cell = gpus, min(gpus, LARGEST_CELL)
+        self._setup, self._slo, self._seconds, self._jobs = setup, slo, seconds, jobs
+        requests = workload.config.num_requests
+        short = _short_run(workload, seconds)
+        self.short = workload.excerpt(min(short, requests or short))
+        self.long = workload.excerpt(requests or short * LONG_RUN)
+        self.screened = self._brackets(self.short, layouts(self.cell))
+        self.confirmed: list[Bracket] = []
+        self.complete = False  # the search settled both kinds before its time ran out
+        self._kinds = [
+            [each for each in self.screened if bool(each.layout.colocated) == kind] for kind in (True, False)
+        ]
+
+    def run(self, began: float, report: Callable[[str], None]) -> None:
+        """`began` is when the time limit started, on the monotonic clock."""
+        end = began + self._seconds
+        search = partial(self._search, report=report)
+        screened = search(self._screening, began + self._seconds * SCREENING_SHARE)
+        leaders = [_leader(kind) for kind in self._kinds if any(each.low for each in kind)]
+        if self.long.schedule(1).requests > self.short.schedule(1).requests:
+            self.confirmed = self._brackets(self.long, [leader.layout for leader in leaders])
+            for bracket, leader in zip(self.confirmed, leaders, strict=True):
+                bracket.hint = leader.low * 0.92  # a short run flatters
+        else:
+            screened = search(self._screening, end)
+        self.complete = search(partial(_narrowing, self.confirmed, TOLERANCE), end) and screened
+        tried = [each for each in self.screened if each.probes]
+        search(partial(_narrowing, tried, ROUGH_TOLERANCE), end)
+
+    def whole(self, layout: Layout) -> Layout:
+        """A cell's layout, grown to the whole cluster."""
+        if layout.colocated:
+            return replace(layout, colocated=self.gpus)
+        prefill = round(layout.prefill * self.gpus / self.cell)
+        return replace(layout, prefill=prefill, decode=self.gpus - prefill)
+
+    def _brackets(self, workload: Workload, chosen: list[Layout]) -> list[Bracket]:
+        arithmetic = Arithmetic(self._setup, workload.schedule(1), self._slo, self.cell)
+        ceilings = [(layout, arithmetic.ceiling(layout)) for layout in chosen]
+        return [Bracket(layout, workload, rate, stage, high=rate) for layout, (rate, stage) in ceilings]
+
+    def _screening(self) -> Wishes:
+        """The kinds take turns, so that neither is tuned harder than the other."""
+        kinds = sorted(self._kinds, key=lambda kind: sum(each.probes for each in kind))
+        ranked = [(turn, wish) for kind in kinds for turn, wish in enumerate(_contest(kind))]
+        return (wish for _, wish in sorted(ranked, key=lambda entry: entry[0]))
+
+    def _search(self, wishes: Callable[[], Wishes], deadline: float, report: Callable[[str], None]) -> bool:
+        """Grant wishes, the first first, until none is left (True) or time is up (False)."""
+        with closing(Trials[tuple[Bracket, float]]()) as trials:
+            while time.monotonic() < deadline:
+                for bracket, rate in wishes():
+                    busy = [each for each, _ in trials.keys]
+                    if len(busy) < self._jobs and bracket not in busy:
+                        trials.start((bracket, rate), partial(self._probe, bracket, rate))
+                if not trials.keys:
+                    return True
+                if finished := trials.next(deadline):
+                    (bracket, rate), outcome = finished
+                    bracket.learn(rate, outcome)
+                    verdict = "meets the SLOs" if outcome.passed else f"misses ({outcome.stage})"
+                    report(f"{self.whole(bracket.layout).name} at {rate / self.cell:.3g}/s a GPU {verdict}")
+        return next(wishes(), None) is None
+
+    def _probe(self, bracket: Bracket, rate: float) -> Outcome:
+        return probe(self._setup, bracket.layout, bracket.workload.schedule(rate), self._slo)
+
+
+def _short_run(workload: Workload, seconds: float) -> int:
+    sample, cost = workload.excerpt(500).schedule(1), 0.0
+    for conversation in sample.conversations:
+        cost += conversation.total_tokens * len(conversation.turns) * PROMPT_COST
+        cost += sum(turn.output_len for turn in conversation.turns) * OUTPUT_COST
+    return max(FEWEST_REQUESTS, min(MOST_REQUESTS, round(seconds / SHORT_RUNS / cost * sample.requests)))
+
+
+def _leader(kind: list[Bracket]) -> Bracket:
+    """The best so far. Until one has passed, the one with most left to hope for."""
+    return max(kind, key=lambda each: (each.low, each.high * each.is_open(TOLERANCE)))
+
+
+def _contest(kind: list[Bracket]) -> Wishes:
+    if not kind:
+        return
+    leader = _leader(kind)
+    if leader.is_open(TOLERANCE):
+        yield leader, leader.next_rate()
+    bar = leader.low * (1 + TOLERANCE)
+    for rival in sorted(kind, key=lambda each: -each.high):
+        if rival is not leader and rival.high > bar * (1 + 1e-9) and rival.is_open(TOLERANCE):
+            rival.hint = bar or None
+            yield rival, bar or rival.next_rate()
+
+
+def _narrowing(brackets: list[Bracket], tolerance: float) -> Wishes:
+    for bracket in sorted(brackets, key=lambda each: (bool(each.low), each.probes, -each.high)):
+        if bracket.is_open(tolerance):
+            yield bracket, bracket.next_rate()

@@ -1,0 +1,117 @@
+"""A profile: how long a step takes, for one model on one card.
+
+A step of decodes alone costs a base for its rows, plus a rate for each token of KV that it reads. A
+step with prompt chunks costs a base for its tokens, plus each chunk's attention, plus its decodes.
+"""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdserve.bench.results.format import read_versioned
+from pdserve.common.errors import UsageError
+
+PROFILE_VERSION = 1
+
+Cost = Annotated[float, Meta(ge=0, le=1e9)]
+Size = Annotated[int, Meta(ge=1)]
+
+
+class Curve(Struct, frozen=True):
+    """Straight between its points, level before the first, and in proportion beyond the last."""
+
+    sizes: Annotated[list[Size], Meta(min_length=1)]
+    values: list[Cost]
+
+    def __post_init__(self) -> None:
+        if len(self.sizes) != len(self.values) or self.sizes != sorted(set(self.sizes)):
+            raise ValueError("a curve needs rising sizes, and a value for each")
+
+    def at(self, size: float) -> float:
+        index = bisect.bisect_left(self.sizes, size)
+        if index == 0:
+            return self.values[0]
+        if index == len(self.sizes):
+            return self.values[-1] * size / self.sizes[-1]
+        share = (size - self.sizes[index - 1]) / (self.sizes[index] - self.sizes[index - 1])
+        return self.values[index - 1] + share * (self.values[index] - self.values[index - 1])
+
+    def padded(self, size: float) -> float:
+        """The value for a size that a CUDA graph rounds up to the next point."""
+        index = bisect.bisect_left(self.sizes, size)
+        return self.values[index] if index < len(self.sizes) else self.at(size)
+
+
+class Sample(Struct, array_like=True, frozen=True):
+    """A step that was timed."""
+
+    decodes: int
+    context: int  # tokens of KV that the decodes read, in all
+    chunks: list[tuple[int, int]]  # length and position
+    ms: float = 0.0
+
+
+class StepModel(Struct, frozen=True):
+    graph_tokens: int  # steps up to this size run in CUDA graphs; 0 if none do
+    decode_ms: Curve  # by rows
+    decode_key_ns: Curve  # by rows: for each token of KV read
+    mixed_ms: Curve  # by tokens, decodes included
+    graph_key_ns: Curve  # by chunk length: for each key that the chunk attends to
+    eager_key_ns: Curve
+    mixed_key_ns: Cost  # for each token of KV that a mixed step's decodes read
+    mixed_row_us: Cost
+    mixed_chunk_us: Cost
+
+    def decode_cost(self, rows: int) -> tuple[float, float]:
+        """Milliseconds for the rows, and for each token of their KV."""
+        base = self.decode_ms.padded(rows) if self.graph_tokens else self.decode_ms.at(rows)
+        return base, self.decode_key_ns.at(min(rows, self.decode_key_ns.sizes[-1])) * 1e-6
+
+    def step_ms(self, decodes: float, context: float, chunks: Sequence[tuple[float, float]]) -> float:
+        if not chunks:
+            base, per_key = self.decode_cost(round(decodes))
+            return base + per_key * context
+        tokens = decodes + sum(length for length, _ in chunks)
+        in_graph = tokens <= self.graph_tokens
+        base = self.mixed_ms.padded(tokens) if in_graph else self.mixed_ms.at(tokens)
+        key_ns = self.graph_key_ns if in_graph else self.eager_key_ns
+        attention = sum(key_ns.at(length) * (position + length / 2) for length, position in chunks)
+        extras = self.mixed_row_us * decodes + self.mixed_chunk_us * len(chunks)
+        return base + (attention + self.mixed_key_ns * context) * 1e-6 + extras * 1e-3
+
+    def errors(self, samples: Iterable[Sample]) -> list[float]:
+        return [self.step_ms(each.decodes, each.context, each.chunks) / each.ms - 1 for each in samples]
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    version: int = PROFILE_VERSION
+    model: str
+    device: str
+    software: str
+    worker_flags: list[str] = []  # those that change step times, such as --quantization
+    context_length: Size
+    pool_tokens: Size
+    kv_bytes_per_token: Size
+    # What HTTP, the router and the worker's host side add to a first token; 0 until calibrated.
+    request_ms: Cost = 0.0
+    prompt_token_us: Cost = 0.0
+    steps: StepModel
+    samples: list[Sample] = []
+
+
+def load_profile(name: str) -> Profile:
+    """A profile from a file, or one that comes with pdserve."""
+    if Path(name).expanduser().is_file():
+        return read_versioned(name, Profile, PROFILE_VERSION, "a profile from `bench profile`")
+    folder = resources.files(__package__).joinpath("profiles")
+    shipped = {entry.name.removesuffix(".json"): entry for entry in folder.iterdir()}
+    if name not in shipped:
+        raise UsageError(
+            f"there is no profile {name}: give {', '.join(sorted(shipped))}, or a file from `bench profile`"
+        )
+    return msgspec.json.decode(shipped[name].read_bytes(), type=Profile)

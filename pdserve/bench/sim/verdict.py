@@ -1,0 +1,157 @@
+"""What the planner found, as a file and for people."""
+
+import shlex
+
+from msgspec import Struct
+
+from pdserve.bench.results.format import Slo
+from pdserve.bench.results.table import describe_slo, figure, new_table, plain_console, printable
+from pdserve.bench.sim.config import Layout
+from pdserve.bench.sim.planner import TOLERANCE, Bracket, Planner
+
+PLAN_VERSION = 1
+
+
+class Goodput(Struct):
+    """In requests a second for each GPU."""
+
+    at_least: float  # a simulation met the SLOs at this rate; 0 if none did
+    below: float  # one missed them at this rate, or it is the ceiling
+    limited_by: str
+
+
+class Candidate(Struct):
+    layout: Layout
+    ceiling_per_gpu: float
+    pruned: bool  # never simulated
+    short_run: Goodput
+    long_run: Goodput | None
+
+
+class Plan(Struct, kw_only=True):
+    version: int = PLAN_VERSION
+    simulated: bool = True
+    profile: str
+    gpus: int
+    workload: str
+    slo: Slo
+    short_requests: int
+    long_requests: int
+    candidates: list[Candidate]
+    best: Layout | None = None
+    goodput_per_gpu: float = 0.0
+    verdict: str = ""
+    command: str | None = None
+    warnings: list[str] = []
+
+
+def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[str]) -> Plan:
+    def goodput(bracket: Bracket) -> Goodput:
+        return Goodput(bracket.low / planner.cell, bracket.high / planner.cell, bracket.stage)
+
+    longer = {each.layout: goodput(each) for each in planner.confirmed if each.probes}
+    candidates = [
+        Candidate(
+            planner.whole(each.layout),
+            each.ceiling / planner.cell,
+            not each.probes,
+            goodput(each),
+            longer.get(each.layout),
+        )
+        for each in planner.screened
+    ]
+    candidates.sort(key=lambda each: (not each.long_run, -each.short_run.at_least, -each.short_run.below))
+    plan = Plan(
+        profile=profile,
+        gpus=planner.gpus,
+        workload=planner.short.name,
+        slo=slo,
+        short_requests=planner.short.schedule(1).requests,
+        long_requests=planner.long.schedule(1).requests,
+        candidates=candidates,
+    )
+    if not planner.complete:
+        plan.warnings.append("Time ran out before the search had settled: raise --time-limit or --jobs.")
+    if planner.cell < planner.gpus:
+        plan.warnings.append(f"The figures are from a cluster of {planner.cell} GPUs in the same ratio.")
+    _choose(plan)
+    if layout := plan.best:
+        pools = {"--prefill": layout.prefill, "--decode": layout.decode, "--colocated": layout.colocated}
+        sizes = {**pools, "--chunked-prefill-size": layout.chunked_prefill_size}
+        words = [word for flag, size in sizes.items() if size for word in (flag, str(size))]
+        plan.command = shlex.join(["pdserve", "up", model, *words, *flags])
+    return plan
+
+
+def _choose(plan: Plan) -> None:
+    """Like is compared with like: long runs if every finalist passed one, or else short ones."""
+    finalists = [each for each in plan.candidates if each.long_run]
+    rates = {each.layout: each.long_run.at_least for each in finalists if each.long_run}
+    if not rates or not all(rates.values()):
+        rates = {each.layout: each.short_run.at_least for each in plan.candidates}
+        for each in finalists:  # a failed long run still tells against a layout
+            rates[each.layout] = min(rates[each.layout], each.long_run.below if each.long_run else 0)
+    whole = max((layout for layout in rates if layout.colocated), key=rates.__getitem__, default=None)
+    split = max((layout for layout in rates if layout.prefill), key=rates.__getitem__, default=None)
+    whole_rate, split_rate = (rates[layout] if layout else 0.0 for layout in (whole, split))
+    if not whole_rate and not split_rate:
+        stage = max(plan.candidates, key=lambda each: each.ceiling_per_gpu).short_run.limited_by
+        plan.verdict = f"No layout was seen to meet these SLOs (limited by: {stage})."
+        return
+    splits = split_rate > whole_rate * (1 + TOLERANCE)  # a tie goes to the simpler cluster
+    plan.best, plan.goodput_per_gpu = (split, split_rate) if splits else (whole, whole_rate)
+    assert plan.best
+    other, rival = (whole_rate, "co-located layout") if splits else (split_rate, "split")
+    plan.verdict = (
+        f"{'Split' if splits else 'Do not split'}: {plan.best.name}, serves "
+        f"{figure(plan.goodput_per_gpu * plan.gpus)} requests/s ({figure(plan.goodput_per_gpu)} a GPU)."
+    )
+    if other:
+        plan.verdict += f" The best {rival} serves {other / plan.goodput_per_gpu:.2f} times that."
+    elif plan.gpus > 1:
+        plan.verdict += f" No {rival} was seen to meet the SLOs."
+
+
+def _cell(goodput: Goodput | None) -> str:
+    if goodput is None:
+        return ""
+    if not goodput.at_least:
+        return f"< {figure(goodput.below)}" if goodput.below else "0"
+    wide = goodput.below > goodput.at_least * 1.13
+    return figure(goodput.at_least) + (f" to {figure(goodput.below)}" if wide else "")
+
+
+def print_plan(plan: Plan) -> None:
+    console = plain_console()
+    table = new_table("layout", "chunk", "ceiling", "short run", "long run", "limited by")
+    for kind in (True, False):
+        shown = set()
+        for each in (each for each in plan.candidates if bool(each.layout.colocated) == kind):
+            layout = each.layout
+            name = f"{layout.colocated} co-located" if kind else f"{layout.prefill}P + {layout.decode}D"
+            if kind or name not in shown:
+                shown.add(name)
+                table.add_row(
+                    name,
+                    str(layout.chunked_prefill_size),
+                    figure(each.ceiling_per_gpu),
+                    "-" if each.pruned else _cell(each.short_run),
+                    _cell(each.long_run),
+                    (each.long_run or each.short_run).limited_by,
+                )
+        table.add_section()
+    lines = [
+        f"{plan.workload} on {plan.gpus} x {plan.profile} (simulated)",
+        f"Requests/s a GPU at which {plan.slo.attainment * 100:g}% meet: {describe_slo(plan.slo)}",
+    ]
+    console.print(*map(printable, lines), "", sep="\n", soft_wrap=True)
+    console.print(table)
+    lines = [
+        f"A short run has {plan.short_requests:,} requests, and a long one {plan.long_requests:,}.",
+        "Each split is shown with its best chunk size. A dash marks a layout that was not simulated.",
+        *(f"Warning: {warning}" for warning in plan.warnings),
+        "",
+        plan.verdict,
+        *([plan.command] if plan.command else []),
+    ]
+    console.print(*map(printable, lines), sep="\n", soft_wrap=True)

@@ -1,0 +1,50 @@
+"""`pdserve simulate`: replay a workload against a cluster in virtual time."""
+
+from dataclasses import asdict, replace
+
+from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
+from pdserve.bench.workload.config import LoadConfig, SloConfig, SweepConfig, WorkloadConfig
+from pdserve.cli.bench_serve import JsonFile, Label
+from pdserve.cli.options import with_settings
+from pdserve.common.config import RoutingConfig
+
+
+@with_settings
+def simulate(
+    layout: Layout,
+    hardware: Hardware,
+    pool: PoolConfig,
+    routing: RoutingConfig,
+    traffic: WorkloadConfig,
+    load: LoadConfig,
+    limits: SloConfig,
+    search: SweepConfig,
+    json_file: JsonFile = None,
+    label: Label = None,
+) -> None:
+    """Predict a cluster's goodput without its GPUs: the real scheduling code, on a profile's step times."""
+    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.bench.results.progress import with_progress
+    from pdserve.bench.results.sweep import Experiment, slo_of
+    from pdserve.bench.results.table import print_result
+    from pdserve.bench.sim.cluster import Setup
+    from pdserve.bench.sim.profile import load_profile
+    from pdserve.bench.sim.replay import Simulation
+    from pdserve.bench.workload.source import Workload
+
+    check_writable(json_file)
+    if not layout.workers:
+        layout = replace(layout, prefill=1, decode=1)
+    setup, slo = Setup(load_profile(hardware.profile), hardware, pool, routing), slo_of(limits)
+    experiment = Experiment(Workload(traffic, load), slo, search)
+    result = experiment.perform(
+        with_progress(
+            lambda schedule, tick: Simulation(setup, layout, slo, tick).run(schedule), experiment.is_sweep
+        ),
+        label=label or layout.name,
+        simulated=True,
+        settings={**asdict(layout), **asdict(hardware), **asdict(pool), "model": setup.profile.model},
+    )
+    if json_file:
+        write_json(json_file, result)
+    print_result(result)

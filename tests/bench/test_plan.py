@@ -1,0 +1,113 @@
+import time
+
+import msgspec
+import pytest
+
+from pdserve.bench.results.format import Slo
+from pdserve.bench.sim import planner
+from pdserve.bench.sim.arithmetic import Arithmetic
+from pdserve.bench.sim.cluster import Setup
+from pdserve.bench.sim.config import Hardware, Layout
+from pdserve.bench.sim.probes import Outcome, probe
+from pdserve.bench.sim.replay import Simulation
+from pdserve.bench.sim.verdict import conclude
+from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
+from pdserve.bench.workload.source import Workload
+from pdserve.common.errors import UsageError
+from tests.bench.made_up import made_up_profile
+
+SETUP = Setup(made_up_profile())
+
+
+def workload(**config):
+    return Workload(WorkloadConfig(**config), LoadConfig())
+
+
+@pytest.mark.parametrize(
+    ("layout", "link_gbps", "stage"),
+    [
+        (Layout(1, 1), 400, "prefill"),
+        (Layout(1, 1), 10, "link"),
+        (Layout(colocated=1, chunked_prefill_size=512), 400, "step time"),
+    ],
+)
+def test_a_ceiling_is_just_above_what_a_saturated_cluster_serves(layout, link_gbps, stage):
+    setup = Setup(made_up_profile(), Hardware(link_gbps=link_gbps))
+    traffic = workload(num_requests=200, input_len=2000, output_len=8).schedule()
+    ceiling = Arithmetic(setup, traffic, Slo(), layout.workers).ceiling(layout)
+    assert ceiling.stage == stage
+    assert (
+        0.85 * ceiling.rate
+        < Simulation(setup, layout, Slo()).run(traffic).summary.throughput_rps
+        < ceiling.rate
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "rate", "slo", "stage"),
+    [
+        (Layout(1, 1), 100, Slo(ttft_ms=200), "prefill"),
+        (Layout(1, 1), 10, Slo(itl_ms=10), "hand-off gap"),
+        (Layout(1, 1), 15, Slo(tpot_ms=5.5), "decode"),
+        (Layout(colocated=1), 10, Slo(itl_ms=20), "chunks stall decodes"),
+    ],
+)
+def test_a_failed_trial_names_the_limiting_stage(layout, rate, slo, stage):
+    traffic = workload(num_requests=60, input_len=2000, output_len=100).schedule(rate)
+    assert probe(SETUP, layout, traffic, slo) == Outcome(False, stage)
+
+
+@pytest.mark.parametrize(
+    ("split_limit", "command"),
+    [
+        (40.0, "pdserve up m --prefill 3 --decode 1 --chunked-prefill-size 2048"),
+        (20.0, "pdserve up m --colocated 4 --chunked-prefill-size 384"),
+    ],
+)
+def test_the_search_finds_the_best_of_each_kind(monkeypatch, split_limit, command):
+    limits = {Layout(0, 0, 4, 384): 30.0, Layout(0, 0, 4, 512): 26.0, Layout(3, 1, 0, 2048): split_limit}
+
+    def known(setup, layout, schedule, slo):
+        return Outcome(schedule.rate <= limits.get(layout, 11.0), "made up")
+
+    monkeypatch.setattr(planner, "probe", known)
+    slo = Slo(ttft_ms=1000)
+    search = planner.Planner(SETUP, workload(num_requests=100), slo, gpus=4, seconds=200, jobs=2)
+    search.run(time.monotonic(), print)
+    plan = conclude(search, slo, "profile", "m", [])
+    assert (plan.command, plan.warnings) == (command, [])
+    for candidate in plan.candidates:
+        truth, found = limits.get(candidate.layout, 11.0) / 4, candidate.short_run
+        assert found.at_least <= truth < found.below
+    assert plan.goodput_per_gpu >= max(limits.values()) / 4 / 1.03
+
+
+@pytest.fixture
+def plan(pdserve, tmp_path):
+    (tmp_path / "profile").write_bytes(msgspec.json.encode(made_up_profile()))
+    return lambda flags: pdserve("plan --profile", tmp_path / "profile", flags)
+
+
+def test_a_slow_link_means_do_not_split(plan):
+    result = plan("--gpus 2 --link-gbps 2 --num-requests 30 --output-len 8 --slo-ttft-ms 200 --slo-itl-ms 30")
+    assert result["verdict"].startswith("Do not split")
+    assert result["printed"].splitlines()[-1] == result["command"]
+    assert result["command"].startswith("pdserve up made-up --colocated 2 --chunked-prefill-size")
+    splits = [each for each in result["candidates"] if each["layout"]["prefill"]]
+    assert all(each["ceiling_per_gpu"] == pytest.approx(250e6 / 128e6 / 2) for each in splits)
+
+
+def test_an_slo_that_an_idle_cluster_misses_needs_no_simulation(plan):
+    result = plan("--gpus 64 --input-len 8000 --slo-ttft-ms 100")
+    assert result["command"] is None
+    assert "prefill, even when idle" in result["verdict"]
+    with pytest.raises(UsageError, match="needs an SLO"):
+        plan("--gpus 2")
+
+
+def test_an_excerpt_draws_on_the_whole_trace(tmp_path):
+    rows = (f'{{"timestamp": {n * 1000}, "input_length": {n + 1}, "output_length": 1}}\n' for n in range(800))
+    (tmp_path / "trace").write_text("".join(rows))
+    taken = workload(trace=str(tmp_path / "trace")).excerpt(16).schedule().conversations
+    assert [each.at for each in taken] == list(range(16))
+    assert [each.turns[0].new_tokens for each in taken[::2]] == list(range(50, 800, 100))
