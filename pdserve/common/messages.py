@@ -168,7 +168,7 @@ class Hello(Message):
 
 
 class Gone(Message):
-    """A message for this worker reached its successor at the same address, so it has exited."""
+    """This worker writes no more: it says so as it exits, or its successor at the same address does."""
 
     id: Name
 

@@ -187,6 +187,8 @@ class Scheduler:
         self, seq: Sequence, computed: int, token: int | None, result: StepResult, advanced: list[Sequence]
     ) -> None:
         seq.in_flight -= 1
+        if seq.borrowed:  # it has been copied, and `seq` may need the room
+            self.pool.release(seq.borrowed)
         if seq.state is not State.ENDED:
             seq.computed = computed
             if token is not None:

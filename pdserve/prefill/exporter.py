@@ -72,23 +72,24 @@ class Exporter:
         self._by_key: dict[str, _Export] = {}
         self._by_seq: dict[Sequence, _Export] = {}
         self._early: dict[str, tuple[WorkerRef, float]] = {}  # receivers that dialled before the request came
-        self._unsettled: Counter[tuple[str, int]] = (
-            Counter()
-        )  # writes that may still land, by peer and ticket
+        self._unsettled = Counter[tuple[str, int]]()  # writes that may still land, by peer and ticket
+        self._unreported = 0
 
     def __contains__(self, key: str) -> bool:
         return key in self._by_key
 
     @property
     def writing(self) -> bool:
-        return bool(self._unsettled)
+        """Whether a write awaits its first report. One that has failed may never settle."""
+        return self._unreported > 0
+
+    def may_write_to(self, peer: WorkerRef) -> bool:
+        return any(peer_id == peer.id for peer_id, _ in self._unsettled)
 
     def begin(self, seq: Sequence, export: Export) -> None:
-        """Hand `seq` off after its next token, or at once if it is paused. Replaces an earlier export."""
-        paused = seq.planned == seq.export_at
+        """Hand `seq` off after its next token, which no receiver knows yet. Replaces an earlier export."""
         self.abandon(seq)
-        known = len(seq.tokens) + seq.pending
-        seq.export_at = seq.planned if paused or seq.planned >= seq.kv_limit else known
+        seq.export_at = min(len(seq.tokens) + seq.pending, seq.kv_limit)
         peer = export.peer or self._early.pop(export.key, (None, 0))[0]
         entry = _Export(export.key, next(self._offers), seq, seq.export_at, peer)
         self._by_key[export.key] = self._by_seq[seq] = entry
@@ -182,6 +183,7 @@ class Exporter:
         size = sum(span.length for span in spans)
         self._scheduler.pool.retain(sources)
         self._unsettled[route.peer.id, grant.ticket] += 1
+        self._unreported += 1
         export.next_page, export.writing = end, export.writing + 1
         report = partial(self._written, export, route.peer, grant.ticket, sources, size)
         self._outbox.writes.append(Write(route, grant.ticket, spans, report))
@@ -203,6 +205,7 @@ class Exporter:
         # A straggling write may read these pages after they are reused. That is harmless: it is never
         # committed, and its target stays quarantined.
         self._scheduler.pool.release(sources)
+        self._unreported -= 1
         export.writing -= 1
         if error:
             export.failure = f"writing to {peer.id} failed: {error}"

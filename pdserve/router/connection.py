@@ -56,5 +56,8 @@ class Connection:
 
     async def _watch(self) -> None:
         await self._monitor.recv_multipart()
-        await asyncio.sleep(0.02)  # its last frames may still be in the socket's queue
+        self._connected = False
+        await asyncio.sleep(0.02)  # the news overtakes the last frames, without which an exit is a fault
+        while await self._socket.poll(0):
+            await asyncio.sleep(0)
         self._on_break("its connection closed")

@@ -54,15 +54,6 @@ class Outbox:
 
     def drain(self) -> "Outbox":
         """Everything so far, leaving this empty."""
-        taken = Outbox(
-            self.me, self.outputs, self.replies, self.letters, self.writes, self.forgotten, self.notes
-        )
-        self.outputs, self.replies, self.letters, self.writes, self.forgotten, self.notes = (
-            {},
-            [],
-            [],
-            [],
-            [],
-            [],
-        )
+        taken = Outbox(self.me)
+        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
         return taken

@@ -89,6 +89,12 @@ class WorkerCore:
             self.outbox.notes.append(f"draining {len(self.sequences)} requests")
             self.outbox.replies += [(session, self.status()) for session in self._sessions]
 
+    def say_goodbye(self) -> None:
+        """The last call before an exit, so that peers on other hosts need not keep pages in quarantine."""
+        for peer in self.links.peers:
+            if not self.exporter.may_write_to(peer):
+                self.outbox.tell(peer, Gone(self.info.id))
+
     def handle(self, session: bytes, message: ToWorker, now: float) -> None:
         if isinstance(message, Envelope):
             return self._from_peer(message, now)

@@ -52,6 +52,10 @@ class Links:
             s for name, size in page_bytes.items() for s in plan_pages(name, size, scratch, scratch)
         ]
 
+    @property
+    def peers(self) -> list[WorkerRef]:
+        return [link.peer for link in self._links.values()]
+
     def route(self, peer: WorkerRef, now: float) -> Route | str | None:
         """The proven route, or why there is none, or None while it is being proved."""
         link = self._link(peer, now)

@@ -47,7 +47,7 @@ class WorkerLoop:
         self._transports = transports
         self._clock = AwakeClock()
         self._mailbox = Mailbox()
-        self._launcher = ThreadPoolExecutor(1, "launch", engine.enter_thread)
+        self._launcher = engine.launcher
         self._waiter = ThreadPoolExecutor(1, "wait", engine.enter_thread)
         self._compiler = ThreadPoolExecutor(2, "grammar")
         self._compiling: dict[Leg, list[ToWorker]] = {}  # messages held back until a grammar is ready
@@ -85,6 +85,8 @@ class WorkerLoop:
             while core.scheduler.steps_in_flight < self._engine.depth and (step := core.plan(now)):
                 self._waiter.submit(self._wait, self._launcher.submit(self._engine.runner.launch, step))
             self._flush(now)
+        core.say_goodbye()
+        self._flush(self._clock())
 
     def _wait(self, launching: Future[LaunchedStep]) -> None:
         outcome: StepResult | BaseException

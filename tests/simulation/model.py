@@ -1,0 +1,119 @@
+"""A model in which every token is a hash of the KV that was really read, so any wrong page shows.
+
+A token's KV is one integer, which depends on all the KV before it. Transfers count it as one byte.
+"""
+
+from collections import deque
+
+from pdserve.common.request import Logprob
+from pdserve.engine.step import UNREAD, StepResult
+
+VOCAB_SIZE = 997
+STOP_TOKENS = frozenset(range(30))
+UNSATISFIABLE = 7  # as `top_k`: the third token fails, as under a grammar that allows none
+
+
+def _kv(before, token):
+    return hash((*before, token))
+
+
+def _score(context, token):
+    return Logprob(-float(hash((token, *context)) % 1_000_003), [])
+
+
+def _sample(context, sampling, history):
+    """The history stands for the state of penalties and grammars."""
+    return hash((sampling.seed, sum(history), *context)) % VOCAB_SIZE
+
+
+def _fails(sampling, generated):
+    return sampling.top_k == UNSATISFIABLE and generated == 2
+
+
+class Expected:
+    """A job's right reply, worked out with no pages at all."""
+
+    def __init__(self, job):
+        sampling, history = job.sampling, list(job.prompt)
+        self.kv, self.tokens, self.logprobs, self.ending = [], [], [], None
+        for token in job.prompt:
+            self.kv.append(_kv(self.kv, token))
+        first = sampling.score_prompt_from
+        self.scores = first and [_score(self.kv[:at], history[at]) for at in range(first, len(history))]
+        while not self.ending:
+            if _fails(sampling, len(self.tokens)):
+                self.ending = "error"
+                break
+            token = _sample(self.kv, sampling, history)
+            self.logprobs.append(_score(self.kv, token))
+            self.tokens.append(token)
+            history.append(token)
+            self.kv.append(_kv(self.kv, token))
+            if token in sampling.stop_token_ids:
+                self.ending = "stop"
+            elif len(self.tokens) == sampling.max_tokens:
+                self.ending = "length"
+
+
+class Device:
+    """Knows only what steps tell it, as the runner does. A step runs between its launch and its landing."""
+
+    def __init__(self, pages, page_size):
+        self.memory = [-1 - cell for cell in range((pages + 1) * page_size)]
+        self._page_size = page_size
+        self._table = {}  # by slot and index; stale entries stay, as on a real device
+        self._starts = {}
+        self._sampled = {}  # by slot, in the latest step only
+        self._queued = deque()
+        self._results = deque()
+
+    def launch(self, step, run_now=False):
+        self._queued.append(step)
+        while run_now and self._queued:
+            self._run(self._queued.popleft())
+
+    def land(self):
+        if not self._results:
+            self._run(self._queued.popleft())
+        return self._results.popleft()
+
+    def page(self, number):
+        return self.memory[number * self._page_size : (number + 1) * self._page_size]
+
+    def _run(self, step):
+        size, result = self._page_size, StepResult([])
+        self._starts.update((start.slot, start) for start in step.starts)
+        self._table.update(((slot, index), page) for slot, index, page in step.page_updates)
+        for source, target in step.page_copies:
+            self.memory[target * size : (target + 1) * size] = self.page(source)
+        previous, self._sampled = self._sampled, {}
+        for slot, at, token in zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True):
+            context = self._forward(slot, at, [previous[slot] if token == UNREAD else token])
+            self._sample(slot, context, result)
+        for chunk in step.chunks:
+            context = self._forward(chunk.slot, chunk.position, chunk.tokens)
+            if chunk.samples:
+                self._sample(chunk.slot, context, result)
+            if chunk.score_targets:
+                targets = enumerate(chunk.score_targets, chunk.score_from)
+                result.prompt_logprobs[chunk.slot] = [_score(context[:at], token) for at, token in targets]
+        self._results.append(result)
+
+    def _forward(self, slot, position, tokens):
+        size = self._page_size
+        pages = (self._table[slot, index] for index in range(-(-position // size)))
+        context = [cell for page in pages for cell in self.page(page)][:position]
+        for at, token in enumerate(tokens, position):
+            context.append(_kv(context, token))
+            self.memory[self._table[slot, at // size] * size + at % size] = context[-1]
+        return context
+
+    def _sample(self, slot, context, result):
+        _, sampling, history, prompt_length = self._starts[slot]
+        if _fails(sampling, len(history) - prompt_length):
+            result.errors[slot] = "no token is allowed"
+        token = self._sampled[slot] = _sample(context, sampling, history)
+        history.append(token)
+        result.tokens.append(token)
+        if sampling.logprobs is not None:
+            result.logprobs[slot] = _score(context, token)

@@ -1,0 +1,265 @@
+"""Real worker cores and dispatchers, driven as worker/loop.py and router/service.py drive them."""
+
+import msgspec
+from msgspec.structs import replace
+
+from pdserve.common.card import ModelCard
+from pdserve.common.clock import LONGEST_GAP
+from pdserve.common.memory import KV_REGION
+from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
+from pdserve.decode.importer import EXIT_GRACE
+from pdserve.engine.scheduler import Scheduler
+from pdserve.router.dispatcher import Dispatcher
+from pdserve.transfer.gate import Gate, GateClosed
+from pdserve.worker.core import WorkerCore
+from tests.simulation.model import VOCAB_SIZE, Device
+
+TICK = 0.25
+LEASE = 3.0
+CARD = ModelCard("fake", "fake", None, "fake", [], VOCAB_SIZE, 4096, [], {}, None, {}, {})
+
+encode = msgspec.msgpack.Encoder().encode
+decode_for_worker = msgspec.msgpack.Decoder(ToWorker).decode
+decode_for_router = msgspec.msgpack.Decoder(ToRouter).decode
+
+
+class Node:
+    """A process. While it is frozen its events pile up, and its clock all but stands still."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.alive = True
+        self.frozen_at = None
+        self._missed = []
+        self._behind = world.now
+        world.after(world.random.uniform(0, TICK), self.do, self._tick)
+
+    @property
+    def now(self):
+        return self.world.now - self._behind
+
+    def do(self, call, *arguments):
+        if self.frozen_at is not None:
+            self._missed.append((call, arguments))
+        elif self.alive:
+            call(*arguments)
+            self.proceed()
+
+    def freeze(self, seconds):
+        if self.frozen_at is None:
+            self.frozen_at = self.world.now
+            self.world.after(seconds, self._wake)
+
+    def _wake(self):
+        self._behind += max(0, self.world.now - self.frozen_at - LONGEST_GAP)
+        self.frozen_at, missed, self._missed = None, self._missed, []
+        for call, arguments in missed:
+            self.do(call, *arguments)
+
+    def _tick(self):
+        self.world.after(TICK, self.do, self._tick)
+        self.tick()
+
+
+class Session:
+    """Ordered and lossless in each direction, until it breaks."""
+
+    def __init__(self, router, worker):
+        self.router, self.worker, self.world = router, worker, router.world
+        self.name = self.world.new_name("session").encode()
+        self.open = True
+        self._due = {router: 0, worker: 0}
+        worker.sessions[self.name] = self
+
+    def send(self, node, message):
+        self._in_order(node, self._arrive, node, encode(message))
+
+    def close(self, after_last_frames=False):
+        self.open = self.open and after_last_frames
+        self._in_order(self.router, self.router.do, self.router.broken, self)
+
+    def _in_order(self, node, *call):
+        self._due[node] = max(self._due[node], self.world.now + self.world.latency())
+        self.world.at(self._due[node], *call)
+
+    def _arrive(self, node, data):
+        if self.open:
+            node.do(node.receive, self, data)
+
+
+class RouterNode(Node):
+    def __init__(self, world):
+        super().__init__(world, world.new_name("router"))
+        self.dispatcher = Dispatcher(self.name, world.routing)
+        self.sessions = {}
+        self.replies = {}  # those that are open, by job id
+
+    def tick(self):
+        world, dispatcher = self.world, self.dispatcher
+        for node in world.workers:
+            listed = node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
+            known = dispatcher.workers.get(node.name)
+            if listed and not known:
+                self.sessions[node.name] = Session(self, node)
+                dispatcher.join(node.core.info, self.now)
+            elif known and not listed and known.state not in ("ready", "draining"):
+                self.broken(self.sessions[node.name])
+        dispatcher.tick(self.now)
+
+    def receive(self, session, data):
+        if self.sessions.get(session.worker.name) is session:
+            self.dispatcher.handle(session.worker.name, decode_for_router(data), self.now)
+
+    def broken(self, session):
+        if self.sessions.get(session.worker.name) is session:
+            session.open = False
+            del self.sessions[session.worker.name]
+            self.dispatcher.leave(session.worker.name, "its connection closed", self.now)
+
+    def proceed(self):
+        dispatcher = self.dispatcher
+        messages, dispatcher.messages = dispatcher.messages, []
+        if self.world.receivers_dial:
+            self._let_receivers_dial(messages)
+        for name, message in messages:
+            if session := self.sessions.get(name):
+                session.send(session.worker, message)
+        deltas, dispatcher.deltas = dispatcher.deltas, []
+        for job_id, delta, _ in deltas:
+            assert job_id in self.replies, f"{job_id} got {delta} after its ending"
+            if self.replies[job_id].hear(delta):
+                del self.replies[job_id]
+        while dispatcher.notes:
+            note = dispatcher.notes.pop(0)
+            self.world.note(self.name, note.text, note.kind)
+
+    def _let_receivers_dial(self, messages):
+        """As behind a router that tells only the receiver where the other side is."""
+        submits = [(name, message) for name, message in messages if isinstance(message, Submit)]
+        senders = {m.handoff.key: name for name, m in submits if isinstance(m.handoff, Export)}
+        for _, submit in submits:
+            if isinstance(submit.handoff, Export):
+                submit.handoff = Export(submit.handoff.key)
+            elif submit.handoff and (session := self.sessions.get(senders.get(submit.handoff.key))):
+                submit.handoff = Import(submit.handoff.key, session.worker.core.info.address)
+
+
+class WorkerNode(Node):
+    def __init__(self, world, info, config, depth):
+        super().__init__(world, world.new_name(info.role))
+        page_bytes = {KV_REGION: config.page_size}
+        self.gate = Gate(page_bytes)
+        info = replace(info, id=self.name)
+        self.core = WorkerCore(info, CARD, Scheduler(config), self.gate, page_bytes, world.handoff)
+        self.device = Device(config.total_pages, config.page_size)
+        self.depth = depth
+        self.sessions = {}
+        self.died_at = None
+        self.busy_until = 0.0
+        self.stuck_until = 0.0
+        self.never_settles = False  # its library gave a write up: only its exit frees the target
+
+    def tick(self):
+        core = self.core
+        for sender in sorted(core.importer.suspects, key=lambda ref: ref.id):
+            if sender.machine == core.info.machine and not self.world.by_name[sender.id].alive:
+                core.peer_exited(sender.id, self.now)
+        core.stalled = self.world.now < self.stuck_until and core.scheduler.steps_in_flight > 0
+        core.tick(self.now)
+        core.scheduler.pool.check()
+        if core.drained:
+            core.say_goodbye()
+            self._flush()
+            self.world.replace(self, cleanly=True)
+
+    def receive(self, session, data):
+        self.core.handle(session.name if session else b"peer", decode_for_worker(data), self.now)
+
+    def proceed(self):
+        if not self.alive:
+            return
+        core, world = self.core, self.world
+        core.advance(self.now)
+        while core.scheduler.steps_in_flight < self.depth and (step := core.plan(self.now)):
+            self.device.launch(step, run_now=world.random.random() < 0.3)
+            start = max(self.busy_until, self.stuck_until, world.now)
+            self.busy_until = start + world.step_seconds * world.random.uniform(0.2, 1 + len(step.chunks))
+            world.at(self.busy_until, self.do, self._land)
+        self._flush()
+
+    def _land(self):
+        self.core.step_done(self.device.land(), self.now)
+
+    def _flush(self):
+        out = self.core.outbox.drain()
+        frames = [(name, Frame(outputs)) for name, outputs in out.outputs.items()]
+        for name, message in frames + out.replies:
+            self.sessions[name].send(self.sessions[name].router, message)
+        for address, envelope in out.letters:
+            self.world.post(self, address, encode(envelope))
+        for write in out.writes:
+            Transfer(self, write)
+        for text in out.notes:
+            self.world.note(self.name, text)
+
+
+class Transfer:
+    """One write, which lands in two halves. It may fail, and its bytes may land long after that."""
+
+    def __init__(self, sender, write):
+        world = self._world = sender.world
+        self._sender, self._receiver, self._write = sender, world.by_name[write.route.peer.id], write
+        self._one_sided = write.route.endpoint.one_sided
+        self._cells = [(span.source + i, span.target + i) for span in write.spans for i in range(span.length)]
+        self._error = None
+        self._timed_out = self._over = False
+        self._rest_after = world.latency()
+        if world.unlucky(world.write_trouble):
+            self._rest_after = world.random.uniform(0.1, 2 * world.handoff.transfer_timeout)
+            if world.random.random() < 0.6:
+                world.after(world.random.uniform(0, self._rest_after), self._time_out)
+        world.after(world.handoff.transfer_timeout, self._time_out)
+        world.after(world.latency(), self._carry, len(self._cells) // 2)
+
+    def _carry(self, count):
+        sender, receiver = self._sender, self._receiver
+        if sender.frozen_at is not None or (receiver.frozen_at is not None and not self._one_sided):
+            return self._world.after(TICK, self._carry, count)
+        cells, self._cells = self._cells[:count], self._cells[count:]
+        if not sender.alive and self._world.now - sender.died_at > EXIT_GRACE / 2:
+            return
+        if not receiver.alive:
+            self._error = "the connection was reset"
+        elif self._one_sided:
+            self._copy(cells)
+        else:
+            try:
+                receiver.gate.check(self._write.ticket, self._write.spans)
+                with receiver.gate.copying(self._write.ticket) as permit:
+                    self._copy(cells)
+                    permit.landed += len(cells)
+            except GateClosed as refusal:
+                self._error = str(refusal)
+        if self._cells:
+            self._world.after(self._rest_after, self._carry, len(self._cells))
+        else:
+            self._finish()
+
+    def _copy(self, cells):
+        self._world.seen["late write"] += self._timed_out
+        for source, target in cells:
+            self._receiver.device.memory[target] = self._sender.device.memory[source]
+
+    def _time_out(self):
+        if not self._over and not self._timed_out:
+            self._timed_out = True
+            self._sender.do(self._write.report, "it timed out", not self._one_sided)
+
+    def _finish(self):
+        self._over = True
+        if not self._timed_out:
+            self._world.after(self._world.latency(), self._sender.do, self._write.report, self._error, True)
+        elif self._one_sided and self._world.unlucky(0.1):
+            self._sender.never_settles = True
+        elif self._one_sided:
+            self._sender.do(self._write.report, "it timed out", True)

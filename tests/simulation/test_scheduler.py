@@ -1,0 +1,162 @@
+"""The scheduler and the pool by themselves, on the hashing model."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from pdserve.common.messages import Leg
+from pdserve.common.request import Job, Sampling
+from pdserve.engine.pool import PagePool
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.sequence import Sequence, State
+from tests.simulation.model import STOP_TOKENS, VOCAB_SIZE, Device, Expected
+
+PAGE = 4
+
+
+class Engine:
+    def __init__(self, pages=100, chunk=16, running=8, **options):
+        self.scheduler = Scheduler(SchedulerConfig(pages, PAGE, chunk, running, **options))
+        self.device = Device(pages, PAGE)
+        self.expected = {}
+
+    def add(self, prompt, count, **sampling):
+        job = Job(str(len(self.expected)), prompt, Sampling(count, **sampling))
+        seq = Sequence(Leg(b"", job.id, 0), list(prompt), len(prompt), job.sampling)
+        self.expected[seq] = prompt + Expected(job).tokens
+        self.scheduler.add(seq)
+        return seq
+
+    def step(self):
+        """Keep two steps in flight and land one. Returns the sequences that gained a token."""
+        scheduler = self.scheduler
+        scheduler.admit(0)
+        while scheduler.steps_in_flight < 2 and (step := scheduler.plan()):
+            self.device.launch(step)
+        return scheduler.apply(self.device.land()) if scheduler.steps_in_flight else []
+
+    def finish(self):
+        """Returns the sequences in the order in which they ended."""
+        ended = []
+        for _ in range(5000):
+            if self.scheduler.idle:
+                break
+            ended += [seq for seq in self.step() if seq.finish]
+        assert self.scheduler.idle
+        assert all(seq.tokens == tokens for seq, tokens in self.expected.items())
+        assert self.scheduler.pool.available == self.scheduler.pool.total
+        return ended
+
+
+def prompt_of(seed, length):
+    return Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_holds_exactly_the_pages_that_it_should(seed):
+    random = Random(seed)
+    engine = Engine(12, random.choice([2, 7, 64]), random.choice([2, 8]), reserved_tokens=seed % 3)
+    pool = engine.scheduler.pool
+    for _ in range(150):
+        if random.random() < 0.15:
+            prompt, samples = prompt_of(random.randrange(3), random.randint(1, 30)), random.choice([1, 3])
+            count = random.randint(1, 12 * PAGE - len(prompt))
+            for n in range(samples):
+                engine.add(prompt, count, seed=n, has_siblings=samples > 1, stop_token_ids=STOP_TOKENS)
+        live = [seq for seq in engine.expected if seq.state is not State.ENDED]
+        if live and random.random() < 0.08:
+            engine.scheduler.remove(seq := random.choice(live))
+            engine.expected[seq] = engine.expected[seq][: len(seq.tokens)]
+        engine.step()
+        pool.check()
+        assert pool.counts().used == len({page for s in engine.expected for page in s.pages + s.borrowed})
+        assert not any(seq.pages for seq in engine.scheduler.waiting)
+    engine.finish()
+
+
+def test_a_short_prompts_first_token_does_not_wait_for_a_long_one_behind_it():
+    engine = Engine(chunk=64)
+    short, long = engine.add(prompt_of(1, 5), 4), engine.add(prompt_of(2, 300), 4)
+    assert engine.step() == [short]
+    assert long.computed == 0
+    engine.finish()
+
+
+def test_decoding_goes_on_beside_a_long_prompt():
+    engine = Engine()
+    running = engine.add(prompt_of(1, 5), 60)
+    engine.step()
+    long = engine.add(prompt_of(2, 300), 1)
+    while not long.finish:
+        assert running in engine.step()
+    engine.finish()
+
+
+@pytest.mark.parametrize("length", [3, 40, 41, 42])
+def test_siblings_share_one_prefill(length):
+    engine = Engine()
+    for seed in range(4):
+        engine.add(prompt_of(1, length), 6, seed=seed, has_siblings=True)
+    engine.finish()
+    assert engine.scheduler.counters.prompt_tokens_computed == length + 3  # each needs its own logits
+
+
+def test_a_sibling_can_grow_into_the_whole_pool():
+    engine = Engine(pages=5)
+    for seed in range(2):
+        engine.add(prompt_of(1, 7), 5 * PAGE - 7, seed=seed, has_siblings=True)
+    assert len(engine.finish()) == 2
+
+
+def test_higher_priority_runs_first_and_equals_keep_their_order():
+    engine = Engine(running=1)
+    added = [engine.add(prompt_of(n, 9), 3, priority=priority) for n, priority in enumerate([0, 5, 0, 9, 5])]
+    assert engine.finish() == [added[index] for index in (3, 1, 4, 0, 2)]
+
+
+def test_the_lowest_priority_is_preempted():
+    engine = Engine(pages=8)
+    low = engine.add(prompt_of(1, 4), 24)
+    engine.step()
+    high = engine.add(prompt_of(2, 4), 24, priority=1)
+    assert engine.finish() == [high, low]
+    assert engine.scheduler.counters.preemptions > 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_pool_against_a_plain_count_of_references(seed):
+    random, pool = Random(seed), PagePool(10)
+    holders, named, quarantined = [], {}, []
+    for _ in range(300):
+        in_use = {page for pages in holders for page in pages}
+        action = random.choice(["take", "take", "release", "release", "publish", "quarantine"])
+        if action == "take":
+            key, fresh = random.choice([b"unknown", *named]), random.randint(0, 4)
+            shared = pool.lookup([key])
+            assert shared == ([named[key]] if key in named else [])
+            pages = pool.take(shared, fresh)
+            assert (pages is None) == (len(in_use | set(shared)) + fresh > pool.total)
+            new = (pages or [])[len(shared) :]
+            assert not in_use & set(new) and max(Counter(pages).values(), default=1) == 1
+            named = {key: page for key, page in named.items() if page not in new}
+            holders += [pages] if pages else []
+        elif holders and action == "release":
+            pages = holders.pop(random.randrange(len(holders)))
+            pool.release(pages)
+            pool.release(pages)
+        elif holders and action == "publish":
+            key, page = random.randbytes(8), random.choice(random.choice(holders))
+            pool.publish(page, key)
+            named[key] = page
+        elif holders and action == "quarantine":
+            holders.append(list(random.choice(holders)))
+            pool.quarantine(holders[-1])
+            quarantined += holders[-1]
+        in_use = {page for pages in holders for page in pages}
+        quarantined = [page for page in quarantined if page in in_use]
+        counts = pool.counts()
+        assert counts.quarantined == len(set(quarantined))
+        assert counts.used + counts.quarantined == len(in_use)
+        assert counts.cached == len(set(named.values()) - in_use)
+        pool.check()

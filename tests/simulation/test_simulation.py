@@ -1,0 +1,101 @@
+"""The real scheduler, hand-off and dispatcher on a fake clock, network and model.
+
+`python -m tests.simulation SEED` replays a failure with its log.
+"""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pdserve.decode.importer import Importer
+from pdserve.router.dispatcher import Dispatcher
+from pdserve.transfer.gate import Gate
+from pdserve.worker.core import WorkerCore
+from tests.simulation.world import World
+
+SEEDS = range(500)
+MUST_HAPPEN = [
+    *("stop", "length", "error", "given up", 400, 429, 503),
+    *("cancel WAITING", "cancel RECEIVING", "cancel RUNNING"),
+    *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
+]
+
+
+def run(seed):
+    try:
+        return World(seed).run()
+    except Exception as error:
+        error.add_note(f"replay it with: python -m tests.simulation {seed}")
+        raise
+
+
+def test_every_reply_is_right_and_every_page_comes_back():
+    seen = sum((run(seed).seen for seed in SEEDS), Counter())
+    assert [kind for kind in MUST_HAPPEN if not seen[kind]] == []
+
+
+def test_a_seed_replays_in_another_process():
+    seed = next(seed for seed in SEEDS if run(seed).seen["failover"])
+    replay = subprocess.check_output(
+        [sys.executable, "-m", "tests.simulation", str(seed)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        text=True,
+    )
+    assert replay.splitlines() == run(seed).log
+
+
+def no_quarantine(monkeypatch):
+    abandon = Importer.abandon
+
+    def abandon_and_free(importer, seq, now):
+        abandon(importer, seq, now)
+        while importer._quarantine:
+            importer._scheduler.pool.release(importer._quarantine.popitem()[1].pages)
+
+    monkeypatch.setattr(Importer, "abandon", abandon_and_free)
+
+
+def silence_taken_for_exit(monkeypatch):
+    tick = WorkerCore.tick
+
+    def hasty_tick(core, now):
+        for sender in sorted(core.importer.suspects, key=lambda ref: ref.id):
+            core.peer_exited(sender.id, now - 1.5)
+        tick(core, now)
+
+    monkeypatch.setattr(WorkerCore, "tick", hasty_tick)
+
+
+def no_attempt_check_before_a_copy(monkeypatch):
+    monkeypatch.setattr(Gate, "close", lambda gate, ticket: gate._permits[ticket].landed)
+
+
+def no_attempt_check_in_the_router(monkeypatch):
+    accept = Dispatcher._accept
+
+    def accept_any(dispatcher, worker, output, now):
+        if request := dispatcher.requests.get(output.request):
+            for held in (request.source, request.target):
+                if held and held.worker is worker:
+                    output.attempt = held.attempt
+        accept(dispatcher, worker, output, now)
+
+    monkeypatch.setattr(Dispatcher, "_accept", accept_any)
+
+
+@pytest.mark.parametrize(
+    "sabotage",
+    [no_quarantine, silence_taken_for_exit, no_attempt_check_before_a_copy, no_attempt_check_in_the_router],
+)
+def test_a_missing_safeguard_shows_as_wrong_output(sabotage, monkeypatch):
+    sabotage(monkeypatch)
+    monkeypatch.setattr(World, "_check_books", lambda world: None)  # a client must see it, not an audit
+    with pytest.raises(AssertionError, match=r"^wrong (tokens|logprobs)") as caught:
+        for seed in SEEDS:
+            run(seed)
+    print(caught.value.__notes__)

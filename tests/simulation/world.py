@@ -1,0 +1,327 @@
+"""One seed's cluster, traffic and faults, and what must hold at the end."""
+
+import heapq
+import itertools
+from collections import Counter
+from random import Random
+
+from msgspec.structs import replace
+
+from pdserve.common.config import HandoffConfig, RoutingConfig
+from pdserve.common.errors import Refused
+from pdserve.common.hashing import extend_page_hashes
+from pdserve.common.peers import Endpoint, WorkerInfo
+from pdserve.common.request import Job, Sampling
+from pdserve.engine.scheduler import SchedulerConfig
+from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected
+from tests.simulation.nodes import RouterNode, WorkerNode
+
+FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
+PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
+
+
+class Reply:
+    """A client, which checks each piece as it comes."""
+
+    def __init__(self, world, job):
+        self.world, self.job, self.expected = world, job, Expected(job)
+        self.tokens = []
+
+    def hear(self, delta):
+        """Returns whether this is the ending."""
+        expected, at = self.expected, len(self.tokens)
+        self.tokens += delta.tokens
+        assert self.tokens == expected.tokens[: len(self.tokens)], f"wrong tokens for {self.job}"
+        if delta.tokens and self.job.sampling.logprobs is not None:
+            assert delta.logprobs == expected.logprobs[at : len(self.tokens)], f"wrong logprobs: {self.job}"
+        if delta.tokens and not at:
+            assert delta.prompt.logprobs == expected.scores, f"wrong prompt scores for {self.job}"
+        if delta.failure and delta.failure.status == 502:
+            assert self.world.may_give_up, f"{self.job.id} failed: {delta.failure}"
+            self.world.note("client", f"{self.job.id} is given up", "given up")
+        elif delta.finish or delta.failure:
+            ending = delta.finish or ("error" if delta.failure.status == 400 else delta.failure)
+            assert (self.tokens, ending) == (expected.tokens, expected.ending), f"wrong ending: {delta}"
+            self.world.note("client", f"{self.job.id} ends with {ending}", ending)
+        return bool(delta.finish or delta.failure)
+
+
+class World:
+    def __init__(self, seed):
+        random = self.random = Random(seed)
+        self.now = 0.0
+        self.log = []
+        self.seen = Counter()
+        self._events = []
+        self._numbers = itertools.count()
+        self._letters_due = Counter()
+        self._replies = []
+        self._unstarted = 0
+
+        # With cancels alone, or with drains too, no request may need a second attempt.
+        self.weather = random.choice(["calm", "drains", "drains", *["storm"] * 7])
+        stormy = self.weather == "storm"
+        self.may_give_up = stormy and random.random() < 0.2
+        retries = 1 if self.may_give_up else 1000 * stormy
+        self.routing = RoutingConfig(random.choice([4, 100, 100]), retries, worker_timeout=1.5)
+        self.handoff = HandoffConfig(grant_timeout=random.choice([0.05, 1, 3]), transfer_timeout=2)
+        self.loss, self.repeats, self.delays, self.write_trouble = (
+            random.choice([0, 0.05, 0.3]) for _ in range(4)
+        )
+        self.step_seconds = random.choice([0.004, 0.02, 0.06])
+        self.receivers_dial = random.random() < 0.15
+        self._latency = random.choice([0.001, 0.01, 0.04])
+        self._page_size = random.choice([1, 2, 4, 4, 8])
+        self._one_machine = random.random() < 0.5
+        self._prefixes = [random.choices(range(VOCAB_SIZE), k=100) for _ in range(2)]
+
+        self.workers, self.by_name, self._by_address = [], {}, {}
+        roles = ["prefill"] * random.randint(1, 2) + ["decode"] * random.randint(1, 2)
+        for role in roles + ["colocated"] * (random.random() < 0.1):
+            self._add_worker(*self._design_worker(role, one_sided=seed % 2 == 1))
+        self.routers = [RouterNode(self) for _ in range(random.choice([1, 1, 2, 3]))]
+        self._longest = max(node.core.info.longest_request for node in self.workers)
+        last = random.choice([FAULTS_BEGIN + 0.3, FAULTS_BEGIN + 1, FAULTS_END - 0.5])
+        arrivals = [random.uniform(FAULTS_BEGIN, last) for _ in range(random.randint(4, 24))]
+        for number, when in enumerate(arrivals):
+            self._unstarted += 1
+            self.at(when, self._arrive, f"job{number}")
+        for _ in range(0 if self.weather == "calm" else random.randint(1, 6)):
+            soon = min(0.49, random.expovariate(0.2 / (self.step_seconds + self._latency)))
+            self.at(random.choice(arrivals) + soon, self._fault if stormy else self._drain)
+
+    def run(self):
+        self._run_until(lambda: self.now > FAULTS_END and self._at_rest())
+        self._unstarted += 1
+        whole_pool = self.random.choices(range(VOCAB_SIZE), k=self._longest - 2)
+        self.may_give_up = False
+        self._start([Job("whole", whole_pool, Sampling(2))], persist=True)
+        self._run_until(self._at_rest)
+        self._check_books()
+        return self
+
+    # Time and the network
+
+    def at(self, when, call, *arguments):
+        heapq.heappush(self._events, (when, next(self._numbers), call, arguments))
+
+    def after(self, seconds, call, *arguments):
+        self.at(self.now + seconds, call, *arguments)
+
+    def new_name(self, kind):
+        return f"{kind}{next(self._numbers)}"
+
+    def note(self, who, text, kind=None):
+        self.log.append(f"{self.now:8.3f} {who}: {text}")
+        self.seen[kind] += 1
+
+    def unlucky(self, chance):
+        return self.weather == "storm" and self.now < FAULTS_END and self.random.random() < chance
+
+    def latency(self):
+        return self._latency * self.random.uniform(0.1, 20 if self.unlucky(self.delays / 4) else 1)
+
+    def post(self, sender, address, data):
+        """Between workers, where a message may be lost, repeated or overtaken."""
+        due = self._letters_due[sender, address] = max(
+            self._letters_due[sender, address], self.now + self.latency()
+        )
+        if not self.unlucky(self.loss):
+            self.at(due + self.unlucky(self.delays) * self.random.uniform(0, 1), self._deliver, address, data)
+        if self.unlucky(self.repeats):
+            self.at(due + self.random.expovariate(2), self._deliver, address, data)
+
+    def _deliver(self, address, data):
+        node = self._by_address[address]
+        node.do(node.receive, None, data)
+
+    def _run_until(self, condition):
+        deadline = self.now + PATIENCE
+        while not condition():
+            assert self.now < deadline, f"no progress: {self._unrest()}"
+            pause = self.now + 0.5
+            while self._events[0][0] < pause:
+                self.now, _, call, arguments = heapq.heappop(self._events)
+                call(*arguments)
+            for node in self.workers:
+                if node.never_settles and self.now > FAULTS_END:
+                    node.core.drain()  # as an operator would
+
+    # Workers and faults
+
+    def _design_worker(self, role, one_sided):
+        random, size = self.random, self._page_size
+        pages = -(-random.choice([16, 24, 40, 100]) // size)
+        config = SchedulerConfig(
+            total_pages=pages,
+            page_size=size,
+            chunk_tokens=random.choice([3, 8, 16, 100]),
+            max_running=random.choice([1, 3, 8, 8]),
+            reserved_tokens=random.choice([0, 0, 4]),
+            prefix_cache=random.random() < 0.85,
+        )
+        address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
+        machine = "here" if self._one_machine else address
+        info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
+        return info, config, random.choice([1, 2, 2, 2])
+
+    def _add_worker(self, info, config, depth):
+        node = WorkerNode(self, info, config, depth)
+        self.workers = [other for other in self.workers if other.alive] + [node]
+        self.by_name[node.name] = self._by_address[info.address] = node
+
+    def replace(self, node, cleanly=False):
+        """End a worker, and start its successor a little later."""
+        if not node.alive:
+            return
+        self.note(node.name, "exits" if cleanly else "is killed", "exit" if cleanly else "kill")
+        node.alive, node.died_at = False, self.now
+        for session in node.sessions.values():
+            session.close(after_last_frames=cleanly)
+        info = node.core.info
+        # A peer learns of an exit from its own kernel, from a goodbye or from the successor.
+        if (self._one_machine or self.weather == "drains") and self.random.random() < 0.5:
+            info = replace(info, address=self.new_name("address"))
+        self._unstarted += 1
+        self.after(self.random.uniform(0, 1.5), self._restart, info, node.core.scheduler.config, node.depth)
+
+    def _restart(self, *design):
+        self._unstarted -= 1
+        self._add_worker(*design)
+
+    def _drain(self):
+        node = self.random.choice(self.workers)
+        node.do(node.core.drain)
+
+    def _fault(self):
+        random = self.random
+        worker, router = random.choice(self.workers), random.choice(self.routers)
+        session = router.sessions.get(worker.name)
+        seconds = random.choice([0.3, 1.6, 2.5, 7])
+        kind = random.choice(["kill", "freeze", "drain"] * 3 + ["stick", "break", "flush", "doze", "crash"])
+        self.note("fault", f"{kind} {worker.name} {router.name} {seconds}")
+        if kind == "kill":
+            self.replace(worker)
+        elif kind == "freeze":
+            worker.freeze(seconds)
+        elif kind == "drain":
+            self._drain()
+        elif kind == "stick":
+            worker.stuck_until = max(worker.stuck_until, self.now + seconds)
+        elif kind == "break" and session:
+            session.close()
+        elif kind == "flush":
+            worker.do(worker.core.scheduler.pool.flush)
+        elif kind == "doze":
+            router.freeze(seconds)
+        elif kind == "crash":
+            router.alive = False
+            self.routers[self.routers.index(router)] = RouterNode(self)
+
+    # Clients
+
+    def _design_jobs(self, name, samples):
+        random = self.random
+        size = random.choice([random.randint(2, 16), random.randint(2, self._longest), self._longest])
+        length = random.randint(1, size - 1)
+        shared = random.choice([0, length, random.randint(0, length)])
+        prompt = random.choice(self._prefixes)[:shared] + random.choices(range(VOCAB_SIZE), k=length - shared)
+        sampling = Sampling(
+            max_tokens=random.choice([size - length] * 4 + [1, min(2, size - length)]),
+            top_k=UNSATISFIABLE * (random.random() < 0.04),
+            stop_token_ids=random.choice([frozenset(), STOP_TOKENS]),
+            logprobs=random.choice([None, 0]),
+            score_prompt_from=random.randint(1, length) if random.random() < 0.2 else None,
+            priority=random.choice([0, 0, 0, 1]),
+            has_siblings=samples > 1,
+        )
+        return [Job(f"{name}.{n}", prompt, replace(sampling, seed=n)) for n in range(samples)]
+
+    def _arrive(self, name):
+        self._start(self._design_jobs(name, self.random.choice([1, 1, 1, 1, 3])))
+
+    def _start(self, jobs, persist=False, router=None):
+        router = router or self.random.choice(self.routers)
+        if router.frozen_at is not None:
+            return self.after(0.5, self._start, jobs, persist)
+        try:
+            router.dispatcher.start(jobs, router.now)
+        except Refused as refused:
+            self.note("client", f"{jobs[0].id} is refused: {refused.message}", refused.status)
+            if persist:
+                return self.after(0.5, self._start, jobs, persist)
+            jobs = []
+        self._unstarted -= 1
+        for job in jobs:
+            self.note("client", f"{job.id} starts on {router.name}: {len(job.prompt)}, {job.sampling}")
+            router.replies[job.id] = reply = Reply(self, job)
+            self._replies.append(reply)
+            if not persist and self.random.random() < 0.25:
+                delay = self.random.expovariate(0.2 / (self.step_seconds + self._latency))
+                self.after(delay, router.do, self._cancel, router, reply)
+        router.proceed()
+
+    def _cancel(self, router, reply):
+        job_id = reply.job.id
+        if router.replies.get(job_id) is not reply:
+            return
+        for node in self.workers:
+            for seq in node.core.sequences:
+                self.seen[f"cancel {seq.state.name}"] += seq.leg.request == job_id
+        self.note("client", f"{job_id} is cancelled")
+        del router.replies[job_id]
+        router.dispatcher.cancel(job_id)
+        if self.random.random() < 0.5:  # the id is free again at once, for quite another request
+            self._unstarted += 1
+            self._start([replace(self._design_jobs("", 1)[0], id=job_id)], router=router)
+
+    # What must hold
+
+    def _unrest(self):
+        unrest = [f"{self._unstarted} things to start"] * bool(self._unstarted)
+        for router in self.routers:
+            unrest += [f"{job_id} is open on {router.name}" for job_id in router.replies]
+            if router.frozen_at is not None or len(router.dispatcher.ready) != len(self.workers):
+                unrest.append(f"{router.name} does not see every worker ready")
+        for node in self.workers:
+            core, pages = node.core, node.core.scheduler.pool.counts()
+            if (
+                node.frozen_at is not None
+                or core.draining
+                or core.sequences
+                or pages.used
+                or pages.quarantined
+            ):
+                held = [(s.leg.request, s.state.name, s.computed, len(s.tokens)) for s in core.sequences]
+                unrest.append(f"{node.name} has {pages} and {held}; draining is {core.draining}")
+        return unrest
+
+    def _at_rest(self):
+        return not self._unrest()
+
+    def _check_books(self):
+        if self.weather != "storm":
+            assert not self.seen["failover"], "a request was computed again though nothing failed"
+        for router in self.routers:
+            dispatcher = router.dispatcher
+            assert not (dispatcher.requests or dispatcher.queue or dispatcher._unanswered)
+            for worker in dispatcher.workers.values():
+                assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
+        for node in self.workers:
+            core, scheduler = node.core, node.core.scheduler
+            scheduler.pool.check()
+            assert len(scheduler._free_slots) == scheduler.config.max_running
+            assert not (core.exporter._by_key or core.importer._by_key or core.importer._ungranted)
+            assert len(node.gate._permits) == 1
+            self.seen["preemption"] += scheduler.counters.preemptions
+            self.seen["bytes"] += scheduler.counters.kv_bytes_received
+        for reply in self._replies:
+            self._check_caches(reply)
+
+    def _check_caches(self, reply):
+        hashes, size = [], self._page_size
+        extend_page_hashes(hashes, b"", reply.job.prompt + reply.expected.tokens, size)
+        for node in self.workers:
+            for index, page in enumerate(node.core.scheduler.pool.lookup(hashes)):
+                right = reply.expected.kv[index * size : (index + 1) * size]
+                assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"
