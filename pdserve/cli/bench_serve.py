@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pdserve.bench.load.config import ServerConfig
-from pdserve.bench.workload.config import LoadConfig, SloConfig, SweepConfig, WorkloadConfig
+from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.options import with_settings
 
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
@@ -18,7 +18,7 @@ def bench_serve(
     target: ServerConfig,
     traffic: WorkloadConfig,
     load: LoadConfig,
-    limits: SloConfig,
+    limits: GoalConfig,
     search: SweepConfig,
     json_file: JsonFile = None,
     label: Label = None,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from pdserve.bench.sim.config import Hardware, PoolConfig
-from pdserve.bench.workload.config import LoadConfig, SloConfig, WorkloadConfig
+from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile
 from pdserve.cli.options import as_command_line, with_settings
 from pdserve.common.errors import UsageError
@@ -18,7 +18,7 @@ def plan(
     hardware: Hardware,
     pool: PoolConfig,
     traffic: WorkloadConfig,
-    limits: SloConfig,
+    limits: GoalConfig,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, one worker on each.")] = 8,
     model_path: Annotated[
         str | None, typer.Option("--model-path", "--model", help="For the command. Default: the profile's.")

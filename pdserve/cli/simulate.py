@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
-from pdserve.bench.workload.config import LoadConfig, SloConfig, SweepConfig, WorkloadConfig
+from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile, Label
 from pdserve.cli.options import with_settings
 from pdserve.common.config import RoutingConfig
@@ -17,7 +17,7 @@ def simulate(
     routing: RoutingConfig,
     traffic: WorkloadConfig,
     load: LoadConfig,
-    limits: SloConfig,
+    limits: GoalConfig,
     search: SweepConfig,
     json_file: JsonFile = None,
     label: Label = None,

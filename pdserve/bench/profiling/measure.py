@@ -53,7 +53,8 @@ class Profiler:
             pages.copy_(torch.randn(pages.shape, device=engine.device))
         samples = []
         for shape in self.shapes:
-            samples.append(msgspec.structs.replace(shape, ms=round(self._time(shape) * 1000, 4)))
+            seconds = engine.launcher.submit(self._time, shape).result()  # the thread that was warmed up
+            samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))
             advance()
         on_gpu = engine.device.type == "cuda"
         return Profile(

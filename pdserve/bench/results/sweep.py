@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from pdserve.bench.results.format import Result, Run, Slo, Sweep
-from pdserve.bench.workload.config import SloConfig, SweepConfig
+from pdserve.bench.workload.config import GoalConfig, SweepConfig
 from pdserve.bench.workload.shape import Schedule
 from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
@@ -18,7 +18,7 @@ MAX_HALVINGS = 4
 BACKLOG = 0.8  # throughput under this share of the offered rate means that the run never settled
 
 
-def slo_of(config: SloConfig) -> Slo:
+def slo_of(config: GoalConfig) -> Slo:
     return Slo(config.slo_ttft_ms, config.slo_tpot_ms, config.slo_itl_ms, config.share)
 
 

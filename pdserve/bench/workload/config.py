@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.common.settings import setting
+from pdserve.common.slo import SloConfig
 
 MAX_REQUESTS = 2_000_000
 MAX_TOKENS = 10_000_000  # in one prompt or reply
@@ -59,12 +60,9 @@ class LoadConfig:
 
 
 @dataclass(frozen=True)
-class SloConfig:
+class GoalConfig(SloConfig):
     """SLOs"""
 
-    slo_ttft_ms: float | None = setting(None, "Limit on the time to the first token.", minimum=0)
-    slo_tpot_ms: float | None = setting(None, "Limit on a request's mean time per later token.", minimum=0)
-    slo_itl_ms: float | None = setting(None, "Limit on a request's longest gap between tokens.", minimum=0)
     attainment: float = setting(
         0.9, "The share of requests that must meet the SLOs: 0.9 or 90.", minimum=0.01, maximum=100
     )
