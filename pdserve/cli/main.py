@@ -1,5 +1,6 @@
 """The `pdserve` command. Command modules import heavy libraries only when they run."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -54,6 +55,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # OpenMP's threads otherwise spin for milliseconds, which is ruinous when processes share cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     try:
         build_app()(prog_name="pdserve")
     except UsageError as error:

@@ -62,8 +62,8 @@ class MemoryBudget:
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
-                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free, and "
-                f"the model holds {_gib(held)} and works in {_gib(working)}; raise --mem-fraction-static, "
+                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free; "
+                f"the model holds {_gib(held)} and works in {_gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:

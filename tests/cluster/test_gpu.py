@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from transformers.integrations import sdpa_attention
 
 from pdserve.models.shapes import SHAPES
 from pdserve.models.weights import DummyWeights
@@ -51,9 +52,7 @@ def test_the_8b_shape_agrees_with_transformers_within_bf16_error():
     model.float()
     # Memory-efficient attention has float32, but not grouped heads: this makes Transformers repeat them.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_, **__: False, False
-        )
+        patch.setattr(sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False, raising=False)
         exact = [logprobs_of(model, prompt, meta) for prompt, meta in zip(prompts, metas, strict=True)]
     for length, meta, theirs, truth in zip(LENGTHS, metas, narrow, exact, strict=True):
         ours = torch.tensor([[value for value, _, _ in top] for top in meta["output_top_logprobs"]])
