@@ -153,8 +153,11 @@ class Exporter:
             self._send_pages(export, export.route, export.grant)
             if export.paused_at is not None and not export.writing:
                 self._commit(export, export.route, export.grant, now - export.paused_at)
-        elif export.paused_at is not None and now - export.paused_at >= self._config.grant_timeout:
-            self._keep(export, f"no room was granted in {self._config.grant_timeout:g} s")
+        elif export.paused_at is not None:
+            patience = self._config.grant_timeout if export.peer else self._config.transfer_timeout
+            if now - export.paused_at >= patience:
+                lack = "no room was granted" if export.peer else "no receiver asked for it"
+                self._keep(export, f"{lack} in {patience:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
         page_count = -(-export.length // self._scheduler.config.page_size)

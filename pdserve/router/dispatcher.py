@@ -12,6 +12,7 @@ After each call, the driver empties `messages`, `deltas`, `notes`, `gaps` and `e
 import bisect
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -49,14 +50,12 @@ class Dispatcher:
         self.notes: list[Note] = []
         self.gaps: list[float] = []  # seconds between a request's tokens
         self.ended: list[Request] = []
+        self.unanswered = 0  # requests with no token yet
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config = config
-        self._unanswered = 0  # requests with no token yet
         self._numbers = itertools.count(1)
         self._ping_due = 0.0
-        self._stranded_since: dict[
-            Request, float
-        ] = {}  # queued, and with no worker that could ever take them
+        self._stranded_since: dict[Request, float] = {}  # queued, with no worker that could take them
 
     @property
     def ready(self) -> list[Worker]:
@@ -66,8 +65,8 @@ class Dispatcher:
         """Start all of the jobs, or raise Refused and start none."""
         if not self.ready:
             raise Refused(503, "No worker is ready.")
-        if self._unanswered and self._unanswered + len(jobs) > self._config.max_queued_requests:
-            raise Refused(429, f"{self._unanswered} requests are already waiting: try again shortly.")
+        if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
+            raise Refused(429, f"{self.unanswered} requests are already waiting: try again shortly.")
         requests = [Request(job, next(self._numbers), now) for job in jobs]
         longest = max(worker.info.longest_request for worker in self.ready)
         for request in requests:
@@ -79,13 +78,14 @@ class Dispatcher:
                 raise Refused(400, f"A request with the id {request.job.id} is already running.")
         for request in requests:
             self.requests[request.job.id] = request
-            self._unanswered += 1
+            self.unanswered += 1
             self._enqueue(request)
         self._dispatch(now)
 
-    def cancel(self, job_id: str) -> None:
+    def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
+        """`ending` is for the record: the API layer also cancels a reply that has reached a stop string."""
         if request := self.requests.get(job_id):
-            request.ending = "cancelled"
+            request.ending = ending
             self._close(request)
 
     def join(self, info: WorkerInfo, now: float) -> Worker:
@@ -307,7 +307,7 @@ class Dispatcher:
         else:
             delta.prompt, request.first_token_at = output.prompt, now
             request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
-            self._unanswered -= 1
+            self.unanswered -= 1
         request.last_token_at = now
         request.generated += tokens
         self.deltas.append((request.job.id, delta, request.timings))
@@ -347,5 +347,5 @@ class Dispatcher:
             self.queue.remove(request)
         self._drop(request, request.source)
         self._drop(request, request.target)
-        self._unanswered -= not request.generated
+        self.unanswered -= not request.generated
         self.ended.append(self.requests.pop(request.job.id))

@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 import zmq.asyncio
 
@@ -43,7 +44,7 @@ class Router:
         self.observers: list[Observer] = [NoteLogger()]
         self._access = access
         self._directory = directory
-        self._clock = clock
+        self.clock = clock
         self._readiness = Readiness(expected)
         self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
@@ -78,13 +79,13 @@ class Router:
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self.check_ready()
-        self.dispatcher.start([job for job, _ in jobs], self._clock())
+        self.dispatcher.start([job for job, _ in jobs], self.clock())
         self._listeners.update((job.id, listener) for job, listener in jobs)
         self._send()
 
-    def cancel(self, job_id: str) -> None:
+    def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
         self._forget(job_id)
-        self.dispatcher.cancel(job_id)
+        self.dispatcher.cancel(job_id, ending)
         self._send()
 
     def timings(self, job_id: str) -> Timings:
@@ -122,7 +123,7 @@ class Router:
             self._context.term()
 
     def tick(self) -> None:
-        now = self._clock()
+        now = self.clock()
         self._follow_registry(now)
         self.dispatcher.tick(now)
         self._fetch_card()
@@ -168,12 +169,12 @@ class Router:
             if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
                 waiting.set_result(None)
         else:
-            self.dispatcher.handle(worker_id, message, self._clock())
+            self.dispatcher.handle(worker_id, message, self.clock())
             self._settle()
 
     def _broken(self, worker_id: str, reason: str) -> None:
         self._directory.doubt(worker_id)
-        self.dispatcher.leave(worker_id, reason, self._clock())
+        self.dispatcher.leave(worker_id, reason, self.clock())
         self._settle()
 
     def _settle(self) -> None:

@@ -8,7 +8,7 @@ What happens to a request is a property of the request: complete it, export it o
 worker's role only tells routers what to give it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
@@ -68,6 +68,7 @@ class WorkerCore:
         self.importer = Importer(scheduler, gate, info.endpoints, page_bytes, config, self.outbox)
         self.draining = False
         self.stalled = False  # the driver says when its device is stuck
+        self.on_ended: Callable[[Sequence], None] = lambda seq: None  # for metrics; called once for each
         self._unaware: set[bytes] = set()  # routers that may still submit to a draining worker
         self._sequences: dict[Leg, Sequence] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
@@ -107,6 +108,7 @@ class WorkerCore:
             case Cancel():
                 if seq := self._sequences.pop(Leg(session, message.request, message.attempt), None):
                     self._end(seq, now)
+                    self.on_ended(seq)
             case Ping():
                 for partner in message.partners:
                     self.links.route(partner, now)
@@ -163,7 +165,7 @@ class WorkerCore:
                 self._end(seq, now)
                 self.outbox.announce(leg, "lost", "the router fell silent")  # in case it was only frozen
             if seq.state is State.ENDED:
-                del self._sequences[leg]
+                self.on_ended(self._sequences.pop(leg))
         self.links.tick(now)
         self.exporter.tick(now)
         self.importer.tick(now)

@@ -49,6 +49,14 @@ def test_a_seed_replays_in_another_process():
     assert replay.splitlines() == run(seed).log
 
 
+def gives_wrong_output(seed):
+    try:
+        World(seed).run()
+    except AssertionError as error:
+        return str(error).startswith(("wrong tokens", "wrong logprobs"))
+    return False
+
+
 def no_quarantine(monkeypatch):
     abandon = Importer.abandon
 
@@ -90,12 +98,14 @@ def no_attempt_check_in_the_router(monkeypatch):
 
 @pytest.mark.parametrize(
     "sabotage",
-    [no_quarantine, silence_taken_for_exit, no_attempt_check_before_a_copy, no_attempt_check_in_the_router],
+    [
+        no_quarantine,
+        no_attempt_check_before_a_copy,
+        pytest.param(no_attempt_check_in_the_router, marks=pytest.mark.slow),
+        pytest.param(silence_taken_for_exit, marks=pytest.mark.slow),
+    ],
 )
 def test_a_missing_safeguard_shows_as_wrong_output(sabotage, monkeypatch):
     sabotage(monkeypatch)
     monkeypatch.setattr(World, "_check_books", lambda world: None)  # a client must see it, not an audit
-    with pytest.raises(AssertionError, match=r"^wrong (tokens|logprobs)") as caught:
-        for seed in SEEDS:
-            run(seed)
-    print(caught.value.__notes__)
+    assert any(gives_wrong_output(seed) for seed in range(2000))

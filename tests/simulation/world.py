@@ -304,7 +304,7 @@ class World:
             assert not self.seen["failover"], "a request was computed again though nothing failed"
         for router in self.routers:
             dispatcher = router.dispatcher
-            assert not (dispatcher.requests or dispatcher.queue or dispatcher._unanswered)
+            assert not (dispatcher.requests or dispatcher.queue or dispatcher.unanswered)
             for worker in dispatcher.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
         for node in self.workers:
