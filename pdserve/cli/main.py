@@ -8,11 +8,13 @@ import typer
 
 from pdserve import __version__
 from pdserve.cli.bench_engine import bench_engine
+from pdserve.cli.bench_kernels import bench_kernels
 from pdserve.cli.bench_profile import bench_profile
 from pdserve.cli.bench_report import bench_report
 from pdserve.cli.bench_serve import bench_serve
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
+from pdserve.cli.drain import drain
 from pdserve.cli.plan import plan
 from pdserve.cli.router import router
 from pdserve.cli.simulate import simulate
@@ -43,12 +45,14 @@ def build_app() -> typer.Typer:
     app.command()(router)
     bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
     bench.command("engine")(bench_engine)
+    bench.command("kernels")(bench_kernels)
     bench.command("serve")(bench_serve)
     bench.command("report")(bench_report)
     bench.command("profile")(bench_profile)
     bench.command("transfer")(bench_transfer)
     app.command()(simulate)
     app.command()(plan)
+    app.command()(drain)
     app.command()(doctor)
     app.add_typer(bench, name="bench")
     return app

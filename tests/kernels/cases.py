@@ -86,7 +86,7 @@ class Shape:
 
 
 def make_batch(shape, decodes, chunks, pages, table_shape=None):
-    """Decodes at the given positions and chunks of (position, length), on shuffled pages. Slot 0 is scratch."""
+    """Decodes by position and chunks of (position, length), on shuffled pages. Slot 0 is scratch."""
     needs = shape.pages_for(decodes, chunks)
     table = torch.zeros(table_shape or (len(needs) + 1, max(needs)), dtype=torch.int32)
     slots = (torch.randperm(len(needs)) + 1).tolist()

@@ -3,12 +3,16 @@ import torch
 
 from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda.backend import CudaKernels
+from pdserve.kernels.cuda.decode_attention import plan_decodes
+from pdserve.kernels.cuda.launch import Gpu
+from pdserve.kernels.interface import Batch
 from tests.kernels.cases import (
     DEVICE,
     Shape,
     assert_attention_matches,
     attend,
     expected_attention,
+    ints,
     kernels,
     make_batch,
     on_gpu,
@@ -28,6 +32,8 @@ GPU_SHAPES = [
     Shape(4, 128, BF16, page=256, window=1000),
     Shape(4, 128, BF16, fp8=True),
     Shape(2, 64, FP16, page=32, fp8=True, norms=True),
+    Shape(3, 64, FP16, page=16, kv_heads=3),
+    Shape(2, 32, BF16),
     Shape(20, 256, BF16, kv_heads=1),
 ]
 
@@ -54,12 +60,33 @@ def test_a_small_mixed_step(shape):
     check(shape, [0, 64, 530], [(0, 70), (131, 9)], padding=(85, 5, 3))
 
 
+def test_decodes_are_cut_into_parts_that_fit_the_plan():
+    attention, gpu = Shape(1, 16, FP16, kv_heads=4).attention(1), Gpu(8, (8, 9))
+    for lengths in (
+        [1],
+        [100000],
+        [3000] * 9,
+        [90000, 70000, *[4000] * 8],
+        torch.randint(1, 9999, (17,)).tolist(),
+    ):
+        count = len(lengths)
+        batch = Batch(ints(lengths) - 1, ints(range(count)), None, ints([count]), count, None, None)
+        items = plan_decodes(gpu, batch, attention, FP16).items.tolist()
+        used = [(token, part, parts) for token, _, _, part, parts, *_ in items if parts]
+        parts_of = {token: parts for token, _, parts in used}
+        assert sorted(used) == [(t, part, parts_of[t]) for t in range(count) for part in range(parts_of[t])]
+        spans = [lengths[token] // parts for token, _, parts in used]
+        assert spans == sorted(spans, reverse=True)
+        assert spans[0] <= max(64, sum(lengths) // 4)
+
+
 def test_a_small_decode_step_with_padding():
     check(SMALL_SHAPES[0], [300, 15], [], padding=(4, 4, 0))
 
 
-def test_a_padded_step_with_no_decodes():
-    check(SMALL_SHAPES[1], [], [(5, 3)], padding=(4, 4, 2))
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_padded_step_with_one_short_chunk_after_a_long_context(window):
+    check(Shape(1, 16, FP16, kv_heads=1, window=window), [], [(1030, 3)], padding=(4, 4, 2))
 
 
 @pytest.mark.gpu
@@ -68,20 +95,23 @@ def test_steps_of_every_kind(shape):
     check(shape, [0], [])
     check(shape, [127, 128, 129, 1, 63, 64], [])
     check(shape, [131071], [])
+    check(shape, [600 + index for index in range(270)], [])  # a little over one wave, with two KV heads
     check(shape, [40000, *torch.randint(0, 300, (299,)).tolist()], [])
     check(shape, [], [(0, 1000), (0, 1), (0, 64), (63, 2), (64, 65), (20001, 130)])
+    check(shape, [], [(100000, 3)])
+    check(shape, [7], [(5000, 70), (600, 1)])
     check(shape, [5, 3000], [(77, 300), *((index, 3) for index in range(200))])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [Shape(4, 128, BF16), Shape(3, 64, FP16, fp8=True, norms=True)], ids=str)
 def test_long_chunks_through_cudnn(shape):
-    backend = kernels("cudnn", max_tokens=1024)
+    backend = kernels("cudnn", max_tokens=2048)
     backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
     check(shape, [], [(0, 1024)], backend)
-    check(shape, [], [(1023, 770)], backend)
-    check(shape, [], [(15 * 1024 + 500, 1000)], backend)
-    check(shape, [9, 700], [(3, 40), (2048, 800), (0, 9000), (0, 3)], backend)
+    check(shape, [], [(1023, 1025)], backend)
+    check(shape, [], [(15 * 1024 + 500, 1500)], backend)
+    check(shape, [9, 700], [(3, 40), (2048, 1100), (0, 2000), (0, 3)], backend)
 
 
 @pytest.mark.gpu
@@ -91,7 +121,12 @@ def test_a_graph_follows_its_inputs(chunk_rows):
     backend, attention, pool = kernels(), shape.attention(1 << 17), shape.pool(pages)
     steps = [([3], []), ([131000, 5, 900], []), (list(range(256)), []), ([64], [])]
     if chunk_rows:
-        steps += [([], [(0, 256)]), ([4000, 1], [(9000, 100), (0, 7)]), ([], [(n, 8) for n in range(32)])]
+        steps += [
+            ([], [(0, 256)]),
+            ([], [(30000, 20)]),
+            ([4000, 1], [(9000, 100), (0, 7)]),
+            ([], [(n, 8) for n in range(32)]),
+        ]
     batches = [make_batch(shape, *step, pages, table_shape) for step in steps]
     static = padded(make_batch(shape, [0], [], pages, table_shape), tokens, tokens, chunk_rows)
     qkv = randn(tokens, shape.width, dtype=shape.dtype)
@@ -112,7 +147,7 @@ def test_a_graph_follows_its_inputs(chunk_rows):
 
 @pytest.mark.gpu
 def test_pages_beyond_32_bit_offsets():
-    shape, decodes, chunks = Shape(4, 128, BF16), [200], [(100, 100), (1024, 800)]
+    shape, decodes, chunks = Shape(4, 128, BF16), [200], [(100, 100), (1024, 1024)]
     pages = sum(shape.pages_for(decodes, chunks)) + 1
     attention, compact, batch = (
         shape.attention(2048),
@@ -126,7 +161,7 @@ def test_pages_beyond_32_bit_offsets():
     qkv = 2 * randn(len(batch.positions), shape.width, dtype=shape.dtype)
     expected = expected_attention(qkv, attention, compact, batch)
     batch.page_table += skipped
-    backend = kernels("cudnn", max_tokens=800)
+    backend = kernels("cudnn", max_tokens=1024)
     backend.warm_up(attention, large[:, 1], shape.dtype)
     got = attend(backend, qkv, attention, large[:, 1], batch)
     assert_attention_matches(shape, got, large[skipped:], *expected)

@@ -18,24 +18,25 @@ from pdserve.kernels.cuda.paged import (
     absorb,
     as_operand,
     geometry,
-    head_norms,
+    is_last_to_arrive,
     key_address,
     load_rotated,
     load_tile,
+    norm_arguments,
     score_scale,
     storable,
 )
 from pdserve.kernels.interface import Attention, Batch
 
 _FIELDS = tl.constexpr(8)  # a work item: token, slot, position, part, parts (0 if unused), and padding
-_PROGRAMS_PER_PROCESSOR = 3
-_SHORTEST_PART = 128
+_SHORTEST_PART = 64
 
 
 class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    resident: int  # programs on one processor
 
 
 class DecodePlan(NamedTuple):
@@ -54,15 +55,23 @@ def _lengths(positions, token, count, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _count_parts(length, everything, SPARE: tl.constexpr, SHORTEST: tl.constexpr):
-    share = (length.to(tl.int64) * SPARE // everything).to(tl.int32)
-    return tl.minimum(tl.maximum(share, 1), tl.cdiv(length, SHORTEST))
+def _count_parts(token, length, everything, count, WAVE: tl.constexpr, SHORTEST: tl.constexpr):
+    """A sequence's share of a wave: rounded down for ordinary lengths, and up for those that would trail."""
+    length = length.to(tl.int64)
+    share = (length * WAVE + tl.where(2 * length * count > 3 * everything, everything - 1, 0)) // everything
+    # The sequences left over after the full waves are cut so that they fill the last one.
+    left_over = tl.where(count > WAVE, count % WAVE, 0)
+    filling = tl.minimum(tl.minimum(WAVE // tl.maximum(left_over, 1), 8), length // (4 * SHORTEST))
+    share = tl.maximum(share, tl.where(token >= count - left_over, filling, 0))
+    share = tl.maximum(tl.minimum(share, WAVE // 2), 1)  # more parts would cost more to merge than they save
+    return tl.minimum(share, tl.cdiv(length, SHORTEST)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "num_decodes"])
+@triton.jit(do_not_specialize=["positions", "slots", "num_decodes", "capacity"])
 def _plan_kernel(
-    positions, slots, num_decodes, items, arrivals,
-    KV_HEADS: tl.constexpr, WINDOW: tl.constexpr, SPARE: tl.constexpr, SHORTEST: tl.constexpr, BLOCK: tl.constexpr,
+    positions, slots, num_decodes, items, capacity, arrivals,
+    KV_HEADS: tl.constexpr, WINDOW: tl.constexpr, WAVE: tl.constexpr, SHORTEST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, BLOCK)
     count = tl.load(num_decodes)
@@ -71,13 +80,13 @@ def _plan_kernel(
         everything += tl.sum(_lengths(positions, base + lane, count, WINDOW).to(tl.int64))
     everything = tl.maximum(everything, 1)
     length = _lengths(positions, token, count, WINDOW)
-    parts = _count_parts(length, everything, SPARE, SHORTEST)
+    parts = _count_parts(token, length, everything, count, WAVE, SHORTEST)
     span = length // tl.maximum(parts, 1)
     first, used = 0, 0
     for base in range(0, count, BLOCK):
         other = base + lane
         other_length = _lengths(positions, other, count, WINDOW)
-        other_parts = _count_parts(other_length, everything, SPARE, SHORTEST)
+        other_parts = _count_parts(other, other_length, everything, count, WAVE, SHORTEST)
         other_span = other_length // tl.maximum(other_parts, 1)
         ahead = (other_span > span) | ((other_span == span) & (other < token))
         first += tl.sum(tl.where(ahead, other_parts, 0))
@@ -97,7 +106,6 @@ def _plan_kernel(
     for base in range(0, KV_HEADS, BLOCK):
         tl.store(arrivals + token * KV_HEADS + base + lane, 0, mask=base + lane < KV_HEADS)
     if token == 0:
-        capacity = tl.num_programs(0) + SPARE
         for base in range(used, capacity, BLOCK):
             tl.store(items + (base + lane) * _FIELDS + 4, 0, mask=base + lane < capacity)
 
@@ -134,8 +142,9 @@ def _merge(
 def _decode_kernel(
     qkv, cache, out, items, arrivals, partials, log_totals, page_table, table_stride, cos_sin,
     q_gain, q_eps, k_gain, k_eps,
-    GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr, TILE: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    TILE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16  # the least that tl.dot takes
@@ -160,7 +169,7 @@ def _decode_kernel(
     angles = cos_sin + position.to(tl.int64) * DIM
     q = load_rotated(source + head * DIM, member < GROUP, q_gain, q_eps, angles, DIM)
     new = source + (HEADS + kv_head + tl.zeros([1, 1], tl.int32)) * DIM
-    new_key = storable(load_rotated(new, dim < DIM, k_gain, k_eps, angles, DIM), cache.dtype.element_ty)
+    new_key = storable(load_rotated(new, True, k_gain, k_eps, angles, DIM), cache.dtype.element_ty)
     new_value = storable(tl.load(new + KV_HEADS * DIM + dim).to(tl.float32), cache.dtype.element_ty)
     # The first part stores the new token and starts its softmax from it, so nothing reads it back.
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
@@ -186,22 +195,23 @@ def _decode_kernel(
     else:
         tl.store(partials + (index * HEADS + head) * DIM + dim, result, mask=member < GROUP)
         tl.store(log_totals + index * HEADS + head, (peak + tl.log2(total))[:, None], mask=member < GROUP)
-        tl.debug_barrier()  # one thread announces the stores of all
-        arrived = arrivals + token * KV_HEADS + kv_head
-        if tl.atomic_add(arrived, 1, sem="acq_rel") == parts - 1:
-            tl.store(arrived, 0)
+        if is_last_to_arrive(arrivals + token * KV_HEADS + kv_head, parts):
             _merge(partials, log_totals, out, index - part, parts, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK)
 
 
-def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtype) -> Tile:
-    if dtype == torch.float32 or attention.head_dim > 128:
-        return Tile(32, 4, 2)
-    return Tile(64, 4, 3)
+def choose_tile(attention: Attention, cache_dtype: torch.dtype) -> Tile:
+    if cache_dtype == torch.float32 or attention.head_dim > 128:
+        return Tile(32, 4, 2, resident=4)
+    if cache_dtype == torch.float8_e4m3fn:
+        # With twice the tokens to a byte, exchanges between warps would be the limit.
+        return Tile(32, 1, 3, resident=8)
+    return Tile(64, 4, 3, resident=4)
 
 
-def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention) -> DecodePlan:
-    spare = max(1, gpu.processors * _PROGRAMS_PER_PROCESSOR // attention.kv_heads)
-    capacity = batch.max_decodes + spare
+def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention, cache_dtype: torch.dtype) -> DecodePlan:
+    # A wave is the number of items that run at once.
+    wave = max(1, gpu.processors * choose_tile(attention, cache_dtype).resident // attention.kv_heads)
+    capacity = batch.max_decodes + (2 if batch.max_decodes > wave else 1) * wave
     empty = batch.positions.new_empty
     plan = DecodePlan(
         empty((capacity, _FIELDS.value)),
@@ -210,8 +220,8 @@ def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention) -> DecodePlan:
         empty((capacity, attention.heads), dtype=torch.float32),
     )
     _plan_kernel[(batch.max_decodes,)](
-        batch.positions, batch.slots, batch.num_decodes, plan.items, plan.arrivals,
-        attention.kv_heads, attention.window, spare, _SHORTEST_PART, 256,
+        batch.positions, batch.slots, batch.num_decodes, plan.items, capacity, plan.arrivals,
+        attention.kv_heads, attention.window, wave, _SHORTEST_PART, 256,
     )  # fmt: skip
     return plan
 
@@ -225,10 +235,11 @@ def attend_decodes(
     plan: DecodePlan,
     out: Tensor,
 ) -> None:
-    tile = choose_tile(gpu, attention, cache, qkv.dtype)
+    tile = choose_tile(attention, cache.dtype)
     group = attention.heads // attention.kv_heads
     _decode_kernel[(attention.kv_heads, plan.items.shape[0])](
-        qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin, *head_norms(attention),
+        qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,
+        *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, **geometry(attention, cache), **gpu.overlap,
     )  # fmt: skip

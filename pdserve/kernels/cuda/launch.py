@@ -31,8 +31,9 @@ class Gpu:
         return self.capability >= (8, 9)
 
     @property
-    def has_descriptors(self) -> bool:
-        return self.capability >= (9, 0)
+    def is_hopper(self) -> bool:
+        """The generation whose tensor descriptors and shared memory the largest tiles are cut for."""
+        return self.capability == (9, 0)
 
     @cached_property
     def overlap(self) -> dict[str, bool]:

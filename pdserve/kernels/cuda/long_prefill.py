@@ -1,11 +1,12 @@
 """Long chunks through cuDNN, which is faster than our kernel but is not paged and plans each new shape.
 
-To keep the shapes few, a chunk's keys are cut at a multiple of GRAIN. The keys before the cut are seen
+To keep the shapes few, a chunk's keys are cut at a multiple of 1,024. The keys before the cut are seen
 whole, in pieces of a few fixed sizes. The keys after it form a causal square, whose surplus query rows,
 before and after the chunk, are thrown away. Each piece is gathered from the pool, and the results are
 merged by their log-sum-exp.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,15 +17,13 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
 from pdserve.kernels.cuda.paged import geometry, load_tile
+from pdserve.kernels.cuda.rope import rotate_queries
 from pdserve.kernels.interface import Attention, Chunk, KernelLimits
 
-GRAIN = 1024
-MARGIN = GRAIN  # rows that the queries need on either side
-_SHORTEST, _LONGEST = 768, 8192
+_GRAIN = 1024
+_SHORTEST, _LONGEST = 1024, 8192
 _PIECES = (8192, 4096, 2048, 1024)
-_LEAST_PAIRS = 1_800_000  # of query and key; below this, gathering and copying cost more than cuDNN saves
-_MOST_WASTE = 1.25
-_GATHER_TILE = 32
+_GATHER_TILE = 16
 
 
 class Partial(NamedTuple):
@@ -32,13 +31,27 @@ class Partial(NamedTuple):
     log_total: Tensor  # [head, query]
 
 
+class Bar(NamedTuple):
+    """What a chunk must clear before cuDNN saves more than its launches, copies and padding cost."""
+
+    work: float  # multiplications in a layer
+    padding: float  # padded work over useful work
+
+
+ANY_CHUNK = Bar(0, math.inf)
+
+
+def bar_for(cache_dtype: torch.dtype) -> Bar:
+    # The paged kernel widens fp8 once for each block of queries, and the gather only once.
+    return Bar(5e10, 1.6) if cache_dtype == torch.float8_e4m3fn else Bar(2e11, 1.12)
+
+
 def _square_side(keys: int) -> int:
-    step = 256 if keys <= 4096 else 512
-    return ceil_div(keys, step) * step
+    return ceil_div(keys, 512) * 512
 
 
 def _query_rows(length: int) -> int:
-    return ceil_div(length, 512) * 512
+    return ceil_div(length, 1024) * 1024
 
 
 def _pieces(keys: int) -> Iterator[tuple[int, int]]:
@@ -49,16 +62,28 @@ def _pieces(keys: int) -> Iterator[tuple[int, int]]:
             start += size
 
 
-def _pays(chunk: Chunk) -> bool:
-    lead = chunk.position % GRAIN
-    useful = chunk.length * (chunk.position + chunk.length / 2)
-    computed = _square_side(lead + chunk.length) ** 2 / 2 + _query_rows(chunk.length) * (
-        chunk.position - lead
-    )
-    return useful >= _LEAST_PAIRS and computed <= _MOST_WASTE * useful
+def _pairs(chunk: Chunk) -> float:
+    return chunk.length * (chunk.position + chunk.length / 2)
 
 
-def divide(chunks: list[Chunk], always: bool) -> tuple[list[Chunk], list[Chunk]]:
+def _work(chunk: Chunk, attention: Attention) -> float:
+    return 2 * _pairs(chunk) * attention.heads * attention.head_dim
+
+
+def _pays(chunk: Chunk, attention: Attention, bar: Bar) -> bool:
+    lead = chunk.position % _GRAIN
+    square = _square_side(lead + chunk.length) ** 2 / 2
+    padded_pairs = square + _query_rows(chunk.length) * (chunk.position - lead)
+    return _work(chunk, attention) >= bar.work and padded_pairs <= bar.padding * _pairs(chunk)
+
+
+def can_pay(limits: KernelLimits, attention: Attention, bar: Bar) -> bool:
+    """False if even the largest chunk after the longest context is too little work."""
+    longest = min(_LONGEST, limits.max_tokens, limits.context_length)
+    return _work(Chunk(0, longest, 0, limits.context_length - longest), attention) >= bar.work
+
+
+def divide(chunks: list[Chunk], attention: Attention, bar: Bar) -> tuple[list[Chunk], list[Chunk]]:
     """The chunks for cuDNN, none longer than its longest shape, and the rest."""
     long: list[Chunk] = []
     rest: list[Chunk] = []
@@ -66,7 +91,7 @@ def divide(chunks: list[Chunk], always: bool) -> tuple[list[Chunk], list[Chunk]]
         for done in range(0, whole.length, _LONGEST):
             length = min(_LONGEST, whole.length - done)
             chunk = Chunk(whole.offset + done, length, whole.slot, whole.position + done)
-            (long if length >= _SHORTEST and (always or _pays(chunk)) else rest).append(chunk)
+            (long if length >= _SHORTEST and _pays(chunk, attention, bar) else rest).append(chunk)
     return long, rest
 
 
@@ -75,7 +100,7 @@ def shapes(limits: KernelLimits) -> set[tuple[int, int, bool]]:
     longest = min(_LONGEST, limits.max_tokens, limits.context_length)
     if longest < _SHORTEST:
         return set()
-    sides = range(_SHORTEST, min(longest + GRAIN - 1, limits.context_length) + 1)
+    sides = range(_SHORTEST, min(longest + _GRAIN - 1, limits.context_length) + 1)
     squares = {(side, side, True) for side in map(_square_side, sides)}
     return squares | {
         (_query_rows(length), keys, False)
@@ -86,8 +111,8 @@ def shapes(limits: KernelLimits) -> set[tuple[int, int, bool]]:
 
 @triton.jit(do_not_specialize=["pages", "start", "end"])
 def _gather_kernel(
-    cache, pages, keys, values, start, end, TILE: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    cache, pages, keys, values, start, end, TILE: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     kv_head, first = tl.program_id(0), tl.program_id(1) * TILE
     await_inputs(OVERLAP)
@@ -149,6 +174,17 @@ def dense_attention(queries: Tensor, kv: Tensor, causal: bool) -> Partial:
     return Partial(result[0].transpose(0, 1), log_total.view(queries.shape[1], -1))
 
 
+def padded_queries(gpu: Gpu, qkv: Tensor, attention: Attention, chunk: Chunk) -> Tensor:
+    """A chunk's rotated queries, between surplus rows that hold anything."""
+    lead = chunk.position % _GRAIN
+    rows = max(_square_side(lead + chunk.length), lead + _query_rows(chunk.length))
+    queries = qkv.new_empty((rows, attention.heads, attention.head_dim))
+    rotate_queries(
+        gpu, qkv[chunk.offset : chunk.offset + chunk.length], attention, chunk.position, queries[lead:]
+    )
+    return queries
+
+
 def attend_long(
     gpu: Gpu,
     queries: Tensor,
@@ -158,24 +194,24 @@ def attend_long(
     chunk: Chunk,
     out: Tensor | None,
 ) -> Tensor:
-    """One chunk's result [token, head, dim], in `out` if given. `queries` has MARGIN rows before the batch's."""
-    lead = chunk.position % GRAIN
-    cut, first = chunk.position - lead, MARGIN + chunk.offset
+    """One chunk's result [token, head, dim], in `out` if given. Its KV must already be in the pool."""
+    lead = chunk.position % _GRAIN
+    cut = chunk.position - lead
+    side, rows = _square_side(lead + chunk.length), _query_rows(chunk.length)
 
-    def piece(row: int, rows: int, start: int, size: int, causal: bool) -> Partial:
+    def piece(rotated: Tensor, start: int, size: int, causal: bool) -> Partial:
         kv = queries.new_empty((2, size, attention.kv_heads, attention.head_dim))
         _gather(gpu, attention, cache, pages, start, chunk.position + chunk.length, kv)
-        return dense_attention(queries[row : row + rows], kv, causal)
+        return dense_attention(rotated, kv, causal)
 
-    side = _square_side(lead + chunk.length)
-    square = piece(first - lead, side, cut, side, causal=True)
+    square = piece(queries[:side], cut, side, causal=True)
     merged = Partial(square.result[lead : lead + chunk.length], square.log_total[:, lead:])
     if cut == 0:
         return merged.result if out is None else out.copy_(merged.result)
     if out is None:
         out = queries.new_empty(merged.result.shape)
     for start, size in _pieces(cut):
-        merged = _merge(merged, piece(first, _query_rows(chunk.length), start, size, causal=False), out)
+        merged = _merge(merged, piece(queries[lead : lead + rows], start, size, causal=False), out)
     return out
 
 
@@ -187,6 +223,8 @@ def warm_up(gpu: Gpu, limits: KernelLimits, attention: Attention, cache: Tensor,
     longest = max(max(rows, keys) for rows, keys, _ in needed)
     queries = cache.new_zeros((longest, attention.heads, attention.head_dim), dtype=dtype)
     pages = cache.new_zeros(1, dtype=torch.int32)
+    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+    rotate_queries(gpu, queries.new_zeros((1, width)), attention, 0, queries)
     for rows, keys, causal in sorted(needed):
         kv = queries.new_empty((2, keys, attention.kv_heads, attention.head_dim))
         _gather(gpu, attention, cache, pages, 0, 0, kv)

@@ -73,8 +73,11 @@ def _matvec_kernel(
 
 def choose_tile(weight: Tensor) -> Tile:
     width = weight.shape[1]
-    columns = min(power_of_two(width), 2048 if width % 2048 == 0 else 1024)
-    return Tile(4, max(columns, 8), 4)
+    if width >= 4096:
+        return Tile(4, 4096, 8)
+    if width == 2048:
+        return Tile(8, 2048, 8)
+    return Tile(8 if width <= 1024 else 4, max(8, min(power_of_two(width), 1024)), 4)
 
 
 def matvec(

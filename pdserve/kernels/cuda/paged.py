@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve.kernels.interface import Attention
+from pdserve.kernels.interface import Attention, Norm
 
 # The running maximum before any key. It is finite so that a wholly masked tile gives weights of 0, not NaN.
 NO_SCORE = tl.constexpr(-1e30)
@@ -27,10 +27,8 @@ def score_scale(attention: Attention) -> float:
     return math.log2(math.e) / math.sqrt(attention.head_dim)
 
 
-def head_norms(attention: Attention) -> tuple[Tensor | float | None, ...]:
-    """The kernel arguments q_gain, q_eps, k_gain and k_eps."""
-    q, k = attention.q_norm, attention.k_norm
-    return (*((q.weight, q.eps) if q else (None, 0.0)), *((k.weight, k.eps) if k else (None, 0.0)))
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (None, 0.0) if norm is None else (norm.weight, norm.eps)
 
 
 @triton.jit
@@ -63,18 +61,26 @@ def load_tile(
 @triton.jit
 def load_rotated(heads, mask, gain, eps, cos_sin, DIM: tl.constexpr):
     """Loads the heads that start at `heads` [n, 1], applies their norm if any, and rotates them."""
-    dim = tl.arange(0, DIM)[None, :]
     HALF: tl.constexpr = DIM // 2
-    within = tl.max_contiguous(tl.multiple_of(tl.arange(0, DIM) % HALF, HALF), HALF)[None, :]
-    across = tl.max_contiguous(tl.multiple_of((tl.arange(0, DIM) + HALF) % DIM, HALF), HALF)[None, :]
-    own = tl.load(heads + dim, mask=mask, other=0.0).to(tl.float32)
-    partner = tl.load(heads + across, mask=mask, other=0.0).to(tl.float32)
+    dim = tl.arange(0, HALF)[None, :]
+    low = tl.load(heads + dim, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(heads + HALF + dim, mask=mask, other=0.0).to(tl.float32)
+    cos, sin = tl.load(cos_sin + dim), tl.load(cos_sin + HALF + dim)
     if gain is not None:
-        inverse = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
-        own *= inverse * tl.load(gain + dim).to(tl.float32)
-        partner *= inverse * tl.load(gain + across).to(tl.float32)
-    cos, sin = tl.load(cos_sin + within), tl.load(cos_sin + HALF + within)
-    return own * cos + partner * tl.where(dim < HALF, -sin, sin)
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low *= inverse * tl.load(gain + dim).to(tl.float32)
+        high *= inverse * tl.load(gain + HALF + dim).to(tl.float32)
+    halves = tl.join(low * cos - high * sin, high * cos + low * sin)
+    return tl.reshape(tl.permute(halves, 0, 2, 1), [heads.shape[0], DIM])
+
+
+@triton.jit
+def is_last_to_arrive(arrivals, parts):
+    """Announces this program's stores. The last of `parts` programs sees them all, and resets the count."""
+    tl.debug_barrier()  # one thread announces for all
+    last = tl.atomic_add(arrivals, 1, sem="acq_rel") == parts - 1
+    tl.store(arrivals, 0, mask=last)
+    return last
 
 
 @triton.jit

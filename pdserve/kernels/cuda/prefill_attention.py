@@ -1,4 +1,9 @@
-"""Causal attention for chunks, straight from the pool. A program takes one head of a block of queries."""
+"""Causal attention for chunks, straight from the pool.
+
+A program rotates and attends one head of a block of queries. When a step has too few blocks to fill the
+GPU, as for a short turn after a long cached prompt, their contexts are cut into parts, and the program
+that finishes last merges them.
+"""
 
 from typing import NamedTuple
 
@@ -9,10 +14,22 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs
-from pdserve.kernels.cuda.paged import NO_SCORE, absorb, as_operand, geometry, load_tile, score_scale
+from pdserve.kernels.cuda.paged import (
+    NO_SCORE,
+    absorb,
+    as_operand,
+    geometry,
+    is_last_to_arrive,
+    load_rotated,
+    load_tile,
+    norm_arguments,
+    score_scale,
+)
 from pdserve.kernels.interface import Attention
 
+_FIELDS = tl.constexpr(8)  # a work item: a Chunk's four (length 0 if unused), part, parts, and padding
 _QUERIES = 64  # in a block
+_SHORTEST_PART = tl.constexpr(512)
 
 
 class Tile(NamedTuple):
@@ -22,130 +39,177 @@ class Tile(NamedTuple):
     descriptors: bool
 
 
+class PrefillPlan(NamedTuple):
+    items: Tensor  # [item, _FIELDS]
+    arrivals: Tensor  # [item, head]: parts finished; zero between launches
+    partials: Tensor  # [item, head, query, dim]
+    log_totals: Tensor  # [item, head, query]
+
+
 @triton.jit(do_not_specialize=["chunks", "count", "capacity"])
-def _plan_kernel(chunks, count, blocks, capacity, QUERIES: tl.constexpr, BLOCK: tl.constexpr):
-    """Cuts each chunk into blocks, which are chunks again, with the costliest first."""
+def _plan_kernel(
+    chunks, count, items, capacity, arrivals,
+    HEADS: tl.constexpr, SPARE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Cuts one chunk into blocks, and places them among all the step's blocks, costliest first."""
     index, lane = tl.program_id(0), tl.arange(0, BLOCK)
     offset, length = tl.load(chunks + index * 4), tl.load(chunks + index * 4 + 1)
     slot, position = tl.load(chunks + index * 4 + 2), tl.load(chunks + index * 4 + 3)
-    own = tl.cdiv(length, QUERIES)
+    blocks = 0
+    for base in range(0, count, BLOCK):
+        lengths = tl.load(chunks + (base + lane) * 4 + 1, mask=base + lane < count, other=0)
+        blocks += tl.sum(tl.cdiv(lengths, QUERIES))
+    spread = tl.maximum(SPARE // tl.maximum(blocks, 1), 1)  # items for each block
+    own = tl.cdiv(length, QUERIES) * spread
     for base in range(0, own, BLOCK):
-        block = base + lane
-        # A block's cost is the number of key tiles before it; ties go by chunk.
+        block, part, real = (base + lane) // spread, (base + lane) % spread, base + lane < own
+        # A block's cost is the number of blocks before it in its sequence; ties go by chunk.
         cost = position // QUERIES + block
         rank = tl.zeros([BLOCK], tl.int32)
         for other in range(count):
             others = tl.cdiv(tl.load(chunks + other * 4 + 1), QUERIES)
             beyond = tl.load(chunks + other * 4 + 3) // QUERIES + others
             rank += tl.minimum(tl.maximum(beyond - cost - (other >= index).to(tl.int32), 0), others)
-        tl.store(blocks + rank * 4, offset + block * QUERIES, mask=block < own)
-        tl.store(blocks + rank * 4 + 1, tl.minimum(length - block * QUERIES, QUERIES), mask=block < own)
-        tl.store(blocks + rank * 4 + 2, slot, mask=block < own)
-        tl.store(blocks + rank * 4 + 3, position + block * QUERIES, mask=block < own)
+        parts = tl.minimum(tl.maximum(position // _SHORTEST_PART, 1), spread)
+        item = items + (rank * spread + part) * _FIELDS
+        tl.store(item, offset + block * QUERIES, mask=real)
+        tl.store(
+            item + 1, tl.where(part < parts, tl.minimum(length - block * QUERIES, QUERIES), 0), mask=real
+        )
+        tl.store(item + 2, slot, mask=real)
+        tl.store(item + 3, position + block * QUERIES, mask=real)
+        tl.store(item + 4, part, mask=real)
+        tl.store(item + 5, parts, mask=real)
     if index == 0:
-        used = 0
-        for base in range(0, count, BLOCK):
-            lengths = tl.load(chunks + (base + lane) * 4 + 1, mask=base + lane < count, other=0)
-            used += tl.sum(tl.cdiv(lengths, QUERIES))
-        for base in range(used, capacity, BLOCK):
-            tl.store(blocks + (base + lane) * 4 + 1, 0, mask=base + lane < capacity)
+        for base in range(blocks * spread, capacity, BLOCK):
+            tl.store(items + (base + lane) * _FIELDS + 1, 0, mask=base + lane < capacity)
+        for base in range(0, SPARE * HEADS, BLOCK):
+            tl.store(arrivals + base + lane, 0, mask=base + lane < SPARE * HEADS)
 
 
 @triton.jit
-def _sweep(
-    result, peak, total, q, cache, descriptor, pages, kv_head, own, begin, stop, end,
-    MASKED: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr, TILE: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+def _merge(partials, log_totals, first, parts, HEADS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr):
+    result = tl.zeros([QUERIES, DIM], tl.float32)
+    peak, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
+    for part in tl.range(0, parts, num_stages=1):
+        row = (first + part * HEADS) * QUERIES + tl.arange(0, QUERIES)
+        # Other processors wrote these during this launch, so the reads go past the L1 cache.
+        log = tl.load(log_totals + row, cache_modifier=".cg")
+        piece = tl.load(partials + row[:, None] * DIM + tl.arange(0, DIM)[None, :], cache_modifier=".cg")
+        new_peak = tl.maximum(peak, log)
+        weight, fade = tl.exp2(log - new_peak), tl.exp2(peak - new_peak)
+        result = result * fade[:, None] + piece.to(tl.float32) * weight[:, None]
+        peak, total = new_peak, total * fade + weight
+    return result * (1.0 / total)[:, None]
+
+
+@triton.jit(do_not_specialize=["page_table", "table_stride"])
+def _prefill_kernel(
+    qkv, cache, descriptor, out, items, arrivals, partials, log_totals, page_table, table_stride,
+    cos_sin, gain, eps, GROUP: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    QUERIES: tl.constexpr, TILE: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    head, index = tl.program_id(0), tl.program_id(1)
+    item = items + index * _FIELDS
+    offset, length, slot = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
+    position, part, parts = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    await_inputs(OVERLAP)
+    if length == 0:
+        return
+    pages = page_table + slot.to(tl.int64) * table_stride
+    end = position + length
+    oldest, edge = 0, position + 2 - TILE  # tiles that start before the edge need no mask
+    if WINDOW is not None:
+        oldest, edge = tl.maximum(position + 1 - WINDOW, 0) // TILE, 0
+    tiles = tl.cdiv(end, TILE) - oldest
+    begin, stop = (oldest + tiles * part // parts) * TILE, (oldest + tiles * (part + 1) // parts) * TILE
+    page = tl.load(pages + begin // PAGE)
+
+    row, dim = tl.arange(0, QUERIES), tl.arange(0, DIM)[None, :]
+    real = row[:, None] < length
+    angles = cos_sin + position.to(tl.int64) * DIM + tl.minimum(row, length - 1)[:, None] * DIM
+    q = load_rotated(qkv + offset * WIDTH + head * DIM + row[:, None] * WIDTH, real, gain, eps, angles, DIM)
+    # Triton reloads q from shared memory each round. Do not pin it in registers: for heads of 64, the
+    # assembler of Triton 3.6 then overwrites it with the softmax weights.
+    q = as_operand(q, qkv.dtype.element_ty, cache.dtype.element_ty)
+
+    result = tl.zeros([QUERIES, DIM], tl.float32)
+    peak, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
     for start in range(begin, stop, TILE):
         if descriptor is not None:
-            page, row = tl.load(pages + start // PAGE), kv_head * 2 * PAGE + start % PAGE
-            keys = descriptor.load([page, row, 0]).reshape(TILE, DIM)
-            values = descriptor.load([page, row + PAGE, 0]).reshape(TILE, DIM)
+            within = head // GROUP * 2 * PAGE + start % PAGE
+            keys = descriptor.load([page, within, 0]).reshape(TILE, DIM)
+            values = descriptor.load([page, within + PAGE, 0]).reshape(TILE, DIM)
+            # Looked up a round ahead, or Triton would spend pipeline stages on it.
+            page = tl.load(pages + tl.minimum(start + TILE, end - 1) // PAGE)
         else:
-            keys, values = load_tile(cache, pages, kv_head, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
+            keys, values = load_tile(cache, pages, head // GROUP, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
         scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
-        if MASKED:
-            distance = own[:, None] - (start + tl.arange(0, TILE))[None, :]
+        if start >= edge:
+            distance = (position - start + row)[:, None] - tl.arange(0, TILE)[None, :]
             visible = distance >= 0
             if WINDOW is not None:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
         result, peak, total = absorb(result, peak, total, scores, values.to(q.dtype), SCALE)
-    return result, peak, total
 
-
-@triton.jit(do_not_specialize=["page_table", "table_stride"])
-def _prefill_kernel(
-    queries, cache, descriptor, out, blocks, page_table, table_stride,
-    GROUP: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    head, block = tl.program_id(0), blocks + tl.program_id(1) * 4
-    offset, length, slot, position = (
-        tl.load(block),
-        tl.load(block + 1),
-        tl.load(block + 2),
-        tl.load(block + 3),
-    )
-    await_inputs(OVERLAP)
-    if length == 0:
-        return
-    row = tl.arange(0, QUERIES)
-    first = (offset.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM
-    at = row[:, None] * (KV_HEADS * GROUP * DIM) + tl.arange(0, DIM)[None, :]
-    q = tl.load(queries + first + at, mask=row[:, None] < length, other=0.0)
-    q = as_operand(q, queries.dtype.element_ty, cache.dtype.element_ty)
-    pages = page_table + slot.to(tl.int64) * table_stride
-    result = tl.zeros([QUERIES, DIM], tl.float32)
-    peak, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
-    end = position + length
-    if WINDOW is None:
-        edge = (position + 1) // TILE * TILE  # every query sees the keys before this
-        result, peak, total = _sweep(
-            result, peak, total, q, cache, descriptor, pages, head // GROUP, position + row, 0, edge, end,
-            False, WINDOW, SCALE, TILE, DIM, PAGE, PAGE_STRIDE,
-        )  # fmt: skip
+    total = tl.maximum(total, 1e-30)  # a query may see nothing of a part
+    normalized = (result * (1.0 / total)[:, None]).to(out.dtype.element_ty)
+    target = out + (offset * HEADS + head) * DIM + row[:, None] * (HEADS * DIM) + dim
+    if parts == 1:
+        tl.store(target, normalized, mask=real)
     else:
-        edge = tl.maximum(position + 1 - WINDOW, 0) // TILE * TILE
-    result, peak, total = _sweep(
-        result, peak, total, q, cache, descriptor, pages, head // GROUP, position + row, edge, end, end,
-        True, WINDOW, SCALE, TILE, DIM, PAGE, PAGE_STRIDE,
-    )  # fmt: skip
-    tl.store(out + first + at, result * (1.0 / tl.maximum(total, 1e-30))[:, None], mask=row[:, None] < length)
+        own, first = (index * HEADS + head) * QUERIES + row, (index - part) * HEADS + head
+        tl.store(partials + own[:, None] * DIM + dim, normalized)
+        tl.store(log_totals + own, peak + tl.log2(total))
+        if is_last_to_arrive(arrivals + first, parts):
+            tl.store(target, _merge(partials, log_totals, first, parts, HEADS, QUERIES, DIM), mask=real)
 
 
 def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32 or attention.head_dim > 128:
         return Tile(32, 4, 2, descriptors=False)
-    return Tile(64, 4, 3, descriptors=gpu.has_descriptors and cache.shape[3] >= 64)
+    if not gpu.is_hopper:
+        return Tile(64, 4, 3, descriptors=False)
+    return Tile(64, 4, 3, descriptors=True) if cache.shape[3] >= 64 else Tile(64, 4, 5, descriptors=False)
 
 
-def plan_blocks(chunks: Tensor, tokens: int) -> Tensor:
-    count = chunks.shape[0]
-    capacity = tokens // _QUERIES + count
-    blocks = chunks.new_empty((capacity, 4))
-    _plan_kernel[(count,)](chunks, count, blocks, capacity, _QUERIES, 128)
-    return blocks
+def plan_chunks(gpu: Gpu, chunks: Tensor, tokens: int, attention: Attention) -> PrefillPlan:
+    count, heads = chunks.shape[0], attention.heads
+    spare = max(1, 2 * gpu.processors // heads)
+    capacity = max(tokens // _QUERIES + count, spare)
+    plan = PrefillPlan(
+        chunks.new_empty((capacity, _FIELDS.value)),
+        chunks.new_empty((spare, heads)),
+        chunks.new_empty((spare, heads, _QUERIES, attention.head_dim), dtype=torch.float32),
+        chunks.new_empty((spare, heads, _QUERIES), dtype=torch.float32),
+    )
+    _plan_kernel[(count,)](chunks, count, plan.items, capacity, plan.arrivals, heads, spare, _QUERIES, 128)
+    return plan
 
 
-def attend_blocks(
+def attend_chunks(
     gpu: Gpu,
-    queries: Tensor,
+    qkv: Tensor,
     attention: Attention,
     cache: Tensor,
     page_table: Tensor,
-    blocks: Tensor,
+    plan: PrefillPlan,
     out: Tensor,
 ) -> None:
-    tile = choose_tile(gpu, attention, cache, queries.dtype)
+    """The chunks' own keys and values must already be in the pool."""
+    tile = choose_tile(gpu, attention, cache, qkv.dtype)
     descriptor = None
     if tile.descriptors:
         pages, kv_heads, _, page_size, dim = cache.shape
         shape = [pages, kv_heads * 2 * page_size, dim]
         descriptor = TensorDescriptor(cache, shape, [cache.stride(0), dim, 1], [1, tile.keys, dim])
-    _prefill_kernel[(attention.heads, blocks.shape[0])](
-        queries, cache, descriptor, out, blocks, page_table, page_table.stride(0),
-        attention.heads // attention.kv_heads, attention.window, score_scale(attention), _QUERIES, tile.keys,
+    _prefill_kernel[(attention.heads, plan.items.shape[0])](
+        qkv, cache, descriptor, out, *plan, page_table, page_table.stride(0),
+        attention.cos_sin, *norm_arguments(attention.q_norm), attention.heads // attention.kv_heads,
+        attention.window, score_scale(attention), _QUERIES, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, **geometry(attention, cache), **gpu.overlap,
     )  # fmt: skip

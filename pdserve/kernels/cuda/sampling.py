@@ -137,8 +137,9 @@ def _in_nucleus(row, peak, inverse, candidate, cut, top_p, VOCAB: tl.constexpr, 
 
 @triton.jit(do_not_specialize=["slots", "positions", "temperatures", "top_ks", "top_ps", "min_ps", "seeds"])
 def _choose_kernel(
-    logits, stride, slots, positions, temperatures, top_ks, top_ps, min_ps, seeds, peaks, scores, winners, out,
-    VOCAB: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
+    logits, stride, slots, positions, temperatures, top_ks, top_ps, min_ps, seeds, peaks, scores, winners,
+    out, VOCAB: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     index = tl.program_id(0)
@@ -161,7 +162,7 @@ def _choose_kernel(
         if min_p > 0:
             floor = tl.maximum(cut, tl.minimum(peak + temperature * tl.log(min_p), peak))
         candidate = _load_logits(row, token, VOCAB)
-        # The candidate rises each round, and the peak is always kept. A row with no finite logit ends at once.
+        # The candidate rises each round, and the peak is always kept. A row of -inf ends at once.
         open_ = (candidate < peak) & (peak > -_LARGEST)
         while open_:
             kept = candidate >= floor

@@ -1,0 +1,87 @@
+"""The linear layers with what surrounds them: which kernel takes how many tokens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdserve.kernels.cuda import rowwise
+from pdserve.kernels.cuda.few_tokens import MOST_TOKENS, project_few
+from pdserve.kernels.cuda.launch import Gpu
+from pdserve.kernels.cuda.matmul import choose_tile, matmul, token_counts
+from pdserve.kernels.cuda.matvec import matvec
+from pdserve.kernels.cuda.rowwise import Quantized
+from pdserve.kernels.interface import Linear, Norm
+
+
+def _are_few(x: Tensor) -> bool:
+    return 0 < x.shape[0] <= MOST_TOKENS and x.dtype != torch.float32
+
+
+def _scaled_product(x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
+    assert linear.scale is not None
+    # Scales for each row and column are offered only with a bfloat16 result.
+    fused_bias = linear.bias if dtype == torch.bfloat16 else None
+    out = torch._scaled_mm(
+        x.values, linear.weight.t(), x.scale, linear.scale[None], fused_bias,
+        out_dtype=torch.bfloat16, use_fast_accum=True,
+    ).to(dtype)  # fmt: skip
+    return out if linear.bias is None or fused_bias is not None else out + linear.bias
+
+
+class Projections:
+    """The first use of a layer's shape compiles its kernels for every number of tokens."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._compiled: set[tuple[object, ...]] = set()
+        # The last gated activation with its fp8 form, which came from the same pass.
+        self._activation: tuple[Tensor, Quantized] | None = None
+
+    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, gated: bool) -> Tensor:
+        for sample in self._first_use("gated" if gated else "plain", x, linear):
+            self.norm_linear(sample, norm, linear, gated)
+        gpu, tokens, height = self._gpu, x.shape[0], linear.weight.shape[0]
+        shape = (tokens, height // 2 if gated else height)
+        if tokens == 1:
+            return matvec(gpu, x, norm, linear, x.new_empty(shape), gated=gated)
+        if linear.scale is not None:
+            product = _scaled_product(rowwise.quantize(gpu, x, norm), linear, x.dtype)
+            if not gated:
+                return product
+            self._activation = rowwise.activate_and_quantize(gpu, product)
+            return self._activation[0]
+        x = rowwise.normalize(gpu, x, norm)
+        if _are_few(x):
+            return project_few(gpu, x, linear, x.new_empty(shape), gated=gated)
+        if tile := choose_tile(gpu, tokens, linear, gated):
+            return matmul(gpu, x, linear.weight, x.new_empty(shape), tile, gated=gated)
+        product = F.linear(x, linear.weight, linear.bias)
+        return rowwise.activate(gpu, product) if gated else product
+
+    def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        gpu, tokens = self._gpu, x.shape[0]
+        activation, self._activation = self._activation, None
+        for sample in self._first_use("add", x, linear):
+            self.linear_add(sample, linear, sample.new_zeros((sample.shape[0], residual.shape[1])))
+        if tokens == 1:
+            matvec(gpu, x, None, linear, residual, add=True)
+        elif linear.scale is not None:
+            quantized = activation[1] if activation and activation[0] is x else rowwise.quantize(gpu, x)
+            residual += _scaled_product(quantized, linear, x.dtype)
+        elif _are_few(x):
+            project_few(gpu, x, linear, residual, add=True)
+        elif tile := choose_tile(gpu, tokens, linear, gated=False):
+            matmul(gpu, x, linear.weight, residual, tile, add=True)
+        else:
+            residual.addmm_(x, linear.weight.t())
+            if linear.bias is not None:
+                residual += linear.bias
+
+    def _first_use(self, kind: str, x: Tensor, linear: Linear) -> list[Tensor]:
+        """Inputs that between them reach every kernel of this layer, or none if it has been seen."""
+        key = (kind, x.dtype, linear.weight.shape, linear.bias is None, linear.scale is None)
+        if key in self._compiled:
+            return []
+        self._compiled.add(key)
+        counts = token_counts(self._gpu, linear, kind == "gated", fewest=MOST_TOKENS + 1)
+        return [x.new_zeros((tokens, x.shape[1])) for tokens in (1, 2, *counts)]

@@ -1,0 +1,31 @@
+import json
+
+import pytest
+import torch
+
+from pdserve.bench import kernels as bench
+from pdserve.cli.bench_kernels import bench_kernels
+from pdserve.common.errors import UsageError
+
+
+def test_a_machine_with_no_gpu_is_told_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UsageError, match="no GPU"):
+        bench_kernels()
+
+
+@pytest.mark.gpu
+def test_each_contender_is_checked_timed_and_printed(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(bench, "STEPS", [bench.Step(4, 1, 999), bench.Step(1, 1024, 1024)])
+    bench_kernels("0.6b", flashinfer="off", json_file=tmp_path / "kernels.json")
+    report = json.loads((tmp_path / "kernels.json").read_text())
+    assert report["skipped"] == {}
+    assert [row["kernel"] for row in report["rows"]] == [
+        "pdserve",
+        "cuDNN",
+        "pdserve",
+        "gather + cuDNN",
+        "cuDNN",
+    ]
+    assert all(0 < row["error"] < 0.01 and row["rate"] > 0 for row in report["rows"])
+    assert "1 x 1,024 after 1,024" in capsys.readouterr().out
