@@ -3,7 +3,9 @@
 import gc
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -61,6 +63,7 @@ class RowResult:
     input_tok_s: float
     steps: int
     preemptions: int
+    host_ms_per_step: float  # planning, launching and applying; on a GPU the device hides it
     peer_tok_s: int | None
 
     @property
@@ -76,6 +79,10 @@ class EngineBench:
         self._shape = shape
         self._peer = PEER_FIGURES.get(shape, {}) if on_h100 else {}
         self._random = np.random.default_rng(0)
+        self._host_seconds: list[float] = []
+        for owner, verbs in ((engine.scheduler, ("admit", "plan", "apply")), (engine.runner, ("launch",))):
+            for verb in verbs:
+                setattr(owner, verb, partial(self._timed, getattr(owner, verb)))
 
     def check(self, row: Row) -> None:
         if row.input + row.output > self._engine.longest_request:
@@ -94,6 +101,7 @@ class EngineBench:
         gc.collect()
         gc.freeze()  # as a worker does
         steps, preemptions = counters.steps, counters.preemptions
+        self._host_seconds.clear()
         start = time.perf_counter()
         generated = sum(len(delta.tokens) for _, delta in engine.generate(jobs))
         seconds = time.perf_counter() - start
@@ -105,8 +113,15 @@ class EngineBench:
             input_tok_s=row.requests * row.input / seconds,
             steps=counters.steps - steps,
             preemptions=counters.preemptions - preemptions,
+            host_ms_per_step=1000 * sum(self._host_seconds) / (counters.steps - steps),
             peer_tok_s=self._peer.get(row),
         )
+
+    def _timed(self, verb: Callable[..., object], *arguments: object) -> object:
+        start = time.thread_time()
+        outcome = verb(*arguments)
+        self._host_seconds.append(time.thread_time() - start)
+        return outcome
 
     def _jobs(self, row: Row, temperature: float, top_p: float) -> list[Job]:
         prompts = self._random.integers(self._engine.card.vocab_size, size=(row.requests, row.input)).tolist()

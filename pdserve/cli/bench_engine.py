@@ -1,6 +1,7 @@
 """`pdserve bench engine`"""
 
 import json
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -50,8 +51,10 @@ def bench_engine(
     name = model.model_path or shape
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     progress = Console(stderr=True)
+    started = time.monotonic()
     with progress.status(f"Starting {name} on {card}"):
         engine = Engine(replace(model, model_path=name), settings)
+    start_up = time.monotonic() - started
     bench = EngineBench(engine, name, "H100" in card)
     for each in rows:
         bench.check(each)
@@ -74,6 +77,8 @@ def bench_engine(
             *beside,
         )
     Console(markup=False).print(table)
+    pool_gib = engine.pool.nbytes / 2**30
+    print(f"The engine started in {start_up:.1f} s, with a KV pool of {pool_gib:.1f} GiB.")
     if compared:
         print(f"The peer's figures are from another run: {PEER}.")
     if json_path:
@@ -85,4 +90,5 @@ def bench_engine(
             "setup": setup,
         }
         document |= {"peer": PEER if compared else None, "rows": [asdict(result) for result in results]}
+        document |= {"start_up_seconds": start_up, "kv_pool_gib": pool_gib}
         json_path.write_text(json.dumps(document, indent=2) + "\n")

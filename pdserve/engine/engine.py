@@ -22,8 +22,8 @@ from pdserve.engine.runner import LaunchedStep, Runner
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.sequence import Sequence, unfit
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
+from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
-from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.kernels.reference.linear import FP8
 from pdserve.models.decoder import Decoder
 from pdserve.models.files import ModelFiles, open_model
@@ -67,7 +67,7 @@ def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: in
 
 def _kernels(limits: KernelLimits, device: torch.device, layout: KVLayout) -> Kernels:
     if device.type == "cpu":
-        return ReferenceKernels()
+        return CpuKernels()
     from pdserve.kernels.cuda.backend import CudaKernels
 
     CudaKernels.check_supported(layout.head_dim, layout.page_size)

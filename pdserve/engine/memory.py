@@ -62,7 +62,7 @@ class MemoryBudget:
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
-                f"no memory is left for KV on {self.device}: of {_gib(total)}, {_gib(free)} are free; "
+                f"no memory is left for KV on {self.device}: {_gib(free)} of {_gib(total)} are free; "
                 f"the model holds {_gib(held)} and works in {_gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
@@ -74,7 +74,7 @@ class MemoryBudget:
             )
         if wanted // layout.page_size > fitting:
             raise UsageError(
-                f"--max-total-tokens {wanted} needs {_gib(wanted // layout.page_size * layout.page_bytes)} but "
+                f"--max-total-tokens {wanted} needs {_gib(wanted // layout.page_size * layout.page_bytes)}; "
                 f"{self.device} has room for {fitting * layout.page_size} tokens: lower it, or raise "
                 "--mem-fraction-static"
             )

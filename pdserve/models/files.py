@@ -7,6 +7,7 @@ from typing import Any
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config import ModelConfig
+from pdserve.common.downloads import download_bar
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec, parse_spec
@@ -42,7 +43,9 @@ def _fetch(name: str, revision: str | None, patterns: list[str], what: str) -> P
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=download_bar())
+        )
     except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UsageError(

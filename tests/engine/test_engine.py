@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pdserve.kernels.cpu import CpuKernels
+from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import quantize_rows
 from pdserve.models.weights import DummyWeights
 from tests.engine.driving import record_logits, replies, run, start_engine
@@ -116,3 +118,17 @@ def test_an_fp8_cache_halves_the_pages(llama, device):
     )
     assert narrow.regions["kv"].page_bytes * 2 == wide.regions["kv"].page_bytes
     assert 0.9 < torch.cosine_similarity(first_logits(narrow), first_logits(wide), 0) < 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 2, 9])
+def test_cpu_products_equal_the_reference(dtype, rows):
+    torch.manual_seed(rows)
+    x, linear = (
+        torch.randn(rows, 700).to(dtype),
+        Linear(torch.randn(1900, 700).to(dtype), torch.randn(1900).to(dtype)),
+    )
+    exact = x.double() @ linear.weight.double().t() + linear.bias
+    got = CpuKernels().project(x, linear)
+    assert got.dtype == dtype
+    assert (got - exact).norm() / exact.norm() < 8 * torch.finfo(dtype).eps

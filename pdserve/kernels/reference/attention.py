@@ -73,7 +73,7 @@ def _attend_group(q: Tensor, cache: Tensor, group: Group) -> Tensor:
     sequences, queries = group.rows.shape
     kv_heads, dim = cache.shape[1], cache.shape[-1]
     # Gathering along the page axis of this view leaves each head's tokens contiguous, with no second copy.
-    gathered = cache.permute(2, 1, 0, 3, 4).index_select(2, group.pages.flatten()).to(q.dtype)
+    gathered = cache.permute(2, 1, 0, 3, 4).index_select(2, group.pages.flatten()).float()
     k, v = gathered.view(2, kv_heads, sequences, -1, dim).transpose(1, 2)
     if queries == 1:  # the query heads of one KV head act as its queries, so its KV is read once
         grouped = q[group.rows].view(sequences, kv_heads, -1, dim)
@@ -89,7 +89,7 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tens
         q, k = rms_norm(q, attention.q_norm), rms_norm(k, attention.k_norm)
     q = _rotate(q, plan)
     _store(cache, _rotate(k, plan), v, plan)
-    out = torch.zeros_like(q)
+    out, q = torch.zeros_like(q), q.float()
     for group in plan.groups:
-        out[group.rows] = _attend_group(q, cache, group)
+        out[group.rows] = _attend_group(q, cache, group).to(out.dtype)
     return out.flatten(1)

@@ -11,8 +11,11 @@ from pdserve.kernels.reference.sampling import sample
 
 
 class ReferenceKernels:
+    def project(self, x: Tensor, linear: Linear) -> Tensor:
+        return project(x, linear)
+
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        return project(rms_norm(x, norm), linear)
+        return self.project(rms_norm(x, norm), linear)
 
     def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
         gate, up = self.norm_linear(x, norm, gate_up).chunk(2, -1)
@@ -22,7 +25,7 @@ class ReferenceKernels:
         return stack(gate, up)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
-        residual += project(x, linear)
+        residual += self.project(x, linear)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         batch.plan = None  # it needs the page size, which the first layer's cache brings
