@@ -1,0 +1,31 @@
+{{- if .Values.networkPolicy.enabled }}
+# The release's pods reach each other on any port, since Mooncake and NIXL choose their own.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "pdserve.metadata" (list $ "cluster") | nindent 2 }}
+spec:
+  policyTypes: [Ingress]
+  podSelector:
+    matchLabels: {{- include "pdserve.release" $ | nindent 6 }}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "pdserve.release" $ | nindent 14 }}
+    {{- with .Values.networkPolicy.monitoring }}
+    - from: {{ toJson . }}
+      ports: [{ port: 9400 }, { port: 30000 }]
+    {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "pdserve.metadata" (list $ "router") | nindent 2 }}
+spec:
+  policyTypes: [Ingress]
+  podSelector:
+    matchLabels: {{- include "pdserve.labels" (list $ "router") | nindent 6 }}
+  ingress:
+    - ports: [{ port: 30000 }]
+      {{- with .Values.networkPolicy.clients }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- end }}

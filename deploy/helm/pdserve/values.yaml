@@ -1,0 +1,105 @@
+# A hub name, or a folder on a volume (see worker.volumes). Required.
+model: ""
+
+image:
+  repository: "" # required: where you pushed the image that deploy/Dockerfile builds
+  tag: "" # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+
+# Any flag of `pdserve router` or `pdserve worker`, without its dashes. A pool's own `settings` win.
+settings:
+  log-format: json
+  drain-timeout: 120 # pods get this long to stop, and a little more
+
+secrets:
+  # A Secret of your own, with the key cluster-secret and optionally api-key, admin-api-key and hf-token.
+  # Use one if you render with `helm template` or Argo CD, which would make a new cluster secret each time.
+  existingSecret: ""
+  clusterSecret: "" # default: random, and kept across upgrades
+  apiKey: ""
+  adminApiKey: ""
+  hfToken: ""
+
+router:
+  replicas: 2
+  host: 0.0.0.0 # "::" on an IPv6 cluster
+  settings: {} # such as slo-ttft-ms: 1000, or router-processes: 4
+  service:
+    type: ClusterIP
+    port: 30000
+    annotations: {}
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# What the pools share. Each of these keys can be set again under prefill, decode or colocated.
+worker:
+  settings: {}
+  gpu:
+    resource: nvidia.com/gpu
+    count: 1
+  rdma:
+    # What your device plugin offers, such as rdma/rdma_shared_device_a. With it, workers run as root with
+    # only IPC_LOCK, since Kubernetes gives capabilities to no other user.
+    resource: ""
+    count: 1
+  resources:
+    requests: { cpu: "4", memory: 32Gi }
+  sharedMemory: 8Gi
+  # Models, compiled kernels and crash dumps. Without a claim, each new pod downloads the model.
+  cacheClaim: ""
+  startupSeconds: 1800 # to download, load and warm up
+  # A spare GPU lets an upgrade start the new worker first: then use maxSurge 1 and maxUnavailable 0.
+  rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
+  # Follows pdserve_workers_needed. It needs an external metrics adapter: see docs/deployment.md.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    scaleDownSeconds: 600
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+  affinity: {}
+  podAnnotations: {} # such as k8s.v1.cni.cncf.io/networks, for RoCE
+  env: []
+  volumes: []
+  volumeMounts: []
+
+prefill:
+  replicas: 1
+decode:
+  replicas: 1
+colocated:
+  replicas: 0
+
+etcd:
+  # Your own etcd, as etcd://host:2379. Otherwise the chart runs one member, with no volume: it holds only
+  # leases, and requests go on while it restarts.
+  url: ""
+  image: registry.k8s.io/etcd:3.5.21-0
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1 # of the routers, and of each pool
+
+networkPolicy:
+  enabled: true
+  # Who may reach the routers' port, as NetworkPolicy peers. Empty: anyone.
+  clients: []
+  # Who may reach the workers' metrics, and the routers' too.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }
+
+# For the Prometheus operator. Pods also carry the prometheus.io annotations.
+podMonitor:
+  enabled: false
+  labels: {}
