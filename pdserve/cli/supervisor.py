@@ -63,6 +63,9 @@ class WorkerProcess:
         self._command = [sys.executable, "-m", "pdserve", "worker", *flags]
         self._environment = environment
         self._restarts = Restarts()
+        self._error: str | None = None
+        self._ready_at: float | None = None
+        self._start_at: float | None = None  # of the next process, once this one has exited
         self._start()
 
     def failure(self) -> str | None:
@@ -107,9 +110,7 @@ class WorkerProcess:
             process_group=0,  # Ctrl-C goes to `up` alone, which stops things in order
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),  # even if `up` is killed outright
         )
-        self._error: str | None = None
-        self._ready_at: float | None = None
-        self._start_at: float | None = None
+        self._error = self._ready_at = self._start_at = None
         self._relay = threading.Thread(target=self._relay_log, args=[self.process.stderr], daemon=True)
         self._relay.start()
 

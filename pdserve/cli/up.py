@@ -1,10 +1,10 @@
 """`pdserve up`"""
 
 import json
+import logging
 import os
 import secrets
 import shlex
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,6 +12,7 @@ import typer
 
 from pdserve.api.config import ApiConfig
 from pdserve.cli.options import as_command_line, with_settings
+from pdserve.cli.sglang_flags import SglangWorkerFlags
 from pdserve.common.config import (
     EngineConfig,
     HandoffConfig,
@@ -23,10 +24,14 @@ from pdserve.common.config import (
 )
 from pdserve.common.errors import UsageError
 from pdserve.common.secret import AccessConfig
+from pdserve.common.slo import SloConfig
+from pdserve.observe.config import ObserveConfig
 
 if TYPE_CHECKING:
     from pdserve.common.card import ModelCard
     from pdserve.router.service import Router
+
+log = logging.getLogger(__name__)
 
 Mode = Literal["null", "prefill", "decode"]
 
@@ -64,6 +69,9 @@ def up(
     api: ApiConfig,
     access: AccessConfig,
     patience: PatienceConfig,
+    observe: ObserveConfig,
+    slo: SloConfig,
+    sglang: SglangWorkerFlags,
     name: Annotated[
         str, typer.Argument(metavar="MODEL", help="A hub name, a folder, 8b or 0.6b.", show_default=False)
     ] = "",
@@ -77,20 +85,21 @@ def up(
 ) -> None:
     """Run a whole cluster on this machine: a router and its workers."""
     from pdserve.cli.supervisor import WorkerProcess, keep_running, share_machine, stop_all, wait_until_open
-    from pdserve.common.address import bare_host, join_address, listen
+    from pdserve.common.address import bare_host, join_address, listen_many
     from pdserve.common.logs import configure_logging
     from pdserve.models.files import open_model
     from pdserve.router.serve import serve_router
+    from pdserve.router.spec import RouterSpec
 
     modes = _modes(prefill, decode, colocated)
     model = replace(model, model_path=name or model.model_path)
     access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
-    listener = listen(listening.host, listening.port, "--port")
+    listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
-    url = f"http://{join_address(host, listener.getsockname()[1])}"
+    url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
     open_model(model)  # one download, and one error, for all workers
-    configure_logging("router")
-    print(f"Starting {len(modes)} worker{'s' * (len(modes) > 1)} for {model.model_path}", file=sys.stderr)
+    configure_logging("router", observe.log_format, observe.log_level)
+    log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
 
     # Our own variables are already in the settings; inherited, they would override the workers' defaults.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
@@ -106,16 +115,13 @@ def up(
     try:
         for mode, share in zip(modes, share_machine(engine, len(modes)), strict=True):
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
-            flags, hidden = as_command_line(model, share, handoff, config, access, patience)
+            port = observe.metrics_port and observe.metrics_port + len(workers)
+            own = replace(observe, metrics_port=port)
+            flags, hidden = as_command_line(model, share, handoff, config, access, patience, own)
             workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
-        serve_router(
-            listener,
-            routing,
-            api,
-            access,
-            patience.drain_timeout,
-            supervise,
-            len(modes),
+        spec = RouterSpec(
+            routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes)
         )
+        serve_router(listeners, spec, supervise)
     finally:
         stop_all(workers)

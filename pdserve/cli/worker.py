@@ -1,8 +1,23 @@
 """`pdserve worker`"""
 
+import secrets
+from contextlib import closing
+
+from pdserve.api.config import ApiConfig
 from pdserve.cli.options import with_settings
-from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, PatienceConfig, WorkerConfig
+from pdserve.cli.sglang_flags import SglangWorkerFlags
+from pdserve.common.config import (
+    EngineConfig,
+    EtcdConfig,
+    HandoffConfig,
+    ModelConfig,
+    PatienceConfig,
+    RoutingConfig,
+    WorkerConfig,
+)
 from pdserve.common.secret import AccessConfig
+from pdserve.common.slo import SloConfig
+from pdserve.observe.config import ObserveConfig
 
 
 @with_settings
@@ -12,9 +27,33 @@ def worker(
     engine: EngineConfig,
     handoff: HandoffConfig,
     access: AccessConfig,
+    etcd: EtcdConfig,
     patience: PatienceConfig,
+    observe: ObserveConfig,
+    api: ApiConfig,
+    routing: RoutingConfig,
+    slo: SloConfig,
+    sglang: SglangWorkerFlags,
 ) -> None:
-    """Run one prefill, decode or co-located worker."""
-    from pdserve.worker.serve import serve_worker
+    """Run one prefill, decode or co-located worker.
 
-    serve_worker(model, engine, handoff, config, access, patience)
+    With no --registry it serves HTTP itself; only then do the API, Routing and SLO flags apply.
+    """
+    from pdserve.common.logs import configure_logging
+
+    name = f"{config.role}-{secrets.token_hex(4)}"
+    configure_logging(name, observe.log_format, observe.log_level)
+
+    def serve(config: WorkerConfig, front: "HttpFront | None") -> None:
+        from pdserve.worker.serve import WorkerSpec, serve_worker
+
+        serve_worker(name, WorkerSpec(model, engine, handoff, config, access, patience, etcd, observe), front)
+
+    if config.registry:
+        return serve(config, None)
+    from pdserve.cli.front import HttpFront
+    from pdserve.router.spec import RouterSpec
+
+    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, name)
+    with closing(HttpFront(config, spec)) as front:
+        serve(front.worker_config, front)

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pdserve.common.settings import setting
 
+BOOTSTRAP_PORT = 8998  # where SGLang's routers expect a prefill worker, unless they are told
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -84,17 +86,33 @@ class WorkerConfig:
     disaggregation_mode: Literal["null", "prefill", "decode"] = setting(
         "null", "The worker's role; null prefills and decodes in one place."
     )
-    registry: str | None = setting(None, "Where to register: a router's http:// URL.")
+    registry: str | None = setting(
+        None, "Where to register: a router's http:// URL, or etcd://HOST,HOST/PREFIX. Without it, see --port."
+    )
+    port: int = setting(
+        30000, "With no --registry, the worker serves HTTP itself, on this port.", minimum=0, maximum=65535
+    )
+    allowed_prefill_hosts: str = setting(
+        "127.0.0.0/8,::1,localhost",
+        "The names, addresses and networks that a request's bootstrap_host may be, with commas between.",
+    )
     host: str = setting("127.0.0.1", "The address to listen on.")
     advertise_host: str | None = setting(
         None, "The address that others dial. Default: --host, or for 0.0.0.0 the one facing the registry."
     )
-    disaggregation_bootstrap_port: int = setting(
-        0, "The port for control messages; 0 takes a free one.", minimum=0, maximum=65535
+    disaggregation_bootstrap_port: int | None = setting(
+        None,
+        "The port for control messages. Default: 8998 for prefill with no --registry, else a free one.",
+        minimum=0,
+        maximum=65535,
     )
     transfer_port: int = setting(
         0, "The port for KV pages over tcp; 0 takes a free one.", minimum=0, maximum=65535
     )
+
+    @property
+    def role(self) -> Literal["prefill", "decode", "colocated"]:
+        return "colocated" if self.disaggregation_mode == "null" else self.disaggregation_mode
 
 
 @dataclass(frozen=True)
@@ -113,6 +131,18 @@ class ListenConfig:
 
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(30000, "The HTTP port.", minimum=0, maximum=65535)
+    router_processes: int = setting(1, "Processes that share the port.", minimum=1, maximum=64)
+
+
+@dataclass(frozen=True)
+class EtcdConfig:
+    """etcd"""
+
+    etcd_cacert: str | None = setting(None, "Use TLS, and trust the authorities in this PEM file.")
+    etcd_cert: str | None = setting(None, "Use TLS, and show the client certificate in this PEM file.")
+    etcd_key: str | None = setting(None, "The PEM file with the private key of --etcd-cert.")
+    etcd_user: str | None = setting(None, "The user to log in as.")
+    etcd_password: str | None = setting(None, "The password of --etcd-user.", secret=True)
 
 
 @dataclass(frozen=True)

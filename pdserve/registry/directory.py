@@ -15,3 +15,9 @@ class Directory(Protocol):
 
     def doubt(self, worker_id: str) -> None:
         """The worker's connection broke: leave it out until there is a new sign of life."""
+
+    @property
+    def problem(self) -> str | None:
+        """What may keep workers from being listed."""
+
+    def close(self) -> None: ...

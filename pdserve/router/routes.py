@@ -1,25 +1,31 @@
 """The router's own routes: health, the fleet, registration and SGLang's information routes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
 
 from pdserve import __version__
 from pdserve.api.access import require_admin
-from pdserve.common.address import is_loopback
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Counters, PageCounts, Status
-from pdserve.common.peers import PROTOCOL_VERSION, WorkerInfo
-from pdserve.common.secret import AccessConfig
+from pdserve.registry.directory import Directory
 from pdserve.registry.embedded import (
     MAX_REGISTRATION_BYTES,
     REGISTER_PATH,
     SIGNATURE_HEADER,
     EmbeddedDirectory,
 )
+from pdserve.registry.fixed import DESCRIBE_PATH, DESCRIBE_PROOF
+from pdserve.registry.registration import check_peer, read_registration
 from pdserve.router.fleet import Worker
 from pdserve.router.service import Router
+from pdserve.router.spec import RouterSpec
+
+if TYPE_CHECKING:
+    from pdserve.router.member import Siblings
+
+REGISTRY_ROOT = "/registry"  # its routes need the cluster secret, not the API key
 
 
 def _json(body: object) -> Response:
@@ -83,11 +89,21 @@ def server_info(router: Router, worker: Worker) -> dict[str, Any]:
     }
 
 
-def add_cluster_routes(app: FastAPI, router: Router) -> None:
+def _only_worker(router: Router) -> Worker:
+    for worker in router.dispatcher.workers.values():
+        return worker
+    raise Refused(503, "The worker is starting or stopping.")
+
+
+def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_front: bool) -> None:
+    """`is_front`: the router is one worker's own HTTP server, and speaks as that worker."""
+
     @app.get("/health")
     async def health() -> Response:
         """200 once a request can be served; otherwise 503 with the reason."""
-        router.check_ready()
+        if obstacle := router.obstacle:
+            reasons = "; ".join(filter(None, [obstacle, directory.problem]))
+            raise Refused(503, f"The {'worker' if is_front else 'cluster'} is not ready: {reasons}.")
         return _json({"status": "ok"})
 
     @app.get("/workers")
@@ -105,6 +121,8 @@ def add_cluster_routes(app: FastAPI, router: Router) -> None:
     @app.get("/get_server_info")
     async def cluster_info() -> Response:
         """The workers' settings, in SGLang's form."""
+        if is_front:
+            return _json(server_info(router, _only_worker(router)))
         ready = router.dispatcher.ready
         decoding = [worker for worker in ready if worker.info.role != "prefill"]
         return _json(
@@ -131,39 +149,47 @@ def add_cluster_routes(app: FastAPI, router: Router) -> None:
         return _json({"status": "ok"})
 
 
-def add_registry_route(
-    app: FastAPI, router: Router, directory: EmbeddedDirectory, access: AccessConfig
+def add_registry_routes(
+    app: FastAPI,
+    router: Router,
+    directory: Directory,
+    spec: RouterSpec,
+    private_address: tuple[str, int] | None,
+    siblings: "Siblings | None",
 ) -> None:
+    access = spec.access
+
+    def origin(request: Request) -> tuple[str, str]:
+        return request.headers.get(SIGNATURE_HEADER, ""), request.client.host if request.client else ""
+
     @app.post(REGISTER_PATH, include_in_schema=False)
     async def register(request: Request) -> Response:
+        is_private = request.scope["server"] == private_address
+        if spec.is_front and not is_private:
+            raise Refused(409, "this is a worker, not a router: check --registry")
+        if not isinstance(directory, EmbeddedDirectory):
+            source = "etcd: give it the same --registry" if spec.etcd_url else "its --prefill and --decode"
+            raise Refused(409, f"this router takes its workers only from {source}")
         if not 0 < int(request.headers.get("content-length", 0)) <= MAX_REGISTRATION_BYTES:
             raise Refused(
                 413, f"A registration has a stated length of at most {MAX_REGISTRATION_BYTES} bytes."
             )
-        body = await request.body()
-        if problem := access.check(body, request.headers.get(SIGNATURE_HEADER, "")):
-            raise Refused(403, problem)
-        is_near = request.client is not None and is_loopback(request.client.host)
-        if not (access.cluster_secret or is_near or access.allow_unauthenticated_cluster):
-            raise Refused(
-                403,
-                "workers on other hosts need a cluster secret: give the router and its workers the same "
-                "PDSERVE_CLUSTER_SECRET, or --allow-unauthenticated-cluster",
-            )
-        try:
-            info = msgspec.json.decode(body, type=WorkerInfo)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise Refused(
-                400, f"This is not a registration of protocol {PROTOCOL_VERSION}: {error}."
-            ) from None
-        if info.protocol != PROTOCOL_VERSION:
-            raise Refused(
-                409, f"protocol version is {PROTOCOL_VERSION} on the router but {info.protocol} here"
-            )
+        body, (signature, host) = await request.body(), origin(request)
+        info = read_registration(body, signature, host, access)
         directory.renew(info)
+        if siblings and not is_private:
+            siblings.relay(REGISTER_PATH, {SIGNATURE_HEADER: signature}, body)
         if info.id not in router.dispatcher.workers:
             router.tick()
-        worker = router.dispatcher.workers[info.id]
-        if worker.state in ("refused", "unresponsive"):
+        worker = router.dispatcher.workers.get(info.id)
+        if worker and worker.state in ("refused", "unresponsive"):
             raise Refused(409, worker.problem or worker.state)
         return _json({"status": "ok"})
+
+    @app.get(DESCRIBE_PATH, include_in_schema=False)
+    async def describe_self(request: Request) -> Response:
+        if not spec.is_front:
+            raise Refused(409, "this is a router, not a worker: check --prefill and --decode")
+        check_peer(DESCRIBE_PROOF, *origin(request), access)
+        body = msgspec.json.encode(_only_worker(router).info)
+        return Response(body, headers={SIGNATURE_HEADER: access.sign(body)}, media_type="application/json")

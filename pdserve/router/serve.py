@@ -1,4 +1,4 @@
-"""Running a router's HTTP server."""
+"""Running one process of a router: its directory, its HTTP servers and its signals."""
 
 import asyncio
 import contextlib
@@ -6,58 +6,55 @@ import gc
 import math
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Iterator
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from pdserve.api.app import create_app
-from pdserve.api.config import ApiConfig
 from pdserve.common.clock import AwakeClock
-from pdserve.common.config import RoutingConfig
-from pdserve.common.secret import AccessConfig
-from pdserve.registry.embedded import REGISTER_PATH, EmbeddedDirectory
-from pdserve.router.routes import add_cluster_routes, add_registry_route
+from pdserve.common.logs import configure_logging
+from pdserve.observe.router import observe_router
+from pdserve.registry.directory import Directory
+from pdserve.registry.embedded import EmbeddedDirectory
+from pdserve.registry.etcd import EtcdDirectory
+from pdserve.registry.fixed import FixedDirectory
+from pdserve.registry.location import locate_etcd
+from pdserve.router.board import Board
+from pdserve.router.processes import Children, Orders
+from pdserve.router.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
 from pdserve.router.service import Router
+from pdserve.router.spec import RouterSpec
+
+if TYPE_CHECKING:
+    from pdserve.router.member import Siblings
 
 Companion = Callable[[Router], Coroutine[None, None, None]]
 
+ORPHAN_SECONDS = 1.2  # for a child's last replies, once its parent has gone
+JOIN_SECONDS = 5.0  # that a replacement may keep connections waiting while it finds the workers
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """A process's sockets, and its place among the others."""
+
+    public: socket.socket
+    private: socket.socket | None = None
+    board: Board | None = None
+    index: int = 0
+    ports: Sequence[int] = ()
+    has_parent: bool = False
+    is_replacement: bool = False
+
 
 class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, before our own clean-up."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self.stop, number != signal.SIGTERM)
-        yield
-
-    def stop(self, at_once: bool) -> None:
-        """Accept no more connections; unless `at_once`, let the open replies finish."""
-        self.should_exit = True
-        if at_once:
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
-
-
-def serve_router(
-    listener: socket.socket,
-    routing: RoutingConfig,
-    api: ApiConfig,
-    access: AccessConfig,
-    drain_timeout: float,
-    companion: Companion | None = None,
-    expected_workers: int | None = None,
-) -> None:
-    """Serve until a signal comes, or until `companion`, which runs beside the router, ends."""
-
-    async def main() -> None:
-        clock = AwakeClock()
-        directory = EmbeddedDirectory(clock)
-        router = Router(routing, access, directory, clock, expected_workers)
-        app = create_app(router, api, open_paths=[REGISTER_PATH])
-        add_cluster_routes(app, router)
-        add_registry_route(app, router, directory, access)
-        server = _Server(
+    def __init__(self, app: FastAPI, drain_timeout: float) -> None:
+        super().__init__(
             uvicorn.Config(
                 app,
                 http="httptools",
@@ -71,18 +68,138 @@ def serve_router(
                 proxy_headers=False,
             )
         )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again on its way out, before our own clean-up."""
+        yield
+
+    def stop(self, at_once: bool) -> None:
+        """Accept no more connections; unless `at_once`, let the open replies finish."""
+        self.should_exit = True
+        if at_once:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+
+def _open_directory(spec: RouterSpec, clock: AwakeClock) -> Directory:
+    if spec.etcd_url:
+        return EtcdDirectory(locate_etcd(spec.etcd_url, spec.etcd), spec.access)
+    if spec.worker_urls:
+        return FixedDirectory(spec.worker_urls, spec.access)
+    return EmbeddedDirectory(clock)
+
+
+async def _no_siblings(path: str) -> list[bytes]:
+    return []
+
+
+class _Process:
+    def __init__(self, spec: RouterSpec, seat: _Seat, children: Children | None) -> None:
+        self._seat = seat
+        self._children = children
+        clock = AwakeClock()
+        self._directory = directory = _open_directory(spec, clock)
+        self._siblings: Siblings | None = None
+        if seat.board:
+            from pdserve.router import member  # aiohttp is slow to import, and one process has no use for it
+
+            self._router: Router = member.MemberRouter(spec, directory, clock, seat.board, seat.index)
+            self._siblings = member.Siblings(spec, seat.board, seat.index, seat.ports)
+        else:
+            self._router = Router(spec.routing, spec.access, directory, clock, spec.expected_workers)
+        router, siblings = self._router, self._siblings
+        app = create_app(router, spec.api, open_paths=[REGISTRY_ROOT])
+        add_cluster_routes(app, router, directory, spec.is_front)
+        private_address = seat.private.getsockname() if seat.private else None
+        add_registry_routes(app, router, directory, spec, private_address, siblings)
+        observe_router(app, router, spec.observe, siblings.get if siblings else _no_siblings, spec.slo)
+        self._public = _Server(app, spec.drain_timeout)
+        self._private = _Server(app, 1)
+
+    async def run(self, companion: Companion | None) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            loop.add_signal_handler(number, self._stop, number)
+        if self._seat.has_parent:
+            loop.add_reader(sys.stdin.fileno(), self._orphaned)
         gc.freeze()
-        serving = asyncio.create_task(server.serve([listener]))
-        others = [asyncio.create_task(router.run())]
+        servers = [asyncio.create_task(self._serve_clients())]
+        if self._seat.private:
+            servers.append(asyncio.create_task(self._private.serve([self._seat.private])))
+        others = [asyncio.create_task(self._router.run())]
         if companion:
-            others.append(asyncio.create_task(companion(router)))
-        await asyncio.wait([serving, *others], return_when=asyncio.FIRST_COMPLETED)
-        server.stop(at_once=True)
-        await serving
+            others.append(asyncio.create_task(companion(self._router)))
+        await asyncio.wait([*servers, *others], return_when=asyncio.FIRST_COMPLETED)
+        self._stop(signal.SIGINT)
+        self._private.stop(at_once=True)
+        outcomes = await asyncio.gather(*servers, return_exceptions=True)
         for task in others:
             task.cancel()
-        for outcome in await asyncio.gather(*others, return_exceptions=True):
+        outcomes += await asyncio.gather(*others, return_exceptions=True)
+        self._directory.close()
+        if self._siblings:
+            await self._siblings.close()
+        for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
 
+    async def _serve_clients(self) -> None:
+        if self._seat.is_replacement:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(JOIN_SECONDS):
+                    while self._router.obstacle and not self._public.should_exit:
+                        await asyncio.sleep(0.05)
+        serving = [self._public.serve([self._seat.public])]
+        await asyncio.gather(*serving, *([self._children.keep_running()] if self._children else []))
+
+    def _stop(self, number: int) -> None:
+        self._public.stop(at_once=number != signal.SIGTERM)
+        if self._children:
+            self._children.stop(number)
+
+    def _orphaned(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(sys.stdin.fileno())
+        self._stop(signal.SIGTERM)
+        loop.call_later(ORPHAN_SECONDS, self._stop, signal.SIGINT)
+
+
+def _run(spec: RouterSpec, seat: _Seat, children: Children | None, companion: Companion | None) -> None:
+    async def main() -> None:
+        await _Process(spec, seat, children).run(companion)
+
     uvloop.run(main())
+
+
+def serve_router(
+    listeners: Sequence[socket.socket], spec: RouterSpec, companion: Companion | None = None
+) -> None:
+    """Serve, in one process for each listener, until a signal comes or `companion` ends."""
+    if len(listeners) == 1:
+        return _run(spec, _Seat(listeners[0]), None, companion)
+    with contextlib.closing(Children(spec, listeners)) as children:
+        _run(
+            spec,
+            _Seat(listeners[0], children.private[0], children.board, 0, children.ports),
+            children,
+            companion,
+        )
+
+
+def serve_child(orders: Orders) -> None:
+    spec, ports = orders.spec, orders.private_ports
+    name = f"{spec.name}-{orders.index}" if orders.index else spec.name
+    configure_logging(name, spec.observe.log_format, spec.observe.log_level)
+    if orders.is_replacement:  # the cluster has been whole once, which is all that opening waits for
+        spec = replace(spec, expected_workers=1)
+    seat = _Seat(
+        socket.socket(fileno=orders.public_fd),
+        socket.socket(fileno=orders.private_fd),
+        None if orders.board_fd is None else Board(orders.board_fd, len(ports)),
+        orders.index,
+        ports,
+        has_parent=True,
+        is_replacement=orders.is_replacement,
+    )
+    _run(spec, seat, None, None)

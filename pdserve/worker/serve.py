@@ -3,22 +3,37 @@
 import gc
 import logging
 import os
-import secrets
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from pdserve.common.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
-from pdserve.common.config import EngineConfig, HandoffConfig, ModelConfig, PatienceConfig, WorkerConfig
+from pdserve.common.config import (
+    EngineConfig,
+    EtcdConfig,
+    HandoffConfig,
+    ModelConfig,
+    PatienceConfig,
+    WorkerConfig,
+)
 from pdserve.common.errors import UsageError
-from pdserve.common.logs import configure_logging
-from pdserve.common.peers import Role, WorkerInfo
+from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.engine.engine import Engine
-from pdserve.registry.embedded import HttpAnnouncer, router_host
+from pdserve.observe.config import ObserveConfig
+from pdserve.observe.worker import check_worker_settings, observe_worker
+from pdserve.registry.calls import parse_url
+from pdserve.registry.embedded import announce_over_http
+from pdserve.registry.etcd import announce_in_etcd
+from pdserve.registry.etcd_client import import_stubs
+from pdserve.registry.location import is_etcd, locate_etcd
+from pdserve.registry.repeater import Repeater
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.transport import TransportContext
@@ -28,22 +43,52 @@ from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
 
-CLOSE_SECONDS = 2.0  # for sockets and transports, before the process exits regardless
+CLOSE_SECONDS = 3.0  # for sockets and transports, before the process exits regardless
 
 
-def _advertised_host(config: WorkerConfig, registry_host: str) -> str:
+class Front(Protocol):
+    """The process that serves HTTP for a worker with no registry."""
+
+    def watch(self, on_exit: Callable[[int], None]) -> None:
+        """Have its exit status reported, from another thread."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    model: ModelConfig
+    engine: EngineConfig
+    handoff: HandoffConfig
+    config: WorkerConfig
+    access: AccessConfig
+    patience: PatienceConfig
+    etcd: EtcdConfig
+    observe: ObserveConfig
+
+
+def _advertised_host(config: WorkerConfig, registry_hosts: list[str]) -> str:
     host = bare_host(config.advertise_host or config.host)
     if host not in WILDCARDS:
         return "127.0.0.1" if host == "localhost" else host
     if config.advertise_host:
         raise UsageError(f"--advertise-host {host} cannot be dialled: give this machine's address")
-    try:
-        return address_facing(registry_host)
-    except OSError as error:
-        raise UsageError(
-            f"there is no route to the registry at {registry_host} ({error}): check --registry, "
-            "or set --advertise-host"
-        ) from None
+    for registry_host in registry_hosts:
+        with suppress(OSError):
+            return address_facing(registry_host)
+    raise UsageError(
+        f"there is no route to the registry at {registry_hosts[0]}: check --registry, or set --advertise-host"
+    )
+
+
+def _find_registry(spec: WorkerSpec) -> tuple[list[str], Callable[[WorkerInfo], Repeater]]:
+    """Its hosts, and how to register there."""
+    url = spec.config.registry or ""
+    if not is_etcd(url):
+        return [parse_url(url).hostname or ""], partial(announce_over_http, url, access=spec.access)
+    location = locate_etcd(url, spec.etcd)
+    import_stubs()
+    return [host for host, _ in location.endpoints], partial(announce_in_etcd, location, access=spec.access)
 
 
 def _machine() -> str:
@@ -51,11 +96,12 @@ def _machine() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
-def _run(loop: WorkerLoop) -> int:
+def _run(core: WorkerCore, loop: WorkerLoop, spec: WorkerSpec) -> int:
     """The process's exit status."""
     try:
-        loop.run()
-    except TimeoutError as error:
+        with observe_worker(core, loop, spec.observe, spec.config.host):
+            loop.run()
+    except (TimeoutError, ChildProcessError, UsageError) as error:
         log.error("exiting: %s", error)
         return 1
     except BaseException:
@@ -72,32 +118,31 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def serve_worker(
-    model: ModelConfig,
-    settings: EngineConfig,
-    handoff: HandoffConfig,
-    config: WorkerConfig,
-    access: AccessConfig,
-    patience: PatienceConfig,
-) -> NoReturn:
-    if not config.registry:
-        raise UsageError("a worker needs --registry, the URL of a router, such as http://127.0.0.1:30000")
+def _front_exited(core: WorkerCore, status: int) -> None:
+    if status:
+        raise ChildProcessError(f"the process that serves HTTP has ended, with status {status}")
+    core.drain()  # it was told to stop, as a service manager tells every process of a service
+
+
+def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoReturn:
+    settings, handoff, config, access = spec.engine, spec.handoff, spec.config, spec.access
     if not (is_loopback(config.host) or access.cluster_secret or access.allow_unauthenticated_cluster):
         raise UsageError(
             f"listening on {config.host} needs a cluster secret: give every router and worker the same "
             "PDSERVE_CLUSTER_SECRET, or on a trusted network --allow-unauthenticated-cluster"
         )
-    advertised = _advertised_host(config, router_host(config.registry))
-    role: Role = "colocated" if config.disaggregation_mode == "null" else config.disaggregation_mode
-    name = f"{role}-{secrets.token_hex(4)}"
-    configure_logging(name)
+    registry_hosts, announce = _find_registry(spec)
+    advertised = _advertised_host(config, registry_hosts)
+    check_worker_settings(spec.observe, config.host)
     with ExitStack() as stack:
+        if front:
+            stack.callback(front.close)
         # Ports first: a taken one should not cost a model load to find.
         sockets = stack.enter_context(
-            closing(ControlSockets(config.host, config.disaggregation_bootstrap_port, access))
+            closing(ControlSockets(config.host, config.disaggregation_bootstrap_port or 0, access))
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
-        engine = Engine(model, settings)
+        engine = Engine(spec.model, settings)
         page_bytes = {key: region.page_bytes for key, region in engine.regions.items()}
         gate = Gate(page_bytes)
         context = TransportContext(
@@ -117,7 +162,7 @@ def serve_worker(
         info = WorkerInfo(
             id=name,
             address=join_address(advertised, sockets.port),
-            role=role,
+            role=config.role,
             pid=os.getpid(),
             machine=_machine(),
             fingerprint=engine.fingerprint,
@@ -128,13 +173,15 @@ def serve_worker(
             endpoints=tuple(transport.endpoint for transport in transports.values()),
         )
         core = WorkerCore(info, engine.card, engine.scheduler, gate, page_bytes, handoff)
-        loop = WorkerLoop(core, engine, sockets, transports, patience)
+        loop = WorkerLoop(core, engine, sockets, transports, spec.patience)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())
         signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step
         sys.setswitchinterval(0.001)
         log.info("serving %s at %s", engine.card.name, info.address)
-        stack.enter_context(closing(HttpAnnouncer(config.registry, info, access)))
-        status = _run(loop)
+        stack.enter_context(closing(announce(info)))
+        if front:
+            front.watch(lambda status: loop.post(partial(_front_exited, core, status)))
+        status = _run(core, loop, spec)
         threading.Timer(CLOSE_SECONDS, _exit, [status]).start()
     _exit(status)

@@ -1,0 +1,121 @@
+"""The registry in etcd: one signed key for each worker, which lives as long as the worker's lease.
+
+A router lists the keys, watches for a few seconds, and lists again. So a watch that has broken in
+silence, or an etcd that has restarted empty, misleads it only briefly. While etcd is away, the last
+listing stands.
+"""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from pdserve.common.errors import Refused
+from pdserve.common.peers import WorkerInfo
+from pdserve.common.secret import AccessConfig
+from pdserve.registry.directory import LEASE_SECONDS
+from pdserve.registry.etcd_client import EtcdClient, EtcdFailed
+from pdserve.registry.location import EtcdLocation
+from pdserve.registry.registration import read_registration
+from pdserve.registry.repeater import Repeater
+
+log = logging.getLogger(__name__)
+
+RECORD_VERSION = 1
+WATCH_SECONDS = 4.0
+DOUBT_SECONDS = LEASE_SECONDS + 2  # by then a dead worker's key is gone, so one that is still there lives
+
+
+class _Record(msgspec.Struct):
+    version: int
+    worker: msgspec.Raw  # the bytes that were signed
+    signature: str
+
+
+def announce_in_etcd(location: EtcdLocation, info: WorkerInfo, access: AccessConfig) -> Repeater:
+    """Keep a worker's key in etcd, and remove it on closing."""
+    client, lease = EtcdClient(location), 0
+    body = msgspec.json.encode(info)
+    key = location.prefix + info.id.encode()
+    record = msgspec.json.encode(_Record(RECORD_VERSION, msgspec.Raw(body), access.sign(body)))
+
+    def renew() -> str | None:
+        nonlocal lease
+        try:
+            if not (lease and client.refresh(lease)):
+                lease = client.grant(round(LEASE_SECONDS))
+            if not client.has(key, lease):
+                client.put(key, record, lease)
+        except EtcdFailed as error:
+            return f"the lease was not renewed: {error}"
+        return None
+
+    def part() -> None:
+        with suppress(EtcdFailed):
+            if lease:
+                client.revoke(lease)
+        client.close()
+
+    return Repeater(renew, f"registered in etcd at {location} as {key.decode()}", part)
+
+
+class EtcdDirectory:
+    def __init__(self, location: EtcdLocation, access: AccessConfig) -> None:
+        self._client = EtcdClient(location)
+        self._prefix = location.prefix
+        self._access = access
+        self._revision: int | None = None
+        self._records: dict[bytes, bytes] = {}
+        # Replaced whole by the registry's thread, and read by the router's.
+        self._verdicts: dict[tuple[bytes, bytes], WorkerInfo | str] = {}
+        self._doubts: dict[str, float] = {}
+        self._follower = Repeater(self._follow, f"following {location.prefix.decode()} in etcd at {location}")
+
+    @property
+    def problem(self) -> str | None:
+        refusals = (verdict for verdict in self._verdicts.values() if isinstance(verdict, str))
+        return self._follower.problem or next(refusals, None)
+
+    def listing(self) -> Mapping[str, WorkerInfo]:
+        now = time.monotonic()
+        self._doubts = {name: until for name, until in self._doubts.items() if until > now}
+        listed = (verdict for verdict in self._verdicts.values() if isinstance(verdict, WorkerInfo))
+        return {info.id: info for info in listed if info.id not in self._doubts}
+
+    def doubt(self, worker_id: str) -> None:
+        self._doubts[worker_id] = time.monotonic() + DOUBT_SECONDS
+
+    def close(self) -> None:
+        self._follower.close()
+        self._client.close()
+
+    def _follow(self) -> str | None:
+        after, self._revision = self._revision, None
+        try:
+            for key, value in () if after is None else self._client.watch(self._prefix, after, WATCH_SECONDS):
+                self._records.pop(key, None)
+                self._records |= {} if value is None else {key: value}
+                self._judge()
+            self._records, self._revision = self._client.read(self._prefix)
+        except EtcdFailed as error:
+            return f"the list of workers is not being updated: {error}"
+        self._judge()
+        return None
+
+    def _judge(self) -> None:
+        self._verdicts = {
+            pair: self._verdicts.get(pair) or self._read(*pair) for pair in self._records.items()
+        }
+
+    def _read(self, key: bytes, value: bytes) -> WorkerInfo | str:
+        try:
+            record = msgspec.json.decode(value, type=_Record)
+            if record.version != RECORD_VERSION:
+                raise Refused(400, f"its format has version {record.version}, not {RECORD_VERSION}")
+            return read_registration(bytes(record.worker), record.signature, None, self._access)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, Refused) as error:
+            problem = f"the key {key.decode(errors='replace')[:200]} in etcd is ignored: {error}"
+            log.warning("%s", problem)
+            return problem

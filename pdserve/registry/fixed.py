@@ -1,0 +1,54 @@
+"""A fixed list of workers that serve HTTP themselves. Each is asked, over and over, who it is now."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from pdserve.common.errors import Refused
+from pdserve.common.peers import WorkerInfo
+from pdserve.common.secret import AccessConfig
+from pdserve.registry.calls import CallFailed, call
+from pdserve.registry.directory import LEASE_SECONDS
+from pdserve.registry.embedded import SIGNATURE_HEADER
+from pdserve.registry.registration import read_registration
+from pdserve.registry.repeater import Repeater
+
+DESCRIBE_PATH = "/registry/self"
+DESCRIBE_PROOF = b"describe"  # signed by whoever asks: the answer holds the keys to the worker's memory
+
+
+class FixedDirectory:
+    def __init__(self, urls: Sequence[str], access: AccessConfig) -> None:
+        self._access = access
+        self._answers: dict[str, tuple[WorkerInfo, float]] = {}  # by URL, with the time when each runs out
+        self._askers = [Repeater(partial(self._ask, url), f"found a worker at {url}") for url in urls]
+
+    @property
+    def problem(self) -> str | None:
+        return "; ".join(asker.problem for asker in self._askers if asker.problem) or None
+
+    def listing(self) -> Mapping[str, WorkerInfo]:
+        now = time.monotonic()
+        return {info.id: info for info, expiry in list(self._answers.values()) if expiry > now}
+
+    def doubt(self, worker_id: str) -> None:
+        for url, (info, _) in list(self._answers.items()):
+            if info.id == worker_id:
+                self._answers.pop(url, None)
+
+    def close(self) -> None:
+        for asker in self._askers:
+            asker.close()
+
+    def _ask(self, url: str) -> str | None:
+        try:
+            body, headers = call(
+                "GET", url, DESCRIBE_PATH, {SIGNATURE_HEADER: self._access.sign(DESCRIBE_PROOF)}
+            )
+            info = read_registration(body, headers.get(SIGNATURE_HEADER, ""), None, self._access)
+        except CallFailed as error:
+            return str(error)
+        except Refused as refused:
+            return f"the worker at {url} is refused: {refused.message}"
+        self._answers[url] = (info, time.monotonic() + LEASE_SECONDS)
+        return None

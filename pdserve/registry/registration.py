@@ -1,0 +1,38 @@
+"""Deciding whether to believe a worker's description of itself, whichever way it came."""
+
+import msgspec
+
+from pdserve.common.address import is_loopback
+from pdserve.common.errors import Refused
+from pdserve.common.peers import PROTOCOL_VERSION, WorkerInfo
+from pdserve.common.secret import AccessConfig
+
+
+def check_peer(body: bytes, signature: str, host: str | None, access: AccessConfig) -> None:
+    """`host` is where the body came from, or None if that is not known."""
+    if problem := access.check(body, signature):
+        raise Refused(403, problem)
+    if not (
+        access.cluster_secret or access.allow_unauthenticated_cluster or host is None or is_loopback(host)
+    ):
+        raise Refused(
+            403,
+            "workers on other hosts need a cluster secret: give the router and its workers the same "
+            "PDSERVE_CLUSTER_SECRET, or --allow-unauthenticated-cluster",
+        )
+
+
+def read_registration(body: bytes, signature: str, host: str | None, access: AccessConfig) -> WorkerInfo:
+    """With no `host`, the worker is taken to be where it says that it is."""
+    check_peer(body, signature, host, access)
+    try:
+        info = msgspec.json.decode(body, type=WorkerInfo)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise Refused(400, f"This is not a registration of protocol {PROTOCOL_VERSION}: {error}.") from None
+    if info.protocol != PROTOCOL_VERSION:
+        raise Refused(
+            409, f"protocol version is {PROTOCOL_VERSION} on the router but {info.protocol} on {info.id}"
+        )
+    if host is None:
+        check_peer(body, signature, info.address.rpartition(":")[0], access)
+    return info
