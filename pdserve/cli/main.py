@@ -18,6 +18,7 @@ from pdserve.cli.drain import drain
 from pdserve.cli.plan import plan
 from pdserve.cli.router import router
 from pdserve.cli.simulate import simulate
+from pdserve.cli.status import status
 from pdserve.cli.up import up
 from pdserve.cli.worker import worker
 from pdserve.common.errors import ERROR_PREFIX, UsageError
@@ -52,6 +53,7 @@ def build_app() -> typer.Typer:
     bench.command("transfer")(bench_transfer)
     app.command()(simulate)
     app.command()(plan)
+    app.command()(status)
     app.command()(drain)
     app.command()(doctor)
     app.add_typer(bench, name="bench")
