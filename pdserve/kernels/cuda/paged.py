@@ -86,13 +86,12 @@ def is_last_to_arrive(arrivals, parts):
 @triton.jit
 def storable(x, dtype: tl.constexpr):
     """float32 `x` as the pool holds it: finite, saturating."""
+    largest = 3.3895313892515355e38  # of bfloat16
     if dtype == tl.float8e4nv:
-        LARGEST: tl.constexpr = 448.0
+        largest = 448.0
     elif dtype == tl.float16:
-        LARGEST: tl.constexpr = 65504.0
-    else:
-        LARGEST: tl.constexpr = 3.3895313892515355e38
-    return tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LARGEST), LARGEST).to(dtype)
+        largest = 65504.0
+    return tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -largest), largest).to(dtype)
 
 
 @triton.jit
