@@ -29,7 +29,7 @@ from pdserve.api.model import CurrentModel
 from pdserve.api.openapi import describe_bodies
 from pdserve.api.planner import Planner
 from pdserve.api.reply import Reply
-from pdserve.api.streaming import ReplyResponse
+from pdserve.api.streaming import Flusher, ReplyResponse
 from pdserve.common.errors import Refused
 
 Body = TypeVar("Body")
@@ -107,6 +107,7 @@ class _Routes:
         self._backend = backend
         self._config = config
         self._model = CurrentModel(backend)
+        self._flusher = Flusher()
         self._created = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -221,4 +222,4 @@ class _Routes:
 
     def _run(self, request: Request, reply: Reply) -> Response:
         with_timings = request.headers.get("x-pdserve-timings") == "1"
-        return ReplyResponse(reply, self._backend, self._config, with_timings)
+        return ReplyResponse(reply, self._backend, self._flusher, self._config, with_timings)

@@ -56,11 +56,12 @@ class ChatReply(OpenAIReply):
         self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
         self._tools = [tools.parser() for _ in self.samples] if tools else []
         self._introduced = 0  # choices whose role has been streamed
-        self._is_plain = self._is_plain and not markers and not tools
+        if reasons or tools:
+            self._parse = self._fields
 
     def message(self, sample: Sample) -> dict[str, Any]:
         """A finished sample's whole message. Call it once: it uses up the sample's parsers."""
-        message = {"role": "assistant", "content": None, **self._parse(sample, sample.text)}
+        message = {"role": "assistant", "content": None, **self._fields(sample, sample.text)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         return message
@@ -68,8 +69,8 @@ class ChatReply(OpenAIReply):
     def _whole_choice(self, sample: Sample) -> dict[str, Any]:
         return self._choice(sample, "message", self.message(sample), 0)
 
-    def _chunk_choice(self, sample: Sample, text: str) -> dict[str, Any]:
-        delta = self._parse(sample, text)
+    def _chunk_choice(self, sample: Sample, piece: Any) -> dict[str, Any]:
+        delta = self._plain_choice(piece)["delta"]
         if sample.index >= self._introduced:
             delta = {"role": "assistant", **delta}
         return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
@@ -81,10 +82,10 @@ class ChatReply(OpenAIReply):
         opening = {"logprobs": None, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
         return b"".join(event(self._chunk({"index": index, **opening})) for index in skipped)
 
-    def _plain_choice(self, text: str) -> dict[str, Any]:
-        return {"delta": {"content": text}}
+    def _plain_choice(self, piece: Any) -> dict[str, Any]:
+        return {"delta": piece if self._parse else {"content": piece}}
 
-    def _parse(self, sample: Sample, text: str) -> dict[str, Any]:
+    def _fields(self, sample: Sample, text: str) -> dict[str, Any]:
         """The fields of a message that `text` adds to."""
         fields: dict[str, Any] = {}
         last = sample.finish is not None

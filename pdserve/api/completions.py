@@ -44,11 +44,11 @@ class CompletionReply(OpenAIReply):
     def _whole_choice(self, sample: Sample) -> dict[str, Any]:
         return self._choice(sample, sample.text, 0)
 
-    def _chunk_choice(self, sample: Sample, text: str) -> dict[str, Any]:
-        return self._choice(sample, text, max(0, len(sample.tokens) - 1))
+    def _chunk_choice(self, sample: Sample, piece: str) -> dict[str, Any]:
+        return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
 
-    def _plain_choice(self, text: str) -> dict[str, Any]:
-        return {"text": text}
+    def _plain_choice(self, piece: str) -> dict[str, Any]:
+        return {"text": piece}
 
     def _choice(self, sample: Sample, text: str, start: int) -> dict[str, Any]:
         """The choice for the tokens from `start` on. The first brings the echoed prompt."""

@@ -65,6 +65,7 @@ class _Written:
         self.ids = bytearray()
         self.logprobs = bytearray()
         self.tops = bytearray()
+        self.frame: bytes | None = None
         self.prompt_fields: dict[str, msgspec.Raw] | None = None
 
 
@@ -103,7 +104,23 @@ class GenerateReply(Reply):
         return results if self._is_batch else results[0]
 
     def token_event(self, sample: Sample, text: str) -> bytes:
-        return b"data: %b\n\n" % self._encode(self._result(sample))
+        written = self._written[sample.index]
+        if written.frame is None or sample.finish is not None:
+            result = self._result(sample)
+            if sample.job.sampling.logprobs is None:
+                written.frame = self._frame(result)
+            return event(result)
+        written.text += self._encode(text)[1:-1]
+        written.ids += b",%d" % sample.tokens[-1]
+        written.count += 1
+        return written.frame % (written.text, written.ids[1:], written.count)
+
+    def _frame(self, result: dict[str, Any]) -> bytes:
+        """A format for the later events of a sample, which differ only in text, ids and their count."""
+        slot = msgspec.Raw(b"\0")  # JSON never has this byte
+        meta = {**result["meta_info"], "completion_tokens": slot}
+        parts = event({**result, "text": slot, "output_ids": slot, "meta_info": meta}).replace(b"%", b"%%")
+        return b'%b"%%b"%b[%%b]%b%%d%b' % tuple(parts.split(b"\0"))
 
     def failure_event(self, sample: Sample, failure: Failure) -> bytes:
         result = self._result(sample)

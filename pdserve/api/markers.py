@@ -6,10 +6,11 @@ from collections.abc import Sequence
 class MarkerScanner:
     """Passes text on up to the first marker, holding back an end that may be the start of one."""
 
-    __slots__ = ("_held", "_markers")
+    __slots__ = ("_held", "_markers", "_starts")
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
+        self._starts = frozenset(marker[0] for marker in markers)
         self._held = ""
 
     def feed(self, text: str, matching: bool = True) -> tuple[str, str | None, str]:
@@ -18,6 +19,8 @@ class MarkerScanner:
         The marker that ends first wins, and then the longest, so the cuts between pieces do not matter.
         """
         text = self._held + text
+        if self._starts.isdisjoint(text):
+            return text, None, ""
         if matching:
             found = [(text.find(mark) + len(mark), -len(mark)) for mark in self._markers if mark in text]
             if found:

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -54,7 +54,8 @@ class OpenAIReply(Reply):
         }
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
-        # Most events differ only in their text. After a sample's first, they are filled into a frame.
+        self._parse: Callable[[Sample, str], object] | None = None  # else a token's piece is its text
+        # Most events differ only in their piece. After a sample's first, they are filled into a frame.
         self._is_plain = not (self._with_logprobs or self._with_token_ids or self._running_usage)
         self._frames: list[tuple[bytes, bytes] | None] = [None] * len(samples)
         self._encode = msgspec.json.Encoder().encode
@@ -63,11 +64,11 @@ class OpenAIReply(Reply):
     def _whole_choice(self, sample: Sample) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, sample: Sample, text: str) -> dict[str, Any]: ...
+    def _chunk_choice(self, sample: Sample, piece: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _plain_choice(self, text: str) -> dict[str, Any]:
-        """A chunk's choice that has nothing but text."""
+    def _plain_choice(self, piece: str) -> dict[str, Any]:
+        """A chunk's choice that has nothing but the piece."""
 
     def _introductions(self, sample: Sample) -> bytes:
         """Events that must come before this sample's."""
@@ -81,10 +82,11 @@ class OpenAIReply(Reply):
         return body
 
     def token_event(self, sample: Sample, text: str) -> bytes:
+        piece = text if self._parse is None else self._parse(sample, text)
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
-            return frame[0] + self._encode(text) + frame[1]
-        chunk = self._chunk(self._completed(sample, self._chunk_choice(sample, text), sample.tokens[-1:]))
+            return frame[0] + self._encode(piece) + frame[1]
+        chunk = self._chunk(self._completed(sample, self._chunk_choice(sample, piece), sample.tokens[-1:]))
         if self._running_usage:
             self._streamed_tokens += bool(sample.tokens)
             chunk["usage"] = self._counts(self._streamed_tokens)

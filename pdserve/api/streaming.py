@@ -1,14 +1,12 @@
 """Runs a reply's jobs for as long as its client is there, and sends what they produce.
 
-A streamed token costs no task switch: the backend's listener formats the event and steps the server's
-`send` coroutine itself, and that finishes at once unless the client has fallen behind. Only then does the
-request's own task take over, with a bounded backlog.
+A streamed token costs no task switch: the backend's listener formats the event, and under uvicorn with
+httptools it is written to the connection as an HTTP chunk, past ASGI and any middleware. Under other
+servers the request's own task sends it. Either way, what the client has not yet taken is bounded.
 """
 
 import asyncio
 import logging
-import types
-from collections.abc import Coroutine, Generator
 from typing import Any
 
 import msgspec
@@ -33,61 +31,81 @@ STREAM_HEADERS = (
 )
 
 
-@types.coroutine
-def _resume(coroutine: Coroutine[Any, Any, None], waiting_for: Any) -> Generator[Any, None, None]:
-    """Await the rest of a coroutine whose first step ran outside any task."""
-    try:
-        while True:
-            yield waiting_for
-            waiting_for = coroutine.send(None)
-    except StopIteration:
-        return
-    finally:
-        coroutine.close()
+class Flusher:
+    """Writes out every stream that has news, once for each turn of the event loop.
+
+    The system call is most of a token's cost, and a client's tokens that arrive in one turn share one.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[_EventWriter] = []
+
+    def add(self, writer: "_EventWriter") -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._waiting.append(writer)
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for writer in waiting:
+            writer.flush()
 
 
 class _EventWriter:
-    def __init__(self, reply: Reply, send: Send, limit: int, wake: asyncio.Event) -> None:
+    def __init__(self, reply: Reply, flusher: Flusher, limit: int, wake: asyncio.Event) -> None:
         self._token_event = reply.token_event
-        self._send: Any = send
+        self._flusher = flusher
         self._limit = limit
         self._wake = wake
-        self._backlog: bytearray | None = bytearray()  # None while the client keeps up
-        self._blocked: tuple[Coroutine[Any, Any, None], Any] | None = None
+        self._backlog = bytearray()
+        self._transport: asyncio.WriteTransport | None = None
         self.overflowed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def write(self, sample: Sample, text: str) -> None:
         data = self._token_event(sample, text)
-        if self._backlog is None:
-            sending = self._send({"type": "http.response.body", "body": data, "more_body": True})
-            try:
-                self._blocked = sending, sending.send(None)
-            except StopIteration:
-                return
-            self._backlog = bytearray()
-            self._wake.set()
-        elif len(self._backlog) <= self._limit:
-            self._backlog += data
-        elif not self.overflowed.done():
-            self.overflowed.set_result(None)
+        if not self._backlog:
+            self._flusher.add(self)
+        elif self._transport is None and len(self._backlog) > self._limit:
+            return self._overflow()
+        self._backlog += data
 
-    async def catch_up(self, timeout: float) -> None:
-        if self._blocked is not None:
-            blocked, self._blocked = self._blocked, None
-            async with asyncio.timeout(timeout):
-                await _resume(*blocked)
-        while self._backlog:
+    def flush(self) -> None:
+        transport, data = self._transport, self._backlog
+        if transport is None:
+            return self._wake.set()
+        if data and not transport.is_closing():
+            if transport.get_write_buffer_size() > self._limit:
+                self._overflow()
+            else:
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        data.clear()
+
+    async def catch_up(self, send: Send, server_send: Send, timeout: float) -> None:
+        """Send the backlog. From then on write to the connection itself, if the server allows that."""
+        if self._transport is not None:
+            return self.flush()
+        while self._backlog and not self.overflowed.done():
             data, self._backlog = bytes(self._backlog), bytearray()
             async with asyncio.timeout(timeout):
-                await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._backlog = None
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+        if _of_uvicorn(server_send, "chunked_encoding"):
+            self._transport = _of_uvicorn(server_send, "transport")
+
+    def _overflow(self) -> None:
+        self._limit = -1  # an event has been dropped, so none may follow
+        self._backlog.clear()
+        if not self.overflowed.done():
+            self.overflowed.set_result(None)
 
 
 class ReplyResponse(Response):
-    def __init__(self, reply: Reply, backend: Backend, config: ApiConfig, with_timings: bool) -> None:
+    def __init__(
+        self, reply: Reply, backend: Backend, flusher: Flusher, config: ApiConfig, with_timings: bool
+    ) -> None:
         super().__init__()
         self._reply = reply
         self._backend = backend
+        self._flusher = flusher
         self._config = config
         self._with_timings = with_timings
         self._wake = asyncio.Event()
@@ -95,15 +113,13 @@ class ReplyResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, writer = self._reply, None
         if reply.streamed:
-            writer = _EventWriter(
-                reply, scope[SERVER_SEND], self._config.max_stream_backlog_bytes, self._wake
-            )
+            writer = _EventWriter(reply, self._flusher, self._config.max_stream_backlog_bytes, self._wake)
         on_token = writer.write if writer else None
         generation = Generation(self._backend, reply.samples, self._with_timings, on_token, self._wake.set)
         generation.start()
         gone = asyncio.create_task(_disconnection(receive))
         sending = asyncio.create_task(
-            self._stream(generation, writer, send) if writer else self._send_whole(generation, send)
+            self._stream(generation, writer, scope, send) if writer else self._send_whole(generation, send)
         )
         endings = [sending, gone, writer.overflowed] if writer else [sending, gone]
         try:
@@ -115,7 +131,9 @@ class ReplyResponse(Response):
                 )
                 generation.cancel()
                 sending.cancel()
-                if _abort_connection(scope[SERVER_SEND]):
+                # ASGI can only close a connection, which would wait for ever to flush it.
+                if transport := _of_uvicorn(scope[SERVER_SEND], "transport"):
+                    transport.abort()
                     await gone
             elif sending.done():
                 sending.result()
@@ -124,12 +142,12 @@ class ReplyResponse(Response):
             sending.cancel()
             gone.cancel()
 
-    async def _stream(self, generation: Generation, writer: _EventWriter, send: Send) -> None:
+    async def _stream(self, generation: Generation, writer: _EventWriter, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
         patience = self._config.stream_stall_timeout
         while True:
             self._wake.clear()
-            await writer.catch_up(patience)
+            await writer.catch_up(send, scope[SERVER_SEND], patience)
             if writer.overflowed.done():
                 return  # events were dropped, so this stream must not end as a whole one does
             if generation.is_over:
@@ -160,9 +178,6 @@ async def _disconnection(receive: Receive) -> None:
         pass
 
 
-def _abort_connection(server_send: Send) -> bool:
-    """ASGI can only close a connection, which waits for ever to flush. Uvicorn's transport can drop it."""
-    transport = getattr(getattr(server_send, "__self__", None), "transport", None)
-    if transport is not None:
-        transport.abort()
-    return transport is not None
+def _of_uvicorn(server_send: Send, name: str) -> Any:
+    """An attribute of uvicorn's state for this request; None under any other server."""
+    return getattr(getattr(server_send, "__self__", None), name, None)

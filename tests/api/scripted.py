@@ -185,12 +185,14 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(tokenizer, card, extend=None, **settings):
+def serve(tokenizer, card, extend=None, http="httptools", **settings):
     backend = ScriptedBackend(card)
     app = create_app(backend, ApiConfig(**settings), open_paths=["/open"])
     if extend:
         extend(app)
-    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_config=None, access_log=False))
+    server = uvicorn.Server(
+        uvicorn.Config(app, host="127.0.0.1", port=0, http=http, log_config=None, access_log=False)
+    )
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     wait_until(lambda: server.started)

@@ -140,21 +140,23 @@ def long_stream(api, tokens):
 
 
 @pytest.mark.parametrize("limit", [{"max_stream_backlog_bytes": 1024}, {"stream_stall_timeout": 0.1}])
-def test_a_client_that_stops_reading_is_cut_off(small_tokenizer, limit, caplog):
-    settings = {"max_stream_backlog_bytes": 1 << 30} | limit
+@pytest.mark.parametrize("http", ["httptools", "h11"])
+def test_a_client_that_stops_reading_is_cut_off(small_tokenizer, limit, http, caplog):
+    settings = {"http": http, "max_stream_backlog_bytes": 1 << 30} | limit
     card = make_card(small_tokenizer, context_length=4000)
-    with serve(small_tokenizer, card, **settings) as api, long_stream(api, 1999) as connection:
-        wait_until(lambda: api.backend.cancelled)
+    with serve(small_tokenizer, card, **settings) as api, long_stream(api, 2000) as connection:
+        wait_until(lambda: "stopped reading" in caplog.text and not api.backend.running)
         assert b"[DONE]" not in connection.makefile("rb").read()
     assert [record.levelno for record in caplog.records if record.levelno >= logging.WARNING] == [
         logging.WARNING
     ]
 
 
-def test_a_slow_client_within_the_backlog_loses_nothing(small_tokenizer):
+@pytest.mark.parametrize("http", ["httptools", "h11"])
+def test_a_slow_client_within_the_backlog_loses_nothing(small_tokenizer, http):
     card = make_card(small_tokenizer, context_length=4000)
     with (
-        serve(small_tokenizer, card, max_stream_backlog_bytes=1 << 30) as api,
+        serve(small_tokenizer, card, http=http, max_stream_backlog_bytes=1 << 30) as api,
         long_stream(api, 2000) as client,
     ):
         wait_until(lambda: api.backend.jobs and not api.backend.running)

@@ -292,6 +292,16 @@ def test_generate_streams_cumulatively_and_ends_as_the_plain_reply(api):
     assert api.backend.jobs[0].id != "r"
 
 
+def test_generate_events_without_logprobs_are_the_same_but_for_them(api):
+    api.say('One "%s" é\n')
+    plain, scored = (
+        api.events("/generate", text=["a"], rid="%d\0", return_logprob=on)[:-2] for on in (False, True)
+    )
+    for event in scored:
+        del event["meta_info"]["input_token_logprobs"], event["meta_info"]["output_token_logprobs"]
+    assert plain == scored and plain[-1]["text"] == 'One "%s" é\n'
+
+
 def test_generate_batches_take_options_for_each_prompt(api):
     api.say("One two three")
     body = {"text": ["a", "b"], "sampling_params": [{"max_new_tokens": 1}, {"max_new_tokens": 2, "n": 2}]}
