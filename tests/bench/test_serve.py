@@ -77,11 +77,22 @@ def test_a_run_in_which_nothing_completes_is_kept_and_exits_with_1(serve, pdserv
     assert pdserve("bench report", tmp_path / "none.json", "-o", tmp_path)["series"][0]["max_rate"] is None
 
 
-def test_concurrency_is_held(serve):
-    pace = Pace(first=0.1, text="")
-    result = serve(pace, "--concurrency 3 --num-requests 9 --output-len 4")
+@pytest.mark.parametrize("processes", [1, 2])
+def test_concurrency_is_held(serve, processes):
+    pace = Pace(first=0.2, text="")
+    result = serve(pace, "--concurrency 3 --num-requests 9 --output-len 4 --processes", processes)
     assert pace.most_running == 3
     assert [record["output_tokens"] for record in result["requests"]] == [4] * 9
+
+
+def test_processes_share_one_schedule_and_one_prefix(serve):
+    flags = (
+        "--rate 20 --arrivals uniform --num-requests 7 --output-len 2 --shared-prefix-len 32 --processes 3"
+    )
+    result = serve(pace := Pace(), flags)
+    assert [record["due_s"] for record in result["requests"]] == pytest.approx([n / 20 for n in range(7)])
+    assert len({tuple(body["prompt"][:32]) for body in pace.bodies}) == 1
+    assert len({tuple(body["prompt"]) for body in pace.bodies}) == 7
 
 
 def test_a_late_generator_is_charged_and_says_so(serve, monkeypatch):

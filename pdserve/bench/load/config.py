@@ -22,3 +22,4 @@ class ServerConfig:
     extra_body: str | None = setting(None, "A JSON object to merge into each request; null removes a field.")
     request_timeout: float = setting(300.0, "Seconds of silence that fail a request.", minimum=0.01)
     warmup_requests: int = setting(1, "Short requests to send first, and not count.", minimum=0)
+    processes: int = setting(1, "Processes that share the sending and reading.", minimum=1, maximum=64)

@@ -3,14 +3,19 @@
 import asyncio
 import contextlib
 import gc
+import itertools
+import multiprocessing
 import resource
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 import aiohttp
 import uvloop
+from msgspec import Struct
 
+from pdserve.bench.forks import Forks
 from pdserve.bench.load.client import Dialogue, Server
 from pdserve.bench.results.format import Generator, Record, Run, Slo
 from pdserve.bench.results.summary import spread, summarise
@@ -18,6 +23,7 @@ from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.common.errors import UsageError
 
 LEAD_S = 0.25  # prompts are built this long before they are due
+FORK_S = 0.05  # allowed for starting each further process
 PULSE_S = 0.01
 MAX_CPU_SHARE = 0.9
 MAX_LAG_MS = 5.0  # lag below this, or below a tenth of what it distorts, is not worth a warning
@@ -45,25 +51,84 @@ def prepare(server: Server) -> None:
     uvloop.run(first_contact())
 
 
+class _Share(Struct):
+    """What one process saw."""
+
+    records: list[Record]
+    loop_lags: list[float]
+    cpu_share: float
+
+
 def generate_load(
     server: Server, schedule: Schedule, slo: Slo, advance: Callable[[], None], salt: str | None = None
 ) -> Run:
     """Runs share prompts only if they are given the same `salt`."""
+    count = min(
+        server.config.processes, schedule.concurrency or schedule.requests, len(schedule.conversations)
+    )
     gc.collect()
     gc.freeze()  # a full collection over a long trace would look like a stall of the server
     try:
-        return uvloop.run(_Replay(server, schedule, advance, salt or secrets.token_hex(3)).run(slo))
+        origin = time.perf_counter() + LEAD_S + FORK_S * (count - 1)
+        replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, count)
+        shares = [replay(0, advance).run()] if count == 1 else _in_processes(replay, count, advance)
     finally:
         gc.unfreeze()
+    records = [record for share in shares for record in share.records]
+    records.sort(key=lambda record: (record.conversation, record.turn))
+    summary = summarise(records, slo)
+    run = Run(rate=schedule.rate, concurrency=schedule.concurrency, summary=summary, requests=records)
+    lags = [lag for share in shares for lag in share.loop_lags]
+    _judge(run, slo, lags, max(share.cpu_share for share in shares))
+    return run
+
+
+def _in_processes(
+    replay: Callable[[int, Callable[[], None]], "_Replay"], count: int, advance: Callable[[], None]
+) -> list[_Share]:
+    ended = multiprocessing.RawArray("q", count)
+    shares, shown = [], 0
+
+    def tally(number: int) -> None:
+        ended[number] += 1
+
+    with contextlib.closing(Forks[int, _Share](_Share)) as forks:
+        for number in range(count):
+            forks.start(number, replay(number, partial(tally, number)).run)
+        while forks.keys:
+            if finished := forks.next(time.monotonic() + 0.25):
+                shares.append(finished[1])
+            while shown < sum(ended):
+                advance()
+                shown += 1
+    return shares
 
 
 class _Replay:
-    def __init__(self, server: Server, schedule: Schedule, advance: Callable[[], None], salt: str) -> None:
-        self._server, self._schedule, self._advance = server, schedule, advance
-        self._salt = salt
+    """Sends every `count`th conversation, from the `number`th on."""
+
+    def __init__(
+        self,
+        server: Server,
+        schedule: Schedule,
+        salt: str,
+        origin: float,
+        count: int,
+        number: int,
+        advance: Callable[[], None],
+    ) -> None:
+        self._server, self._salt, self._origin, self._advance = server, salt, origin, advance
+        self._waiting = itertools.islice(enumerate(schedule.conversations), number, None, count)
+        users = min(schedule.concurrency or 0, len(schedule.conversations))
+        self._users = len(range(number, users, count))
         self._records: list[Record] = []
         self._loop_lags: list[float] = []
-        self._origin = time.perf_counter() + LEAD_S
+
+    def run(self) -> _Share:
+        began, cpu = time.perf_counter(), time.process_time()
+        uvloop.run(self._send_all())
+        cpu_share = (time.process_time() - cpu) / (time.perf_counter() - began)
+        return _Share(self._records, self._loop_lags, cpu_share)
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
@@ -72,34 +137,18 @@ class _Replay:
         while (wait := moment - self._now()) > 0:
             await asyncio.sleep(wait)
 
-    async def run(self, slo: Slo) -> Run:
-        schedule, cpu = self._schedule, time.process_time()
-        waiting = enumerate(schedule.conversations)
+    async def _send_all(self) -> None:
         pulse = asyncio.create_task(self._take_pulse())
         async with self._server.connect() as session, asyncio.TaskGroup() as group:
-            if schedule.concurrency:
-                for _ in range(min(schedule.concurrency, len(schedule.conversations))):
-                    group.create_task(self._one_after_another(session, waiting))
-            else:
-                for index, conversation in waiting:
-                    await self._until(conversation.at - LEAD_S)
-                    group.create_task(self._converse(session, index, conversation, conversation.at))
+            for _ in range(self._users):
+                group.create_task(self._one_after_another(session))
+            for index, conversation in [] if self._users else self._waiting:
+                await self._until(conversation.at - LEAD_S)
+                group.create_task(self._converse(session, index, conversation, conversation.at))
         pulse.cancel()
-        cpu_share = (time.process_time() - cpu) / (self._now() + LEAD_S)
-        records = sorted(self._records, key=lambda record: (record.conversation, record.turn))
-        run = Run(
-            rate=schedule.rate,
-            concurrency=schedule.concurrency,
-            summary=summarise(records, slo),
-            requests=records,
-        )
-        _judge(run, slo, self._loop_lags, cpu_share)
-        return run
 
-    async def _one_after_another(
-        self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Conversation]]
-    ) -> None:
-        for index, conversation in waiting:
+    async def _one_after_another(self, session: aiohttp.ClientSession) -> None:
+        for index, conversation in self._waiting:
             await self._converse(session, index, conversation, max(0.0, self._now()))
 
     async def _converse(
@@ -135,7 +184,7 @@ def _judge(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None
         symptoms.append(f"it used {cpu_share:.0%} of a core")
     if send_lag > max(MAX_LAG_MS, (summary.ttft_ms.p50 or 0) / 10):
         symptoms.append(f"it sent requests {send_lag:.0f} ms late (p99)")
-    if (loop.p99 or 0) > max(MAX_LAG_MS, (summary.max_gap_ms.p50 or 0) / 10):
+    if (loop.p99 or 0) > max(MAX_LAG_MS, (summary.max_gap_ms.p50 or summary.ttft_ms.p50 or 0) / 10):
         symptoms.append(f"it read tokens {loop.p99:.0f} ms late (p99)")
     elif slo.itl_ms and (loop.max or 0) > slo.itl_ms and "max_gap_ms" in summary.misses:
         symptoms.append(f"it paused once for {loop.max:.0f} ms, which is over --slo-itl-ms")
@@ -143,7 +192,7 @@ def _judge(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None
     if symptoms:
         run.warnings.append(
             f"The load generator was itself a bottleneck: {'; '.join(symptoms)}. "
-            "The server is faster than these figures. Give the generator a core of its own, or less load."
+            "The server is faster than these figures. Give it idle cores, and raise --processes."
         )
     short = sum(each.status == "ok" and each.output_tokens < each.wanted_tokens for each in run.requests)
     if short:

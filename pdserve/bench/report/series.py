@@ -85,7 +85,8 @@ def overview(series: Sequence[Series]) -> Overview:
 
 
 def print_overview(series: Sequence[Series]) -> None:
-    table = new_table("run", *RUN_COLUMNS)
-    for each in series:
-        table.add_row(each.name, *run_row(each.headline))
-    plain_console().print(table)
+    console, table = plain_console(), new_table("run", *RUN_COLUMNS)
+    for number, each in enumerate(series, 1):
+        console.print(f"{number}: {each.name}", soft_wrap=True)
+        table.add_row(str(number), *run_row(each.headline))
+    console.print("", table)

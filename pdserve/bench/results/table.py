@@ -16,12 +16,15 @@ LATENCIES = {
     "max_gap_ms": "longest gap",
     "e2e_ms": "end to end",
 }
-RUN_COLUMNS = ("load", "attainment", "goodput/s", "out tok/s", "p90 first", "p90 TPOT", "p90 gap", "failed")
+RUN_COLUMNS = ("load", "attainment", "goodput", "out tok/s", "p90 TTFT", "p90 TPOT", "p90 gap", "failed")
 
 
 def plain_console(stderr: bool = False) -> Console:
     """Labels and servers' messages are text, never markup."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
 
 
 def printable(text: str) -> str:
@@ -29,7 +32,7 @@ def printable(text: str) -> str:
 
 
 def new_table(*columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), show_edge=False)
     for index, column in enumerate(columns):
         table.add_column(column, justify="right" if index else "left", overflow="fold")
     return table

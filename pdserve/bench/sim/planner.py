@@ -14,11 +14,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pdserve.bench.forks import Forks
 from pdserve.bench.results.format import Slo
 from pdserve.bench.sim.arithmetic import Arithmetic
 from pdserve.bench.sim.cluster import Setup
 from pdserve.bench.sim.config import Layout
-from pdserve.bench.sim.probes import Outcome, Trials, probe
+from pdserve.bench.sim.probes import Outcome, probe
 from pdserve.bench.workload.source import Workload
 
 COLOCATED_CHUNKS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
@@ -130,7 +131,7 @@ class Planner:
 
     def _search(self, wishes: Callable[[], Wishes], deadline: float, report: Callable[[str], None]) -> bool:
         """Grant wishes, the first first, until none is left (True) or time is up (False)."""
-        with closing(Trials[tuple[Bracket, float]]()) as trials:
+        with closing(Forks[tuple[Bracket, float], Outcome](Outcome)) as trials:
             while time.monotonic() < deadline:
                 for bracket, rate in wishes():
                     busy = [each for each, _ in trials.keys]
