@@ -3,7 +3,7 @@ PORT ?= 30000
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: up test test-slow lint
+.PHONY: up test test-slow test-rdma test-clients lint
 
 # Start a router, a prefill worker and a decode worker. FLAGS go to `pdserve up`.
 up: $(VENV)/.serve
@@ -14,6 +14,14 @@ test: $(VENV)/.develop
 
 test-slow: $(VENV)/.develop
 	$(BIN)/python -m pytest -m slow $(FLAGS)
+
+# Third-party clients against a real cluster. The first run installs them into .venv-clients.
+test-clients: $(VENV)/.develop
+	$(BIN)/python -m pytest -m clients tests/clients $(FLAGS)
+
+# Mooncake and NIXL over Soft-RoCE in a virtual machine; scripts/install-transports installs what it needs.
+test-rdma: $(VENV)/.develop
+	$(BIN)/python -m pytest -m rdma tests/rdma $(FLAGS)
 
 lint: $(VENV)/.develop
 	$(BIN)/ruff check .

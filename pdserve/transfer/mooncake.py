@@ -22,7 +22,7 @@ from pdserve.transfer.transport import TransportContext
 INSTALL = (
     "pip install mooncake-transfer-engine-cuda13 (CUDA 13), mooncake-transfer-engine (CUDA 12) "
     "or mooncake-transfer-engine-non-cuda (no GPU), only one of them; and apt install libibverbs1 "
-    "libnuma1 libcurl4"
+    "ibverbs-providers libnuma1 libcurl4"
 )
 # Once Mooncake's call gives up, nothing more can be learnt of the write. So it waits far longer than
 # our own deadline, though not for ever, because it waits by spinning.

@@ -74,7 +74,7 @@ class Nixl:
             os.environ.setdefault("UCX_NET_DEVICES", devices)
         self.bindings = bindings = _bindings()
         self._gpu = gpu
-        self._bind()
+        self.bind()
         config = bindings.nixlAgentConfig()
         config.useProgThread = True
         config.useListenThread = False
@@ -99,7 +99,7 @@ class Nixl:
             raise UsageError(f"NIXL cannot register the KV pool ({error}): {REGISTRATION_REMEDY}") from None
         self.contact: bytes = self.agent.getLocalMD()
 
-    def _bind(self) -> None:
+    def bind(self) -> None:
         if self._gpu:
             self._gpu.bind()
 
@@ -107,7 +107,7 @@ class Nixl:
         return self.bindings.DRAM_SEG if gpu is None else self.bindings.VRAM_SEG
 
     def connect(self, target: Target) -> None:
-        self._bind()
+        self.bind()
         with _as_os_error(f"connect to {target.worker_id}"):
             self.agent.loadRemoteMD(target.contact)
 
@@ -124,17 +124,17 @@ class Nixl:
         )
 
     def start(self, target: Target, copies: list[Copy]) -> "_Request":
-        self._bind()
+        self.bind()
         with _as_os_error(f"prepare a write to {target.worker_id}"):
             return _Request(self, self.request(target, copies))
 
     def disconnect(self, target: Target) -> None:
-        self._bind()
+        self.bind()
         with contextlib.suppress(Exception):  # NIXL drops a peer by itself when the connection breaks
             self.agent.invalidateRemoteMD(target.worker_id)
 
     def close(self) -> None:
-        self._bind()
+        self.bind()
         self.agent.deregisterMem(self._registered)
         self.agent = None
 
@@ -147,6 +147,7 @@ class _Request:
 
     def landed(self, seconds: float) -> bool:
         agent, success = self._library.agent, self._library.bindings.NIXL_SUCCESS
+        self._library.bind()
         until = time.monotonic() + seconds
         with _as_os_error("finish a write"):
             if self._posted is None:  # posted here, since a post that fails may have written a part

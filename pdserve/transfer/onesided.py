@@ -102,6 +102,8 @@ class _Channel:
             if not self._link.connected:
                 self._library.connect(target)
                 self._link.connected = target
+            if self._interrupted:
+                raise ConnectionAbortedError("the link was dropped")
             flight = self._library.start(target, copies)
         except BaseException:
             self._link.turn.release()

@@ -164,7 +164,7 @@ class Peer:
         if self.process.returncode is None:
             self.wake()
             try:
-                self.process.communicate(timeout=PATIENCE)
+                self.process.communicate(timeout=PATIENCE / 2)
             finally:
                 self.process.kill()
             assert self.process.returncode == 0

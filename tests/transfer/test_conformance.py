@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from pdserve.bench.transfer_pool import resolve_device
+from pdserve.transfer.gate import PROBE_TICKET
 from tests.transfer.peers import (
     EACH_DEVICE,
     EACH_TRANSPORT,
@@ -211,6 +212,9 @@ def test_a_frozen_receiver_times_out_holds_up_no_other_and_works_again(another, 
         assert receiver.ask("checksums")[1:] == sent[1:]
     receiver.ask("revoke", ticket)
     assert_delivers(sender, receiver, seed=6)
+    with receiver.frozen():  # nor does a stuck write keep the sender from exiting
+        sender.start_write(receiver, PROBE_TICKET, [0], [0])
+        sender.stop()
 
 
 def test_a_killed_sender_leaves_the_receiver_serving(another, sender, receiver):
@@ -233,16 +237,18 @@ def test_a_receiver_is_killed_and_restarted_on_the_same_port(another):
     free = [port for port in range(20000, 29000) if taken.isdisjoint(range(port, port + 3))]
     port = free[os.getpid() % len(free)]
 
+    # Mooncake draws its ports from a range: one over RDMA, and two over TCP. NIXL's cannot be chosen.
+    ports = {"MC_MIN_RPC_PORT": str(port), "MC_MAX_RPC_PORT": str(port + (0 if RDMA_DEVICE else 2))}
+
     def on_that_port():
-        peer = another(
-            port=port, environment={"MC_MIN_RPC_PORT": str(port), "MC_MAX_RPC_PORT": str(port + 2)}
-        )
-        # Mooncake draws two ports from the range. NIXL's cannot be chosen, and local has none.
+        peer = another(port=port, environment=ports)
         if peer.transport in ("local", "nixl") or f":{port}".encode() in bytes.fromhex(peer.endpoint[1]):
             return peer
         return peer.kill()
 
-    sender, first = another(timeout=SHORT_TIMEOUT), until(on_that_port)
+    # Soft-RoCE never fails a write to a dead peer, and Mooncake would spin on it for minutes.
+    sender = another(timeout=SHORT_TIMEOUT, environment={"MC_TRANSFER_TIMEOUT": "10"})
+    first = until(on_that_port)
     assert_delivers(sender, first, seed=9)
     ticket = first.grant(ALL)
     first.freeze()
