@@ -121,7 +121,7 @@ def request_families(share: Share, slo: SloConfig) -> Iterator[Metric]:
 
 
 def fleet_families(
-    is_ready: bool, pools: Sequence[Pool], states: Sequence[tuple[str, str]], events: Mapping[str, int]
+    is_ready: bool, pools: Sequence[Pool], states: Sequence[tuple[str, str]]
 ) -> Iterator[Metric]:
     """A router's view of the pools. `states` has each worker's role and state."""
     yield _gauge("ready", "1 if a request can be served.", [], [([], is_ready)])
@@ -131,8 +131,6 @@ def fleet_families(
     yield _gauge("pool_load", "A pool's work, in fully loaded workers.", ["role"], loads)
     needs = [([pool.role], pool.needed) for pool in pools]
     yield _gauge("workers_needed", "The size that a pool should have, for autoscaling.", ["role"], needs)
-    changes = _by(events, (*STATES[1:], "left"))
-    yield _counter("worker_events", "Changes in workers' states.", ["event"], changes)
 
 
 def worker_families(reports: Collection[Report]) -> Iterator[Metric]:

@@ -35,10 +35,10 @@ def _latencies(request: "Request") -> dict[str, float]:
 class Recorder:
     def __init__(self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float]) -> None:
         self.total = Tally()
+        self.updates = 0  # of the total
         self.slices: dict[int, Tally] = {}
         self.request_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
         self.worker_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
-        self.worker_event_counts: dict[str, int] = {}
         self._limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
         self._log_requests = log_requests
         self._router_time = router_time
@@ -56,13 +56,10 @@ class Recorder:
         for request in ended:
             self._count_request(request, new)
         for note in notes:
-            counts, events = (
-                (new.events, self.request_events)
-                if note.request
-                else (self.worker_event_counts, self.worker_events)
-            )
-            counts[note.kind] = counts.get(note.kind, 0) + 1
-            events.append(Event(time.time(), note.kind, note.text))
+            event = Event(time.time(), note.kind, note.text)
+            (self.request_events if note.request else self.worker_events).append(event)
+            if note.request:
+                new.events[note.kind] = new.events.get(note.kind, 0) + 1
         errors, self._errors = self._errors, []
         for request_id, status in errors:
             if request_id not in self._failed:
@@ -74,6 +71,7 @@ class Recorder:
         self.slices[number].add(new)
         new.handoffs.clear()
         self.total.add(new)
+        self.updates += 1
 
     def _misses(self, request: "Request", latencies: dict[str, float]) -> list[str] | None:
         """None if it cannot be judged: its client left before any token was due."""

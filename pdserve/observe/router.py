@@ -1,9 +1,17 @@
-"""A router's /metrics, /status and /dashboard."""
+"""A router's /metrics, /status and /dashboard.
 
+With several processes, whichever is asked collects the others' shares. A counter must never fall, or
+Prometheus would see a restart and then a burst. So a scrape fails rather than leave a share out, and after
+each one every process copies the others' totals, which thus outlive the death of any of them.
+"""
+
+import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from fastapi import FastAPI, Response
@@ -16,13 +24,14 @@ from pdserve.observe.config import ObserveConfig
 from pdserve.observe.overview import build_overview
 from pdserve.observe.pools import PoolMeter
 from pdserve.observe.recorder import Recorder
-from pdserve.observe.tally import Share, slice_at
+from pdserve.observe.tally import Share, Tally, slice_at
 
 if TYPE_CHECKING:
     from pdserve.router.requests import Note, Request
     from pdserve.router.service import Router
 
 Siblings = Callable[[str], Awaitable[list[bytes]]]
+Purpose = Literal["metrics", "status", "copy"]
 
 SHARE_PATH = "/status/share"
 GENERATING_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
@@ -50,23 +59,28 @@ class _ErrorWatch:
 
 class _Observatory:
     def __init__(self, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig) -> None:
-        self.recorder = Recorder(slo, not config.disable_request_log, self._router_time)
+        self.recorder = Recorder(slo, not config.disable_request_log, router.clock)
         self._meter = PoolMeter(slo.slo_tpot_ms)
         self._router = router
         self._siblings = siblings
         self._slo = slo
+        self._process = secrets.token_hex(6)
+        self._heard: dict[str, tuple[int, Tally]] = {}  # other processes' totals
+        self._copying: asyncio.Task[None] | None = None
         self._first_slice = slice_at(time.monotonic())
 
     def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
         self.recorder.observe(ended, gaps, notes)
         self._meter.sample(self._router.dispatcher.workers.values(), time.monotonic())
 
-    async def share(self, history: bool = False) -> Response:
-        return Response(msgspec.json.encode(self._own_share(history)), media_type="application/json")
+    async def share(self, purpose: Purpose) -> Response:
+        if purpose == "metrics" and (self._copying is None or self._copying.done()):
+            self._copying = asyncio.create_task(self._copy_totals())
+        return Response(msgspec.json.encode(self._own_share(purpose)), media_type="application/json")
 
     async def metrics(self) -> Response:
         """Prometheus's text format."""
-        share = await self._whole_share(history=False)
+        share = await self._whole_share("metrics")
         workers = list(self._router.dispatcher.workers.values())
         reports = [(worker.info, worker.status) for worker in workers if worker.status]
         ready = [
@@ -80,7 +94,6 @@ class _Observatory:
                 self._router.obstacle is None,
                 self._meter.pools(workers),
                 [(worker.info.role, worker.state) for worker in workers],
-                self.recorder.worker_event_counts,
             ),
             metrics.worker_families(reports),
             metrics.gateway_families(ready, share.queued + waiting, running, self._model()),
@@ -90,7 +103,7 @@ class _Observatory:
     async def status(self) -> Response:
         """The pools, the workers, and the last minutes' throughput, latency and events."""
         whole_slices = range(self._first_slice, slice_at(time.monotonic()))
-        share = await self._whole_share(history=True)
+        share = await self._whole_share("status")
         share.events += self.recorder.worker_events
         router = self._router
         workers = list(router.dispatcher.workers.values())
@@ -99,33 +112,36 @@ class _Observatory:
         )
         return Response(msgspec.json.encode(overview), media_type="application/json")
 
-    def _router_time(self) -> float:
-        """Good to a heartbeat."""
-        return max((worker.heard_at for worker in self._router.dispatcher.workers.values()), default=0.0)
-
     def _model(self) -> str:
         try:
             return self._router.card.name
         except Refused:
             return ""
 
-    def _own_share(self, history: bool) -> Share:
+    def _own_share(self, purpose: Purpose) -> Share:
         dispatcher, recorder = self._router.dispatcher, self.recorder
-        share = Share(len(dispatcher.queue), len(dispatcher.requests), recorder.total)
-        if history:
+        totals = ({} if purpose == "copy" else self._heard) | {
+            self._process: (recorder.updates, recorder.total)
+        }
+        share = Share(len(dispatcher.queue), len(dispatcher.requests), totals)
+        if purpose == "status":
             share.slices, share.events = recorder.slices, list(recorder.request_events)
         return share
 
-    async def _whole_share(self, history: bool) -> Share:
-        """All or nothing: a partial sum would look to Prometheus like a restart, and then like a burst."""
+    async def _whole_share(self, purpose: Purpose) -> Share:
         whole = Share()
         try:
-            for body in await self._siblings(f"{SHARE_PATH}?history={int(history)}"):
+            for body in await self._siblings(f"{SHARE_PATH}?purpose={purpose}"):
                 whole.add(msgspec.json.decode(body, type=Share))
         except Exception as error:
             raise Refused(503, f"Another process of this router gave no figures: {error!r}.") from None
-        whole.add(self._own_share(history))
+        whole.add(self._own_share("status" if purpose == "status" else "metrics"))
+        self._heard = {process: total for process, total in whole.totals.items() if process != self._process}
         return whole
+
+    async def _copy_totals(self) -> None:
+        with suppress(Refused):
+            await self._whole_share("copy")
 
 
 def observe_router(

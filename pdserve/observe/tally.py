@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from pdserve.common.request import Timings
 from pdserve.observe.histogram import Histogram, add_counts
@@ -71,14 +71,20 @@ class Share(Struct):
 
     queued: int = 0
     in_flight: int = 0
-    total: Tally = field(default_factory=Tally)
+    totals: dict[str, tuple[int, Tally]] = {}  # by process, dead ones too; the higher number is the newer
     slices: dict[int, Tally] = {}
     events: list[Event] = []  # about requests: every process sees the events of workers for itself
+
+    @property
+    def total(self) -> Tally:
+        return Tally.sum(tally for _, tally in self.totals.values())
 
     def add(self, other: "Share") -> None:
         self.queued += other.queued
         self.in_flight += other.in_flight
-        self.total.add(other.total)
+        for process, theirs in other.totals.items():
+            if process not in self.totals or theirs[0] > self.totals[process][0]:
+                self.totals[process] = theirs
         for number, tally in other.slices.items():
             self.slices.setdefault(number, Tally()).add(tally)
         self.events += other.events
