@@ -4,6 +4,7 @@ import contextlib
 import errno
 import ipaddress
 import re
+import resource
 import socket
 
 from pdserve.common.errors import UsageError
@@ -47,6 +48,13 @@ def listen(host: str, port: int, flag: str, shared: bool = False) -> socket.sock
     except OSError as error:
         reason = errno.errorcode.get(error.errno or 0, str(error))
         raise listen_error(host, port, error.errno, reason, flag) from None
+
+
+def raise_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit of 1,024 is soon reached."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen_many(host: str, port: int, flag: str, count: int) -> list[socket.socket]:

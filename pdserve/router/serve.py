@@ -16,10 +16,11 @@ import uvloop
 from fastapi import FastAPI
 
 from pdserve.api.app import create_app
+from pdserve.common.address import raise_file_limit
 from pdserve.common.clock import AwakeClock
 from pdserve.common.logs import configure_logging
 from pdserve.observe.router import observe_router
-from pdserve.registry.directory import Directory
+from pdserve.registry.directory import RENEW_SECONDS, Directory
 from pdserve.registry.embedded import EmbeddedDirectory
 from pdserve.registry.etcd import EtcdDirectory
 from pdserve.registry.fixed import FixedDirectory
@@ -148,6 +149,7 @@ class _Process:
         if self._seat.is_replacement:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(JOIN_SECONDS):
+                    await asyncio.sleep(1.2 * RENEW_SECONDS)  # every worker has announced itself by then
                     while self._router.obstacle and not self._public.should_exit:
                         await asyncio.sleep(0.05)
         serving = [self._public.serve([self._seat.public])]
@@ -169,6 +171,7 @@ def _run(spec: RouterSpec, seat: _Seat, children: Children | None, companion: Co
     async def main() -> None:
         await _Process(spec, seat, children).run(companion)
 
+    raise_file_limit()
     uvloop.run(main())
 
 

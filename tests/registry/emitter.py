@@ -1,0 +1,33 @@
+"""`python -m tests.registry.emitter URL [SECONDS]`: a prefill and a decode worker that start at once.
+
+They have no model: every reply counts 0, 1, 2 and so on, a token every SECONDS.
+"""
+
+import os
+import sys
+
+from pdserve.bench.router_workers import Script, serve_control
+from pdserve.common.card import ModelCard
+from pdserve.common.config import EtcdConfig
+from pdserve.common.secret import AccessConfig
+from pdserve.registry.embedded import announce_over_http
+from pdserve.registry.etcd import announce_in_etcd
+from pdserve.registry.location import is_etcd, locate_etcd
+
+MODULE = "tests.registry.emitter"
+CARD = ModelCard("counter", "counter", None, "llama", [], 4096, 4096, [], {}, None, {}, {})
+
+
+def main(url, interval="0.01"):
+    access = AccessConfig(os.environ.get("PDSERVE_CLUSTER_SECRET"))
+
+    def announce(info):
+        if is_etcd(url):
+            return announce_in_etcd(locate_etcd(url, EtcdConfig()), info, access)
+        return announce_over_http(url, info, access)
+
+    serve_control(Script(CARD, list(range(4096)), [], float(interval)), access, announce)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
