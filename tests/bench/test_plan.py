@@ -1,3 +1,4 @@
+import math
 import time
 
 import msgspec
@@ -80,6 +81,22 @@ def test_the_search_finds_the_best_of_each_kind(monkeypatch, split_limit, comman
         truth, found = limits.get(candidate.layout, 11.0) / 4, candidate.short_run
         assert found.at_least <= truth < found.below
     assert plan.goodput_per_gpu >= max(limits.values()) / 4 / 1.03
+
+
+def test_one_failure_speaks_for_weaker_layouts(monkeypatch):
+    def known(setup, layout, schedule, slo):
+        if layout.colocated or schedule.rate > 6 * layout.prefill:
+            return Outcome(False, "prefill")
+        return Outcome(schedule.rate <= 2 * layout.decode, "decode")
+
+    monkeypatch.setattr(planner, "probe", known)
+    monkeypatch.setattr(planner, "ROUGH_TOLERANCE", math.inf)
+    search = planner.Planner(SETUP, workload(num_requests=100), Slo(ttft_ms=1000), 8, seconds=200, jobs=1)
+    search.run(time.monotonic(), print)
+    splits = [each for each in search.screened if each.layout.prefill]
+    best = max(splits, key=lambda each: each.low)
+    assert (best.layout.prefill, best.low) == (2, pytest.approx(12, rel=0.03))
+    assert sum(not each.probes for each in splits) > 3
 
 
 @pytest.fixture

@@ -111,9 +111,8 @@ class Arithmetic:
     def _colocated(self, chunk: int) -> Ceiling:
         """Some steps carry a chunk, as many as keep the prompts level with the replies."""
         itl, most_rows = _limit(self._slo.itl_ms), self._most_rows
-        stalling = sum(
-            self._steps.step_ms(1, 0, [(min(chunk, each.fresh), 0)]) > itl for each in self._served
-        )
+        lasts = ((min(chunk, each.fresh), each.prompt) for each in self._served)
+        stalling = sum(self._steps.step_ms(1, 0, [(size, end - size)]) > itl for size, end in lasts)
         if stalling:  # with this many neighbours, most replies meet a chunk that is too long
             most_rows = min(most_rows, max(1, len(self._served) // stalling))
         prompts_only = chunk / self._fresh / self._step(0, chunk)

@@ -2,7 +2,8 @@
 
 1. Arithmetic gives each layout a ceiling.
 2. Short simulations find the best split and the best co-located layout, by the same rule. Each other
-   layout gets one try at beating the leader of its kind, unless its ceiling already rules that out.
+   layout gets one try at beating the leader of its kind, unless its ceiling rules that out, or a layout
+   that was stronger in the limiting stage has already failed.
 3. The two leaders are searched again on longer runs, which decide between them.
 4. Time that is left narrows the figures of the others.
 """
@@ -27,6 +28,7 @@ SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send aft
 LARGEST_CELL = 16  # a larger cluster is planned as copies of one this size
 TOLERANCE, ROUGH_TOLERANCE = 0.03, 0.12
 NEGLIGIBLE = 1 / 100  # of a ceiling
+DECODE_STAGES = ("decode", "hand-off gap", "chunks stall decodes")
 SCREENING_SHARE = 0.5  # of the time limit
 LONG_RUN = 4  # times a short one
 # The simulator's own speed, in seconds for a prompt token and for an output token. It sizes the runs.
@@ -54,18 +56,14 @@ class Bracket:
     def next_rate(self) -> float:
         """Strides from the first guess grow until one crosses the limit; then it is bisection."""
         if not self.probes:
-            return min(self.hint or self.ceiling * 0.7, self.ceiling / (1 + TOLERANCE))
+            return min(
+                self.hint or self.ceiling * 0.7,
+                self.high / (1.2 if self.high < self.ceiling else 1 + TOLERANCE),
+            )
         stride = (1.08 if self.hint else 1.3) ** self.probes
         if not self.low:
             return self.high / stride
         return min(self.low * stride, math.sqrt(self.low * self.high))
-
-    def learn(self, rate: float, outcome: Outcome) -> None:
-        self.probes += 1
-        if outcome.passed:
-            self.low = rate
-        else:
-            self.high, self.stage = rate, outcome.stage
 
 
 Wishes = Iterator[tuple[Bracket, float]]
@@ -100,6 +98,8 @@ class Planner:
         end = began + self._seconds
         search = partial(self._search, report=report)
         screened = search(self._screening, began + self._seconds * SCREENING_SHARE)
+        if any(kind and not _leader(kind).low for kind in self._kinds):
+            screened = search(self._screening, began + self._seconds * (1 + SCREENING_SHARE) / 2)
         leaders = [_leader(kind) for kind in self._kinds if any(each.low for each in kind)]
         if self.long.schedule(1).requests > self.short.schedule(1).requests:
             self.confirmed = self._brackets(self.long, [leader.layout for leader in leaders])
@@ -108,7 +108,7 @@ class Planner:
         else:
             screened = search(self._screening, end)
         self.complete = search(partial(_narrowing, self.confirmed, TOLERANCE), end) and screened
-        tried = [each for each in self.screened if each.probes]
+        tried = [each for each in self.screened if each.probes or each.high < each.ceiling]
         search(partial(_narrowing, tried, ROUGH_TOLERANCE), end)
 
     def whole(self, layout: Layout) -> Layout:
@@ -141,10 +141,21 @@ class Planner:
                     return True
                 if finished := trials.next(deadline):
                     (bracket, rate), outcome = finished
-                    bracket.learn(rate, outcome)
+                    self._learn(bracket, rate, outcome)
                     verdict = "meets the SLOs" if outcome.passed else f"misses ({outcome.stage})"
                     report(f"{self.whole(bracket.layout).name} at {rate / self.cell:.3g}/s a GPU {verdict}")
         return next(wishes(), None) is None
+
+    def _learn(self, bracket: Bracket, rate: float, outcome: Outcome) -> None:
+        bracket.probes += 1
+        if outcome.passed:
+            bracket.low, bracket.high = rate, bracket.high if bracket.high > rate else bracket.ceiling
+            return
+        peers = self.screened if bracket in self.screened else [bracket]
+        for each in peers:
+            weaker = each is bracket or _no_stronger(each.layout, bracket.layout, outcome.stage)
+            if weaker and each.low < rate < each.high:
+                each.high, each.stage = rate, outcome.stage
 
     def _probe(self, bracket: Bracket, rate: float) -> Outcome:
         return probe(self._setup, bracket.layout, bracket.workload.schedule(rate), self._slo)
@@ -158,22 +169,37 @@ def _short_run(workload: Workload, seconds: float) -> int:
     return max(FEWEST_REQUESTS, min(MOST_REQUESTS, round(seconds / SHORT_RUNS / cost * sample.requests)))
 
 
+def _no_stronger(layout: Layout, failed: Layout, stage: str) -> bool:
+    """Smaller chunks favour decoding and larger ones prefill; so does having more workers for it."""
+    if bool(layout.colocated) != bool(failed.colocated):
+        return False
+    chunk, failed_chunk = layout.chunked_prefill_size, failed.chunked_prefill_size
+    if stage == "prefill":
+        return layout.prefill <= failed.prefill and chunk <= failed_chunk
+    return stage in DECODE_STAGES and layout.decode <= failed.decode and chunk >= failed_chunk
+
+
 def _leader(kind: list[Bracket]) -> Bracket:
-    """The best so far. Until one has passed, the one with most left to hope for."""
-    return max(kind, key=lambda each: (each.low, each.high * each.is_open(TOLERANCE)))
+    return max(kind, key=lambda each: each.low)
 
 
 def _contest(kind: list[Bracket]) -> Wishes:
-    if not kind:
+    # Among near equals the smallest chunk goes first: if its gaps are too long, so are the others'.
+    hopeful = sorted(kind, key=lambda each: -each.high / each.layout.chunked_prefill_size**0.1)
+    hopeful = [each for each in hopeful if each.is_open(TOLERANCE)]
+    if not any(each.low for each in kind):  # every failure lowers the bar for all, until one clears it
+        bar = min((each.high / 1.2 for each in kind if each.probes), default=math.inf)
+        for each in hopeful:
+            yield each, max(min(bar, each.next_rate()), each.ceiling * NEGLIGIBLE)
         return
     leader = _leader(kind)
-    if leader.is_open(TOLERANCE):
+    if leader in hopeful:
         yield leader, leader.next_rate()
     bar = leader.low * (1 + TOLERANCE)
-    for rival in sorted(kind, key=lambda each: -each.high):
-        if rival is not leader and rival.high > bar * (1 + 1e-9) and rival.is_open(TOLERANCE):
-            rival.hint = bar or None
-            yield rival, bar or rival.next_rate()
+    for rival in hopeful:
+        if rival is not leader and rival.high > bar * (1 + 1e-9):
+            rival.hint = bar
+            yield rival, bar
 
 
 def _narrowing(brackets: list[Bracket], tolerance: float) -> Wishes:

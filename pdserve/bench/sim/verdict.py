@@ -23,7 +23,7 @@ class Goodput(Struct):
 class Candidate(Struct):
     layout: Layout
     ceiling_per_gpu: float
-    pruned: bool  # never simulated
+    pruned: bool  # only its ceiling is known
     short_run: Goodput
     long_run: Goodput | None
 
@@ -54,7 +54,7 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
         Candidate(
             planner.whole(each.layout),
             each.ceiling / planner.cell,
-            not each.probes,
+            not each.probes and each.high == each.ceiling,
             goodput(each),
             longer.get(each.layout),
         )
