@@ -53,7 +53,12 @@ def batches(spans: Iterable[Span], most_bytes: int) -> Iterator[list[Span]]:
     """The same bytes in the same order, cut into lists of at most `most_bytes` and MAX_SPANS."""
     batch: list[Span] = []
     room = most_bytes
-    for region, source, target, length in spans:
+    for span in spans:
+        if 0 < span.length < room and len(batch) < MAX_SPANS - 1:  # the usual case, kept cheap
+            batch.append(span)
+            room -= span.length
+            continue
+        region, source, target, length = span
         while length > 0:
             taken = min(length, room)
             batch.append(Span(region, source, target, taken))

@@ -30,6 +30,7 @@ MAX_REGIONS = 16
 # Bytes in one message, and in one hold of the gate, which the engine may be waiting for.
 HOST_STRIPE_BYTES, HOST_COPY_BYTES = 64 << 20, 8 << 20
 GPU_STRIPE_BYTES = 1 << 30
+GPU_STREAMS = 4  # on one stream, the GPU idles between two copies
 
 
 class _Shared(Struct):
@@ -131,7 +132,9 @@ class _Copier:
         self._context = context
         self._gpu = gpu
         self._held = contextlib.ExitStack()
-        self._stream = self._held.enter_context(contextlib.closing(CopyStream(gpu))) if gpu else None
+        self._streams = [CopyStream(gpu) for _ in range(GPU_STREAMS)] if gpu else []
+        for stream in self._streams:
+            self._held.callback(stream.close)
         self._addresses: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
 
@@ -172,19 +175,27 @@ class _Copier:
         gate.check(write.ticket, write.spans)
         if not all(within(span.source, span.length, self._sizes.get(span.region, 0)) for span in write.spans):
             raise GateClosed("a range lies outside the sender's memory")
-        for batch in [write.spans] if self._stream else batches(write.spans, HOST_COPY_BYTES):
+        for batch in [write.spans] if self._streams else batches(write.spans, HOST_COPY_BYTES):
             copies = [
                 (regions[region].address + target, self._addresses[region] + source, length)
                 for region, source, target, length in batch
             ]
             with gate.copying(write.ticket) as permit:
-                if self._stream:
-                    self._stream.start(copies)
-                    self._stream.wait()
+                if self._streams:
+                    self._copy_on_gpu(copies)
                 else:
                     for copy in copies:
                         ctypes.memmove(*copy)
                 permit.landed += sum(span.length for span in batch)
+
+    def _copy_on_gpu(self, copies: list[tuple[int, int, int]]) -> None:
+        used = self._streams[: len(copies)]
+        try:
+            for turn, stream in enumerate(used):
+                stream.start(copies[turn :: len(used)])
+        finally:  # even after a failure, no copy may outlast the gate
+            for stream in used:
+                stream.wait()
 
     def close(self) -> None:
         self._held.close()

@@ -18,8 +18,15 @@ class Commands:
     def open(self, transport, worker_id, pages, page_bytes, device, host, **settings):
         self.pool = Pool(pages, page_bytes, device)
         self.context = TransportContext(worker_id, self.pool.regions, self.pool.gate, host, host, **settings)
-        self.transport = open_transports(transport, self.context)[transport]
         self.reported = defaultdict(list)
+        return self._open(transport)
+
+    def reopen(self):
+        self.transport.close()
+        return self._open(self.transport.endpoint.transport)
+
+    def _open(self, transport):
+        self.transport = open_transports(transport, self.context)[transport]
         endpoint = self.transport.endpoint
         return [transport, endpoint.details.hex(), endpoint.one_sided, endpoint.rdma, endpoint.scope]
 

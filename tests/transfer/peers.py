@@ -118,6 +118,9 @@ class Peer:
         self._send(name, *arguments)
         return self._reply()
 
+    def reopen(self):
+        self._endpoint = self.ask("reopen")
+
     def grant(self, pages):
         ticket = next(self._numbers)
         self.ask("grant", ticket, list(pages))

@@ -242,13 +242,13 @@ def test_a_receiver_is_killed_and_restarted_on_the_same_port(another):
 
     def on_that_port():
         peer = another(port=port, environment=ports)
-        if peer.transport in ("local", "nixl") or f":{port}".encode() in bytes.fromhex(peer.endpoint[1]):
-            return peer
-        return peer.kill()
+        if peer.transport in ("tcp", "mooncake"):
+            until(lambda: f":{port}".encode() in bytes.fromhex(peer.endpoint[1]) or peer.reopen())
+        return peer
 
     # Soft-RoCE never fails a write to a dead peer, and Mooncake would spin on it for minutes.
     sender = another(timeout=SHORT_TIMEOUT, environment={"MC_TRANSFER_TIMEOUT": "10"})
-    first = until(on_that_port)
+    first = on_that_port()
     assert_delivers(sender, first, seed=9)
     ticket = first.grant(ALL)
     first.freeze()
@@ -256,7 +256,7 @@ def test_a_receiver_is_killed_and_restarted_on_the_same_port(another):
     first.kill()
     assert sender.outcome(name)[0] or sender.one_sided
 
-    second = until(on_that_port)
+    second = on_that_port()
     untouched = second.ask("fill", 10)
     second.ask("grant", ticket, list(ALL))
     sender.ask("forget", first.id)
