@@ -43,7 +43,7 @@ class Output:
     message: dict[str, Any] | None = None  # from `chat`: as OpenAI's, with reasoning and tool calls
 
 
-class _GenerateOptions(SamplingParams, kw_only=True):  # type: ignore[call-arg]
+class _GenerateOptions(SamplingParams, kw_only=True):
     logprobs: TopCount | None = None
     score_prompt: bool = False
 

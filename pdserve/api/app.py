@@ -36,7 +36,7 @@ Body = TypeVar("Body")
 Result = TypeVar("Result")
 
 INLINE_BYTES = 2048  # a body this small is planned in less time than a thread takes to answer
-GRAMMAR_FIELDS = ("response_format", "json_schema", "regex", "ebnf", "tool_choice")
+GRAMMAR_FIELDS = ("response_format", "json_schema", "regex", "ebnf", "tools")
 HEALTH_TIMEOUT = 20.0
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 

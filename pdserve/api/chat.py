@@ -11,7 +11,7 @@ from pdserve.api.planner import Order, Planner
 from pdserve.api.reply import event, finite
 from pdserve.api.sample import Sample
 from pdserve.api.schemas import ChatRequest
-from pdserve.api.toolcalls import CallPiece
+from pdserve.api.toolcalls import FORCED, CallPiece
 from pdserve.api.tools import plan_tool_use, tool_format
 from pdserve.common.errors import Refused
 
@@ -29,16 +29,15 @@ class ChatReply(OpenAIReply):
             raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
         if body.top_logprobs and not body.logprobs:
             raise Refused(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        if body.max_completion_tokens is not None:
-            body.max_tokens = body.max_completion_tokens
         prompt = render_prompt(body, planner)
         template = planner.model.templates.source(bool(body.tools))
-        tools = plan_tool_use(body, tool_format(planner.config.tool_call_parser, template))
-        grammar = (tools and tools.grammar) or format_grammar(body)
+        layout, answer = tool_format(planner.config.tool_call_parser, template), format_grammar(body)
+        tools = plan_tool_use(body, layout, planner.model.vocabulary, answer)
         parser = planner.config.reasoning_parser
         reasons = reasoning.CLOSE in template if parser == "auto" else parser != "none"
-        # A grammar holds from the first token, which leaves no place for reasoning.
-        constrained = grammar or body.json_schema not in (None, "") or body.regex or body.ebnf
+        # These grammars hold from the first token, which leaves no place for reasoning.
+        forced = tools is not None and tools.format is FORCED
+        constrained = answer or forced or body.json_schema not in (None, "") or body.regex or body.ebnf
         reasons = reasons and body.separate_reasoning is not False and not constrained
         markers = (tools.format.markers if tools else []) + (
             [reasoning.OPEN, reasoning.CLOSE] if reasons else []
@@ -48,7 +47,7 @@ class ChatReply(OpenAIReply):
             body,
             add_special_tokens=bool(body.add_special_tokens),  # the template has written them
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-            grammar=grammar,
+            grammar=tools.grammar if tools else answer,
             visible_tokens=planner.model.vocabulary.ids_of(markers),
         )
         super().__init__(body, planner, planner.samples([order]))

@@ -185,7 +185,7 @@ class Planner:
             return None
         if len(given) > 1:
             raise Refused(
-                400, "Give one of response_format, json_schema, regex, ebnf and a forced tool_choice."
+                400, "Give one of response_format, json_schema, regex, ebnf and forced or strict tools."
             )
         grammar = given[0]
         try:

@@ -1,6 +1,6 @@
 """Request bodies. Null means unset, and unknown fields pass unless `UNSUPPORTED` names them."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -38,7 +38,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
             *("session_params", "input_embeds", "image_data", "audio_data", "video_data", "cache_salt"),
             *("token_ids_logprob", "return_hidden_states", "truncate_prompt_tokens", "no_repeat_ngram_size"),
         ),
-        (False, "", [], {}),
+        (False, "", {}),
     ),
     "prompt_logprobs": (),
     "function_call": ("none",),
@@ -48,16 +48,14 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class _Open(Struct, kw_only=True):
-    """A body whose unsupported options are looked at, to be refused by name."""
+# The base of bodies whose unsupported options are kept, to be refused by name.
+if TYPE_CHECKING:
+    Checked = Struct
+else:
+    Checked = msgspec.defstruct("Checked", [(name, Any, None) for name in UNSUPPORTED], kw_only=True)
 
 
-Checked: Any = msgspec.defstruct(
-    "Checked", [(name, Any, None) for name in UNSUPPORTED], bases=(_Open,), kw_only=True
-)
-
-
-class Options(Checked, kw_only=True):  # type: ignore[misc,call-arg]
+class Options(Checked, kw_only=True):
     """How to sample and when to stop: the same on every route, and offline."""
 
     max_tokens: Count | None = None
@@ -98,8 +96,9 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIRequest(Options, kw_only=True):  # type: ignore[call-arg]
+class OpenAIRequest(Options, kw_only=True):
     model: str | None = None
+    max_completion_tokens: Count | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -108,8 +107,12 @@ class OpenAIRequest(Options, kw_only=True):  # type: ignore[call-arg]
     return_token_ids: bool | None = None
     rid: Label | None = None
 
+    def __post_init__(self) -> None:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
 
-class CompletionRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-arg]
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
     prompt: str | list[TokenId | str | list[TokenId]]
     echo: bool | None = None
     logprobs: TopCount | None = None
@@ -151,9 +154,8 @@ class Tool(Struct):
     function: Function
 
 
-class ChatRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-arg]
+class ChatRequest(OpenAIRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
@@ -168,7 +170,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):  # type: ignore[call-arg]
     echo: bool | None = None
 
 
-class SamplingParams(Options, kw_only=True):  # type: ignore[call-arg]
+class SamplingParams(Options, kw_only=True):
     """The options, with SGLang's names for three of them."""
 
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null: as many as fit
@@ -176,7 +178,7 @@ class SamplingParams(Options, kw_only=True):  # type: ignore[call-arg]
     sampling_seed: int | None = None
 
 
-class GenerateRequest(Checked, kw_only=True):  # type: ignore[misc,call-arg]
+class GenerateRequest(Checked, kw_only=True):
     """In a batch, a list gives each prompt its own value."""
 
     text: str | list[str] | None = None
@@ -210,7 +212,8 @@ class DetokenizeRequest(Struct):
 
 def parse(body: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        # Not strict: other servers take 16.0 for 16, and clients rely on that.
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise invalid(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -231,5 +234,7 @@ def invalid(error: msgspec.ValidationError) -> Refused:
 def refuse_unsupported(body: object) -> None:
     for name, harmless in UNSUPPORTED.items():
         value = getattr(body, name)
-        if value is not None and value not in harmless:
+        if value is None or (isinstance(value, list) and all(each is None for each in value)):
+            continue  # in a batch, each prompt may have its own null
+        if value not in harmless:
             raise Refused(400, f"`{name}` is not supported.", name)

@@ -77,7 +77,7 @@ class _EventWriter:
             if transport.get_write_buffer_size() > self._limit:
                 self._overflow()
             else:
-                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+                transport.write(b"%x\r\n%b\r\n" % (len(data), bytes(data)))
         data.clear()
 
     async def catch_up(self, send: Send, server_send: Send, timeout: float) -> None:

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pdserve.api.planner import json_grammar
-from pdserve.api.schemas import ChatRequest, Function, Tool
+from pdserve.api.schemas import ChatRequest, Tool
 from pdserve.api.toolcalls import FORCED, HERMES, LLAMA3, MISTRAL, ToolCallParser, ToolFormat
+from pdserve.api.toolgrammar import forced_calls, optional_calls
+from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 
@@ -36,8 +37,10 @@ def tool_format(parser: str, template: str) -> ToolFormat | None:
     return LLAMA3 if LLAMA3.opener in template or "ipython" in template else None
 
 
-def plan_tool_use(body: ChatRequest, layout: ToolFormat | None) -> ToolUse | None:
-    """None when the reply is not to be searched for calls."""
+def plan_tool_use(
+    body: ChatRequest, layout: ToolFormat | None, vocabulary: Vocabulary, answer: Grammar | None
+) -> ToolUse | None:
+    """None when the reply is not to be searched for calls. `answer` is the request's response format."""
     functions = [tool.function for tool in body.tools or ()]
     choice = body.tool_choice or "auto"
     parallel = body.parallel_tool_calls is not False
@@ -51,53 +54,30 @@ def plan_tool_use(body: ChatRequest, layout: ToolFormat | None) -> ToolUse | Non
         raise Refused(400, "`tool_choice` asks for a tool that is not in `tools`.", "tool_choice")
     names = [function.name for function in functions]
     if choice != "auto":
-        return ToolUse(FORCED, names, parallel, json_grammar(_calls_schema(functions, parallel)))
+        return ToolUse(FORCED, names, parallel, forced_calls(functions, parallel))
     if layout is None:
         message = "This model's format of tool calls is not known: set --tool-call-parser, or force a call."
         raise Refused(400, message, "tool_choice")
-    return ToolUse(layout, names, parallel)
-
-
-def _calls_schema(functions: list[Function], parallel: bool) -> dict[str, Any]:
-    definitions, calls = {}, []
-    for number, function in enumerate(functions):
-        home = f"#/$defs/tool{number}"
-        parameters = function.parameters or {"additionalProperties": False}
-        definitions[f"tool{number}"] = {**_moved(parameters, home), "type": "object"}
-        fields = {"name": {"const": function.name}, "arguments": {"$ref": home}}
-        calls.append(
-            {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
-        )
-    most = {} if parallel else {"maxItems": 1}
-    return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **most, "$defs": definitions}
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """A schema whose references to its own root still hold once it lives at `home`."""
-    if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = home + target[1:]
-    return moved
+    if answer is None and not any(function.strict for function in functions):
+        return ToolUse(layout, names, parallel)
+    return ToolUse(layout, names, parallel, optional_calls(layout, functions, vocabulary, answer, parallel))
 
 
 def spell_out_tools(
     messages: list[dict[str, Any]], tools: list[dict[str, Any]], layout: ToolFormat
 ) -> list[dict[str, Any]]:
-    """For a template that would drop them: the tools, and earlier calls, as ordinary text."""
+    """For a template that would drop them: the tools, earlier calls and their results as ordinary text."""
 
     def written(call: object) -> str:
         return layout.opener + json.dumps(call, ensure_ascii=False) + layout.closer
 
-    spelled = [
-        {**message, "content": message["content"] + "".join(written(c["function"]) for c in calls)}
-        if (calls := message.get("tool_calls"))
-        else message
-        for message in messages
-    ]
+    def spell(message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "tool":
+            return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        calls = "".join(written(call["function"]) for call in message.get("tool_calls", ()))
+        return {"role": message["role"], "content": message["content"] + calls} if calls else message
+
+    spelled = [spell(message) for message in messages]
     if not tools:
         return spelled
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -15,6 +15,8 @@ MAX_GRAMMAR_CHARS = 128 << 10
 # llguidance recurses along references, and a chain of a few thousand overflows an ordinary stack and kills
 # the process. This holds the longest chain that fits the limit above; only the part in use takes memory.
 COMPILER_STACK_BYTES = 512 << 20
+# Given free whitespace, a model that is unsure what to write fills its whole reply with it.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def require_tokenizer(card: ModelCard) -> str:
@@ -79,9 +81,7 @@ class GrammarCompiler:
 
 def _as_lark(grammar: Grammar) -> str:
     if grammar.kind == "json_schema":
-        # Given free whitespace, a model that is unsure what to write fills its whole reply with it.
-        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        wrapped = json.loads(LLMatcher.grammar_from_json_schema(grammar.text, defaults=layout))
+        wrapped = json.loads(LLMatcher.grammar_from_json_schema(grammar.text, defaults=JSON_LAYOUT))
         lark = "start: %json " + json.dumps(wrapped["grammars"][0]["json_schema"])
     elif grammar.kind == "regex":
         lark = json.loads(LLMatcher.grammar_from_regex(grammar.text))["grammars"][0]["lark_grammar"]

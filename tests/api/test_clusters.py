@@ -190,6 +190,25 @@ def test_forced_tool_calls_follow_their_schema(client, choice):
             assert arguments["thing"].keys() == {"name", "size"}
 
 
+def test_a_response_format_still_leaves_room_for_a_strict_call(client):
+    strict = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
+    answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": 42}}}
+    choices = client.chat.completions.create(
+        model="any",
+        messages=USER,
+        tools=strict,
+        response_format=answer,
+        parallel_tool_calls=False,
+        n=8,
+        seed=1,
+        temperature=2,
+        max_tokens=200,
+    ).choices
+    calls = [choice.message.tool_calls[0].function for choice in choices if choice.message.tool_calls]
+    assert {choice.message.content for choice in choices} == {"42", None}
+    assert all(json.loads(call.arguments)["thing"].keys() == {"name", "size"} for call in calls)
+
+
 def test_the_clients_own_parsing_of_structured_output(client):
     from typing import Literal
 

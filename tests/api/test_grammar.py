@@ -4,8 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from pdserve.api import grammar_check
+from pdserve.api.schemas import Function
+from pdserve.api.toolcalls import HERMES, LLAMA3, MISTRAL
+from pdserve.api.toolgrammar import optional_calls
+from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.request import Grammar
 from pdserve.engine.grammar import PARALLEL_FROM, Grammars
 from tests.api.scripted import EOS, OTHER_EOS, make_card
@@ -111,3 +116,51 @@ def test_a_grammar_that_would_compile_for_minutes_is_refused(small_tokenizer):
 def test_a_model_without_a_tokenizer_refuses_grammars_only():
     with pytest.raises(ValueError, match="needs a model with a tokenizer"):
         Grammars(make_card(None)).compile(OBJECT)
+
+
+GOOD = '{"name": "strict", "arguments": {"name": "a", "n": 1}}'
+BAD = '{"name": "strict", "arguments": {"n": 2}}'
+LOOSE = '{"name": "loose", "arguments": {"any": 1}}'
+ANSWER = '{"name": "b", "n": 22}'
+
+
+@pytest.mark.parametrize("markers", ["tokens", "spelled out"])
+@pytest.mark.parametrize(
+    ("layout", "written"),
+    [
+        (HERMES, "<tool_call>\n%s\n</tool_call>"),
+        (MISTRAL, "[TOOL_CALLS] [%s]"),
+        (LLAMA3, "<|python_tag|>%s"),
+        (LLAMA3, "%s"),
+    ],
+)
+def test_strict_tools_bind_calls_but_leave_the_choice_to_the_model(small_tokenizer, layout, written, markers):
+    saved = json.loads(small_tokenizer.to_str())
+    if markers == "spelled out":
+        saved["added_tokens"] = saved["added_tokens"][:3]
+        for name in ("[TOOL_CALLS]", "<|python_tag|>"):
+            saved["model"]["vocab"][name.swapcase()] = saved["model"]["vocab"].pop(name)
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    card = make_card(tokenizer)
+    grammars, functions = (
+        Grammars(card),
+        [Function("strict", None, SCHEMA, True), Function("loose", None, SCHEMA)],
+    )
+
+    def accepts(text, answer=None):
+        text = text.replace("arguments", "parameters") if layout is LLAMA3 else text
+        matcher = grammars.start(optional_calls(layout, functions, Vocabulary(card), answer, True), [])
+        for token in [*tokenizer.encode(text).ids, EOS]:
+            if token not in allowed(grammars, matcher):
+                return False
+            matcher.advance(token)
+        return True
+
+    assert accepts("Hello\n<é> world") and accepts("<think>Hm</think>Yes")
+    assert accepts(written % GOOD) and accepts(written % LOOSE) and not accepts(written % BAD)
+    if written != "%s":
+        assert accepts("One " + written % GOOD + "\n" + written % LOOSE) and not accepts(
+            "One " + written % BAD
+        )
+    assert accepts(written % GOOD, OBJECT) and accepts(ANSWER, OBJECT)
+    assert not accepts("Hello", OBJECT) and not accepts(written % BAD, OBJECT)

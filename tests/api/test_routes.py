@@ -72,6 +72,11 @@ def test_defaults_fill_only_what_is_unset(small_tokenizer, source, expected):
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == expected
 
 
+def test_loosely_typed_values_pass_but_digits_in_a_prompt_stay_text(api):
+    api.post("/v1/completions", prompt=["12"], max_completion_tokens=3.0, lora_path=[None], stop="null")
+    assert (api.backend.jobs[0].prompt, api.backend.jobs[0].sampling.max_tokens) == (api.ids("12"), 3)
+
+
 def test_default_lengths_shrink_to_fit(api):
     api.post("/v1/completions", prompt=[5])
     api.post("/v1/completions", prompt=[5] * 995)
@@ -217,6 +222,15 @@ def test_tool_calls_streamed_or_not(api, hint, written, choice):
     assert json.dumps([WEATHER]) in prompt_text(api)
 
 
+def test_strict_tools_bring_a_grammar_and_keep_reasoning(api):
+    api.say(f"<think>Hm</think><tool_call>{CALL}</tool_call>")
+    message = (
+        chat(api, tools=[WEATHER | {"function": WEATHER["function"] | {"strict": True}}]).choices[0].message
+    )
+    assert (message.reasoning_content, len(message.tool_calls)) == ("Hm", 1)
+    assert "weather" in api.backend.jobs[0].sampling.grammar.text
+
+
 def test_a_call_cut_short_ends_with_length(api):
     api.say(f"<tool_call>{CALL}")
     assert (
@@ -238,8 +252,10 @@ def test_a_template_without_tools_is_told_of_them(api):
     api.say(f"<tool_call>{CALL}</tool_call>")
     message = chat(api, tools=[WEATHER]).choices[0].message
     assert prompt_text(api).startswith("system:") and json.dumps(WEATHER["function"]) in prompt_text(api)
-    chat(api, messages=[*USER, message])
-    assert prompt_text(api) == f"user:Helloassistant:<tool_call>{CALL}</tool_call>"
+    chat(api, messages=[message, {"role": "tool", "content": "warm"}])
+    assert (
+        prompt_text(api) == f"assistant:<tool_call>{CALL}</tool_call>user:<tool_response>warm</tool_response>"
+    )
 
 
 def test_reasoning_is_separated_before_tools_are_read(api):
