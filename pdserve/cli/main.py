@@ -11,6 +11,7 @@ from pdserve.cli.bench_engine import bench_engine
 from pdserve.cli.bench_kernels import bench_kernels
 from pdserve.cli.bench_profile import bench_profile
 from pdserve.cli.bench_report import bench_report
+from pdserve.cli.bench_router import bench_router
 from pdserve.cli.bench_serve import bench_serve
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
@@ -48,6 +49,7 @@ def build_app() -> typer.Typer:
     bench.command("engine")(bench_engine)
     bench.command("kernels")(bench_kernels)
     bench.command("serve")(bench_serve)
+    bench.command("router")(bench_router)
     bench.command("report")(bench_report)
     bench.command("profile")(bench_profile)
     bench.command("transfer")(bench_transfer)
