@@ -20,7 +20,7 @@ class Worker:
     requests: set[str] = field(default_factory=set)
     prompt_tokens: int = 0  # still to compute
     decode_tokens: int = 0  # that will be held while decoding
-    # What the last status showed beyond that share: the work of other routers.
+    # What the last status showed beyond that share: the work of other routers, and quarantine.
     foreign_prompt_tokens: int = 0
     foreign_decode_tokens: int = 0
     tokens_per_second: float = 0.0
@@ -58,4 +58,5 @@ class Worker:
             self._rate_mark = (now, generated)
         self.status = status
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
-        self.foreign_decode_tokens = max(0, status.pages.used * self.info.page_size - self.decode_tokens)
+        held = (status.pages.used + status.pages.quarantined) * self.info.page_size
+        self.foreign_decode_tokens = max(0, held - self.decode_tokens)

@@ -143,6 +143,7 @@ class World:
             while self._events[0][0] < pause:
                 self.now, _, call, arguments = heapq.heappop(self._events)
                 call(*arguments)
+            self.now = pause
             for node in self.workers:
                 if node.never_settles and self.now > FAULTS_END:
                     node.core.drain()  # as an operator would

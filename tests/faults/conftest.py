@@ -1,0 +1,28 @@
+import pytest
+
+from tests.faults.rig import Rig
+from tests.models import Reference, make_model
+
+
+@pytest.fixture(scope="session")
+def wordless(tmp_path_factory):
+    """The tiny model with 512 tokens and no tokenizer, which makes each start and each step much cheaper."""
+    model = make_model(tmp_path_factory.mktemp("wordless"))
+    return model, Reference(model), "--skip-tokenizer-init"
+
+
+def run(rig):
+    with rig:
+        yield rig
+    print(rig.logs)  # shown if the test failed
+
+
+@pytest.fixture
+def rig(wordless):
+    """A cluster with no process yet."""
+    yield from run(Rig(*wordless))
+
+
+@pytest.fixture
+def text_rig(tiny_model, tiny_reference):
+    yield from run(Rig(tiny_model, tiny_reference))

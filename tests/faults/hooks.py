@@ -1,0 +1,96 @@
+"""Runs a pdserve command with hooks that a test works through files: a signal rarely lands mid-transfer.
+
+A worker stops at a point for as long as the file of that name exists, and leaves `<point>.reached`.
+"""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+BEFORE_WRITE, MID_WRITE, AFTER_WRITE = WRITE_POINTS = ("before-write", "mid-write", "after-write")
+STUCK_STEP, LONG_STEP = "stuck-step", "long-step"  # one sleeps, the other computes
+PACE = "pace"  # holds the seconds that each step takes at least
+POISON = 0  # a worker crashes on a prompt with this token
+
+
+def _stay(folder, point):
+    if (folder / point).exists():
+        (folder / f"{point}.reached").touch()
+    while (folder / point).exists():
+        time.sleep(0.01)
+
+
+def _hook_writes(folder):
+    from pdserve.transfer.gate import PROBE_TICKET
+    from pdserve.transfer.lanes import Lanes, batches
+
+    write = Lanes.write
+
+    def in_halves(lanes, peer_id, peer, ticket, spans, done):
+        halves = batches(spans, -(-sum(span.length for span in spans) // 2))
+        results, finished = [], threading.Semaphore(0)
+        for point, half in zip((BEFORE_WRITE, MID_WRITE), halves, strict=True):
+            _stay(folder, point)
+            write(lanes, peer_id, peer, ticket, half, lambda r: (results.append(r), finished.release()))
+            finished.acquire()
+        _stay(folder, AFTER_WRITE)
+        done(next((result for result in results if result.error), results[0]))
+
+    def hooked(lanes, peer_id, peer, ticket, spans, done):
+        if ticket == PROBE_TICKET or not any((folder / point).exists() for point in WRITE_POINTS):
+            return write(lanes, peer_id, peer, ticket, spans, done)
+        threading.Thread(target=in_halves, args=(lanes, peer_id, peer, ticket, spans, done)).start()
+
+    Lanes.write = hooked
+
+
+def _hook_steps(folder):
+    from pdserve.engine.runner import Runner
+
+    launch = Runner.launch
+
+    def hooked(runner, step):
+        if any(POISON in start.tokens[: start.prompt_length] for start in step.starts):
+            raise RuntimeError("a poisonous prompt")
+        if (folder / STUCK_STEP).exists():
+            (folder / f"{STUCK_STEP}.reached").touch()
+            (folder / STUCK_STEP).read_bytes()  # a pipe: the wait takes no CPU, as in a deadlock
+        while (folder / LONG_STEP).exists():
+            (folder / f"{LONG_STEP}.reached").touch()
+            time.sleep(0.01 * bool(sum(range(10_000))))
+        if (folder / PACE).exists():
+            time.sleep(float((folder / PACE).read_text() or 0))
+        return launch(runner, step)
+
+    Runner.launch = hooked
+
+
+def _make_one_sided():
+    """As over RDMA: nothing that the receiver does can stop a write."""
+    from pdserve.transfer.gate import Gate
+    from pdserve.transfer.stream import StreamTransport
+
+    start = StreamTransport.__init__
+    StreamTransport.__init__ = lambda self, context, endpoint, *rest: start(
+        self, context, replace(endpoint, one_sided=True), *rest
+    )
+    Gate.close = lambda gate, ticket: 0
+
+
+def run(arguments, folder, log, env, one_sided):
+    from pdserve.cli.main import main
+
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(env)
+    _hook_writes(Path(folder))
+    _hook_steps(Path(folder))
+    if one_sided:
+        _make_one_sided()
+    sys.argv = ["pdserve", *arguments]
+    main()
