@@ -29,6 +29,7 @@ from pdserve.api.model import CurrentModel
 from pdserve.api.openapi import describe_bodies
 from pdserve.api.planner import Planner
 from pdserve.api.reply import Reply
+from pdserve.api.rooms import Rooms, Side
 from pdserve.api.streaming import Flusher, ReplyResponse
 from pdserve.common.errors import Refused
 
@@ -49,17 +50,20 @@ class _App(FastAPI):
         return describe_bodies(super().openapi())
 
 
-def create_app(backend: Backend, config: ApiConfig, open_paths: Sequence[str] = ()) -> FastAPI:
+def create_app(
+    backend: Backend, config: ApiConfig, open_paths: Sequence[str] = (), side: Side | None = None
+) -> FastAPI:
     """The API over `backend`. The caller adds /health and its own routes.
 
     With an API key set, those routes need it too, unless they lie under one of `open_paths`.
+    `side` is set for a worker's own server, whose requests may name a `bootstrap_room`.
     """
     app = _App(title="pdserve", version=__version__, redoc_url=None)
     app.state.api_config = config
     app.state.open_paths = (*OPEN_PATHS, *open_paths)
     for kind in (Refused, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
-    routes = _Routes(backend, config)
+    routes = _Routes(backend, config, side)
     for method, path, endpoint in (
         ("POST", "/v1/completions", routes.completions),
         ("POST", "/v1/chat/completions", routes.chat_completions),
@@ -103,8 +107,9 @@ def _has_grammar(body: object) -> bool:
 
 
 class _Routes:
-    def __init__(self, backend: Backend, config: ApiConfig) -> None:
+    def __init__(self, backend: Backend, config: ApiConfig, side: Side | None) -> None:
         self._backend = backend
+        self._side = side
         self._config = config
         self._model = CurrentModel(backend)
         self._flusher = Flusher()
@@ -190,9 +195,9 @@ class _Routes:
             "max_model_len": card.context_length,
         }
 
-    async def _planner(self, request: Request) -> Planner:
+    async def _planner(self, request: Request, rooms: Rooms | None = None) -> Planner:
         model = await self._model.get()
-        return Planner(model, self._config, self._backend.longest_request, request.state.request_id)
+        return Planner(model, self._config, self._backend.longest_request, request.state.request_id, rooms)
 
     async def _handle(
         self, request: Request, kind: type[Body], work: Callable[[Body, Planner], Result]
@@ -200,7 +205,7 @@ class _Routes:
         """Parse the body and do `work` on it: on a thread, if it could hold up other clients' streams."""
         data = await self._read(request)
         body = schemas.parse(data, kind)
-        planner = await self._planner(request)
+        planner = await self._planner(request, Rooms.of(data, self._side))
         try:
             if len(data) <= INLINE_BYTES and not _has_grammar(body):
                 return work(body, planner)

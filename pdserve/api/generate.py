@@ -95,6 +95,7 @@ class GenerateReply(Reply):
         super().__init__(planner.samples(orders), bool(body.stream))
         self._is_batch = is_batch or len(self.samples) > 1
         self._vocabulary = planner.model.vocabulary
+        self._rooms = planner.rooms
         self._with_text = bool(body.return_text_in_logprobs)
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
         self._encode = msgspec.json.Encoder().encode
@@ -178,6 +179,8 @@ class GenerateReply(Reply):
         fields: dict[str, object] = {
             "input_token_logprobs": [self._entry(token, s.value if s else None) for token, s in pairs]
         }
+        if self._rooms and self._rooms.withholds_prompt_logprobs(sample.job):
+            fields["input_token_logprobs"] = []
         if with_tops:
             fields["input_top_logprobs"] = [score and self._top(score) for _, score in pairs]
         return {name: msgspec.Raw(self._encode(value)) for name, value in fields.items()}

@@ -10,6 +10,7 @@ import msgspec
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
+from pdserve.api.rooms import Rooms
 from pdserve.api.sample import Sample
 from pdserve.api.schemas import Options, refuse_unsupported
 from pdserve.api.vocabulary import Detokenizer
@@ -59,6 +60,7 @@ class Planner:
     config: ApiConfig
     longest_request: int
     request_id: str
+    rooms: Rooms | None = None
 
     def check_count(self, samples: int) -> None:
         if samples > (limit := self.config.max_samples_per_request):
@@ -81,9 +83,11 @@ class Planner:
             hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
             hidden -= order.visible_tokens
             keep_stop = bool(options.no_stop_trim or options.include_stop_str_in_output)
-            for seed in _seeds(options.seed, options.n or 1):
+            for number, seed in enumerate(_seeds(options.seed, options.n or 1)):
                 index = len(samples)
                 job = Job(f"{stem}-{index}", prompt, msgspec.structs.replace(sampling, seed=seed))
+                if self.rooms:
+                    job = self.rooms.place(job, prompt_index, len(orders), number)
                 text = Detokenizer(vocabulary, hidden)
                 samples.append(
                     Sample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)

@@ -96,7 +96,7 @@ class _Client(asyncio.Protocol):
 
     @property
     def has_failed(self) -> bool:
-        return self.is_closed or self.received[9:12] not in (b"", b"200")
+        return self.is_closed or bytes(self.received[9:12]) not in (b"", b"200")
 
 
 class _Body(bytearray):

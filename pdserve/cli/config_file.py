@@ -5,6 +5,7 @@ and no error quotes a line, which might hold a secret.
 """
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -43,9 +44,17 @@ def read_small_file(path: str, option: str) -> str:
     return text.removesuffix("\x1a")
 
 
+def _tidy(path: str, text: str) -> str:
+    """Pasting from a page brings fences and non-breaking spaces, and YAML forbids tabs as indentation."""
+    text = re.sub(r"(?m)^```.*", "", text).replace("\xa0", " ")
+    if (tab := re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)) and re.search(r"(?m)^ +[^\s#]", text):
+        line = text.count("\n", 0, tab.start()) + 1
+        raise UsageError(f"{path}, line {line} is indented with a tab, and others with spaces: use spaces")
+    return text.expandtabs()
+
+
 def read_entries(path: str) -> list[Entry]:
-    # YAML forbids tabs as indentation, and pasting from a page brings non-breaking spaces.
-    text = read_small_file(path, "--config").replace("\xa0", " ").expandtabs(8)
+    text = _tidy(path, read_small_file(path, "--config"))
     try:
         documents = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:

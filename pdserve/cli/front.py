@@ -12,7 +12,7 @@ from pdserve.common.address import WILDCARDS, HostList, bare_host, join_address,
 from pdserve.common.config import BOOTSTRAP_PORT, WorkerConfig
 from pdserve.common.secret import AccessConfig
 from pdserve.router.processes import Child, Orders
-from pdserve.router.spec import RouterSpec
+from pdserve.router.spec import FrontSpec, RouterSpec
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,9 @@ class HttpFront:
             name=f"{config.role}-http",
             routing=replace(spec.routing, failover_timeout=0),  # no other worker will come
             expected_workers=1,
-            allowed_prefill_hosts=config.allowed_prefill_hosts,
+            front=FrontSpec(
+                None if config.role == "colocated" else config.role, config.allowed_prefill_hosts
+            ),
         )
         with (
             listen(config.host, config.port, "--port") as public,

@@ -165,7 +165,7 @@ def add_registry_routes(
     @app.post(REGISTER_PATH, include_in_schema=False)
     async def register(request: Request) -> Response:
         is_private = request.scope["server"] == private_address
-        if spec.is_front and not is_private:
+        if spec.front and not is_private:
             raise Refused(409, "this is a worker, not a router: check --registry")
         if not isinstance(directory, EmbeddedDirectory):
             source = "etcd: give it the same --registry" if spec.etcd_url else "its --prefill and --decode"
@@ -188,7 +188,7 @@ def add_registry_routes(
 
     @app.get(DESCRIBE_PATH, include_in_schema=False)
     async def describe_self(request: Request) -> Response:
-        if not spec.is_front:
+        if not spec.front:
             raise Refused(409, "this is a router, not a worker: check --prefill and --decode")
         check_peer(DESCRIBE_PROOF, *origin(request), access)
         body = msgspec.json.encode(_only_worker(router).info)

@@ -27,6 +27,7 @@ from pdserve.registry.fixed import FixedDirectory
 from pdserve.registry.location import locate_etcd
 from pdserve.router.board import Board
 from pdserve.router.processes import Children, Orders
+from pdserve.router.rooms import RoomRouter
 from pdserve.router.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
 from pdserve.router.service import Router
 from pdserve.router.spec import RouterSpec
@@ -107,11 +108,13 @@ class _Process:
 
             self._router: Router = member.MemberRouter(spec, directory, clock, seat.board, seat.index)
             self._siblings = member.Siblings(spec, seat.board, seat.index, seat.ports)
+        elif spec.front:
+            self._router = RoomRouter(spec, spec.front, directory, clock)
         else:
             self._router = Router(spec.routing, spec.access, directory, clock, spec.expected_workers)
         router, siblings = self._router, self._siblings
-        app = create_app(router, spec.api, open_paths=[REGISTRY_ROOT])
-        add_cluster_routes(app, router, directory, spec.is_front)
+        app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
+        add_cluster_routes(app, router, directory, spec.front is not None)
         private_address = seat.private.getsockname() if seat.private else None
         add_registry_routes(app, router, directory, spec, private_address, siblings)
         observe_router(app, router, spec.observe, siblings.get if siblings else _no_siblings, spec.slo)

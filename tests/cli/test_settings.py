@@ -90,6 +90,7 @@ def test_one_file_serves_every_command(settings):
         b"# caf\xe9\nrouter:\n\tport:\t7",
         "---\nRouter:\n\xa0\xa0--port:\xa0'7' # why\n---\n",
         '{"router": {"port": 7}}',
+        "```yaml\nport: 7\n```\n",
     ],
 )
 def test_a_file_as_people_save_it(settings, file):
@@ -105,6 +106,7 @@ def test_a_file_as_people_save_it(settings, file):
         ("port: many", "port in a.yaml, line 1 is not valid"),
         ("port: 70000", "65535"),
         ("port: 1\nport: 2", "port is set twice"),
+        ("router:\n  port: 1\n\thost: a", "line 3 is indented with a tab"),
         ("port:1", "line 1 is not a setting"),
         ("port: 1\napi-key: hunter2: x", "line 2 is not valid YAML"),
         ("port: &a [*a]", "nested too deeply"),
