@@ -83,6 +83,21 @@ def test_the_search_finds_the_best_of_each_kind(monkeypatch, split_limit, comman
     assert plan.goodput_per_gpu >= max(limits.values()) / 4 / 1.03
 
 
+def test_long_runs_overrule_short_ones(monkeypatch):
+    def known(setup, layout, schedule, slo):
+        limits = {512: 20.0 if schedule.requests <= 100 else 10.0, 256: 15.0} if layout.colocated else {}
+        return Outcome(schedule.rate <= limits.get(layout.chunked_prefill_size, 0), "made up")
+
+    monkeypatch.setattr(planner, "probe", known)
+    monkeypatch.setattr(planner, "MOST_REQUESTS", 100)
+    monkeypatch.setattr(planner, "COLOCATED_CHUNKS", (256, 512))
+    slo = Slo(ttft_ms=1000)
+    search = planner.Planner(SETUP, workload(), slo, gpus=1, seconds=200, jobs=1)
+    search.run(time.monotonic(), print)
+    plan = conclude(search, slo, "profile", "m", [])
+    assert (plan.best.chunked_prefill_size, plan.goodput_per_gpu) == (256, pytest.approx(15, rel=0.03))
+
+
 def test_one_failure_speaks_for_weaker_layouts(monkeypatch):
     def known(setup, layout, schedule, slo):
         if layout.colocated or schedule.rate > 6 * layout.prefill:

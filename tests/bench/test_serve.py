@@ -1,10 +1,12 @@
 """`bench serve` and `bench report` against a server with known delays."""
 
+import json
 import socket
 import subprocess
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -147,6 +149,28 @@ def test_mistakes_are_named_before_any_load(pdserve):
             with pytest.raises(UsageError, match=message):
                 pdserve(f"bench serve --url {url} {flags}")
     assert len(pace.bodies) == 1
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat", "generate"])
+def test_a_real_split_cluster_reports_its_stages_and_cache(pdserve, split, tiny_model, endpoint):
+    flags = f"--endpoint {endpoint} --concurrency 1 --num-requests 3 --output-len 5 --input-len 20"
+    result = pdserve(
+        f"bench serve --url {split.url} {flags} --shared-prefix-len 64 --tokenizer", Path(tiny_model)
+    )
+    last = result["requests"][-1]
+    assert (result["summary"]["completed"], last["output_tokens"]) == (3, 5)
+    assert last["input_tokens"] == 84 or endpoint == "chat"  # a template adds its own
+    assert last["cached_tokens"] >= 64
+    assert 0 < last["timings"]["prefill_ms"] < last["ttft_ms"]
+    assert last["timings"]["prefill_worker"] != last["timings"]["decode_worker"]
+
+
+def test_sharegpt_sends_the_real_words(serve, tokenizer_file, tmp_path):
+    said = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": " word word word"}]
+    (path := tmp_path / "talks.json").write_text(json.dumps([{"conversations": said}]))
+    serve(pace := Pace(), "--endpoint chat --sharegpt", path, "--tokenizer", tokenizer_file)
+    (body,) = pace.bodies
+    assert (body["messages"][0]["content"].split()[1:], body["max_tokens"]) == (["Why?"], 3)
 
 
 def test_a_report_joins_rates_into_a_curve_and_keeps_labels_as_text(serve, pdserve, tmp_path):

@@ -5,7 +5,7 @@
    layout gets one try at beating the leader of its kind, unless its ceiling rules that out, or a layout
    that was stronger in the limiting stage has already failed.
 3. The two leaders are searched again on longer runs, which decide between them.
-4. Time that is left narrows the figures of the others.
+4. Time that is left narrows the figures of the others, and gives close rivals a long run too.
 """
 
 import math
@@ -89,27 +89,31 @@ class Planner:
         self.screened = self._brackets(self.short, layouts(self.cell))
         self.confirmed: list[Bracket] = []
         self.complete = False  # the search settled both kinds before its time ran out
-        self._kinds = [
-            [each for each in self.screened if bool(each.layout.colocated) == kind] for kind in (True, False)
-        ]
 
     def run(self, began: float, report: Callable[[str], None]) -> None:
         """`began` is when the time limit started, on the monotonic clock."""
-        end = began + self._seconds
-        search = partial(self._search, report=report)
-        screened = search(self._screening, began + self._seconds * SCREENING_SHARE)
-        if any(kind and not _leader(kind).low for kind in self._kinds):
-            screened = search(self._screening, began + self._seconds * (1 + SCREENING_SHARE) / 2)
-        leaders = [_leader(kind) for kind in self._kinds if any(each.low for each in kind)]
-        if self.long.schedule(1).requests > self.short.schedule(1).requests:
-            self.confirmed = self._brackets(self.long, [leader.layout for leader in leaders])
-            for bracket, leader in zip(self.confirmed, leaders, strict=True):
-                bracket.hint = leader.low * 0.92  # a short run flatters
-        else:
-            screened = search(self._screening, end)
-        self.complete = search(partial(_narrowing, self.confirmed, TOLERANCE), end) and screened
-        tried = [each for each in self.screened if each.probes or each.high < each.ceiling]
-        search(partial(_narrowing, tried, ROUGH_TOLERANCE), end)
+        end, search = began + self._seconds, partial(self._search, report=report)
+        screening = partial(_contests, self.screened)
+        screened = search(screening, began + self._seconds * SCREENING_SHARE)
+        if self.long.schedule(1).requests <= self.short.schedule(1).requests:
+            self.complete = search(screening, end)
+            search(self._rough, end)
+            return
+        if any(not _leader(kind).low for kind in _kinds(self.screened)):
+            screened = search(screening, (time.monotonic() + end) / 2)
+        self.confirmed = self._brackets(self.long, layouts(self.cell))
+        longer = dict(zip(self.screened, self.confirmed, strict=True))
+        leaders = [leader for kind in _kinds(self.screened) if (leader := _leader(kind)).low]
+        for leader in leaders:
+            longer[leader].hint = leader.low * 0.9  # a short run flatters
+        finalists = [longer[leader] for leader in leaders]
+        self.complete = search(partial(_narrowing, finalists, TOLERANCE), end) and screened
+        search(self._rough, (time.monotonic() + end) / 2)
+        for short, long in longer.items():
+            if not long.probes and short.high < long.high:
+                long.high, long.stage = short.high, short.stage
+        search(partial(_contests, self.confirmed), end)
+        search(self._rough, end)
 
     def whole(self, layout: Layout) -> Layout:
         """A cell's layout, grown to the whole cluster."""
@@ -123,11 +127,13 @@ class Planner:
         ceilings = [(layout, arithmetic.ceiling(layout)) for layout in chosen]
         return [Bracket(layout, workload, rate, stage, high=rate) for layout, (rate, stage) in ceilings]
 
-    def _screening(self) -> Wishes:
-        """The kinds take turns, so that neither is tuned harder than the other."""
-        kinds = sorted(self._kinds, key=lambda kind: sum(each.probes for each in kind))
-        ranked = [(turn, wish) for kind in kinds for turn, wish in enumerate(_contest(kind))]
-        return (wish for _, wish in sorted(ranked, key=lambda entry: entry[0]))
+    def _rough(self) -> Wishes:
+        """Figures for the table: each co-located chunk size, and each split's best, if worth a trial."""
+        rows: dict[tuple[int, int], Bracket] = {}
+        for each in sorted(self.screened, key=lambda each: (-each.low, -each.high)):
+            layout = each.layout
+            rows.setdefault((layout.prefill, layout.colocated and layout.chunked_prefill_size), each)
+        return _narrowing([each for each in rows.values() if each.high < each.ceiling], ROUGH_TOLERANCE)
 
     def _search(self, wishes: Callable[[], Wishes], deadline: float, report: Callable[[str], None]) -> bool:
         """Grant wishes, the first first, until none is left (True) or time is up (False)."""
@@ -151,8 +157,7 @@ class Planner:
         if outcome.passed:
             bracket.low, bracket.high = rate, bracket.high if bracket.high > rate else bracket.ceiling
             return
-        peers = self.screened if bracket in self.screened else [bracket]
-        for each in peers:
+        for each in self.screened if bracket in self.screened else self.confirmed:
             weaker = each is bracket or _no_stronger(each.layout, bracket.layout, outcome.stage)
             if weaker and each.low < rate < each.high:
                 each.high, each.stage = rate, outcome.stage
@@ -181,6 +186,18 @@ def _no_stronger(layout: Layout, failed: Layout, stage: str) -> bool:
 
 def _leader(kind: list[Bracket]) -> Bracket:
     return max(kind, key=lambda each: each.low)
+
+
+def _kinds(brackets: list[Bracket]) -> list[list[Bracket]]:
+    kinds = [[each for each in brackets if bool(each.layout.colocated) == kind] for kind in (True, False)]
+    return [kind for kind in kinds if kind]
+
+
+def _contests(brackets: list[Bracket]) -> Wishes:
+    """The kinds take turns, so that neither is tuned harder than the other."""
+    kinds = sorted(_kinds(brackets), key=lambda kind: sum(each.probes for each in kind))
+    ranked = [(turn, wish) for kind in kinds for turn, wish in enumerate(_contest(kind))]
+    return (wish for _, wish in sorted(ranked, key=lambda entry: entry[0]))
 
 
 def _contest(kind: list[Bracket]) -> Wishes:

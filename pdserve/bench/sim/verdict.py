@@ -1,6 +1,7 @@
 """What the planner found, as a file and for people."""
 
 import shlex
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -45,6 +46,10 @@ class Plan(Struct, kw_only=True):
     warnings: list[str] = []
 
 
+def _standing(each: Candidate) -> tuple[float, float, float]:
+    return each.long_run.at_least if each.long_run else 0, each.short_run.at_least, each.short_run.below
+
+
 def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[str]) -> Plan:
     def goodput(bracket: Bracket) -> Goodput:
         return Goodput(bracket.low / planner.cell, bracket.high / planner.cell, bracket.stage)
@@ -60,7 +65,7 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
         )
         for each in planner.screened
     ]
-    candidates.sort(key=lambda each: (not each.long_run, -each.short_run.at_least, -each.short_run.below))
+    candidates.sort(key=_standing, reverse=True)
     plan = Plan(
         profile=profile,
         gpus=planner.gpus,
@@ -83,31 +88,40 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
     return plan
 
 
+class _Best(NamedTuple):
+    rate: float
+    layout: Layout | None = None
+    qualifier: str = ""
+
+
+def _best(plan: Plan, colocated: bool) -> _Best:
+    kind = [each for each in plan.candidates if bool(each.layout.colocated) == colocated]
+    if proved := [
+        (each.long_run.at_least, each) for each in kind if each.long_run and each.long_run.at_least
+    ]:
+        rate, best = max(proved, key=lambda entry: entry[0])
+        return _Best(rate, best.layout)
+    seen = [(min(each.short_run.at_least, (each.long_run or each.short_run).below), each) for each in kind]
+    rate, chosen = max(seen, key=lambda entry: entry[0], default=(0.0, None))
+    qualifier = "at most " if plan.long_requests > plan.short_requests else ""  # no long run has passed
+    return _Best(rate, chosen.layout, qualifier) if rate and chosen else _Best(0)
+
+
 def _choose(plan: Plan) -> None:
-    """Like is compared with like: long runs if every finalist passed one, or else short ones."""
-    finalists = [each for each in plan.candidates if each.long_run]
-    rates = {each.layout: each.long_run.at_least for each in finalists if each.long_run}
-    if not rates or not all(rates.values()):
-        rates = {each.layout: each.short_run.at_least for each in plan.candidates}
-        for each in finalists:  # a failed long run still tells against a layout
-            rates[each.layout] = min(rates[each.layout], each.long_run.below if each.long_run else 0)
-    whole = max((layout for layout in rates if layout.colocated), key=rates.__getitem__, default=None)
-    split = max((layout for layout in rates if layout.prefill), key=rates.__getitem__, default=None)
-    whole_rate, split_rate = (rates[layout] if layout else 0.0 for layout in (whole, split))
-    if not whole_rate and not split_rate:
+    whole, split = _best(plan, colocated=True), _best(plan, colocated=False)
+    splits = split.rate > whole.rate * (1 + TOLERANCE)  # a tie goes to the simpler cluster
+    winner, other, rival = (split, whole, "co-located layout") if splits else (whole, split, "split")
+    if winner.layout is None:
         stage = max(plan.candidates, key=lambda each: each.ceiling_per_gpu).short_run.limited_by
         plan.verdict = f"No layout was seen to meet these SLOs (limited by: {stage})."
         return
-    splits = split_rate > whole_rate * (1 + TOLERANCE)  # a tie goes to the simpler cluster
-    plan.best, plan.goodput_per_gpu = (split, split_rate) if splits else (whole, whole_rate)
-    assert plan.best
-    other, rival = (whole_rate, "co-located layout") if splits else (split_rate, "split")
+    plan.best, plan.goodput_per_gpu = winner.layout, winner.rate
     plan.verdict = (
-        f"{'Split' if splits else 'Do not split'}: {plan.best.name}, serves "
-        f"{figure(plan.goodput_per_gpu * plan.gpus)} requests/s ({figure(plan.goodput_per_gpu)} a GPU)."
+        f"{'Split' if splits else 'Do not split'}: {winner.layout.name}, serves {winner.qualifier}"
+        f"{figure(winner.rate * plan.gpus)} requests/s ({figure(winner.rate)} a GPU)."
     )
-    if other:
-        plan.verdict += f" The best {rival} serves {other / plan.goodput_per_gpu:.2f} times that."
+    if other.rate:
+        plan.verdict += f" The best {rival} serves {other.qualifier}{figure(other.rate * plan.gpus)}."
     elif plan.gpus > 1:
         plan.verdict += f" No {rival} was seen to meet the SLOs."
 
