@@ -9,17 +9,14 @@ from pdserve.common.messages import LinkState, PageCounts
 from pdserve.common.peers import Role
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import WINDOW_SECONDS, Pool, PoolMeter
-from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally
+from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally, slice_at
 
 if TYPE_CHECKING:
     from pdserve.router.fleet import Worker
 
 OVERVIEW_VERSION = 1
-LATENCIES = {
-    "ttft": "ttft",
-    "tpot": "tpot",
-    "itl": "longest_gap",
-}  # each SLO, and the duration that it limits
+# Each SLO, and the duration that it limits.
+LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "longest_gap"}
 
 
 class Spread(Struct):
@@ -83,9 +80,8 @@ def _spread(histogram: Histogram) -> Spread:
     return Spread(*(round(1000 * (histogram.quantile(share) or 0), 2) for share in (0.5, 0.9, 0.99)))
 
 
-def _period(tally: Tally, meter: PoolMeter, first: int, end: int) -> Period:
-    seconds = max(1, end - first) * SLICE_SECONDS
-    flows = [meter.flows[number] for number in range(first, end) if number in meter.flows]
+def _period(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> Period:
+    flows = [meter.flows[number] for number in numbers if number in meter.flows]
     rates = (
         sum(flow[name] for flow in flows) / seconds
         for name in ("prompt_tokens_computed", "tokens_generated", "kv_bytes_sent")
@@ -99,12 +95,12 @@ def _period(tally: Tally, meter: PoolMeter, first: int, end: int) -> Period:
     )
 
 
-def _recent(tally: Tally, meter: PoolMeter, first: int, end: int) -> Recent:
-    period, prompt = _period(tally, meter, first, end), tally.tokens.get("prompt")
+def _recent(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> Recent:
+    period, prompt = _period(tally, meter, numbers, seconds), tally.tokens.get("prompt")
     means = {stage: tally.duration(stage).mean for stage in STAGES}
     return Recent(
         **{name: getattr(period, name) for name in period.__struct_fields__},
-        seconds=(end - first) * SLICE_SECONDS,
+        seconds=round(seconds),
         cache_hit_share=tally.tokens["cached"] / prompt if prompt else None,
         stages_ms={stage: round(mean * 1000, 2) for stage, mean in means.items() if mean is not None},
         misses=tally.misses,
@@ -133,40 +129,55 @@ def _view(worker: "Worker", meter: PoolMeter, recent: Tally) -> WorkerView:
     return view
 
 
-def build_overview(
-    model: str,
-    obstacle: str | None,
-    slo_ms: dict[str, float],
-    share: Share,
-    workers: list["Worker"],
-    meter: PoolMeter,
-    whole_slices: range,
-) -> Overview:
-    """`whole_slices` run from the router's start to the last one that is complete."""
-    end = whole_slices.stop
-    first = max(whole_slices.start, end - WINDOW_SECONDS // SLICE_SECONDS)
-    recent, total = share.between(first, end), share.total
-    return Overview(
-        version=OVERVIEW_VERSION,
-        time=time.time(),
-        model=model,
-        obstacle=obstacle,
-        slo_ms=slo_ms,
-        queued=share.queued,
-        in_flight=share.in_flight,
-        totals={
-            "requests": sum(total.endings.values()),
-            "failed": total.endings.get("failed", 0),
-            "refused": sum(total.refusals.values()),
-            "failovers": total.events.get("failover", 0),
-        },
-        recent=_recent(recent, meter, first, end),
-        pools=meter.pools(workers),
-        workers=[_view(worker, meter, recent) for worker in sorted(workers, key=lambda worker: worker.id)],
-        events=sorted(share.events, key=lambda event: event.time, reverse=True),
-        history_step_seconds=SLICE_SECONDS,
-        history=[
-            _period(share.slices.get(number) or Tally(), meter, number, number + 1)
-            for number in whole_slices[-HISTORY_SLICES:]
-        ],
-    )
+class Overviews:
+    """Makes overviews. A finished slice is summarised once, since streams wait while this runs."""
+
+    def __init__(self, meter: PoolMeter, slo_ms: dict[str, float]) -> None:
+        self._meter = meter
+        self._slo_ms = slo_ms
+        self._started_at = time.monotonic()
+        self._history: dict[int, Period] = {}
+
+    def first_slice_needed(self, now: float) -> int:
+        unknown = (number for number in self._finished(now) if number not in self._history)
+        return min(next(unknown, slice_at(now)), self._lately(now).start)
+
+    def make(
+        self, model: str, obstacle: str | None, share: Share, workers: list["Worker"], now: float
+    ) -> Overview:
+        meter, lately = self._meter, self._lately(now)
+        seconds = max(1, now - max(self._started_at, lately.start * SLICE_SECONDS))
+        recent, total = share.during(lately), share.total
+        self._history = {number: self._point(number, share) for number in self._finished(now)}
+        return Overview(
+            version=OVERVIEW_VERSION,
+            time=time.time(),
+            model=model,
+            obstacle=obstacle,
+            slo_ms=self._slo_ms,
+            queued=share.queued,
+            in_flight=share.in_flight,
+            totals={
+                "requests": sum(total.endings.values()),
+                "failed": total.endings.get("failed", 0),
+                "refused": sum(total.refusals.values()),
+                "failovers": total.events.get("failover", 0),
+            },
+            recent=_recent(recent, meter, lately, seconds),
+            pools=meter.pools(workers),
+            workers=[_view(worker, meter, recent) for worker in sorted(workers, key=lambda w: w.id)],
+            events=sorted(share.events, key=lambda event: event.time, reverse=True),
+            history_step_seconds=SLICE_SECONDS,
+            history=list(self._history.values()),
+        )
+
+    def _point(self, number: int, share: Share) -> Period:
+        only = range(number, number + 1)
+        return self._history.get(number) or _period(share.during(only), self._meter, only, SLICE_SECONDS)
+
+    def _finished(self, now: float) -> range:
+        return range(slice_at(self._started_at), slice_at(now))[-HISTORY_SLICES:]
+
+    @staticmethod
+    def _lately(now: float) -> range:
+        return range(slice_at(now - WINDOW_SECONDS + SLICE_SECONDS / 2), slice_at(now) + 1)

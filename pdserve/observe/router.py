@@ -21,10 +21,10 @@ from pdserve.common.errors import Refused
 from pdserve.common.slo import SloConfig
 from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig
-from pdserve.observe.overview import build_overview
+from pdserve.observe.overview import Overviews
 from pdserve.observe.pools import PoolMeter
 from pdserve.observe.recorder import Recorder
-from pdserve.observe.tally import Share, Tally, slice_at
+from pdserve.observe.tally import Share, Tally
 
 if TYPE_CHECKING:
     from pdserve.router.requests import Note, Request
@@ -67,16 +67,16 @@ class _Observatory:
         self._process = secrets.token_hex(6)
         self._heard: dict[str, tuple[int, Tally]] = {}  # other processes' totals
         self._copying: asyncio.Task[None] | None = None
-        self._first_slice = slice_at(time.monotonic())
+        self._overviews = Overviews(self._meter, slo.limits_ms)
 
     def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
         self.recorder.observe(ended, gaps, notes)
         self._meter.sample(self._router.dispatcher.workers.values(), time.monotonic())
 
-    async def share(self, purpose: Purpose) -> Response:
+    async def share(self, purpose: Purpose, since: int = 0) -> Response:
         if purpose == "metrics" and (self._copying is None or self._copying.done()):
             self._copying = asyncio.create_task(self._copy_totals())
-        return Response(msgspec.json.encode(self._own_share(purpose)), media_type="application/json")
+        return Response(msgspec.json.encode(self._own_share(purpose, since)), media_type="application/json")
 
     async def metrics(self) -> Response:
         """Prometheus's text format."""
@@ -102,14 +102,12 @@ class _Observatory:
 
     async def status(self) -> Response:
         """The pools, the workers, and the last minutes' throughput, latency and events."""
-        whole_slices = range(self._first_slice, slice_at(time.monotonic()))
-        share = await self._whole_share("status")
+        now = time.monotonic()
+        share = await self._whole_share("status", self._overviews.first_slice_needed(now))
         share.events += self.recorder.worker_events
         router = self._router
         workers = list(router.dispatcher.workers.values())
-        overview = build_overview(
-            self._model(), router.obstacle, self._slo.limits_ms, share, workers, self._meter, whole_slices
-        )
+        overview = self._overviews.make(self._model(), router.obstacle, share, workers, now)
         return Response(msgspec.json.encode(overview), media_type="application/json")
 
     def _model(self) -> str:
@@ -118,24 +116,25 @@ class _Observatory:
         except Refused:
             return ""
 
-    def _own_share(self, purpose: Purpose) -> Share:
+    def _own_share(self, purpose: Purpose, since: int) -> Share:
         dispatcher, recorder = self._router.dispatcher, self.recorder
         totals = ({} if purpose == "copy" else self._heard) | {
             self._process: (recorder.updates, recorder.total)
         }
         share = Share(len(dispatcher.queue), len(dispatcher.requests), totals)
         if purpose == "status":
-            share.slices, share.events = recorder.slices, list(recorder.request_events)
+            share.slices = {number: tally for number, tally in recorder.slices.items() if number >= since}
+            share.events = list(recorder.request_events)
         return share
 
-    async def _whole_share(self, purpose: Purpose) -> Share:
+    async def _whole_share(self, purpose: Purpose, since: int = 0) -> Share:
         whole = Share()
         try:
-            for body in await self._siblings(f"{SHARE_PATH}?purpose={purpose}"):
+            for body in await self._siblings(f"{SHARE_PATH}?purpose={purpose}&since={since}"):
                 whole.add(msgspec.json.decode(body, type=Share))
         except Exception as error:
             raise Refused(503, f"Another process of this router gave no figures: {error!r}.") from None
-        whole.add(self._own_share("status" if purpose == "status" else "metrics"))
+        whole.add(self._own_share("status" if purpose == "status" else "metrics", since))
         self._heard = {process: total for process, total in whole.totals.items() if process != self._process}
         return whole
 

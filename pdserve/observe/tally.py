@@ -7,8 +7,8 @@ from msgspec import Struct
 from pdserve.common.request import Timings
 from pdserve.observe.histogram import Histogram, add_counts
 
-SLICE_SECONDS = 2
-HISTORY_SLICES = 150
+SLICE_SECONDS = 5
+HISTORY_SLICES = 60
 KEPT_EVENTS = 50
 STAGES = ("queue", "prefill", "transfer", "first_decode")
 
@@ -89,5 +89,5 @@ class Share(Struct):
             self.slices.setdefault(number, Tally()).add(tally)
         self.events += other.events
 
-    def between(self, first: int, end: int) -> Tally:
-        return Tally.sum(self.slices[number] for number in range(first, end) if number in self.slices)
+    def during(self, numbers: range) -> Tally:
+        return Tally.sum(self.slices[number] for number in numbers if number in self.slices)

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pdserve.observe.overview import Overview, WorkerView
+from pdserve.observe.pools import WINDOW_SECONDS
 
 SHOWN_EVENTS = 8
 LATENCIES = {"ttft": "first token", "tpot": "time per token", "itl": "longest gap"}
@@ -89,7 +90,7 @@ def _figures(overview: Overview) -> Table:
 
 
 def _latencies(overview: Overview) -> Table:
-    table = _table(f"ms, last {overview.recent.seconds} s", "p50", "p90", "p99", "SLO")
+    table = _table(f"ms, last {WINDOW_SECONDS} s", "p50", "p90", "p99", "SLO")
     for name, title in LATENCIES.items():
         spread, limit = overview.recent.latency_ms.get(name), overview.slo_ms.get(name)
         values = (spread.p50, spread.p90, spread.p99) if spread else (None, None, None)

@@ -1,8 +1,6 @@
 """Metrics, logs, `pdserve status` and crash dumps, on real processes."""
 
 import json
-import os
-import signal
 import time
 from urllib.parse import urlsplit
 
@@ -161,7 +159,10 @@ def test_counters_are_whole_with_several_processes_and_outlive_them(tiny_model):
         assert (metrics("slo_misses_total", cause="ttft"), metrics("workers", state="ready")) == (40, 1)
         assert totals() == {40}
         wait_for(
-            lambda: sum(point["requests_per_s"] * 2 for point in cluster.call("/status")[1]["history"]) == 40
+            lambda: (
+                sum(round(point["requests_per_s"] * 5) for point in cluster.call("/status")[1]["history"])
+                == 40
+            )
         )
         assert Metrics.of(cluster)("worker_tokens_generated_total") == 120
 
@@ -196,15 +197,18 @@ def test_dumps_are_left_by_a_crash_and_a_kill_but_not_by_a_drain(tiny_model, tmp
         assert "RuntimeError: the device fell over" in dump["error"]
         assert [(r["prompt_tokens"], "temperature" in r["options"]) for r in dump["ended"]] == [(10, True)]
         assert [(r["prompt_tokens"], r["max_tokens"]) for r in dump["running"]] == [(31, 4000)]
-        assert set(dump["running"][0]).isdisjoint({"tokens", "prompt"})
+        assert ",".join(map(str, prompt[:3])) not in json.dumps(dump, separators=",:")
+        metrics_when(cluster, lambda metrics: metrics("failovers_total") == 1)
+        stream.close()
+        assert "failover" in {event["kind"] for event in cluster.call("/status")[1]["events"]}
 
         killed = cluster.add_worker(tiny_model, "null", *flags)
-        wait_for(lambda: (dump := dump_of(killed.pid)) and (dump["running"] or dump["ended"]), 240)
-        stream.close()
-        os.kill(killed.pid, signal.SIGKILL)
+        cluster.wait_ready()
+        cluster.generate(prompt, 2)
+        wait_for(lambda: (dump := dump_of(killed.pid)) and dump["ended"])
+        killed.popen.kill()
+        killed.popen.wait()
         assert "killed" in dump_of(killed.pid)["error"]
-        assert Metrics.of(cluster)("failovers_total") >= 1
-        assert "failover" in {event["kind"] for event in cluster.call("/status")[1]["events"]}
 
         drained = cluster.add_worker(tiny_model, "null", *flags)
         wait_for(lambda: dump_of(drained.pid), 240)
