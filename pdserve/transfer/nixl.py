@@ -66,8 +66,8 @@ def _as_os_error(doing: str) -> Iterator[None]:
 
 class Nixl:
     def __init__(self, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> None:
-        # UCX's EFA module crashes at exit beside the system's own verbs providers.
-        os.environ.setdefault("UCX_MODULES", "^efa")
+        # These two load the system's libibverbs beside the wheel's own, and the process then crashes at exit.
+        os.environ.setdefault("UCX_MODULES", "^efa,rdmacm")
         # Left alone, UCX listens on every interface, and may choose TCP over a slow RDMA device.
         devices = ",".join(f"{port.device}:{port.number}" for port in ports) or _interface(context)
         if devices:

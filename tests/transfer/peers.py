@@ -21,7 +21,7 @@ import pytest
 from pdserve.transfer.catalog import TRANSPORTS, is_installed
 
 ROOT = Path(__file__).parents[2]
-# scripts/rdma-guest sets these two. On a host with a real NIC, set them to run the suite over it.
+# scripts/rdma-guest sets these two.
 RDMA_DEVICE = os.environ.get("PDSERVE_TEST_RDMA_DEVICE")
 HOST = os.environ.get("PDSERVE_TEST_HOST", "127.0.0.1")
 PAGES = 64
