@@ -1,6 +1,7 @@
 """Other people's tools, unchanged, against the router of a split cluster. Run `make test-clients`."""
 
 import json
+import shutil
 
 import pytest
 
@@ -31,8 +32,13 @@ def test_guidellm(split, tmp_path):
 
 
 def test_aiperf(split, tiny_model, tmp_path):
+    # Offline, aiperf takes a tokenizer only by name, from the hub's cache.
+    cached, commit = tmp_path / "hub" / "models--local--tiny", "0" * 40
+    shutil.copytree(tiny_model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
     AIPERF.run(
-        *("aiperf", "profile", "--url", split.url, "--model", tiny_model, "--tokenizer", SMOL),
+        *("aiperf", "profile", "--url", split.url, "--model", tiny_model, "--tokenizer", "local/tiny"),
         *("--endpoint-type", "chat", "--streaming", "--use-server-token-count"),
         *("--isl", PROMPT_TOKENS, "--osl", OUTPUT_TOKENS, "--extra-inputs", "ignore_eos:true"),
         *("--request-count", REQUESTS, "--concurrency", 2, "--goodput", "time_to_first_token:60000"),

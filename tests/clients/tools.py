@@ -31,7 +31,9 @@ class Tool:
         done = subprocess.run(
             [self._installed() / "bin" / program, *map(str, arguments)],
             cwd=cwd,
-            env=os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(cwd / "datasets"), "NO_COLOR": "1"},
+            env=os.environ
+            | OFFLINE
+            | {"HF_HOME": str(cwd), "HF_HUB_CACHE": str(cwd / "hub"), "NO_COLOR": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
