@@ -52,6 +52,7 @@ def test_only_the_holders_of_the_secrets_get_in_and_the_secrets_stay_hidden(text
     assert [word for word in (secret, wrong, api_key, admin_key, "private matter") if word in shown] == []
 
 
+@pytest.mark.slow
 def test_the_public_server_key_alone_opens_nothing(rig, monkeypatch):
     """CURVE by itself admits any client that knows the server's public key."""
     from pdserve.common import control

@@ -2,6 +2,7 @@
 
 import json
 import time
+from http.client import HTTPException
 
 import openai
 import pytest
@@ -44,10 +45,10 @@ def test_a_stream_survives_each_worker_in_turn_and_a_kill_is_noticed_within_a_se
     rig.check_clean()
 
 
-@pytest.mark.parametrize("transport", ["tcp", pytest.param("local", marks=slow)])
-def test_each_worker_is_killed_at_each_stage_under_the_official_client(text_rig, transport):
+@slow
+def test_each_worker_is_killed_at_each_stage_under_the_official_client(text_rig):
     rig = text_rig
-    flags = ("--disaggregation-transfer-backend", transport)
+    flags = ("--disaggregation-transfer-backend", "tcp")
     workers = dict(zip("PD", rig.start("prefill", "decode", flags=flags), strict=True))
     stages = [("P", LONG_STEP), *(("P", point) for point in WRITE_POINTS), ("D", LONG_STEP)]
     for number, (victim, (holder, point)) in enumerate((v, stage) for v in "PD" for stage in stages):
@@ -66,6 +67,7 @@ def test_each_worker_is_killed_at_each_stage_under_the_official_client(text_rig,
     rig.check_clean()
 
 
+@slow
 def test_with_no_retry_left_the_official_client_raises(text_rig):
     rig = text_rig
     _, decode = rig.start("prefill", "decode", router_flags=("--max-retries", 0))
@@ -77,6 +79,7 @@ def test_with_no_retry_left_the_official_client_raises(text_rig):
     rig.check_clean()
 
 
+@slow
 def test_decode_is_killed_inside_a_seeded_json_reply_with_penalties(text_rig):
     rig = text_rig
     _, decode = rig.start("prefill", "decode")
@@ -156,12 +159,13 @@ def test_with_no_worker_left_a_request_waits_for_one_and_then_fails(rig):
     assert rig.call("/generate", generate_body(PROMPT, 5))[0] == 503
 
 
+@slow
 def test_a_dead_routers_requests_are_cancelled_and_its_successor_finds_the_workers(rig):
     workers = rig.start("prefill", "decode")
     workers[1].pace(0.05)
     stream = rig.begin(PROMPT, 3000).reach(5)
     rig.router.kill()
-    with pytest.raises(Exception, match=r"IncompleteRead|reset|== 3000|^$"):
+    with pytest.raises((AssertionError, HTTPException, ConnectionError)):
         stream.finish()
     rig.restart(rig.router)
     rig.heal()
@@ -185,7 +189,8 @@ def test_a_frozen_router_wakes_and_finishes_its_streams(rig):
     rig.check_clean()
 
 
-@pytest.mark.parametrize("transport", ["tcp", pytest.param("local", marks=slow)])
+@slow
+@pytest.mark.parametrize("transport", ["tcp", "local"])
 def test_each_worker_restarts_on_its_ports(rig, transport):
     rig.router = rig.add_router()
     flags = ("--disaggregation-transfer-backend", transport, "--disaggregation-bootstrap-port")

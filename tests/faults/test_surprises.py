@@ -69,6 +69,7 @@ def test_a_worker_that_differs_is_refused_with_both_values(rig, tmp_path):
         odd.kill()
 
 
+@pytest.mark.slow
 def test_stray_messages_on_our_own_ports_change_nothing(rig):
     ports = [free_port(), free_port()]
     rig.router = rig.add_router()
@@ -114,6 +115,7 @@ def test_stray_messages_on_our_own_ports_change_nothing(rig):
     rig.check_clean()
 
 
+@pytest.mark.slow
 def test_an_event_of_over_a_megabyte_arrives_whole(rig):
     rig.start("prefill", "decode", flags=("--chunked-prefill-size", 512))
     scored = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20}

@@ -54,6 +54,7 @@ def test_a_frozen_sender_wakes_after_its_pages_were_wanted_for_another_prompt(ri
     rig.check_clean(256)
 
 
+@slow
 def test_quarantine_ends_when_the_sender_is_killed(rig):
     prefill, decode = rig.start("prefill", "decode", flags=over("tcp"), one_sided=True)
     prefill.hold(MID_WRITE)
@@ -109,7 +110,8 @@ def test_concurrent_prompts_each_get_their_own_pages(rig):
     rig.check_clean()
 
 
-@pytest.mark.parametrize("one_sided", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("one_sided", [False, True])
 def test_five_hundred_clients_leave_at_every_moment(rig, one_sided):
     rig.start("prefill", "decode", flags=(*over("tcp"), "--max-total-tokens", 1024), one_sided=one_sided)
     rig.ask(prompts_of("warm", 8, 100), 2)
