@@ -21,8 +21,12 @@ from tests.observe.helpers import Metrics
 EVERYTHING = {
     "image": {"repository": "example.test/pdserve", "tag": "1", "pullSecrets": ["pull"]},
     "settings": {"max_total_tokens": 2_000_000, "drain-timeout": 300},
-    "secrets": {"apiKey": "a", "adminApiKey": "b", "hfToken": "c"},
-    "router": {"service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}}},
+    "secrets": {"apiKey": "a", "adminApiKey": "b", "hfToken": "c", "etcdPassword": "d"},
+    "router": {
+        "service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}},
+        "volumes": [{"name": "tls", "secret": {"secretName": "etcd"}}],
+        "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
+    },
     "worker": {
         "rdma": {"resource": "rdma/shared"},
         "settings": {"page-size": 32},

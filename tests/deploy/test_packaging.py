@@ -74,6 +74,7 @@ def test_a_fresh_install_serves_and_benchmarks(make_source, tiny_model, tmp_path
     with subprocess.Popen(command, **away) as up:
         try:
             wait_for(lambda: up.poll() is not None or cluster.call("/health")[0] == 200, START_SECONDS)
+            assert up.poll() is None, "pdserve up has exited"
             load = ("--num-requests", 4, "--input-len", 40, "--output-len", 4)
             run(
                 programs / "pdserve",

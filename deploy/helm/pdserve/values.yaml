@@ -13,13 +13,15 @@ settings:
   drain-timeout: 120 # pods get this long to stop, and a little more
 
 secrets:
-  # A Secret of your own, with the key cluster-secret and optionally api-key, admin-api-key and hf-token.
+  # A Secret of your own, with the key cluster-secret and optionally api-key, admin-api-key, hf-token
+  # and etcd-password.
   # Use one if you render with `helm template` or Argo CD, which would make a new cluster secret each time.
   existingSecret: ""
   clusterSecret: "" # default: random, and kept across upgrades
   apiKey: ""
   adminApiKey: ""
   hfToken: ""
+  etcdPassword: ""
 
 router:
   replicas: 2
@@ -35,6 +37,8 @@ router:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  volumes: [] # such as etcd's certificates
+  volumeMounts: []
 
 # What the pools share. Each of these keys can be set again under prefill, decode or colocated.
 worker:
@@ -79,8 +83,8 @@ colocated:
   replicas: 0
 
 etcd:
-  # Your own etcd, as etcd://host:2379. Otherwise the chart runs one member, with no volume: it holds only
-  # leases, and requests go on while it restarts.
+  # Your own etcd, as etcd://HOST,HOST/PREFIX. Otherwise the chart runs one member, with no volume: it
+  # holds only leases, and requests go on while it restarts.
   url: ""
   image: registry.k8s.io/etcd:3.5.21-0
   resources:

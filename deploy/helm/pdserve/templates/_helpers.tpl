@@ -38,7 +38,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $key = replace "_" "-" $key -}}
 {{- if or (hasKey $fixed $key) (eq $key "host") -}}
 {{- fail (printf "the chart sets %s itself: take it out of settings" $key) -}}
-{{- else if has $key (list "cluster-secret" "api-key" "admin-api-key") -}}
+{{- else if has $key (list "cluster-secret" "api-key" "admin-api-key" "etcd-password") -}}
 {{- fail (printf "%s would be stored in a ConfigMap: give it under secrets instead" $key) -}}
 {{- end -}}
 {{- $_ := set $all $key $value -}}

@@ -42,6 +42,7 @@ spec:
             # Every address, so that `kubectl port-forward` reaches it too.
             - { name: PDSERVE_HOST, value: {{ .Values.router.host | quote }} }
             {{- include "pdserve.secret" (list $ "PDSERVE_CLUSTER_SECRET" "cluster-secret") | nindent 12 }}
+            {{- include "pdserve.secret" (list $ "PDSERVE_ETCD_PASSWORD" "etcd-password") | nindent 12 }}
             {{- include "pdserve.secret" (list $ "PDSERVE_API_KEY" "api-key") | nindent 12 }}
             {{- include "pdserve.secret" (list $ "PDSERVE_ADMIN_API_KEY" "admin-api-key") | nindent 12 }}
           ports:
@@ -58,6 +59,12 @@ spec:
           volumeMounts:
             - { name: settings, mountPath: /etc/pdserve }
             - { name: tmp, mountPath: /tmp }
+            {{- range .Values.router.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - { name: settings, configMap: { name: {{ include "pdserve.name" $me }} } }
         - { name: tmp, emptyDir: {} }
+        {{- range .Values.router.volumes }}
+        - {{ toJson . }}
+        {{- end }}

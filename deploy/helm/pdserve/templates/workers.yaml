@@ -43,6 +43,7 @@ spec:
           env:
             - { name: PDSERVE_HOST, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
             {{- include "pdserve.secret" (list $ "PDSERVE_CLUSTER_SECRET" "cluster-secret") | nindent 12 }}
+            {{- include "pdserve.secret" (list $ "PDSERVE_ETCD_PASSWORD" "etcd-password") | nindent 12 }}
             {{- include "pdserve.secret" (list $ "HF_TOKEN" "hf-token") | nindent 12 }}
             {{- range $pool.env }}
             - {{ toJson . }}
