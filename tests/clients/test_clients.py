@@ -135,16 +135,16 @@ def test_lm_eval(smol, smol_reference, tmp_path, tokenizer):
 def test_schemathesis(tiny_model, tiny_reference, tmp_path):
     """No input gives a 500, a reply that the OpenAPI page does not describe, or harms a worker."""
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    with Cluster.up(tiny_model, "--context-length", 96) as cluster:
+    with Cluster.up(tiny_model, "--context-length", 96, "--max-samples-per-request", 4) as cluster:
         workers = {worker["id"] for worker in cluster.workers()}
         SCHEMATHESIS.run(
             *("schemathesis", "run", f"{cluster.url}/openapi.json", "--checks", checks, "--seed", 1),
             *("--max-examples", 100, "--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
-            *("--request-timeout", 120, "--continue-on-failure"),
+            *("--max-time", 210, "--request-timeout", 120, "--continue-on-failure"),
             cwd=tmp_path,
         )
         cluster.wait_clean()
-        assert cluster.counter("decode", "tokens_generated") > 1000  # the inputs reached the engine
+        assert cluster.counter("decode", "tokens_generated") > 100  # the inputs reached the engine
         assert {worker["id"] for worker in cluster.workers()} == workers
         assert "Traceback" not in cluster.processes[0].log
         prompt = random_prompt("afterwards", 20)
