@@ -37,7 +37,7 @@ class Repeater:
                 problem = self._attempt()
             except Exception as error:  # whatever answers there, it must go on being tried
                 problem = f"the registry failed: {error!r}"
-            if problem not in reported:
+            if problem not in reported and not self._stopped.is_set():
                 log.log(logging.WARNING if problem else logging.INFO, "%s", problem or self._success)
             # Endpoints are tried in turn, and each would say the same again.
             reported = {problem} | (reported - {None} if problem and len(reported) < 16 else set())

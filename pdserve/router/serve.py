@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 Companion = Callable[[Router], Coroutine[None, None, None]]
 
+YOUNG_OBJECTS = 20_000  # with Python's own threshold, each frame of tokens would set off a collection
 ORPHAN_SECONDS = 1.2  # for a child's last replies, once its parent has gone
 JOIN_SECONDS = 5.0  # that a replacement may keep connections waiting while it finds the workers
 
@@ -128,6 +129,7 @@ class _Process:
         if self._seat.has_parent:
             loop.add_reader(sys.stdin.fileno(), self._orphaned)
         gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         servers = [asyncio.create_task(self._serve_clients())]
         if self._seat.private:
             servers.append(asyncio.create_task(self._private.serve([self._seat.private])))

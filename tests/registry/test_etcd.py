@@ -163,14 +163,17 @@ def test_two_routers_share_workers_and_forget_dead_ones(etcd):
     url = f"{etcd.url}/shared"
     with Cluster() as first, Cluster() as second:
         workers = first.run(url, module=emitter.MODULE, env=WITH_SECRET)
-        for cluster in (first, second):
-            cluster.add_router("--registry", url, env=WITH_SECRET)
+        routers = [
+            cluster.add_router("--registry", url, "--router-processes", count, env=WITH_SECRET)
+            for cluster, count in ((first, 1), (second, 2))
+        ]
         for cluster in (first, second):
             cluster.wait_ready(workers=2)
             assert cluster.generate([1, 2, 3], 5) == [0, 1, 2, 3, 4]
         assert {w["id"] for w in first.workers()} == {w["id"] for w in second.workers()}
         workers.popen.kill()
         wait_for(lambda: not first.workers() and not second.workers())
+    assert all(router.popen.returncode == 0 and "warning" not in router.log for router in routers)
 
 
 @pytest.mark.slow
