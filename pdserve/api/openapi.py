@@ -143,6 +143,7 @@ BODIES: dict[str, tuple[Any, Any]] = {
     "/tokenize": (schemas.TokenizeRequest, Tokenized),
     "/detokenize": (schemas.DetokenizeRequest, Detokenized),
 }
+NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
 
 
 def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
@@ -164,6 +165,8 @@ def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
                 "description": "Refused or failed",
                 "content": content[Error],
             }
+    for path in NOT_JSON.keys() & page["paths"].keys():
+        page["paths"][path]["get"]["responses"]["200"]["content"] = {NOT_JSON[path]: {}}
     for path, (request, reply) in BODIES.items():
         operation = page["paths"][path]["post"]
         operation["requestBody"] = {"required": True, "content": content[request]}

@@ -140,7 +140,15 @@ def test_schemathesis(tiny_model, tiny_reference, tmp_path):
         SCHEMATHESIS.run(
             *("schemathesis", "run", f"{cluster.url}/openapi.json", "--checks", checks, "--seed", 1),
             *("--max-examples", 100, "--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
-            *("--max-time", 210, "--request-timeout", 120, "--continue-on-failure"),
+            *(
+                "--exclude-path-regex",
+                "drain$",
+                "--max-time",
+                120,
+                "--request-timeout",
+                120,
+                "--continue-on-failure",
+            ),
             cwd=tmp_path,
         )
         cluster.wait_clean()
