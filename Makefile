@@ -3,7 +3,7 @@ PORT ?= 30000
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: up test test-slow test-rdma test-clients lint
+.PHONY: up test test-slow test-soak test-rdma test-clients lint
 
 # Start a router, a prefill worker and a decode worker. FLAGS go to `pdserve up`.
 up: $(VENV)/.serve
@@ -14,6 +14,10 @@ test: $(VENV)/.develop
 
 test-slow: $(VENV)/.develop
 	$(BIN)/python -m pytest -m slow $(FLAGS)
+
+# Minutes of load with workers killed, frozen and drained.
+test-soak: $(VENV)/.develop
+	$(BIN)/python -m pytest -m soak $(FLAGS)
 
 # Third-party clients against a real cluster. The first run installs them into .venv-clients.
 test-clients: $(VENV)/.develop
