@@ -16,7 +16,7 @@ from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import LEASE_SECONDS
-from pdserve.registry.etcd_client import EtcdClient, EtcdFailed
+from pdserve.registry.etcd_client import CALL_SECONDS, EtcdClient, EtcdFailed
 from pdserve.registry.location import EtcdLocation
 from pdserve.registry.registration import read_registration
 from pdserve.registry.repeater import Repeater
@@ -89,7 +89,8 @@ class EtcdDirectory:
 
     def close(self) -> None:
         self._follower.close()
-        self._client.close()
+        self._client.close()  # which cuts the watch short
+        self._follower.wait(2 * CALL_SECONDS)  # no thread may be inside gRPC when Python shuts down
 
     def _follow(self) -> str | None:
         after, self._revision = self._revision, None

@@ -28,7 +28,10 @@ class Repeater:
     def close(self) -> None:
         self._stopped.set()
         if self._part:
-            self._thread.join(PARTING_SECONDS)
+            self.wait(PARTING_SECONDS)
+
+    def wait(self, seconds: float) -> None:
+        self._thread.join(seconds)
 
     def _run(self) -> None:
         reported: set[str | None] = set()

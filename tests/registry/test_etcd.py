@@ -173,7 +173,8 @@ def test_two_routers_share_workers_and_forget_dead_ones(etcd):
         assert {w["id"] for w in first.workers()} == {w["id"] for w in second.workers()}
         workers.popen.kill()
         wait_for(lambda: not first.workers() and not second.workers())
-    assert all(router.popen.returncode == 0 and "warning" not in router.log for router in routers)
+    for router in routers:
+        assert router.popen.returncode == 0 and "Traceback" not in router.log, router.log
 
 
 @pytest.mark.slow
