@@ -102,3 +102,10 @@ def test_it_follows_a_cluster_through_its_faults(page, tiny_model):
         stream.close()
         router.stop()
         expect(page.get_by_role("status")).to_have_text("no answer")
+
+
+def test_a_colocated_cluster_shows_one_pool(page, colocated):
+    page.goto(f"{colocated.url}/dashboard")
+    expect(page.locator("#colocated .worker")).to_have_count(1)
+    expect(page.locator("#split")).to_be_hidden()
+    expect(page.get_by_role("status")).to_have_text("serving")
