@@ -88,6 +88,8 @@ class Profiler:
             deepest = min(self._longest - length, 49152)
             for position in {deepest // 12, deepest // 3, deepest} - {0}:
                 yield Sample(0, 0, [(length, position)])
+            if length <= graphed <= self._chunk - length:  # the same chunk, in a step too large for a graph
+                yield Sample(0, 0, [(length, deepest), (graphed, 0)])
         for _ in range(RANDOM_MIXES):
             yield self._mix()
 
