@@ -136,6 +136,11 @@ class Exporter:
         oldest = now - self._config.transfer_timeout
         self._early = {key: early for key, early in self._early.items() if early[1] > oldest}
 
+    def receiver_exited(self, receiver_id: str) -> None:
+        for export in self._by_key.values():
+            if export.peer and export.peer.id == receiver_id:
+                export.failure = f"{receiver_id} has exited"
+
     def _advance(self, export: _Export, now: float) -> None:
         seq = export.seq
         if export.paused_at is None and seq.computed == export.length:

@@ -175,6 +175,7 @@ class WorkerCore:
 
     def peer_exited(self, peer_id: str, now: float) -> None:
         self.importer.sender_exited(peer_id, now)
+        self.exporter.receiver_exited(peer_id)
         self.links.drop(peer_id)
 
     def status(self) -> Status:

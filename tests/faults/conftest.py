@@ -11,18 +11,20 @@ def wordless(tmp_path_factory):
     return model, Reference(model), "--skip-tokenizer-init"
 
 
-def run(rig):
+def run(rig, request):
+    failures = request.session.testsfailed
     with rig:
         yield rig
-    print(rig.logs)  # shown if the test failed
+    if request.session.testsfailed > failures:
+        print(rig.logs)
 
 
 @pytest.fixture
-def rig(wordless):
+def rig(wordless, request):
     """A cluster with no process yet."""
-    yield from run(Rig(*wordless))
+    yield from run(Rig(*wordless), request)
 
 
 @pytest.fixture
-def text_rig(tiny_model, tiny_reference):
-    yield from run(Rig(tiny_model, tiny_reference))
+def text_rig(tiny_model, tiny_reference, request):
+    yield from run(Rig(tiny_model, tiny_reference), request)

@@ -38,6 +38,10 @@ def test_every_reply_is_right_and_every_page_comes_back():
     assert [kind for kind in MUST_HAPPEN if not seen[kind]] == []
 
 
+def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
+    assert any("has exited" in line and "stays here" in line for line in run(1186).log)
+
+
 def test_a_seed_replays_in_another_process():
     seed = next(seed for seed in SEEDS if run(seed).seen["failover"])
     replay = subprocess.check_output(

@@ -17,6 +17,7 @@ from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expec
 from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
+STORM = 50_000  # events in half a second
 PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
 
 
@@ -139,9 +140,10 @@ class World:
         deadline = self.now + PATIENCE
         while not condition():
             assert self.now < deadline, f"no progress: {self._unrest()}"
-            pause = self.now + 0.5
+            pause, first = self.now + 0.5, next(self._numbers)
             while self._events[0][0] < pause:
-                self.now, _, call, arguments = heapq.heappop(self._events)
+                self.now, number, call, arguments = heapq.heappop(self._events)
+                assert number - first < STORM, "messages breed"
                 call(*arguments)
             self.now = pause
             for node in self.workers:
