@@ -65,6 +65,7 @@ def submit(prefill, decode, name, prompt):
 @pytest.mark.parametrize("transport", EACH_TRANSPORT)
 def test_a_hand_off_and_then_one_that_is_cancelled(spawn, transport):
     prefill, decode = spawn(transport, kind=Worker), spawn(transport, kind=Worker)
+    assert prefill.endpoint and decode.endpoint  # both have started
     prompt = list(range(1000, 1000 + PROMPT_LENGTH))
     submit(prefill, decode, "whole", prompt)
     with crossing_the_device(PROMPT_PAGES * PAGE_BYTES):
