@@ -1,4 +1,6 @@
+import json
 import random
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -12,6 +14,7 @@ from pdserve.bench.workload.source import Workload
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.worker.core import WorkerCore
+from tests.bench import prediction
 from tests.bench.made_up import made_up_profile
 
 
@@ -118,3 +121,14 @@ def test_the_command_writes_a_result_marked_as_simulated(pdserve, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             pdserve("simulate", *words)
+
+
+@pytest.mark.slow
+def test_the_shipped_profile_predicts_real_h100_runs():
+    measured = json.loads(Path(__file__).with_name("h100_runs.json").read_text())
+    pairs = list(prediction.compare("h100-8b", measured))
+    assert len(pairs) == 9
+    for real, simulated in pairs:
+        assert simulated["throughput_rps"] == pytest.approx(real["throughput_rps"], rel=0.10)
+        for name in ("ttft_ms", "tpot_ms", "e2e_ms"):
+            assert simulated[name] == pytest.approx(real[name], rel=0.15)
