@@ -40,6 +40,9 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = 1 + 0.2 * noise if "norm" in name else 1.6 * noise / config.hidden_size**0.5
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):

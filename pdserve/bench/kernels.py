@@ -20,9 +20,9 @@ from pdserve.kernels.cuda.launch import Gpu, ceil_div
 from pdserve.kernels.cuda.rope import rotate_queries
 from pdserve.kernels.interface import Attention, Batch, Chunk, KernelLimits, Norm
 from pdserve.kernels.reference.backend import ReferenceKernels
+from pdserve.models.architectures import parse_spec
 from pdserve.models.rope import cos_sin_table
 from pdserve.models.shapes import SHAPES
-from pdserve.models.spec import parse_spec
 
 _PAGE = 64
 _LAYERS = 4  # launches take turns among them, so that none finds its KV in the L2 cache
@@ -77,7 +77,7 @@ class Report(Struct, kw_only=True):
     skipped: dict[str, str]
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def seconds_of(run: Callable[[], object]) -> float:
     """The median of five replays of a graph, after a pause in which the GPU leaves its power limit."""
     run()
     graph = torch.cuda.CUDAGraph()
@@ -97,8 +97,24 @@ def _ceilings(device: torch.device) -> tuple[float, float]:
     target = torch.empty_like(source)
     square = source[: 8192 * 8192].view(8192, 8192)
     # An elementwise kernel, because a graph hands a plain copy to the slower copy engines.
-    memory = 2 * source.nbytes / _seconds(lambda: torch.neg(source, out=target))
-    return memory / 1e12, 2 * 8192**3 / _seconds(lambda: square @ square.T) / 1e12
+    memory = 2 * source.nbytes / seconds_of(lambda: torch.neg(source, out=target))
+    return memory / 1e12, 2 * 8192**3 / seconds_of(lambda: square @ square.T) / 1e12
+
+
+def new_report(shape: str, kv_cache_dtype: str) -> Report:
+    """With no rows yet, and the ceilings measured."""
+    device = torch.device("cuda")
+    memory, matmul = _ceilings(device)
+    return Report(
+        device=torch.cuda.get_device_name(device),
+        torch=str(torch.__version__),
+        shape=shape,
+        kv_cache_dtype=kv_cache_dtype,
+        memory_tb_s=memory,
+        matmul_tflop_s=matmul,
+        rows=[],
+        skipped={},
+    )
 
 
 class _Case:
@@ -201,6 +217,8 @@ class _Case:
 class KernelBench:
     """`flashinfer` is its prefill back end (auto, fa2 or fa3), or off."""
 
+    note = "Only the pdserve column includes rope and the KV write. Plain cuDNN reads unpaged KV."
+
     def __init__(self, shape: str, fp8_cache: bool, flashinfer: str) -> None:
         device, spec = torch.device("cuda"), parse_spec(SHAPES[shape])
         self.steps = steps = STEPS
@@ -220,17 +238,7 @@ class KernelBench:
         limits = KernelLimits(max(step.sequences * step.tokens for step in steps), 256, context)
         self._kernels = CudaKernels(limits, device)
         self._kernels.warm_up(self._attention, self._pool[:, 0], _DTYPE)
-        memory, matmul = _ceilings(device)
-        self.report = Report(
-            device=torch.cuda.get_device_name(device),
-            torch=str(torch.__version__),
-            shape=shape,
-            kv_cache_dtype="fp8_e4m3" if fp8_cache else "bfloat16",
-            memory_tb_s=memory,
-            matmul_tflop_s=matmul,
-            rows=[],
-            skipped={},
-        )
+        self.report = new_report(shape, "fp8_e4m3" if fp8_cache else "bfloat16")
         if flashinfer != "off" and importlib.util.find_spec("flashinfer") is None:
             self.report.skipped["FlashInfer"] = "it is not installed"
             self._flashinfer = "off"
@@ -265,7 +273,7 @@ class KernelBench:
             for index in range(launches):
                 launch(index % _LAYERS)
 
-        seconds = _seconds(run) / launches
+        seconds = seconds_of(run) / launches
         if step.is_decode:
             kind, ceiling = "decode", self.report.memory_tb_s
             work: float = 2 * (step.cached + 1) * attention.kv_heads * self._pool.element_size()

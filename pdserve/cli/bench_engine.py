@@ -1,5 +1,6 @@
 """`pdserve bench engine`"""
 
+import atexit
 import json
 import time
 from dataclasses import asdict, replace
@@ -18,7 +19,8 @@ def bench_engine(
     model: ModelConfig,
     settings: EngineConfig,
     shape: Annotated[
-        Literal["8b", "0.6b"], typer.Option(help="The built-in shape to run, unless --model-path is given.")
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
+        typer.Option(help="The built-in shape to run, unless --model-path is given."),
     ] = "8b",
     row: Annotated[
         list[str] | None,
@@ -40,7 +42,8 @@ def bench_engine(
 
     import torch
 
-    from pdserve.engine.engine import Engine, choose_device
+    from pdserve.engine.engine import choose_device
+    from pdserve.worker.ranks import Ranks
 
     device = choose_device(settings)
     if device.type == "cpu" and not row and settings.device != "cpu":
@@ -53,7 +56,9 @@ def bench_engine(
     progress = Console(stderr=True)
     started = time.monotonic()
     with progress.status(f"Starting {name} on {card}"):
-        engine = Engine(replace(model, model_path=name), settings)
+        ranks = Ranks(replace(model, model_path=name), settings)
+    atexit.register(ranks.close)
+    engine = ranks.engine
     start_up = time.monotonic() - started
     bench = EngineBench(engine, name, "H100" in card)
     for each in rows:

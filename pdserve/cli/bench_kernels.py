@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def bench_kernels(
-    shape: Annotated[Literal["8b", "0.6b"], typer.Option(help="Whose attention heads to use.")] = "8b",
+    shape: Annotated[
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
+        typer.Option(help="Whose attention to time; for 30b-a3b, its expert layer."),
+    ] = "8b",
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
     flashinfer: Annotated[
         Literal["auto", "fa2", "fa3", "off"],
@@ -27,6 +30,8 @@ def bench_kernels(
     from pdserve.bench.results.table import plain_console
 
     check_writable(json_file)
+    if kv_cache_dtype != "auto" and shape not in ("8b", "0.6b"):
+        raise UsageError(f"{shape} is timed in bfloat16 only: leave out --kv-cache-dtype")
 
     import torch
 
@@ -34,10 +39,15 @@ def bench_kernels(
         raise UsageError("there is no GPU to measure: run this on a machine with an NVIDIA GPU")
 
     from pdserve.bench.kernels import KernelBench
+    from pdserve.bench.large_kernels import ExpertBench, LatentBench
 
     try:
         with plain_console(stderr=True).status("Compiling kernels") as status:
-            bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
+            bench: KernelBench | ExpertBench | LatentBench
+            if shape in ("8b", "0.6b"):
+                bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
+            else:
+                bench = ExpertBench(shape) if shape == "30b-a3b" else LatentBench(shape)
             for index, step in enumerate(bench.steps, 1):
                 status.update(f"Measuring step {index} of {len(bench.steps)}")
                 bench.run(step)
@@ -45,10 +55,10 @@ def bench_kernels(
         raise UsageError("the GPU ran out of memory: this needs about 16 GB free") from None
     if json_file:
         write_json(json_file, bench.report)
-    _print(bench.report)
+    _print(bench.report, bench.note)
 
 
-def _print(report: "Report") -> None:
+def _print(report: "Report", note: str) -> None:
     from pdserve.bench.results.table import new_table, plain_console
 
     console = plain_console()
@@ -58,6 +68,8 @@ def _print(report: "Report") -> None:
         ("prefill", "Prefill, TFLOP/s, and share of a matrix product's", report.matmul_tflop_s, 0),
     ):
         rows = [row for row in report.rows if row.kind == kind]
+        if not rows:
+            continue
         kernels = list(dict.fromkeys(row.kernel for row in rows))
         steps: dict[str, dict[str, str]] = {}
         for row in rows:
@@ -71,6 +83,6 @@ def _print(report: "Report") -> None:
         for label, cells in steps.items():
             table.add_row(label, *(cells.get(column, "-") for column in (*kernels, "error")))
         console.print("", f"{heading} {ceiling:.{digits}f}", table, sep="\n")
-    console.print("\nOnly the pdserve column includes rope and the KV write. Plain cuDNN reads unpaged KV.")
+    console.print("", note, sep="\n")
     for name, reason in report.skipped.items():
         console.print(f"Skipped {name}: {reason}")

@@ -32,7 +32,7 @@ def _refuse_lacking(flags: Any) -> None:
 
 
 ONE_NODE = "a worker runs on one node"
-NO_MOE = "there are no mixture-of-experts models"
+NO_MOE = "experts' results are summed by an all-reduce"
 NO_SPECULATION = "there is no speculative decoding"
 NO_HOST_CACHE = "the prefix cache is on the device only"
 
@@ -54,13 +54,11 @@ class SglangWorkerFlags:
     decode_attention_backend: str | None = _harmless(None)
     dist_init_addr: str | None = _harmless(None, "--nccl-init-addr")
 
-    tp_size: int = _lacking(1, "a worker uses one GPU", "--tp", "--tensor-parallel-size")
-    pp_size: int = _lacking(1, "a worker uses one GPU", "--pipeline-parallel-size")
+    pp_size: int = _lacking(1, "use --tp-size", "--pipeline-parallel-size")
     dp_size: int = _lacking(1, "start one worker for each GPU", "--dp", "--data-parallel-size")
     enable_dp_attention: bool = _lacking(False, "start one worker for each GPU")
     nnodes: int = _lacking(1, ONE_NODE)
     node_rank: int = _lacking(0, ONE_NODE)
-    ep_size: int = _lacking(1, NO_MOE, "--ep", "--expert-parallel-size")
     moe_a2a_backend: str = _lacking("none", NO_MOE)
     enable_deepep_moe: bool = _lacking(False, NO_MOE)
     deepep_mode: str = _lacking("auto", NO_MOE)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TextIO
@@ -35,23 +36,28 @@ def _gpu_count() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def share_machine(engine: EngineConfig, workers: int) -> list[EngineConfig]:
-    """Each worker's settings: GPUs are dealt out in turn, and shared memory and cores are divided."""
-    threads = engine.cpu_threads or max(1, len(os.sched_getaffinity(0)) // workers)
+def share_machine(engine: EngineConfig, sizes: list[int]) -> list[EngineConfig]:
+    """Settings for workers of these sizes. GPUs are dealt out in turn, and what is shared is divided."""
+    threads = engine.cpu_threads or max(1, len(os.sched_getaffinity(0)) // sum(sizes))
+    shares = [
+        replace(engine, cpu_threads=threads, tp_size=n, ep_size=math.gcd(engine.ep_size, n)) for n in sizes
+    ]
     gpus = 0 if engine.device == "cpu" else _gpu_count() - engine.base_gpu_id
     if gpus < 1:
-        return [replace(engine, cpu_threads=threads)] * workers
-    dealt = [engine.base_gpu_id + index % gpus for index in range(workers)]
-    shares = [SHARED_GPU_FRACTION / dealt.count(gpu) if dealt.count(gpu) > 1 else None for gpu in dealt]
-    return [
-        replace(
-            engine,
-            cpu_threads=threads,
-            base_gpu_id=gpu,
-            mem_fraction_static=engine.mem_fraction_static or share,
+        return shares
+    dealt: list[list[int]] = []  # each worker's GPU for each rank
+    for size in sizes:
+        first = dealt[-1][-1] + 1 if dealt else 0
+        first = first if first + (size - 1) * engine.gpu_id_step < gpus else 0
+        dealt.append([first + rank * engine.gpu_id_step for rank in range(size)])
+    tenants = Counter(gpu for own in dealt for gpu in own)
+    for index, own in enumerate(dealt):
+        most = max(tenants[gpu] for gpu in own)
+        fraction = engine.mem_fraction_static or (SHARED_GPU_FRACTION / most if most > 1 else None)
+        shares[index] = replace(
+            shares[index], base_gpu_id=engine.base_gpu_id + own[0], mem_fraction_static=fraction
         )
-        for gpu, share in zip(dealt, shares, strict=True)
-    ]
+    return shares
 
 
 class WorkerProcess:

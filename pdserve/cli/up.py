@@ -82,6 +82,8 @@ def up(
         int | None, typer.Option(min=0, help="Decode workers. Default: 1, or 0 with --colocated.")
     ] = None,
     colocated: Annotated[int, typer.Option(min=0, help="Workers that do both.")] = 0,
+    prefill_tp_size: Annotated[int | None, typer.Option(min=1, help="Default: --tp-size.")] = None,
+    decode_tp_size: Annotated[int | None, typer.Option(min=1, help="Default: --tp-size.")] = None,
 ) -> None:
     """Run a whole cluster on this machine: a router and its workers."""
     from pdserve.cli.supervisor import WorkerProcess, keep_running, share_machine, stop_all, wait_until_open
@@ -97,7 +99,14 @@ def up(
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
     url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
-    open_model(model)  # one download, and one error, for all workers
+    sizes = [
+        {"prefill": prefill_tp_size, "decode": decode_tp_size}.get(mode) or engine.tp_size for mode in modes
+    ]
+    shares = share_machine(engine, sizes)
+    files = open_model(model)  # one download, and one error, for all workers
+    files.spec.check_sizes(max(sizes), engine.ep_size)
+    for share in shares:
+        files.spec.check_sizes(share.tp_size, share.ep_size)
     configure_logging("router", observe.log_format, observe.log_level)
     log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
 
@@ -113,7 +122,7 @@ def up(
         await keep_running(workers, router)
 
     try:
-        for mode, share in zip(modes, share_machine(engine, len(modes)), strict=True):
+        for mode, share in zip(modes, shares, strict=True):
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
             port = observe.metrics_port and observe.metrics_port + len(workers)
             own = replace(observe, metrics_port=port)

@@ -12,7 +12,7 @@ BOOTSTRAP_PORT = 8998  # where SGLang's routers expect a prefill worker, unless 
 class ModelConfig:
     """Model"""
 
-    model_path: str = setting("", "A hub name, a folder, or a built-in shape: 8b or 0.6b.", "--model")
+    model_path: str = setting("", "A hub name, a folder, or a built-in shape such as 8b or 0.6b.", "--model")
     tokenizer_path: str | None = setting(None, "Take the tokenizer from this hub name or folder instead.")
     served_model_name: str | None = setting(None, "The name that clients see. Default: the model path.")
     revision: str | None = setting(None, "The hub branch, tag or commit.")
@@ -36,6 +36,19 @@ class EngineConfig:
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
     base_gpu_id: int = setting(0, "The first GPU to use.", minimum=0)
+    gpu_id_step: int = setting(
+        1, "From one rank's GPU to the next. 0 puts all ranks on one, for testing.", minimum=0
+    )
+    tp_size: int = setting(
+        1, "GPUs, or CPU processes, that share the model.", "--tp", "--tensor-parallel-size", minimum=1
+    )
+    ep_size: int = setting(
+        1,
+        "Deal whole experts out to this many sets of those ranks.",
+        "--ep",
+        "--expert-parallel-size",
+        minimum=1,
+    )
     cpu_threads: int | None = setting(None, "Threads for a worker's CPU arithmetic.", minimum=1)
     mem_fraction_static: float | None = setting(
         None,

@@ -1,6 +1,27 @@
 """The order of bytes in the KV pool: [page, layer, kv_head, k|v, token, dim]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's place among those that hold a model together."""
+
+    rank: int = 0
+    size: int = 1
+
+    def part(self, total: int) -> range:
+        """Its share of things dealt out in order. The last ranks get fewer if they do not divide."""
+        each = -(-total // self.size)
+        return range(min(self.rank * each, total), min((self.rank + 1) * each, total))
+
+    def copies(self, kv_heads: int) -> int:
+        """How many ranks hold each KV head: more than one when ranks outnumber heads."""
+        return max(1, self.size // kv_heads)
+
+    def kv_heads(self, kv_heads: int) -> range:
+        copies = self.copies(kv_heads)
+        return Shard(self.rank // copies, self.size // copies).part(kv_heads)
 
 
 @dataclass(frozen=True)
@@ -12,10 +33,22 @@ class KVLayout:
     page_size: int
     head_dim: int
     element_bytes: int
+    parts: int = 2  # keys and values; latent attention keeps one vector for both
+
+    @property
+    def head_bytes(self) -> int:
+        return self.parts * self.page_size * self.head_dim * self.element_bytes
 
     @property
     def page_bytes(self) -> int:
-        return self.layers * self.kv_heads * 2 * self.page_size * self.head_dim * self.element_bytes
+        return self.layers * self.kv_heads * self.head_bytes
 
     def shape(self, pages: int) -> tuple[int, ...]:
-        return (pages, self.layers, self.kv_heads, 2, self.page_size, self.head_dim)
+        return (pages, self.layers, self.kv_heads, self.parts, self.page_size, self.head_dim)
+
+    def offset(self, page: int, layer: int, head: int) -> int:
+        return ((page * self.layers + layer) * self.kv_heads + head) * self.head_bytes
+
+    def of(self, shard: Shard) -> "KVLayout":
+        """The layout of one rank's pool."""
+        return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))

@@ -39,6 +39,7 @@ class WorkerInfo(Struct, frozen=True):
     total_pages: Positive
     max_running: Positive
     endpoints: tuple[Endpoint, ...] = ()
+    tp_size: Positive = 1
     protocol: int = PROTOCOL_VERSION
 
     @property

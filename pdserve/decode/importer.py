@@ -33,7 +33,7 @@ from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.common.request import PromptReport
 from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State
-from pdserve.transfer.gate import Gate
+from pdserve.transfer.gate import Tickets
 from pdserve.transfer.outbox import Outbox
 
 MAX_EARLY_OFFERS = 65536
@@ -66,7 +66,7 @@ class Importer:
     def __init__(
         self,
         scheduler: Scheduler,
-        gate: Gate,
+        gate: Tickets,
         endpoints: tuple[Endpoint, ...],
         page_bytes: Mapping[str, int],
         config: HandoffConfig,

@@ -25,25 +25,29 @@ from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
 from pdserve.kernels.reference.linear import FP8
+from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder
 from pdserve.models.files import ModelFiles, open_model
-from pdserve.models.weights import Checkpoint, DummyWeights, Loader
+from pdserve.models.group import Group
+from pdserve.models.rope import cos_sin_table
+from pdserve.models.spec import ModelSpec
+from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision
 
 log = logging.getLogger(__name__)
 
 GPU_CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 512
 
 
-def choose_device(config: EngineConfig) -> torch.device:
+def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if config.base_gpu_id >= torch.cuda.device_count():
+    last = config.base_gpu_id + (config.tp_size - 1) * config.gpu_id_step
+    if last >= torch.cuda.device_count():
         raise UsageError(
-            f"GPU {config.base_gpu_id} was asked for but torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()}: check the driver, CUDA_VISIBLE_DEVICES and --base-gpu-id, "
-            "or use --device cpu"
+            f"GPU {last} was asked for but torch {torch.__version__} sees {torch.cuda.device_count()}: check "
+            "the driver, CUDA_VISIBLE_DEVICES, --base-gpu-id and --tp-size, or use --device cpu"
         )
-    return torch.device("cuda", config.base_gpu_id)
+    return torch.device("cuda", config.base_gpu_id + rank * config.gpu_id_step)
 
 
 def _choose_dtype(config: ModelConfig, files: ModelFiles, device: torch.device) -> torch.dtype:
@@ -65,18 +69,24 @@ def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: in
     return context_length if size == -1 else size
 
 
-def _kernels(limits: KernelLimits, device: torch.device, layout: KVLayout) -> Kernels:
+def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_size: int) -> Kernels:
     if device.type == "cpu":
         return CpuKernels()
     from pdserve.kernels.cuda.backend import CudaKernels
 
-    CudaKernels.check_supported(layout.head_dim, layout.page_size)
+    CudaKernels.check_supported(spec.head_dim, page_size)
+    if spec.latent:
+        CudaKernels.check_latent_rank(spec.latent.rank)
     return CudaKernels(limits, device)
 
 
 class Engine:
-    def __init__(self, model: ModelConfig, config: EngineConfig) -> None:
-        self.device = choose_device(config)
+    def __init__(self, model: ModelConfig, config: EngineConfig, group: Group | None = None) -> None:
+        """With several ranks, all build an engine at once; only the first one's scheduler is used."""
+        self.group = group or Group()
+        if config.tp_size != self.group.shard.size:
+            raise UsageError("tensor parallelism needs a process for each rank: use `pdserve up` or `worker`")
+        self.device = choose_device(config, self.group.shard.rank)
         self._cpu_threads = config.cpu_threads
         # cuDNN's plans and cuBLAS's handles belong to a thread, so one thread warms up and launches.
         self.launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
@@ -85,9 +95,11 @@ class Engine:
     def _load(self, model: ModelConfig, config: EngineConfig) -> None:
         files = open_model(model)
         self.card, spec = files.card, files.spec
+        spec.check_sizes(config.tp_size, config.ep_size)
         dtype = _choose_dtype(model, files, self.device)
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
-        self.layout = KVLayout(spec.layers, spec.kv_heads, config.page_size, spec.head_dim, kv_dtype.itemsize)
+        self.layout = spec.kv_layout(config.page_size, kv_dtype.itemsize)  # of all ranks together
+        own_layout = self.layout.of(self.group.shard)
         self.depth = 1 if config.disable_overlap_schedule else MAX_STEPS_IN_FLIGHT
         self.grammars = Grammars(self.card)
         context_length, sequences = self.card.context_length, config.max_running_requests
@@ -99,35 +111,42 @@ class Engine:
         budget = MemoryBudget(self.device, config)
         is_fp8 = bool(model.quantization) or spec.stored_fp8
         weight_bytes = spec.layer_parameters * (1 if is_fp8 else dtype.itemsize)
-        weight_bytes += spec.embedding_parameters * dtype.itemsize
+        weight_bytes = (weight_bytes + spec.embedding_parameters * dtype.itemsize) // config.tp_size
         budget.check_weights(weight_bytes)
         log.info("loading %s on %s", model.model_path, self.device)
         try:
             source = Checkpoint(files.weights) if files.weights else DummyWeights(self.device)
-            loader = Loader(source, self.device, dtype, quantize=bool(model.quantization))
-            decoder = Decoder(spec, loader, _kernels(limits, self.device, self.layout), context_length)
+            precision = Precision(dtype, bool(model.quantization), spec.scale_block)
+            loader = Loader(source, self.device, precision, self.group.shard)
+            kernels = _kernels(limits, self.device, spec, config.page_size)
+            cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(self.device)
+            decoder = Decoder(Parts(spec, loader, kernels, self.group, cos_sin, config.ep_size))
             self.runner = Runner(decoder, limits, config.page_size, self.grammars)
-            held, working = self._measure(kv_dtype) if self.device.type == "cuda" else (weight_bytes, 0)
-            pages = budget.pool_pages(self.layout, held, working)
-            self.pool, region = allocate_pool(self.layout, pages, kv_dtype, self.device)
+            on_gpu = self.device.type == "cuda"
+            held, working = self._measure(own_layout, kv_dtype) if on_gpu else (weight_bytes, 0)
+            pages = self.group.least(budget.pool_pages(own_layout, held, working), self.device)
+            self.pool, region = allocate_pool(own_layout, pages, kv_dtype, self.device)
             self.runner.attach(self.pool)
             log.info("KV pool of %d tokens, %.2f GiB", pages * config.page_size, region.size / 2**30)
-            self.runner.warm_up(capture_graphs=self.device.type == "cuda" and not config.disable_cuda_graph)
+            self.runner.warm_up(
+                capture_graphs=on_gpu and self.group.capturable and not config.disable_cuda_graph
+            )
         except torch.OutOfMemoryError:
             raise UsageError(
                 f"{self.device} ran out of memory during start-up: lower --mem-fraction-static, "
                 "--chunked-prefill-size or --max-running-requests, or free memory on the device"
             ) from None
         self.regions = {KV_REGION: region}
+        routing = spec.experts and spec.experts.routing
         self.fingerprint = {
-            "weights": loader.digest(),
-            "configuration": _digest(repr((spec.rope, spec.norm_eps, spec.window, spec.heads))),
+            "weights": f"{int(self.group.gather(loader.checksum[None]).sum()) % 2**64:016x}",
+            "configuration": _digest(repr((spec.rope, spec.norm_eps, spec.window, spec.heads, routing))),
             "tokenizer": _digest(self.card.tokenizer_json) if self.card.tokenizer_json else "none",
             "dtype": str(dtype).removeprefix("torch."),
             "KV dtype": str(kv_dtype).removeprefix("torch."),
             "quantization": "fp8" if is_fp8 else "none",
             "page size": str(config.page_size),
-            "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {spec.head_dim}",
+            "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {self.layout.head_dim}",
         }
         self.scheduler = Scheduler(
             SchedulerConfig(
@@ -187,9 +206,9 @@ class Engine:
             self.grammars.compile(job.sampling.grammar)
         return seq
 
-    def _measure(self, kv_dtype: torch.dtype) -> tuple[int, int]:
+    def _measure(self, layout: KVLayout, kv_dtype: torch.dtype) -> tuple[int, int]:
         """Bytes held between steps, and the bytes more that the largest step and the graphs take."""
-        self.runner.attach(allocate_pool(self.layout, 1, kv_dtype, self.device)[0])
+        self.runner.attach(allocate_pool(layout, 1, kv_dtype, self.device)[0])
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         self.runner.run_largest_step()

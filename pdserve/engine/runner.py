@@ -51,6 +51,7 @@ class LaunchedStep:
 class Runner:
     def __init__(self, model: Decoder, limits: KernelLimits, page_size: int, grammars: Grammars) -> None:
         self.model = model
+        self.on_launch: Callable[[Step], None] | None = None  # passes each step to the other ranks
         self._limits = limits
         self._device = device = model.embedding.device
         slots = limits.max_sequences + 1  # the last is for padding
@@ -75,6 +76,8 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> LaunchedStep:
+        if self.on_launch:
+            self.on_launch(step)
         self._update_tables(step)
         decodes = len(step.decode_slots)
         exact = Shape(decodes + sum(len(chunk.tokens) for chunk in step.chunks), decodes, len(step.chunks))
@@ -99,7 +102,7 @@ class Runner:
     def run_largest_step(self) -> None:
         """The step that needs the most memory, on the scratch page. Only before any request has run."""
         limits = self._limits
-        self.model.kernels.warm_up(self.model.layers[0].attention, self._caches[0], self._hidden.dtype)
+        self.model.warm_up(self._caches[0])
         costly = Sampling(
             1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logit_bias=((0, 1),), logprobs=1
         )
@@ -127,9 +130,10 @@ class Runner:
             self.launch(Step([], [], [], [*range(count)], [0] * count, [0] * count)).result()
 
     def _forward(self, shape: Shape, chunks: list[Chunk] | None = None) -> None:
-        hidden = self._hidden[: shape.tokens]
-        torch.index_select(self.model.embedding, 0, self._inputs.token_ids(shape), out=hidden)
-        self.model.forward(hidden, self._inputs.batch(shape, chunks), self._caches)
+        inputs = self._inputs
+        self.model.forward(
+            inputs.token_ids(shape), self._hidden[: shape.tokens], inputs.batch(shape, chunks), self._caches
+        )
 
     def _update_tables(self, step: Step) -> None:
         if step.starts:
@@ -166,11 +170,13 @@ class Runner:
             self._hidden[:count] if rows_lead else self._hidden.index_select(0, inputs.sample_rows[:count])
         )
         logits = self.model.logits(hidden)
+        if not self.model.group.leads:  # one rank samples, so the ranks can never disagree
+            return self.model.group.broadcast(inputs.sampled[:count])
         adjusted, launched.errors = self._adjuster.adjust(logits, slots)
         tokens = self.model.kernels.sample(
             adjusted, inputs.sample_slots[:count], inputs.sample_positions[:count], self._table
         )
-        inputs.sampled[:count] = tokens
+        self.model.group.broadcast(inputs.sampled[:count].copy_(tokens))
         launched.host_tokens = tokens[: len(slots)].to("cpu", non_blocking=True)
         self._adjuster.record(tokens, slots, launched.tokens)
         if self._alternatives and (rows := [r for r, slot in enumerate(slots) if slot in self._alternatives]):
@@ -185,6 +191,6 @@ class Runner:
         targets = upload(np.array(chunk.score_targets), self._device)
         hidden = self._hidden[first_row : first_row + len(targets)]
         return [
-            score(self.model.logits(rows), wanted, [self._alternatives[chunk.slot]] * len(wanted))
+            score(self.model.logits(rows), wanted, [self._alternatives.get(chunk.slot, 0)] * len(wanted))
             for rows, wanted in zip(hidden.split(SCORE_ROWS), targets.split(SCORE_ROWS), strict=True)
         ]

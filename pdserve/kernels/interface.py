@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pdserve.kernels.routing import Routing
+
 
 @dataclass
 class Linear:
@@ -31,6 +33,28 @@ class Attention:
     q_norm: Norm | None = None  # for each head, before rope
     k_norm: Norm | None = None
     window: int | None = None  # a token sees this many positions, its own included
+
+
+@dataclass
+class LatentAttention:
+    """Every head attends to one cached vector a token: `rank` compressed numbers, then a rotated key."""
+
+    key_up: Tensor  # [head, key dim, rank]
+    value_up: Tensor  # [head, rank, value dim]
+    norm: Norm  # of the compressed part
+    cos_sin: Tensor  # as in Attention, for the rotated part
+    scale: float
+
+
+@dataclass
+class Experts:
+    routing: Routing
+    router: Tensor  # [expert, hidden]
+    bias: Tensor | None  # [expert] float32
+    held: range  # the experts below; other ranks answer for the rest
+    # With a leading axis for the expert, and no bias. In fp8, only the weights are quantised.
+    gate_up: Linear
+    down: Linear
 
 
 class Chunk(NamedTuple):
@@ -94,6 +118,19 @@ class Kernels(Protocol):
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         """residual += linear(x), in place."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
+        """residual += the weighted sum of each token's chosen experts, as far as they are held here."""
+
+    def attend_latent(
+        self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Like `attend`, for q of [tokens, head, key dim + rotated dim]; it needs no `prepare`.
+
+        `compressed` is [tokens, rank + rotated dim], and `cache` [page, 1, 1, token, rank + rotated dim].
+        """
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Called once a step before the first layer, inside the graph if there is one."""

@@ -1,86 +1,67 @@
-"""The decoder-only transformer. Llama, Mistral, Qwen2 and Qwen3 differ only in their `ModelSpec`."""
+"""The decoder-only transformer. Architectures differ only in their `ModelSpec`."""
 
-from dataclasses import dataclass
-
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.interface import Attention, Batch, Kernels, Linear, Norm
-from pdserve.kernels.reference.linear import stack
-from pdserve.models.rope import cos_sin_table
-from pdserve.models.spec import ModelSpec
-from pdserve.models.weights import Loader
-
-
-@dataclass
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    attention: Attention
-    output: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+from pdserve.kernels.interface import Attention, Batch, Linear
+from pdserve.models.blocks import ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock, Parts
+from pdserve.models.weights import Cut
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, loader: Loader, kernels: Kernels, context_length: int) -> None:
-        self.spec = spec
-        self.kernels = kernels
-        self._cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(loader.device)
-        self.embedding = loader.tensor("model.embed_tokens.weight", spec.vocab_size, spec.hidden)
-        self.layers = [self._load_layer(loader, f"model.layers.{index}") for index in range(spec.layers)]
-        self._final_norm = Norm(loader.tensor("model.norm.weight", spec.hidden), spec.norm_eps)
+    def __init__(self, parts: Parts) -> None:
+        self.spec = spec = parts.spec
+        self.kernels, self.group = parts.kernels, parts.group
+        self._vocabulary = self.group.shard.part(spec.vocab_size)
+        self.embedding = self._by_token(parts, "model.embed_tokens.weight")
+        self.layers = [self._layer(parts, index) for index in range(spec.layers)]
+        self._final_norm = parts.norm("model.norm", spec.hidden)
         self._head = Linear(
-            self.embedding
-            if spec.tied_embeddings
-            else loader.tensor("lm_head.weight", spec.vocab_size, spec.hidden)
+            self.embedding if spec.tied_embeddings else self._by_token(parts, "lm_head.weight")
         )
+        first = self.layers[0][0].attention
+        self._attention = first if isinstance(first, Attention) else None
 
-    def forward(self, hidden: Tensor, batch: Batch, caches: list[Tensor]) -> None:
-        """Turn embedded tokens into their last hidden states, in place."""
-        kernels = self.kernels
-        kernels.prepare(batch, self.layers[0].attention)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            qkv = kernels.norm_linear(hidden, layer.attention_norm, layer.qkv)
-            kernels.linear_add(kernels.attend(qkv, layer.attention, cache, batch), layer.output, hidden)
-            kernels.linear_add(
-                kernels.norm_gated_linear(hidden, layer.mlp_norm, layer.gate_up), layer.down, hidden
-            )
+    def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: list[Tensor]) -> None:
+        """Fill `hidden` with the tokens' last hidden states."""
+        self._embed(tokens, hidden)
+        if self._attention:
+            self.kernels.prepare(batch, self._attention)
+        for (attend, feed_forward), cache in zip(self.layers, caches, strict=True):
+            attend(hidden, cache, batch)
+            feed_forward(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.norm_linear(hidden, self._final_norm, self._head)
+        ours = self.kernels.norm_linear(hidden, self._final_norm, self._head)
+        return self.group.gather(ours)[:, : self.spec.vocab_size].contiguous()
 
-    def _load_layer(self, loader: Loader, prefix: str) -> Layer:
-        spec = self.spec
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    def warm_up(self, cache: Tensor) -> None:
+        if self._attention:
+            self.kernels.warm_up(self._attention, cache, self.embedding.dtype)
 
-        def norm(name: str, size: int) -> Norm:
-            return Norm(loader.tensor(f"{prefix}.{name}.weight", size), spec.norm_eps)
+    def _embed(self, tokens: Tensor, hidden: Tensor) -> None:
+        if self.group.shard.size == 1:
+            torch.index_select(self.embedding, 0, tokens, out=hidden)
+            return
+        rows = tokens - self._vocabulary.start
+        held = rows.clamp(0, len(self.embedding) - 1)
+        self.group.sum(torch.mul(self.embedding[held], (rows == held)[:, None], out=hidden))
 
-        def linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-            return loader.linear(f"{prefix}.{name}_proj", outputs, inputs, bias)
+    def _by_token(self, parts: Parts, name: str) -> Tensor:
+        """Our share of the vocabulary's rows, padded to be as long as every other rank's."""
+        size = self.spec.vocab_size
+        rows = parts.loader.tensor(name, size, self.spec.hidden, cut=Cut(self._vocabulary))
+        missing = -(-size // self.group.shard.size) - len(rows)
+        return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
-        return Layer(
-            attention_norm=norm("input_layernorm", spec.hidden),
-            qkv=stack(
-                linear("self_attn.q", queries, spec.hidden, spec.qkv_bias),
-                linear("self_attn.k", keys, spec.hidden, spec.qkv_bias),
-                linear("self_attn.v", keys, spec.hidden, spec.qkv_bias),
-            ),
-            attention=Attention(
-                spec.heads,
-                spec.kv_heads,
-                spec.head_dim,
-                self._cos_sin,
-                q_norm=norm("self_attn.q_norm", spec.head_dim) if spec.qk_norm else None,
-                k_norm=norm("self_attn.k_norm", spec.head_dim) if spec.qk_norm else None,
-                window=spec.window,
-            ),
-            output=linear("self_attn.o", spec.hidden, queries, spec.output_bias),
-            mlp_norm=norm("post_attention_layernorm", spec.hidden),
-            gate_up=self.kernels.join_gate_up(
-                linear("mlp.gate", spec.intermediate, spec.hidden, spec.mlp_bias),
-                linear("mlp.up", spec.intermediate, spec.hidden, spec.mlp_bias),
-            ),
-            down=linear("mlp.down", spec.hidden, spec.intermediate, spec.mlp_bias),
+    def _layer(
+        self, parts: Parts, index: int
+    ) -> tuple[GroupedQueryBlock | LatentBlock, MlpBlock | ExpertBlock]:
+        name, latent, experts = f"model.layers.{index}", self.spec.latent, self.spec.experts
+        return (
+            LatentBlock(parts, name, latent) if latent else GroupedQueryBlock(parts, name),
+            ExpertBlock(parts, name, experts)
+            if experts and index in experts.layers
+            else MlpBlock(parts, name),
         )

@@ -9,8 +9,9 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config import ModelConfig
 from pdserve.common.downloads import download_bar
 from pdserve.common.errors import UsageError
+from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
-from pdserve.models.spec import ModelSpec, parse_spec
+from pdserve.models.spec import ModelSpec
 
 TEXT_FILES = [
     "config.json",

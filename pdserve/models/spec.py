@@ -4,15 +4,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdserve.common.errors import UsageError
+from pdserve.common.layout import KVLayout
+from pdserve.kernels.routing import Routing
 
-ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "MistralForCausalLM": "mistral",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-}
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    routing: Routing
+    intermediate: int
+    layers: frozenset[int]  # the others have a plain MLP
+    shared_intermediate: int = 0  # of the MLP that every token passes as well
+    block: str = "mlp"  # these two are names in the checkpoint
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention. `ModelSpec.head_dim` is then the rotated part of a key."""
+
+    query_rank: int | None
+    rank: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    interleaved: bool  # the checkpoint rotates neighbours, not halves
 
 
 @dataclass(frozen=True)
@@ -29,32 +47,72 @@ class ModelSpec:
     norm_eps: float
     rope: dict[str, Any]  # rope_type, rope_theta and that type's parameters
     tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    window: int | None
     stored_dtype: str
-    stored_fp8: bool
+    stored_fp8: bool  # with scales by tensor or channel, so that it is served as it is
+    scale_block: tuple[int, int] | None  # fp8 with a scale for each block of this size
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None
+    experts: ExpertSpec | None = None
+    latent: LatentSpec | None = None
 
     @property
     def layer_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden * (attention + 3 * self.intermediate)
+        """Those of the matrices."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
+        if latent := self.latent:
+            queries = self.heads * (latent.key_dim + self.head_dim)
+            attention = (
+                (self.hidden + queries) * latent.query_rank if latent.query_rank else self.hidden * queries
+            )
+            attention += self.hidden * (latent.rank + self.head_dim + self.heads * latent.value_dim)
+            attention += latent.rank * self.heads * (latent.key_dim + latent.value_dim)
+        width = self.layers * self.intermediate
+        if experts := self.experts:
+            sparse = experts.routing.experts * experts.intermediate + experts.shared_intermediate
+            width += len(experts.layers) * (sparse - self.intermediate)
+        return self.layers * attention + 3 * self.hidden * width
 
     @property
     def embedding_parameters(self) -> int:
         return self.vocab_size * self.hidden * (1 if self.tied_embeddings else 2)
 
+    def kv_layout(self, page_size: int, element_bytes: int) -> KVLayout:
+        if self.latent:
+            return KVLayout(
+                self.layers, 1, page_size, self.latent.rank + self.head_dim, element_bytes, parts=1
+            )
+        return KVLayout(self.layers, self.kv_heads, page_size, self.head_dim, element_bytes)
 
-def _model_type(config: dict[str, Any]) -> str:
-    names = config.get("architectures") or []
-    if names and names[0] in ARCHITECTURES:
-        return ARCHITECTURES[names[0]]
-    if not names and config.get("model_type") in ARCHITECTURES.values():
-        return str(config["model_type"])
-    found = names[0] if names else config.get("model_type")
-    raise UsageError(f"the architecture {found} is not supported: use one of {', '.join(ARCHITECTURES)}")
+    def check_sizes(self, tp_size: int, ep_size: int) -> None:
+        """Raise unless the model can be cut into that many parts."""
+        if ep_size > 1 and not self.experts:
+            raise UsageError("--ep-size is for mixtures of experts, and this model is dense: leave it out")
+        if tp_size % ep_size or (self.experts and self.experts.routing.experts % ep_size):
+            assert self.experts
+            raise UsageError(
+                f"--ep-size {ep_size} must divide both --tp-size {tp_size} and the model's "
+                f"{self.experts.routing.experts} experts: choose one that does"
+            )
+        if problem := self._indivisible(tp_size, ep_size):
+            sizes = [n for n in range(ep_size, self.heads + 1, ep_size) if not self._indivisible(n, ep_size)]
+            raise UsageError(
+                f"--tp-size {tp_size} does not divide this model's {problem}: use one of "
+                f"{', '.join(map(str, sizes))}"
+            )
+
+    def _indivisible(self, size: int, ep_size: int) -> str | None:
+        if self.heads % size:
+            return f"{self.heads} attention heads"
+        if self.kv_heads % size and size % self.kv_heads:
+            return f"{self.kv_heads} KV heads"
+        widths = [(self.intermediate, size)]
+        if experts := self.experts:
+            widths = widths if len(experts.layers) < self.layers else []
+            widths += [(experts.shared_intermediate, size), (experts.intermediate, size // ep_size)]
+        return next((f"MLP width of {width}" for width, parts in widths if width % parts), None)
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
@@ -76,9 +134,7 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _window(config: dict[str, Any], model_type: str) -> int | None:
-    if model_type == "mistral":
-        return config.get("sliding_window", 4096)
+def qwen_window(config: dict[str, Any]) -> int | None:
     if not config.get("use_sliding_window") or not config.get("sliding_window"):
         return None
     layers = range(config["num_hidden_layers"])
@@ -104,26 +160,16 @@ def _is_fp8(config: dict[str, Any]) -> bool:
         and scheme.get("strategy") in ("tensor", "channel")
         for scheme in schemes
     )
-    if method not in FP8_METHODS or not plain or quantization.get("weight_block_size"):
+    if method not in FP8_METHODS or not plain:
         raise UsageError(
             f"this checkpoint's {method} quantisation is not supported: use its 16-bit version, or fp8 "
-            "with per-tensor or per-channel scales"
+            "with scales by tensor, channel or block"
         )
     return True
 
 
-def parse_spec(config: dict[str, Any]) -> ModelSpec:
-    try:
-        return _parse(config, _model_type(config))
-    except KeyError as error:
-        raise UsageError(f"config.json lacks {error}: restore the file from the model's source") from None
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"config.json has a bad value ({error}): restore it from the model's source"
-        ) from None
-
-
-def _parse(config: dict[str, Any], model_type: str) -> ModelSpec:
+def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
+    """What all architectures spell alike. Each one's file changes the rest."""
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UsageError(f"the activation {config['hidden_act']} is not supported: use a model with silu")
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
@@ -131,7 +177,7 @@ def _parse(config: dict[str, Any], model_type: str) -> ModelSpec:
     positions = int(config["max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # YaRN is switched on by hand, without raising the stated length
         positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    attention_bias = model_type in ("llama", "qwen3") and bool(config.get("attention_bias"))
+    block = (config.get("quantization_config") or {}).get("weight_block_size")
     return ModelSpec(
         model_type=model_type,
         layers=int(config["num_hidden_layers"]),
@@ -139,17 +185,13 @@ def _parse(config: dict[str, Any], model_type: str) -> ModelSpec:
         intermediate=int(config["intermediate_size"]),
         heads=heads,
         kv_heads=int(config.get("num_key_value_heads") or heads),
-        head_dim=int(config.get("head_dim") or (128 if model_type == "qwen3" else hidden // heads)),
+        head_dim=int(config.get("head_dim") or hidden // heads),
         vocab_size=int(config["vocab_size"]),
         max_positions=positions,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope=rope,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        qkv_bias=attention_bias or model_type == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=model_type == "llama" and bool(config.get("mlp_bias")),
-        qk_norm=model_type == "qwen3",
-        window=_window(config, model_type),
         stored_dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        stored_fp8=_is_fp8(config),
+        stored_fp8=_is_fp8(config) and not block,
+        scale_block=(int(block[0]), int(block[1])) if block else None,
     )

@@ -1,7 +1,7 @@
 """Named tensors from safetensors files or from a seed, converted for serving."""
 
-import hashlib
 import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,13 +11,29 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
+from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import FP8, quantize_rows
 from pdserve.models.files import read_json
 
+SUMMED_AT_ONCE = 1 << 22  # summing widens them first
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The part of a tensor that a rank holds. None is all of that axis."""
+
+    rows: range | None = None
+    columns: range | None = None
+    counts: bool = True  # in the digest; of the ranks that hold the same part, only one does
+
+    def slices(self, dimensions: int) -> tuple[slice, ...]:
+        axes = (self.rows, self.columns)[:dimensions]
+        return tuple(slice(None) if axis is None else slice(axis.start, axis.stop) for axis in axes)
+
 
 class Source(Protocol):
-    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor: ...
 
 
 class Checkpoint:
@@ -39,16 +55,16 @@ class Checkpoint:
                 raise UsageError(f"cannot read the weights in {path} ({error}): fetch them again") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
-    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
         if name not in self._files:
             raise UsageError(f"the checkpoint in {self._folder} lacks {name}: fetch all of its files again")
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor: Tensor = self._files[name].get_tensor(name)  # mapped: only what is copied is read
         if shape and tensor.shape != shape:
             raise UsageError(
                 f"{name} is {list(tensor.shape)} in {self._folder}, but config.json implies {list(shape)}: "
                 "use the config that belongs to these weights"
             )
-        return tensor
+        return tensor[cut.slices(tensor.ndim)] if cut else tensor
 
 
 class DummyWeights:
@@ -64,48 +80,76 @@ class DummyWeights:
         values = np.random.RandomState(0).standard_normal(self.STARTS + self.WIDEST) * 0.02
         self._values = torch.from_numpy(values).to(torch.bfloat16).to(device)
 
-    def read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
         assert shape, "dummy weights have no scales"
         if name.endswith("norm.weight"):
-            return self._values.new_ones(shape)
+            return self._values.new_ones(shape)  # no rank cuts these
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
-        rows = torch.arange(shape[0] if len(shape) == 2 else 1, device=self._values.device)
-        return self._values.unfold(0, shape[-1], 1)[(first + stride * rows) % self.STARTS].view(shape)
+        windows, wanted = self._values.unfold(0, shape[-1], 1), (cut or Cut()).slices(len(shape))
+        if len(shape) == 1:
+            return windows[first % self.STARTS][wanted]
+        rows = torch.arange(shape[0], device=self._values.device)[wanted[0]]
+        return windows[:, wanted[1]][(first + stride * rows) % self.STARTS]
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+    quantize: bool = False
+    scale_block: tuple[int, int] | None = None
 
 
 class Loader:
-    """Reads tensors onto the device in the serving dtype, and digests them for the fingerprint."""
+    """Reads a rank's tensors onto its device in the serving precision, and sums them for the fingerprint."""
 
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype, quantize: bool) -> None:
+    def __init__(self, source: Source, device: torch.device, precision: Precision, shard: Shard) -> None:
         self.device = device
+        self.shard = shard
+        self.whole = Cut(counts=shard.rank == 0)
+        # Linear in the weights, so the ranks' checksums add up to the same however the model is cut.
+        self.checksum = torch.zeros((), dtype=torch.int64, device=device)
         self._source = source
-        self._dtype = dtype
-        self._quantize = quantize
-        self._digest = hashlib.sha256()
+        self._precision = precision
 
-    def digest(self) -> str:
-        return self._digest.hexdigest()[:16]
+    def tensor(
+        self, name: str, *shape: int, cut: Cut | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self._read(name, shape, cut or self.whole).to(dtype or self._precision.dtype)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._read(name, shape).to(self._dtype)
+    def matrix(self, name: str, outputs: int, inputs: int, cut: Cut) -> Tensor:
+        """A projection's weight in the activations' dtype, however it is stored."""
+        weight, scale = self._weight(name, outputs, inputs, cut)
+        return (weight if scale is None else weight.float() * scale[:, None]).to(self._precision.dtype)
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-        weight = self._read(f"{name}.weight", (outputs, inputs))
-        offset = self.tensor(f"{name}.bias", outputs) if bias else None
-        if weight.dtype == FP8:
-            scale = self._read(f"{name}.weight_scale", None).float().flatten()
-            if len(scale) not in (1, outputs):
-                raise UsageError(f"{name} has fp8 scales by block: use per-tensor or per-channel scales")
-            return Linear(weight, offset, scale.expand(outputs).contiguous())
-        if self._quantize:
+    def linear(self, name: str, outputs: int, inputs: int, cut: Cut, bias: bool = False) -> Linear:
+        weight, scale = self._weight(name, outputs, inputs, cut)
+        offset = None
+        # Where ranks add up their results, one of them brings the bias.
+        if bias and (cut.columns is None or cut.columns.start == 0):
+            offset = self.tensor(f"{name}.bias", outputs, cut=replace(cut, columns=None))
+        if scale is None and self._precision.quantize:
             weight, scale = quantize_rows(weight)
-            return Linear(weight, offset, scale)
-        return Linear(weight.to(self._dtype), offset)
+        return Linear(weight.to(self._precision.dtype) if scale is None else weight, offset, scale)
 
-    def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        tensor = self._source.read(name, shape).to(self.device, copy=True)
-        raw = tensor.reshape(-1).view(torch.uint8)
-        # A wrapping sum sees every byte, gives the same on any device, and runs at memory speed.
-        checksum = int((raw.view(torch.int64) if len(raw) % 8 == 0 else raw).sum())
-        self._digest.update(f"{name} {checksum}\n".encode())
+    def _weight(self, name: str, outputs: int, inputs: int, cut: Cut) -> tuple[Tensor, Tensor | None]:
+        weight = self._read(f"{name}.weight", (outputs, inputs), cut)
+        if weight.dtype != FP8:
+            return weight, None
+        rows, columns = cut.slices(2)
+        if block := self._precision.scale_block:
+            grid = (-(-outputs // block[0]), -(-inputs // block[1]))
+            scales = self._source.read(f"{name}.weight_scale_inv", grid).to(self.device)
+            down, across = (torch.arange(size, device=self.device) for size in (outputs, inputs))
+            return weight.float() * scales[down[rows] // block[0]][:, across[columns] // block[1]], None
+        scale = self._source.read(f"{name}.weight_scale", None).float().flatten()
+        if len(scale) not in (1, outputs):
+            raise UsageError(f"{name} has {len(scale)} fp8 scales: expected one, or one for each of its rows")
+        return weight, scale.expand(outputs)[rows].to(self.device, copy=True).contiguous()
+
+    def _read(self, name: str, shape: tuple[int, ...], cut: Cut) -> Tensor:
+        tensor = self._source.read(name, shape, cut).to(self.device, copy=True).contiguous()
+        if cut.counts:
+            words = tensor.view(-1).view(torch.int16 if tensor.itemsize > 1 else torch.int8)
+            for piece in words.split(SUMMED_AT_ONCE):
+                self.checksum.add_(piece.sum(), alpha=zlib.crc32(name.encode()) | 1)
         return tensor

@@ -80,7 +80,7 @@ def server_info(router: Router, worker: Worker) -> dict[str, Any]:
         "served_model_name": card.name,
         "model_path": card.model_path,
         "tokenizer_path": card.tokenizer_path,
-        "tp_size": 1,
+        "tp_size": info.tp_size,
         "dp_size": 1,
         "disaggregation_mode": "null" if info.role == "colocated" else info.role,
         "max_total_num_tokens": info.total_pages * info.page_size,

@@ -41,7 +41,7 @@ from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State, unfit
 from pdserve.engine.step import Step, StepResult
 from pdserve.prefill.exporter import Exporter
-from pdserve.transfer.gate import Gate
+from pdserve.transfer.gate import Tickets
 from pdserve.transfer.outbox import Outbox
 from pdserve.worker.links import Links
 
@@ -55,7 +55,7 @@ class WorkerCore:
         info: WorkerInfo,
         card: ModelCard,
         scheduler: Scheduler,
-        gate: Gate,
+        gate: Tickets,
         page_bytes: Mapping[str, int],
         config: HandoffConfig,
     ) -> None:

@@ -23,9 +23,9 @@ from pdserve.common.config import (
     WorkerConfig,
 )
 from pdserve.common.errors import UsageError
+from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
-from pdserve.engine.engine import Engine
 from pdserve.observe.config import ObserveConfig
 from pdserve.observe.worker import check_worker_settings, observe_worker
 from pdserve.registry.calls import parse_url
@@ -39,6 +39,7 @@ from pdserve.transfer.gate import Gate
 from pdserve.transfer.transport import TransportContext
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.loop import WorkerLoop
+from pdserve.worker.ranks import Ranks
 from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
@@ -142,13 +143,12 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             closing(ControlSockets(config.host, config.disaggregation_bootstrap_port or 0, access))
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
-        engine = Engine(spec.model, settings)
-        page_bytes = {key: region.page_bytes for key, region in engine.regions.items()}
-        gate = Gate(page_bytes)
+        ranks = stack.enter_context(closing(Ranks(spec.model, settings)))
+        engine = ranks.engine
         context = TransportContext(
             worker_id=name,
             regions=engine.regions,
-            gate=gate,
+            gate=Gate({key: region.page_bytes for key, region in engine.regions.items()}),
             host=bare_host(config.host),
             advertise_host=advertised,
             port=config.transfer_port,
@@ -159,6 +159,8 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
         transports = open_transports(handoff.disaggregation_transfer_backend, context)
         for transport in transports.values():
             stack.enter_context(closing(transport))
+        transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports)
+        page_bytes = {KV_REGION: engine.layout.page_bytes}
         info = WorkerInfo(
             id=name,
             address=join_address(advertised, sockets.port),
@@ -170,6 +172,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             page_size=settings.page_size,
             total_pages=engine.scheduler.pool.total,
             max_running=settings.max_running_requests,
+            tp_size=settings.tp_size,
             endpoints=tuple(transport.endpoint for transport in transports.values()),
         )
         core = WorkerCore(info, engine.card, engine.scheduler, gate, page_bytes, handoff)

@@ -12,6 +12,23 @@ from tests.models import Reference, make_model, random_prompt
 TOLERANCE = 2e-3  # of logits that spread over several units
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "num_hidden_layers": 3,
+}
+GROUPED = DEEPSEEK | {"q_lora_rank": 48, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LONG = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "max_position_embeddings": 256}
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama, tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
@@ -34,6 +51,12 @@ VARIANTS = {
     "mistral with a window": ("Mistral", {"sliding_window": 37}),
     "qwen2": ("Qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 112}),
     "qwen3": ("Qwen3", {"head_dim": 32}),
+    "qwen3 moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe, partly dense": ("Qwen3Moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4}),
+    "deepseek v2 lite": ("DeepseekV2", DEEPSEEK | LONG),
+    "deepseek v2": ("DeepseekV2", GROUPED | {"topk_method": "group_limited_greedy"}),
+    "deepseek v3": ("DeepseekV3", GROUPED | LONG),
 }
 
 
@@ -74,7 +97,7 @@ def test_the_comparison_notices_two_swapped_pages(llama):
 
 def test_the_comparison_notices_a_shifted_position(llama):
     engine = start_engine(llama)
-    launch, table = engine.runner.launch, engine.runner.model.layers[0].attention.cos_sin
+    launch, table = engine.runner.launch, engine.runner.model.layers[0][0].attention.cos_sin
 
     def shifting(step):
         if step.decode_positions == [70]:

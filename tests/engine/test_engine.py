@@ -11,6 +11,7 @@ from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import quantize_rows
 from pdserve.models.weights import DummyWeights
 from tests.engine.driving import record_logits, replies, run, start_engine
+from tests.engine.test_architectures import VARIANTS
 from tests.models import Reference, edit_config, make_model, random_prompt
 
 PROMPTS = [random_prompt(index, 20 + 9 * index) for index in range(12)]
@@ -132,3 +133,27 @@ def test_cpu_products_equal_the_reference(dtype, rows):
     got = CpuKernels().project(x, linear)
     assert got.dtype == dtype
     assert (got - exact).norm() / exact.norm() < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_block_scaled_checkpoints_load(device, tmp_path, quantization):
+    kind, overrides = VARIANTS["deepseek v3"]
+    blocked, plain = (make_model(tmp_path / name, kind, **overrides) for name in ("blocked", "plain"))
+    stored, restored = load_file(f"{plain}/model.safetensors"), {}
+    for name in [name for name in stored if "proj" in name]:
+        rows, columns = stored[name].shape
+        scales = (0.5 + torch.rand(-(-rows // 24), -(-columns // 24), generator=torch.manual_seed(0))) / 100
+        each = scales.repeat_interleave(24, 0).repeat_interleave(24, 1)[:rows, :columns]
+        stored[name], stored[name + "_scale_inv"] = (stored[name] / each).to(torch.float8_e4m3fn), scales
+        restored[name] = stored[name].float() * each
+    save_file(stored, f"{blocked}/model.safetensors")
+    save_file(
+        {n: restored.get(n, t) for n, t in stored.items() if "_inv" not in n}, f"{plain}/model.safetensors"
+    )
+    edit_config(blocked, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 24]})
+    expected = Reference(plain).logits(PROMPTS[3])[-1]
+    if quantization:
+        logits = first_logits(start_engine(blocked, device, quantization="fp8", dtype="bfloat16"))
+        assert torch.cosine_similarity(logits, expected, 0) > 0.8
+    else:
+        assert (first_logits(start_engine(blocked, device)) - expected).abs().max() < 2e-3

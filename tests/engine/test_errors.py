@@ -16,7 +16,7 @@ from tests.models import edit_config, make_model, smol_folder
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported: use one of Llama"),
+        ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported: use one of .*Llama"),
         ({"hidden_act": "gelu"}, {}, "activation gelu is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, "longrope is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "awq quantisation is not supported"),

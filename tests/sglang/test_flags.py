@@ -18,12 +18,12 @@ from pdserve.common.secret import AccessConfig
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("worker --tp 4 --trust-remote-code", ["--tp-size"]),
+        ("worker --dp 4 --trust-remote-code", ["--dp-size"]),
         ("worker --speculative-algorithm EAGLE", ["--speculative-algorithm"]),
         (
             "worker --dist-init-addr a:5000 --nnodes 2 --node-rank 0 --tp-size 16 --dp-size 8 "
             "--enable-dp-attention --moe-a2a-backend deepep --mem-fraction-static 0.8",
-            ["--tp-size", "--dp-size", "--enable-dp-attention", "--nnodes", "--moe-a2a-backend"],
+            ["--dp-size", "--enable-dp-attention", "--nnodes", "--moe-a2a-backend"],
         ),
         ("router --pd-disaggregation --service-discovery", ["--service-discovery"]),
     ],

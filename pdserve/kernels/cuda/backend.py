@@ -6,13 +6,25 @@ import torch
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
-from pdserve.kernels.cuda import long_prefill, sampling
+from pdserve.kernels.cuda import long_prefill, rowwise, sampling
 from pdserve.kernels.cuda.decode_attention import DecodePlan, attend_decodes, plan_decodes
+from pdserve.kernels.cuda.experts import ExpertLayers
+from pdserve.kernels.cuda.latent_attention import attend_latent, plan_latent
 from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.cuda.prefill_attention import PrefillPlan, attend_chunks, plan_chunks
 from pdserve.kernels.cuda.projections import Projections
 from pdserve.kernels.cuda.rope import store_kv
-from pdserve.kernels.interface import Attention, Batch, Chunk, KernelLimits, Linear, Norm, SamplingTable
+from pdserve.kernels.interface import (
+    Attention,
+    Batch,
+    Chunk,
+    Experts,
+    KernelLimits,
+    LatentAttention,
+    Linear,
+    Norm,
+    SamplingTable,
+)
 
 _HEAD_DIMS = (16, 32, 64, 128, 256)
 
@@ -34,6 +46,7 @@ class CudaKernels:
         self._gpu = Gpu.of(device)
         self._cudnn_bar: long_prefill.Bar | None = None  # set once warm_up has planned cuDNN's shapes
         self._projections = Projections(self._gpu)
+        self._experts = ExpertLayers(self._gpu)
         self._cache_dtype = torch.bfloat16  # until warm_up; it only guides how decodes are split
 
     @staticmethod
@@ -45,6 +58,14 @@ class CudaKernels:
             )
         if page_size < 16 or page_size & (page_size - 1):
             raise UsageError(f"on a GPU --page-size must be a power of two from 16, not {page_size}; try 64")
+
+    @staticmethod
+    def check_latent_rank(rank: int) -> None:
+        if rank not in (*_HEAD_DIMS, 512):
+            raise UsageError(
+                f"the GPU kernels take a kv_lora_rank that is a power of two from 16 to 512, "
+                f"not {rank}; use --device cpu"
+            )
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         return self._projections.norm_linear(x.contiguous(), norm, linear, gated=False)
@@ -64,6 +85,21 @@ class CudaKernels:
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         self._projections.linear_add(x.contiguous(), linear, residual)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.normalize(self._gpu, x.contiguous(), norm)
+
+    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
+        self._experts.add(x, experts, residual)
+
+    def attend_latent(
+        self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        if cache.dtype == torch.float8_e4m3fn:
+            self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
+        if batch.plan is None and batch.max_decodes:
+            batch.plan = plan_latent(self._gpu, batch, attention)
+        return attend_latent(q, compressed, attention, cache, batch, batch.plan)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         plan = batch.plan = _Plan()

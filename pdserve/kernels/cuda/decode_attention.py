@@ -28,7 +28,7 @@ from pdserve.kernels.cuda.paged import (
 )
 from pdserve.kernels.interface import Attention, Batch
 
-_FIELDS = tl.constexpr(8)  # a work item: token, slot, position, part, parts (0 if unused), and padding
+FIELDS = tl.constexpr(8)  # a work item: token, slot, position, part, parts (0 if unused), and padding
 _SHORTEST_PART = 64
 
 
@@ -40,7 +40,7 @@ class Tile(NamedTuple):
 
 
 class DecodePlan(NamedTuple):
-    items: Tensor  # [item, _FIELDS]
+    items: Tensor  # [item, FIELDS]
     arrivals: Tensor  # [token, kv_head]: parts finished; zero between launches
     partials: Tensor  # [item, head, dim]
     log_totals: Tensor  # [item, head]
@@ -97,7 +97,7 @@ def _plan_kernel(
     )
     for base in range(0, parts, BLOCK):
         part = base + lane
-        item = items + (first + part) * _FIELDS
+        item = items + (first + part) * FIELDS
         tl.store(item, token, mask=part < parts)
         tl.store(item + 1, slot, mask=part < parts)
         tl.store(item + 2, position, mask=part < parts)
@@ -107,7 +107,7 @@ def _plan_kernel(
         tl.store(arrivals + token * KV_HEADS + base + lane, 0, mask=base + lane < KV_HEADS)
     if token == 0:
         for base in range(used, capacity, BLOCK):
-            tl.store(items + (base + lane) * _FIELDS + 4, 0, mask=base + lane < capacity)
+            tl.store(items + (base + lane) * FIELDS + 4, 0, mask=base + lane < capacity)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def _decode_kernel(
     HEADS: tl.constexpr = KV_HEADS * GROUP
     ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16  # the least that tl.dot takes
     kv_head, index = tl.program_id(0), tl.program_id(1)
-    item = items + index * _FIELDS
+    item = items + index * FIELDS
     token, slot, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     part, parts = tl.load(item + 3), tl.load(item + 4)
     await_inputs(OVERLAP)
@@ -209,12 +209,16 @@ def choose_tile(attention: Attention, cache_dtype: torch.dtype) -> Tile:
 
 
 def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention, cache_dtype: torch.dtype) -> DecodePlan:
+    return plan_parts(gpu, batch, attention, choose_tile(attention, cache_dtype))
+
+
+def plan_parts(gpu: Gpu, batch: Batch, attention: Attention, tile: Tile) -> DecodePlan:
     # A wave is the number of items that run at once.
-    wave = max(1, gpu.processors * choose_tile(attention, cache_dtype).resident // attention.kv_heads)
+    wave = max(1, gpu.processors * tile.resident // attention.kv_heads)
     capacity = batch.max_decodes + (2 if batch.max_decodes > wave else 1) * wave
     empty = batch.positions.new_empty
     plan = DecodePlan(
-        empty((capacity, _FIELDS.value)),
+        empty((capacity, FIELDS.value)),
         empty((batch.max_decodes, attention.kv_heads)),
         empty((capacity, attention.heads, attention.head_dim), dtype=torch.float32),
         empty((capacity, attention.heads), dtype=torch.float32),

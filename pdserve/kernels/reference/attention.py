@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.interface import Attention, Batch, Chunk
+from pdserve.kernels.interface import Attention, Batch, Chunk, LatentAttention
 from pdserve.kernels.reference.linear import rms_norm
 
 GATHER_TOKENS = 16384  # decodes are padded to one length in groups that gather at most this much KV
@@ -39,7 +39,7 @@ def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None) -> Gr
     return Group(rows, pages.long(), (age >= 0) & (age < window) if window else age >= 0)
 
 
-def make_plan(batch: Batch, attention: Attention, page_size: int) -> Plan:
+def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int) -> Plan:
     lengths, order = (batch.positions[: int(batch.num_decodes)] + 1).sort(descending=True)
     blocks, start = [], 0
     while start < len(order):
@@ -49,13 +49,13 @@ def make_plan(batch: Batch, attention: Attention, page_size: int) -> Plan:
     for chunk in map(Chunk._make, batch.chunks.tolist()):
         rows = torch.arange(chunk.offset, chunk.offset + chunk.length, device=order.device)
         blocks += [block[None] for block in rows.split(QUERY_BLOCK) if len(block)]
-    cos, sin = attention.cos_sin[batch.positions][:, None].chunk(2, -1)
+    cos, sin = cos_sin[batch.positions][:, None].chunk(2, -1)
     return Plan(
         torch.cat([cos, cos], -1),
         torch.cat([-sin, sin], -1),
         batch.page_table[batch.slots, batch.positions // page_size].long(),
         (batch.positions % page_size).long(),
-        [_group(batch, rows, page_size, attention.window) for rows in blocks],
+        [_group(batch, rows, page_size, window) for rows in blocks],
     )
 
 
@@ -63,9 +63,9 @@ def _rotate(x: Tensor, plan: Plan) -> Tensor:
     return (x * plan.cos + x.roll(x.shape[-1] // 2, -1) * plan.sin).to(x.dtype)
 
 
-def _store(cache: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
+def _store(cache: Tensor, parts: list[Tensor], plan: Plan) -> None:
     largest = torch.finfo(cache.dtype).max
-    values = torch.stack([k, v], 2).nan_to_num_().clamp_(-largest, largest)
+    values = torch.stack(parts, 2).nan_to_num_().clamp_(-largest, largest)
     cache[plan.pages, :, :, plan.offsets] = values.to(cache.dtype)
 
 
@@ -88,8 +88,26 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tens
     if attention.q_norm and attention.k_norm:
         q, k = rms_norm(q, attention.q_norm), rms_norm(k, attention.k_norm)
     q = _rotate(q, plan)
-    _store(cache, _rotate(k, plan), v, plan)
+    _store(cache, [_rotate(k, plan), v], plan)
     out, q = torch.zeros_like(q), q.float()
     for group in plan.groups:
         out[group.rows] = _attend_group(q, cache, group).to(out.dtype)
     return out.flatten(1)
+
+
+def attend_latent(
+    q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, plan: Plan
+) -> Tensor:
+    _, key_dim, rank = attention.key_up.shape
+    parts = [rms_norm(compressed[:, None, :rank], attention.norm), _rotate(compressed[:, None, rank:], plan)]
+    _store(cache, [torch.cat(parts, -1)], plan)
+    # Moving the key projection onto the query lets it meet the cached vectors as they are.
+    absorbed = torch.einsum("thk,hkr->thr", q[..., :key_dim], attention.key_up)
+    queries = torch.cat([absorbed, _rotate(q[..., key_dim:], plan)], -1).float()
+    out = torch.zeros_like(absorbed)
+    for group in plan.groups:
+        stored = cache[group.pages].flatten(1, -2).float()
+        scores = torch.einsum("sqhd,skd->shqk", queries[group.rows], stored) * attention.scale
+        weights = scores.masked_fill_(~group.mask, -torch.inf).softmax(-1)
+        out[group.rows] = torch.einsum("shqk,skr->sqhr", weights, stored[..., :rank]).to(out.dtype)
+    return torch.einsum("thr,hrv->thv", out, attention.value_up).flatten(1)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.interface import Attention, Batch, Linear, Norm, SamplingTable
+from pdserve.kernels.interface import Attention, Batch, Experts, LatentAttention, Linear, Norm, SamplingTable
 from pdserve.kernels.reference import attention as paged
+from pdserve.kernels.reference.experts import experts_add
 from pdserve.kernels.reference.linear import project, rms_norm, stack
 from pdserve.kernels.reference.sampling import sample
 
@@ -27,12 +28,25 @@ class ReferenceKernels:
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         residual += self.project(x, linear)
 
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm)
+
+    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
+        experts_add(x, experts, residual, self.project)
+
+    def attend_latent(
+        self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        if batch.plan is None:
+            batch.plan = paged.make_plan(batch, attention.cos_sin, None, cache.shape[3])
+        return paged.attend_latent(q, compressed, attention, cache, batch.plan)
+
     def prepare(self, batch: Batch, attention: Attention) -> None:
         batch.plan = None  # it needs the page size, which the first layer's cache brings
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         if batch.plan is None:
-            batch.plan = paged.make_plan(batch, attention, cache.shape[3])
+            batch.plan = paged.make_plan(batch, attention.cos_sin, attention.window, cache.shape[3])
         return paged.attend(qkv, attention, cache, batch.plan)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:

@@ -1,0 +1,251 @@
+"""Attention on the compressed cache. All heads share each cached vector, so they are the rows of a tile.
+
+The key projection is moved onto the queries and the value projection onto the result, so the cache is
+never expanded. Decodes are cut into parts as in decode_attention.py; chunks run a tile at a time.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve.kernels.cuda.decode_attention import FIELDS, DecodePlan, Tile, plan_parts
+from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
+from pdserve.kernels.cuda.paged import NO_SCORE, absorb, load_rotated, storable
+from pdserve.kernels.interface import Attention, Batch, LatentAttention
+
+DECODE_TILE = Tile(keys=32, warps=4, stages=5, resident=2)
+CHUNK_TILE, CHUNK_ROWS = Tile(keys=32, warps=8, stages=3, resident=1), 64
+MODEST_TILE = Tile(keys=16, warps=4, stages=1, resident=2)  # for float32
+MOST_HEADS = 32  # in one decode program
+
+
+@triton.jit(do_not_specialize=["row_stride", "positions", "slots", "page_table", "table_stride"])
+def _store_kernel(
+    compressed, row_stride, gain, eps, cos_sin, cache, positions, slots, page_table, table_stride,
+    RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+):  # fmt: skip
+    token, dim = tl.program_id(0), tl.arange(0, RANK)
+    position = tl.load(positions + token)
+    page = tl.load(page_table + tl.load(slots + token).to(tl.int64) * table_stride + position // PAGE)
+    source = compressed + token.to(tl.int64) * row_stride
+    target = cache + page.to(tl.int64) * PAGE_STRIDE + position % PAGE * (RANK + ROPE)
+    x = tl.load(source + dim).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + eps) * tl.load(gain + dim).to(tl.float32)
+    tl.store(target + dim, storable(x, cache.dtype.element_ty))
+    angles = cos_sin + position.to(tl.int64) * ROPE
+    key = load_rotated(source + RANK + tl.zeros([1, 1], tl.int32), True, None, 0.0, angles, ROPE)
+    tl.store(target + RANK + tl.arange(0, ROPE)[None, :], storable(key, cache.dtype.element_ty))
+
+
+@triton.jit
+def _attend(
+    absorbed, rotated, cache, pages, begin, end, last_seen,
+    SCALE: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+):  # fmt: skip
+    """The rows' softmax over the keys from `begin` to `end`; a row sees no key after its `last_seen`."""
+    ROWS: tl.constexpr = absorbed.shape[0]
+    RANK: tl.constexpr = absorbed.shape[1]
+    ROPE: tl.constexpr = rotated.shape[1]
+    result = tl.zeros([ROWS, RANK], tl.float32)
+    peak, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    step = tl.arange(0, TILE)
+    for start in range(begin, end, TILE):
+        # A tile lies within one page, and all that a page holds is finite, so loads need no mask.
+        page = tl.load(pages + start // PAGE).to(tl.int64)
+        rows = cache + page * PAGE_STRIDE + (start % PAGE + step)[:, None] * (RANK + ROPE)
+        stored = tl.load(rows + tl.arange(0, RANK)[None, :]).to(absorbed.dtype)
+        keys = tl.load(rows + RANK + tl.arange(0, ROPE)[None, :]).to(absorbed.dtype)
+        scores = tl.dot(absorbed, tl.trans(stored), input_precision="ieee")
+        scores = tl.dot(rotated, tl.trans(keys), scores, input_precision="ieee")
+        scores = tl.where(start + step[None, :] <= last_seen, scores, float("-inf"))
+        result, peak, total = absorb(result, peak, total, scores, stored, SCALE)
+    total = tl.maximum(total, 1e-30)  # a part may be empty
+    return result / total[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def _load_queries(
+    absorbed, q, q_stride, cos_sin, token, head, position,
+    HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
+):  # fmt: skip
+    wide = tl.load(absorbed + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :])
+    tails = q + token * q_stride + head * (KEY + ROPE) + KEY
+    return wide, load_rotated(tails, True, None, 0.0, cos_sin + position.to(tl.int64) * ROPE, ROPE).to(
+        wide.dtype
+    )
+
+
+@triton.jit(do_not_specialize=["page_table", "table_stride"])
+def _decode_kernel(
+    absorbed, q, q_stride, cos_sin, cache, out, page_table, table_stride,
+    items, partials, log_totals, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    TILE: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, SCALE: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16
+    group, index = tl.program_id(0), tl.program_id(1)
+    item = items + index * FIELDS
+    token, slot, position = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
+    part, parts = tl.load(item + 3), tl.load(item + 4)
+    if parts == 0:
+        return
+    member, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
+    head = group * GROUP + tl.minimum(member, GROUP - 1)
+    wide, rotated = _load_queries(
+        absorbed, q, q_stride, cos_sin, token, head, position, HEADS, KEY, RANK, ROPE
+    )
+    tiles = position // TILE + 1
+    result, log_total = _attend(
+        wide, rotated, cache, page_table + slot.to(tl.int64) * table_stride,
+        tiles * part // parts * TILE, tiles * (part + 1) // parts * TILE, position,
+        SCALE, TILE, PAGE, PAGE_STRIDE,
+    )  # fmt: skip
+    out += token * (HEADS * RANK)
+    if parts == 1:
+        tl.store(out + head * RANK + dim, result, mask=member < GROUP)
+    else:
+        tl.store(partials + (index * HEADS + head) * RANK + dim, result, mask=member < GROUP)
+        tl.store(log_totals + index * HEADS + head, log_total[:, None], mask=member < GROUP)
+
+
+@triton.jit
+def _merge_kernel(
+    items, partials, log_totals, out, HEADS: tl.constexpr, RANK: tl.constexpr, AT_ONCE: tl.constexpr
+):
+    """The parts are too wide for the last program to merge alone, so each head gets a program."""
+    first, head, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK)
+    item = items + first * FIELDS
+    parts = tl.load(item + 4)
+    if parts <= 1 or tl.load(item + 3) != 0:
+        return
+    result, peak, total = tl.zeros([RANK], tl.float32), tl.full([], NO_SCORE, tl.float32), 0.0
+    for base in range(0, parts, AT_ONCE):
+        part = base + tl.arange(0, AT_ONCE)
+        row = (first + part) * HEADS + head
+        logs = tl.load(log_totals + row, mask=part < parts, other=float("-inf"))
+        pieces = tl.load(partials + row[:, None] * RANK + dim, mask=(part < parts)[:, None], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        result = result * fade + tl.sum(pieces * weights[:, None], 0)
+        peak, total = new_peak, total * fade + tl.sum(weights, 0)
+    tl.store(out + (tl.load(item).to(tl.int64) * HEADS + head) * RANK + dim, result / total)
+
+
+@triton.jit(do_not_specialize=["page_table", "table_stride", "chunks", "chunk_count"])
+def _chunk_kernel(
+    absorbed, q, q_stride, cos_sin, cache, out, page_table, table_stride, chunks, chunk_count,
+    ROWS: tl.constexpr, TILE: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, SCALE: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+):  # fmt: skip
+    """A chunk's rows are its (token, head) pairs. Late tiles have the most keys, so they start first."""
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    chunk, before, counted = 0, 0, 0
+    for base in range(0, chunk_count, 64):
+        index = base + tl.arange(0, 64)
+        tiles = tl.cdiv(tl.load(chunks + 4 * index + 1, mask=index < chunk_count, other=0) * HEADS, ROWS)
+        passed = counted + tl.cumsum(tiles, 0) <= tile
+        chunk += tl.sum(passed.to(tl.int32), 0)
+        before += tl.sum(tl.where(passed, tiles, 0), 0)
+        counted += tl.sum(tiles, 0)
+    if tile >= counted:
+        return
+    offset, length = tl.load(chunks + 4 * chunk), tl.load(chunks + 4 * chunk + 1)
+    slot, first = tl.load(chunks + 4 * chunk + 2), tl.load(chunks + 4 * chunk + 3)
+    wanted = (tile - before) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.minimum(wanted, length * HEADS - 1)
+    token, head, position = (offset + row // HEADS).to(tl.int64), row % HEADS, first + row // HEADS
+    wide, rotated = _load_queries(
+        absorbed, q, q_stride, cos_sin, token, head, position, HEADS, KEY, RANK, ROPE
+    )
+    pages = page_table + slot.to(tl.int64) * table_stride
+    result, _ = _attend(
+        wide, rotated, cache, pages, 0, tl.max(position) + 1, position, SCALE, TILE, PAGE, PAGE_STRIDE
+    )
+    tl.store(out + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :], result, mask=wanted == row)
+
+
+def _heads_a_program(heads: int) -> int:
+    return max(size for size in range(1, MOST_HEADS + 1) if heads % size == 0)
+
+
+def plan_latent(gpu: Gpu, batch: Batch, attention: LatentAttention) -> DecodePlan:
+    heads, _, rank = attention.key_up.shape
+    # To the plan, each set of heads that one program takes is a KV head.
+    as_grouped = Attention(heads, heads // _heads_a_program(heads), rank, attention.cos_sin)
+    return plan_parts(gpu, batch, as_grouped, DECODE_TILE)
+
+
+def attend_absorbed(
+    absorbed: Tensor,
+    q: Tensor,
+    attention: LatentAttention,
+    cache: Tensor,
+    batch: Batch,
+    plan: DecodePlan | None,
+) -> Tensor:
+    """[token, head, rank] results for queries of the same shape. The rotated part comes from `q`."""
+    (heads, key_dim, rank), page = attention.key_up.shape, cache.shape[3]
+    out = torch.empty_like(absorbed)
+    common = (
+        absorbed,
+        q,
+        q.stride(0),
+        attention.cos_sin,
+        cache,
+        out,
+        batch.page_table,
+        batch.page_table.stride(0),
+    )
+    sizes = (
+        heads,
+        key_dim,
+        attention.scale * math.log2(math.e),
+        rank,
+        cache.shape[4] - rank,
+        page,
+        cache.stride(0),
+    )
+    modest = q.dtype == torch.float32
+    if plan is not None:
+        tile, group = MODEST_TILE if modest else DECODE_TILE, _heads_a_program(heads)
+        _decode_kernel[(heads // group, plan.items.shape[0])](
+            *common, plan.items, plan.partials, plan.log_totals, group, power_of_two(group),
+            min(tile.keys, page), *sizes, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        _merge_kernel[(plan.items.shape[0], heads)](
+            plan.items, plan.partials, plan.log_totals, out, heads, rank, 16
+        )
+    if count := batch.chunks.shape[0]:
+        tile, rows = (MODEST_TILE, 16) if modest else (CHUNK_TILE, CHUNK_ROWS)
+        _chunk_kernel[(ceil_div(q.shape[0] * heads, rows) + count,)](
+            *common, batch.chunks, count, rows, min(tile.keys, page), *sizes,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return out
+
+
+def attend_latent(
+    q: Tensor,
+    compressed: Tensor,
+    attention: LatentAttention,
+    cache: Tensor,
+    batch: Batch,
+    plan: DecodePlan | None,
+) -> Tensor:
+    (heads, key_dim, rank), tokens = attention.key_up.shape, q.shape[0]
+    _store_kernel[(tokens,)](
+        compressed, compressed.stride(0), attention.norm.weight, attention.norm.eps, attention.cos_sin, cache,
+        batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
+        rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
+    )  # fmt: skip
+    absorbed, out = (
+        q.new_empty((tokens, heads, rank)),
+        q.new_empty((tokens, heads, attention.value_up.shape[2])),
+    )
+    torch.bmm(q[..., :key_dim].transpose(0, 1), attention.key_up, out=absorbed.transpose(0, 1))
+    results = attend_absorbed(absorbed, q, attention, cache, batch, plan)
+    torch.bmm(results.transpose(0, 1), attention.value_up, out=out.transpose(0, 1))
+    return out.flatten(1)

@@ -1,0 +1,48 @@
+"""Routing, and the weighted sum of the chosen experts."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdserve.kernels.interface import Experts, Linear
+
+
+def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's experts."""
+    routing, logits = experts.routing, F.linear(x.float(), experts.router.float())
+    scores = logits.sigmoid() if routing.biased else logits.softmax(-1)
+    merit = scores if experts.bias is None else scores + experts.bias
+    if routing.top_groups < routing.groups:
+        grouped = merit.view(len(x), routing.groups, -1)
+        best = grouped.topk(2 if routing.biased else 1).values.sum(-1).topk(routing.top_groups).indices
+        closed = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
+        merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+    ids = merit.topk(routing.top_k).indices
+    weights = scores.gather(1, ids)
+    if routing.normalise:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * routing.scale, ids
+
+
+def _one(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
+    weight = stacked.weight[index]
+    return Linear(
+        weight if stacked.scale is None else (weight.float() * stacked.scale[index, :, None]).to(dtype)
+    )
+
+
+def experts_add(
+    x: Tensor, experts: Experts, residual: Tensor, project: Callable[[Tensor, Linear], Tensor]
+) -> None:
+    weights, ids = route(x, experts)
+    total = torch.zeros_like(residual, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        if expert in experts.held:
+            tokens, choice = (ids == expert).nonzero().unbind(1)
+            index = expert - experts.held.start
+            gate, up = project(x[tokens], _one(experts.gate_up, index, x.dtype)).chunk(2, -1)
+            out = project(F.silu(gate) * up, _one(experts.down, index, x.dtype))
+            total.index_add_(0, tokens, out * weights[tokens, choice, None])
+    residual += total

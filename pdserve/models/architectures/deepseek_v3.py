@@ -1,0 +1,16 @@
+"""DeepSeek-V3 and R1: V2 with sigmoid scores and a bias on the choice of experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from pdserve.models.architectures import deepseek_v2
+from pdserve.models.spec import ModelSpec
+
+NAMES = ("DeepseekV3ForCausalLM", "deepseek_v3")
+
+
+def describe(config: dict[str, Any]) -> ModelSpec:
+    spec = deepseek_v2.describe(config | {"topk_method": "noaux_tc"})
+    assert spec.experts
+    routing = replace(spec.experts.routing, biased=True, normalise=bool(config.get("norm_topk_prob", True)))
+    return replace(spec, model_type="deepseek_v3", experts=replace(spec.experts, routing=routing))

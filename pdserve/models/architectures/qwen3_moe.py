@@ -1,0 +1,20 @@
+"""Qwen3 with a mixture of experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from pdserve.kernels.routing import Routing
+from pdserve.models.architectures import qwen3
+from pdserve.models.spec import ExpertSpec, ModelSpec
+
+NAMES = ("Qwen3MoeForCausalLM", "qwen3_moe")
+
+
+def describe(config: dict[str, Any]) -> ModelSpec:
+    spec = qwen3.describe({"head_dim": None, "max_window_layers": 0} | config)
+    count = int(config.get("num_experts") or config["num_local_experts"])
+    routing = Routing(count, int(config["num_experts_per_tok"]), bool(config.get("norm_topk_prob")))
+    step = int(config.get("decoder_sparse_step", 1))
+    layers = frozenset(range(step - 1, spec.layers, step)) - set(config.get("mlp_only_layers") or ())
+    experts = ExpertSpec(routing, int(config["moe_intermediate_size"]), layers)
+    return replace(spec, model_type="qwen3_moe", experts=experts)

@@ -1,0 +1,193 @@
+"""The halves of a layer. Each loads its rank's share, and adds its result to the residual stream."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pdserve.common.layout import Shard
+from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
+from pdserve.kernels.reference.linear import stack
+from pdserve.models.group import Group
+from pdserve.models.spec import ExpertSpec, LatentSpec, ModelSpec
+from pdserve.models.weights import Cut, Loader
+
+LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What every block is built from."""
+
+    spec: ModelSpec
+    loader: Loader
+    kernels: Kernels
+    group: Group
+    cos_sin: Tensor
+    ep_size: int
+
+    def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
+        return Norm(self.loader.tensor(f"{name}.weight", size), eps or self.spec.norm_eps)
+
+    def feed_forward(
+        self, names: list[str], width: int, shard: Shard, bias: bool = False
+    ) -> tuple[Linear, Linear]:
+        """The joined gate and up projections, and the down projection."""
+        hidden, share = self.spec.hidden, shard.part(width)
+        gate, up = (self.loader.linear(name, width, hidden, Cut(share), bias) for name in names[:2])
+        down = self.loader.linear(names[2], hidden, width, Cut(columns=share), bias)
+        return self.kernels.join_gate_up(gate, up), down
+
+
+class Block:
+    def __init__(self, parts: Parts, norm: str) -> None:
+        self._kernels, self._group = parts.kernels, parts.group
+        self._norm = parts.norm(norm, parts.spec.hidden)
+
+    def _add(self, x: Tensor, linear: Linear, hidden: Tensor) -> None:
+        self._group.begin_sum(hidden)
+        self._kernels.linear_add(x, linear, hidden)
+        self._group.sum(hidden)
+
+
+class GroupedQueryBlock(Block):
+    def __init__(self, parts: Parts, layer: str) -> None:
+        super().__init__(parts, f"{layer}.input_layernorm")
+        spec, loader, shard, name = parts.spec, parts.loader, parts.group.shard, f"{layer}.self_attn"
+        dim, kv_heads = spec.head_dim, shard.kv_heads(spec.kv_heads)
+        queries = shard.part(spec.heads * dim)
+        keys = Cut(
+            range(kv_heads.start * dim, kv_heads.stop * dim),
+            None,
+            shard.rank % shard.copies(spec.kv_heads) == 0,
+        )
+        self._qkv = stack(
+            loader.linear(f"{name}.q_proj", spec.heads * dim, spec.hidden, Cut(queries), spec.qkv_bias),
+            loader.linear(f"{name}.k_proj", spec.kv_heads * dim, spec.hidden, keys, spec.qkv_bias),
+            loader.linear(f"{name}.v_proj", spec.kv_heads * dim, spec.hidden, keys, spec.qkv_bias),
+        )
+        self._output = loader.linear(
+            f"{name}.o_proj", spec.hidden, spec.heads * dim, Cut(columns=queries), spec.output_bias
+        )
+        q_norm, k_norm = (parts.norm(f"{name}.{x}_norm", dim) if spec.qk_norm else None for x in "qk")
+        self.attention = Attention(
+            len(queries) // dim, len(kv_heads), dim, parts.cos_sin, q_norm, k_norm, spec.window
+        )
+
+    def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        qkv = self._kernels.norm_linear(hidden, self._norm, self._qkv)
+        self._add(self._kernels.attend(qkv, self.attention, cache, batch), self._output, hidden)
+
+
+def _pair_halves(linear: Linear, width: int, rotated: int) -> Linear:
+    """Reorder the last `rotated` of every `width` outputs, so that rope pairs halves and not neighbours."""
+    order = torch.arange(len(linear.weight), device=linear.weight.device).view(-1, width)
+    rows = torch.cat([order[:, :-rotated], order[:, -rotated::2], order[:, 1 - rotated :: 2]], 1).flatten()
+    return Linear(linear.weight[rows], None, None if linear.scale is None else linear.scale[rows])
+
+
+class LatentBlock(Block):
+    """Ranks share out the heads, and each keeps the whole compressed KV."""
+
+    def __init__(self, parts: Parts, layer: str, latent: LatentSpec) -> None:
+        super().__init__(parts, f"{layer}.input_layernorm")
+        spec, loader, shard, name = parts.spec, parts.loader, parts.group.shard, f"{layer}.self_attn"
+        self._head_width, self._cached = latent.key_dim + spec.head_dim, latent.rank + spec.head_dim
+        width, inputs = spec.heads * self._head_width, latent.query_rank or spec.hidden
+        query = loader.linear(
+            f"{name}.q{'_b' * bool(latent.query_rank)}_proj", width, inputs, Cut(shard.part(width))
+        )
+        compress = loader.linear(f"{name}.kv_a_proj_with_mqa", self._cached, spec.hidden, loader.whole)
+        if latent.interleaved:
+            query = _pair_halves(query, self._head_width, spec.head_dim)
+            compress = _pair_halves(compress, self._cached, spec.head_dim)
+        self._widen_query: tuple[Norm, Linear] | None = None
+        if latent.query_rank:
+            self._widen_query = parts.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
+            query = loader.linear(f"{name}.q_a_proj", inputs, spec.hidden, loader.whole)
+        self._down = stack(compress, query)
+        width = spec.heads * (latent.key_dim + latent.value_dim)
+        up = loader.matrix(f"{name}.kv_b_proj", width, latent.rank, Cut(shard.part(width)))
+        key_up, value_up = up.view(spec.heads // shard.size, -1, latent.rank).split(
+            [latent.key_dim, latent.value_dim], 1
+        )
+        norm = parts.norm(f"{name}.kv_a_layernorm", latent.rank, LATENT_NORM_EPS)
+        self.attention = LatentAttention(
+            key_up.contiguous(), value_up.mT.contiguous(), norm, parts.cos_sin, latent.scale
+        )
+        width = spec.heads * latent.value_dim
+        self._output = loader.linear(f"{name}.o_proj", spec.hidden, width, Cut(columns=shard.part(width)))
+
+    def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        down = self._kernels.norm_linear(hidden, self._norm, self._down)
+        compressed, q = down[:, : self._cached], down[:, self._cached :]
+        if self._widen_query:
+            q = self._kernels.norm_linear(q, *self._widen_query)
+        q = q.unflatten(1, (-1, self._head_width))
+        self._add(
+            self._kernels.attend_latent(q, compressed, self.attention, cache, batch), self._output, hidden
+        )
+
+
+class MlpBlock(Block):
+    def __init__(self, parts: Parts, layer: str) -> None:
+        super().__init__(parts, f"{layer}.post_attention_layernorm")
+        names = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
+        spec = parts.spec
+        self._gate_up, self._down = parts.feed_forward(
+            names, spec.intermediate, parts.group.shard, spec.mlp_bias
+        )
+
+    def __call__(self, hidden: Tensor) -> None:
+        self._add(self._kernels.norm_gated_linear(hidden, self._norm, self._gate_up), self._down, hidden)
+
+
+def _by_expert(linears: tuple[Linear, ...]) -> Linear:
+    joined = stack(*linears)
+    scale = None if joined.scale is None else joined.scale.view(len(linears), -1)
+    return replace(joined, weight=joined.weight.unflatten(0, (len(linears), -1)), scale=scale)
+
+
+class ExpertBlock(Block):
+    """Whole experts are dealt out to `ep_size` sets of ranks, and the ranks of a set cut each one's width."""
+
+    def __init__(self, parts: Parts, layer: str, spec: ExpertSpec) -> None:
+        super().__init__(parts, f"{layer}.post_attention_layernorm")
+        loader, shard, name, count = (
+            parts.loader,
+            parts.group.shard,
+            f"{layer}.{spec.block}",
+            spec.routing.experts,
+        )
+        together = shard.size // parts.ep_size
+        held = Shard(shard.rank // together, parts.ep_size).part(count)
+        within = Shard(shard.rank % together, together)
+        each = [
+            parts.feed_forward(
+                [f"{name}.experts.{e}.{p}" for p in spec.projections], spec.intermediate, within
+            )
+            for e in held
+        ]
+        gate_up, down = map(_by_expert, zip(*each, strict=True))
+        bias = None
+        if spec.routing.biased:
+            bias = loader.tensor(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
+        router = loader.tensor(f"{name}.gate.weight", count, parts.spec.hidden)
+        self.experts = Experts(spec.routing, router, bias, held, gate_up, down)
+        names = [f"{name}.shared_experts.{projection}" for projection in spec.projections]
+        self._shared = (
+            parts.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None
+        )
+
+    def __call__(self, hidden: Tensor) -> None:
+        kernels = self._kernels
+        x = kernels.normalize(hidden, self._norm)
+        shared = self._shared and (
+            kernels.norm_gated_linear(hidden, self._norm, self._shared[0]),
+            self._shared[1],
+        )
+        self._group.begin_sum(hidden)
+        if shared:
+            kernels.linear_add(*shared, hidden)
+        kernels.experts_add(x, self.experts, hidden)
+        self._group.sum(hidden)

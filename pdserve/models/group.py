@@ -1,0 +1,61 @@
+"""The ranks that hold one model, and their collectives. Alone, a rank has nothing to do in them."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pdserve.common.layout import Shard
+
+PATIENCE = timedelta(hours=1)  # ranks load at different speeds; a dead one is noticed by other means
+
+
+def connect(store: dist.Store, shard: Shard, backend: str) -> "Group":
+    """Join the other ranks of this host. The group is an object, not torch's global default."""
+    if backend == "nccl":
+        options: Any = dist.ProcessGroupNCCL.Options()
+        options._timeout = PATIENCE
+        return Group(shard, dist.ProcessGroupNCCL(store, shard.rank, shard.size, options), capturable=True)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], PATIENCE
+    return Group(shard, dist.ProcessGroupGloo(store, shard.rank, shard.size, options), capturable=False)
+
+
+class Group:
+    def __init__(self, shard: Shard | None = None, backend: Any = None, capturable: bool = True) -> None:
+        self.shard = shard or Shard()
+        self.capturable = capturable  # its collectives can be part of a CUDA graph
+        self._backend = backend
+
+    @property
+    def leads(self) -> bool:
+        return self.shard.rank == 0
+
+    def begin_sum(self, residual: Tensor) -> None:
+        """Every rank is about to add its part to `residual`, which must itself count only once."""
+        if not self.leads:
+            residual.zero_()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self._backend:
+            self._backend.allreduce([tensor]).wait()
+        return tensor
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Every rank's columns, side by side."""
+        if not self._backend:
+            return part
+        parts = [torch.empty_like(part) for _ in range(self.shard.size)]
+        self._backend.allgather([parts], [part]).wait()
+        return torch.cat(parts, -1)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the first rank, in place."""
+        if self._backend:
+            self._backend.broadcast([tensor]).wait()
+
+    def least(self, value: int, device: torch.device) -> int:
+        return int(self.gather(torch.tensor([value], device=device)).min())

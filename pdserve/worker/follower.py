@@ -1,0 +1,108 @@
+"""A rank other than the first. It runs the steps that it is sent, and moves its own share of the KV."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from functools import partial
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from pdserve.common.errors import UsageError
+from pdserve.common.layout import Shard
+from pdserve.engine.engine import Engine
+from pdserve.engine.step import Step
+from pdserve.models.group import PATIENCE, connect
+from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.gate import Gate
+from pdserve.transfer.sharded import OwnPort
+from pdserve.transfer.transport import TransportContext, WriteResult
+from pdserve.worker.rank_messages import (
+    Answer,
+    Channel,
+    CloseGate,
+    Command,
+    Failed,
+    Forget,
+    Listen,
+    OpenGate,
+    Send,
+    Sent,
+    Start,
+)
+
+PR_SET_PDEATHSIG = 1
+
+
+def _run_steps(engine: Engine, steps: Channel[Step]) -> None:
+    while True:
+        engine.runner.launch(steps.receive())
+
+
+def _obey(engine: Engine, control: Channel[Command]) -> None:
+    def report(number: int, result: WriteResult) -> None:
+        control.send(Sent(number, result))
+
+    listen = control.receive()
+    assert isinstance(listen, Listen)
+    gate = Gate({name: region.page_bytes for name, region in engine.regions.items()})
+    context = TransportContext(regions=engine.regions, gate=gate, **listen.context)
+    port = OwnPort(open_transports(listen.backend, context), gate)
+    control.send(Answer(endpoints=port.endpoints))
+    while True:
+        match command := control.receive():
+            case Send():
+                port.write(
+                    command.peer_id,
+                    command.peer,
+                    command.ticket,
+                    command.spans,
+                    partial(report, command.number),
+                )
+            case Forget():
+                port.forget(command.transport, command.peer_id)
+            case OpenGate():
+                port.open(command.ticket, command.pages)
+                control.send(Answer())
+            case CloseGate():
+                control.send(Answer(port.close(command.ticket)))
+
+
+def _die(control: Channel[Command], error: BaseException | None) -> NoReturn:
+    try:
+        if error and not isinstance(error, EOFError | ConnectionError | UsageError):
+            traceback.print_exception(error)
+        control.send(Failed(str(error)))
+    finally:
+        os._exit(1)  # another thread may be stuck in a collective
+
+
+def main() -> None:
+    # Its one-sided writes must not outlive the first rank, whose exit is what peers look for.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in (signal.SIGINT, signal.SIGTERM):  # stopping is the first rank's decision
+        signal.signal(number, signal.SIG_IGN)
+    control: Channel[Command] = Channel(int(sys.argv[1]), Command)
+    steps: Channel[Step] = Channel(int(sys.argv[2]), Step)
+    threading.excepthook = lambda failure: _die(control, failure.exc_value)
+    try:
+        start = control.receive()
+        assert isinstance(start, Start)
+        store = dist.TCPStore("127.0.0.1", start.store_port, timeout=PATIENCE)
+        engine = Engine(
+            start.model, start.engine, connect(store, Shard(start.rank, start.engine.tp_size), start.backend)
+        )
+        gc.freeze()
+        sys.setswitchinterval(0.001)
+        threading.Thread(target=_obey, args=(engine, control), daemon=True).start()
+        engine.launcher.submit(_run_steps, engine, steps).result()
+    except BaseException as error:
+        _die(control, error)
+
+
+if __name__ == "__main__":
+    main()

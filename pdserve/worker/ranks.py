@@ -1,0 +1,159 @@
+"""The first rank's side of tensor parallelism: it starts the others, and tells them what to do."""
+
+import dataclasses
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.errors import ERROR_PREFIX
+from pdserve.common.layout import Shard
+from pdserve.common.peers import Endpoint
+from pdserve.engine.engine import Engine, choose_device
+from pdserve.engine.step import Step
+from pdserve.models.files import open_model
+from pdserve.models.group import PATIENCE, connect
+from pdserve.transfer.plan import Span
+from pdserve.transfer.sharded import Done, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
+from pdserve.transfer.transport import Transport, TransportContext
+from pdserve.worker.rank_messages import (
+    Answer,
+    Channel,
+    CloseGate,
+    Failed,
+    Forget,
+    Listen,
+    OpenGate,
+    Report,
+    Send,
+    Sent,
+    Start,
+)
+
+
+class Follower:
+    """Another rank's process. If it dies, so does this one: no step can finish without it."""
+
+    def __init__(self, start: Start) -> None:
+        self.rank = start.rank
+        self.endpoints: dict[str, Endpoint] = {}
+        (control, their_control), (steps, their_steps) = socket.socketpair(), socket.socketpair()
+        with their_control, their_steps:
+            inherited = [their_control.fileno(), their_steps.fileno()]
+            command = [sys.executable, "-m", "pdserve.worker.follower", *map(str, inherited)]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited)
+        self._control: Channel[Report] = Channel(control.detach(), Report)
+        self.steps: Channel[None] = Channel(steps.detach(), None)
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._writes: dict[int, Done] = {}
+        self._numbers = itertools.count()
+        self._stopping = False
+        self._control.send(start)
+        threading.Thread(target=self._read, name=f"rank-{self.rank}", daemon=True).start()
+
+    def listen(self, backend: str, first: TransportContext) -> None:
+        shared = {field.name: getattr(first, field.name) for field in dataclasses.fields(first)}
+        del shared["regions"], shared["gate"]
+        own = {
+            "worker_id": rank_id(first.worker_id, self.rank),
+            "port": first.port and first.port + self.rank,
+        }
+        self.endpoints = self._ask(Listen(backend, shared | own)).endpoints
+
+    def write(self, peer_id: str, peer: Endpoint, ticket: int, spans: list[Span], done: Done) -> None:
+        number = next(self._numbers)
+        self._writes[number] = done
+        self._control.send(Send(number, peer_id, peer, ticket, spans))
+
+    def forget(self, transport: str, peer_id: str) -> None:
+        self._control.send(Forget(transport, peer_id))
+
+    def open(self, ticket: int, pages: list[int]) -> None:
+        self._ask(OpenGate(ticket, pages))
+
+    def close(self, ticket: int) -> int:
+        return self._ask(CloseGate(ticket)).landed
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._process.kill()
+        self._process.wait()
+
+    def _ask(self, command: Listen | OpenGate | CloseGate) -> Answer:
+        self._control.send(command)
+        return self._answers.get()
+
+    def _read(self) -> None:
+        reason = "its process has ended"
+        with suppress(EOFError, OSError):
+            while not isinstance(report := self._control.receive(), Failed):
+                if isinstance(report, Sent):
+                    take = self._writes.pop if report.result.settled else self._writes.__getitem__
+                    take(report.number)(report.result)
+                else:
+                    self._answers.put(report)
+            reason = " ".join(report.reason.split())
+        if not self._stopping:
+            print(f"{ERROR_PREFIX}rank {self.rank} has failed: {reason}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+class Ranks:
+    """An engine on `tp_size` processes, of which this is the first. Make it on the main thread."""
+
+    def __init__(self, model: ModelConfig, config: EngineConfig) -> None:
+        self._followers: list[Follower] = []
+        if config.tp_size == 1:
+            self.engine = Engine(model, config)
+            return
+        # Whatever every rank would object to is said once, before any is started.
+        open_model(model).spec.check_sizes(config.tp_size, config.ep_size)
+        backend = "nccl" if choose_device(config).type == "cuda" and config.gpu_id_step else "gloo"
+        threads = config.cpu_threads or max(1, len(os.sched_getaffinity(0)) // config.tp_size)
+        config = dataclasses.replace(config, cpu_threads=threads)
+        listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens everywhere
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            timeout=PATIENCE,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self._followers = [
+            Follower(Start(rank, port, backend, model, config)) for rank in range(1, config.tp_size)
+        ]
+        try:
+            self.engine = Engine(model, config, connect(store, Shard(0, config.tp_size), backend))
+        except BaseException:
+            self.close()
+            raise
+        self.engine.runner.on_launch = self._share
+
+    def join(
+        self, backend: str, context: TransportContext, ours: dict[str, Transport]
+    ) -> tuple[dict[str, Transport], ShardedGate]:
+        """Open the other ranks' transports like `ours`. Returns those that all have, and the gate of all."""
+        for follower in self._followers:
+            follower.listen(backend, context)
+        ports: list[RankPort] = [OwnPort(ours, context.gate), *self._followers]
+        names = [name for name in ours if all(name in port.endpoints for port in ports)]
+        layout = self.engine.layout
+        return {name: ShardedTransport(name, ports, layout) for name in names}, ShardedGate(ports, layout)
+
+    def close(self) -> None:
+        for follower in self._followers:
+            follower.stop()
+
+    def _share(self, step: Step) -> None:
+        unsampled = dataclasses.replace(step, starts=[])  # only the first rank samples
+        for follower in self._followers:
+            follower.steps.send(unsampled)

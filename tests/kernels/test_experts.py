@@ -1,0 +1,57 @@
+"""The mixture-of-experts kernels against the reference."""
+
+import pytest
+import torch
+
+from pdserve.kernels.interface import Experts, Linear
+from pdserve.kernels.reference.backend import ReferenceKernels
+from pdserve.kernels.routing import Routing
+from tests.kernels.cases import TOLERANCE, kernels, make_linear, on_gpu, randn, worst_row_error
+
+PLAIN = Routing(6, 2, normalise=True)
+GROUPED = Routing(12, 3, normalise=False, scale=2.0, groups=4, top_groups=2)
+BIASED = Routing(12, 3, normalise=True, scale=2.5, groups=3, top_groups=2, biased=True)
+
+
+def both_forms(routing, held, hidden, width, dtype, fp8):
+    """The same experts as the GPU back end and as the reference lay them out."""
+    router = randn(routing.experts, hidden, dtype=dtype) / hidden**0.5
+    bias = randn(routing.experts, dtype=torch.float32) / 5 if routing.biased else None
+    pairs = [[make_linear(width, hidden, dtype, fp8=fp8) for _ in range(2)] for _ in held]
+    downs = [make_linear(hidden, width, dtype, fp8=fp8) for _ in held]
+
+    def stacked(linears):
+        scale = torch.stack([linear.scale for linear in linears]) if fp8 else None
+        return Linear(torch.stack([linear.weight for linear in linears]), None, scale)
+
+    return [
+        Experts(
+            routing, router, bias, held, stacked([backend.join_gate_up(*p) for p in pairs]), stacked(downs)
+        )
+        for backend in (kernels(), ReferenceKernels())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("routing", "held", "tokens", "hidden", "width", "dtype", "fp8"),
+    [
+        (PLAIN, range(6), 40, 64, 48, torch.float32, False),
+        (GROUPED, range(6, 12), 9, 80, 32, torch.float32, False),
+        (BIASED, range(12), 5, 64, 32, torch.float16, True),
+        *(
+            on_gpu(Routing(32, 8, True), range(32), n, 512, 192, torch.bfloat16, False)
+            for n in (1, 200, 3000)
+        ),
+        on_gpu(BIASED, range(4, 8), 700, 256, 352, torch.bfloat16, True),
+    ],
+    ids=str,
+)
+def test_experts_equal_the_reference(routing, held, tokens, hidden, width, dtype, fp8):
+    torch.manual_seed(tokens)
+    ours, theirs = both_forms(routing, held, hidden, width, dtype, fp8)
+    x, got = randn(tokens, hidden, dtype=dtype), randn(tokens, hidden, dtype=dtype) / 4
+    x[-1] = torch.nan if tokens > 1 else x[-1]  # as a padding row may be
+    expected, real = got.clone(), max(1, tokens - 1)
+    kernels().experts_add(x, ours, got)
+    ReferenceKernels().experts_add(x[:real], theirs, expected[:real])
+    assert worst_row_error(got[:real], expected[:real]) < TOLERANCE[dtype]

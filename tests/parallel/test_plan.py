@@ -1,0 +1,98 @@
+"""The plan for unequal tensor-parallel sizes, carried out on arrays."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdserve.cli import supervisor
+from pdserve.common.config import EngineConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.peers import Endpoint
+from pdserve.models.architectures import parse_spec
+from pdserve.models.shapes import SHAPES
+from pdserve.transfer.plan import plan_pages, plan_ranks
+from pdserve.transfer.sharded import ShardedTransport
+from pdserve.transfer.transport import WriteResult
+
+PAGES = 6
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.data(), st.sampled_from([1, 2, 3, 4, 6, 8]), st.integers(1, 3), st.integers(1, PAGES))
+def test_every_byte_is_written_exactly_once(data, kv_heads, layers, count):
+    sizes = st.sampled_from([n for n in range(1, 17) if kv_heads % n == 0 or n % kv_heads == 0])
+    sending, receiving = data.draw(sizes), data.draw(sizes)
+    sources, targets = (data.draw(st.permutations(range(PAGES)))[:count] for _ in range(2))
+    layout = KVLayout(layers, kv_heads, 2, 3, 1)
+    whole = np.arange(PAGES * layout.page_bytes).reshape(layout.shape(PAGES))
+    pages = plan_pages("kv", layout.page_bytes, sources, targets)
+    for receiver in (Shard(rank, receiving) for rank in range(receiving)):
+        expected = np.full(layout.of(receiver).shape(PAGES), -1)
+        expected[targets] = whole[sources][:, :, receiver.kv_heads(kv_heads)]
+        got, writes = np.full(expected.size, -1), np.zeros(expected.size, int)
+        for sender in (Shard(rank, sending) for rank in range(sending)):
+            held = whole[:, :, sender.kv_heads(kv_heads)].flatten()
+            for _, source, target, length in plan_ranks(layout, sender, receiver, pages):
+                got[target : target + length] = held[source : source + length]
+                writes[target : target + length] += 1
+        assert (got == expected.flatten()).all()
+        assert (writes == (got >= 0)).all()
+
+
+class HeldPort:
+    def __init__(self, held):
+        self.endpoints, self._held = {"x": Endpoint("x", b"")}, held
+
+    def write(self, peer_id, peer, ticket, spans, done):
+        self._held.append(done)
+
+
+def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
+    layout, held, results = KVLayout(1, 4, 2, 2, 1), [], []
+    sender, receiver = (ShardedTransport("x", [HeldPort(held)] * size, layout) for size in (2, 4))
+    sender.write("peer", receiver.endpoint, 1, plan_pages("kv", layout.page_bytes, [1], [2]), results.append)
+    held[0](WriteResult())
+    held[1](WriteResult("lost", settled=False))
+    held[2](WriteResult("lost", settled=False))
+    held[1](WriteResult("lost"))
+    assert (len(held), results) == (4, [])
+    held[3](WriteResult())
+    assert results == [WriteResult("lost", settled=False)]
+    held[2](WriteResult("lost"))
+    assert results[1:] == [WriteResult("lost", settled=True)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "tp_size", "ep_size", "message"),
+    [
+        ("8b", 3, 1, "does not divide this model's 32 attention heads: use one of 1, 2, 4, 8, 16, 32"),
+        ("8b", 2, 2, "this model is dense"),
+        ("30b-a3b", 2, 4, "--ep-size 4 must divide both --tp-size 2"),
+    ],
+)
+def test_sizes_that_do_not_divide(shape, tp_size, ep_size, message):
+    with pytest.raises(UsageError, match=message):
+        parse_spec(SHAPES[shape]).check_sizes(tp_size, ep_size)
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("30b-a3b", 30.5), ("16b-mla", 15.7)])
+def test_the_large_shapes_have_their_models_sizes(shape, billions):
+    spec = parse_spec(SHAPES[shape])
+    assert round((spec.layer_parameters + spec.embedding_parameters) / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sizes", "expected"),
+    [
+        (8, [2, 2, 4], [(0, None), (2, None), (4, None)]),
+        (4, [2, 4], [(0, 0.45), (0, 0.45)]),
+        (2, [1, 1, 1], [(0, 0.45), (1, None), (0, 0.45)]),
+    ],
+)
+def test_up_deals_out_gpus(monkeypatch, gpus, sizes, expected):
+    monkeypatch.setattr(supervisor, "_gpu_count", lambda: gpus)
+    shares = supervisor.share_machine(EngineConfig(), sizes)
+    assert [(share.base_gpu_id, share.mem_fraction_static) for share in shares] == expected
+    assert [share.tp_size for share in shares] == sizes
