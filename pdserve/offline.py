@@ -69,7 +69,7 @@ class _EngineBackend:
         self._jobs += [job for job, _ in jobs]
         self._listeners |= {job.id: listener for job, listener in jobs}
 
-    def cancel(self, job_id: str) -> None:
+    def cancel(self, job_id: str, ending: str = "cancelled") -> None:
         self._listeners.pop(job_id, None)
         self._cancelled.add(job_id)
 

@@ -1,7 +1,7 @@
 """What the HTTP layer needs from whatever produces tokens."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pdserve.common.card import ModelCard
 from pdserve.common.request import Delta, Job, Timings
@@ -27,7 +27,7 @@ class Backend(Protocol):
         It is never called from inside `start`, and may call `cancel`.
         """
 
-    def cancel(self, job_id: str) -> None:
+    def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
         """Stop a job and free its pages. Does nothing once the job has ended."""
 
     def timings(self, job_id: str) -> Timings:

@@ -67,7 +67,7 @@ class Generation:
         if self._with_timings:
             sample.timings = self._backend.timings(sample.job.id)
         if isinstance(sample.matched, str):  # the backend knows nothing of stop strings
-            self._backend.cancel(sample.job.id)
+            self._backend.cancel(sample.job.id, "stop")
         if self._on_token is not None:
             self._on_token(sample, text)
         if not self._running:

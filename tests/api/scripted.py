@@ -97,7 +97,7 @@ class ScriptedBackend:
         for job, listener in reversed(jobs):  # nothing promises an order among jobs
             self.running[job.id] = asyncio.create_task(self._play(job, listener))
 
-    def cancel(self, job_id):
+    def cancel(self, job_id, ending="cancelled"):
         if task := self.running.pop(job_id, None):
             self.cancelled.append(job_id)
             task.cancel()
