@@ -34,6 +34,7 @@ LONG_RUN = 4  # times a short one
 # The simulator's own speed, in seconds for a prompt token and for an output token. It sizes the runs.
 PROMPT_COST, OUTPUT_COST = 0.5e-6, 7e-6
 SHORT_RUNS = 60  # that fit in the time limit
+SHORT_RUN_SECONDS = 4.5  # at most, so that a longer limit buys more runs
 FEWEST_REQUESTS, MOST_REQUESTS = 100, 4000
 
 
@@ -171,7 +172,8 @@ def _short_run(workload: Workload, seconds: float) -> int:
     for conversation in sample.conversations:
         cost += conversation.total_tokens * len(conversation.turns) * PROMPT_COST
         cost += sum(turn.output_len for turn in conversation.turns) * OUTPUT_COST
-    return max(FEWEST_REQUESTS, min(MOST_REQUESTS, round(seconds / SHORT_RUNS / cost * sample.requests)))
+    allowed = min(seconds / SHORT_RUNS, SHORT_RUN_SECONDS)
+    return max(FEWEST_REQUESTS, min(MOST_REQUESTS, round(allowed / cost * sample.requests)))
 
 
 def _no_stronger(layout: Layout, failed: Layout, stage: str) -> bool:
