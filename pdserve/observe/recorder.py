@@ -32,6 +32,12 @@ def _latencies(request: "Request") -> dict[str, float]:
     return found
 
 
+def _reason(request: "Request") -> str | None:
+    if request.failure and request.failure.status == 400:  # a worker's words may quote the request
+        return "A worker could not run the request as it is; the client was told why."
+    return request.failure.message if request.failure else None
+
+
 class Recorder:
     def __init__(self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float]) -> None:
         self.total = Tally()
@@ -102,7 +108,8 @@ class Recorder:
             add_counts(tally.handoffs, {f"{timings.prefill_worker} {timings.decode_worker}": 1})
         if request.ending == "failed":
             self._failed.append(request_id_in(request.job.id))
-            self.request_events.append(Event(time.time(), "failed", f"request {request.job.id} failed"))
+            text = f"request {request.job.id} failed: {_reason(request)}"
+            self.request_events.append(Event(time.time(), "failed", text))
         if self._log_requests:
             fields = {
                 "ending": request.ending,
@@ -113,6 +120,7 @@ class Recorder:
                 "decode_worker": timings.decode_worker,
                 "retries": request.retries or None,
                 "missed": ",".join(misses or ()) or None,
+                "reason": _reason(request),
             }
             log.info("request %s ended", request.job.id, extra={"fields": fields})
 

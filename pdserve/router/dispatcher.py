@@ -338,8 +338,8 @@ class Dispatcher:
         self._enqueue(request)
 
     def _fail(self, request: Request, status: int, message: str) -> None:
-        request.ending = "failed"
-        self.deltas.append((request.job.id, Delta([], failure=Failure(status, message)), request.timings))
+        request.ending, request.failure = "failed", Failure(status, message)
+        self.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
         self._close(request)
 
     def _close(self, request: Request) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pdserve.common.request import Job, Timings
+from pdserve.common.request import Failure, Job, Timings
 from pdserve.router.fleet import Worker
 
 GROWTH_TOKENS = 256  # of a reply, counted as decode's room in advance; the rest shows in workers' reports
@@ -45,6 +45,7 @@ class Request:
     cached_tokens: int = 0
     timings: Timings = field(default_factory=Timings)
     ending: Literal["stop", "length", "failed", "cancelled"] | None = None
+    failure: Failure | None = None
 
     @property
     def rank(self) -> tuple[bool, int, int]:

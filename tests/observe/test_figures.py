@@ -10,7 +10,7 @@ import pytest
 from pdserve.common.logs import configure_logging
 from pdserve.common.messages import Counters, PageCounts, Status
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.request import Job, Sampling
+from pdserve.common.request import Failure, Job, Sampling
 from pdserve.common.slo import SloConfig
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import PoolMeter
@@ -135,6 +135,18 @@ def test_a_text_line_cannot_be_forged(log, capsys):
     log.warning("peer says %s", "x\n12:00:00 router \x1b[2J", extra={"fields": {"status": 400, "gone": None}})
     (line,) = capsys.readouterr().err.splitlines()
     assert line.endswith(r"warning: peer says x\n12:00:00 router \x1b[2J status=400")
+
+
+@pytest.mark.parametrize(("status", "is_quoted"), [(502, True), (400, False)])
+def test_a_failed_requests_line_has_the_reason_unless_it_may_quote_the_client(log, capsys, status, is_quoted):
+    configure_logging("router", "json")
+    request = ended("failed")
+    request.failure = Failure(status, "The cause.")
+    recorder = Recorder(SloConfig(), True, lambda: 0.0)
+    recorder.observe([request], [], [])
+    reason = json.loads(capsys.readouterr().err)["reason"]
+    assert ("The cause." in reason) == is_quoted
+    assert recorder.request_events[0].text.endswith(reason)
 
 
 def test_a_json_line_has_the_request_id_and_the_exception(log, capsys):
