@@ -7,7 +7,7 @@ from http.client import HTTPException
 import openai
 import pytest
 
-from tests.api.test_clusters import SCHEMA, client_of
+from tests.api.test_clusters import OPTIONS, SCHEMA, approximately, client_of, complete
 from tests.cluster.harness import free_port, generate_body, wait_for
 from tests.faults.hooks import LONG_STEP, POISON, STUCK_STEP, WRITE_POINTS
 from tests.faults.rig import prompts_of
@@ -97,6 +97,32 @@ def test_decode_is_killed_inside_a_seeded_json_reply_with_penalties(text_rig):
     wait_for(lambda: " leaves decode-" in rig.router.log)
 
 
+@slow
+def test_each_option_gives_the_same_reply_when_decode_is_killed_under_all_of_them(text_rig):
+    rig = text_rig
+    _, decode = rig.start("prefill", "decode")
+    names = ("n", "prompts", "frequency", "presence", "repetition", "min_tokens", "regex")
+    cases = [OPTIONS[name] | {"logprobs": 2} for name in names] + [OPTIONS["logprobs"]]
+
+    def ask_all(client):
+        return [rig.submit(lambda case=case: complete(client, stream=True, **case)) for case in cases]
+
+    with client_of(rig) as client:
+        undisturbed = [reply.result(120) for reply in ask_all(client)]
+        samples = sum(map(len, undisturbed))
+        rig.wait_clean()
+        before = rig.count(decode, "tokens_generated")
+        decode.pace(1)
+        replies = ask_all(client)
+        wait_for(lambda: rig.about(decode)["running"] == samples)
+        wait_for(lambda: rig.about(decode)["counters"]["tokens_generated"] - before >= 4 * samples)
+        decode.kill()
+        for case, reply, expected in zip(cases, replies, undisturbed, strict=True):
+            assert reply.result(120) == approximately(expected), case
+    assert rig.router.log.count(" leaves decode-") == samples
+    rig.check_clean()
+
+
 def test_a_frozen_worker_is_passed_over_within_five_seconds_and_serves_again_unaided(rig):
     _, decode = rig.start("prefill", "decode")
     decode.pace(0.02)
@@ -145,6 +171,7 @@ def test_a_poisonous_request_kills_no_more_workers_than_the_cap_allows(rig):
     status, reply = rig.call("/generate", generate_body([5, POISON, 6], 10))
     assert status == 502
     assert "failed on 2 attempts" in reply["error"]["message"]
+    wait_for(lambda: "reason=The request failed on 2 attempts" in rig.router.log)
     wait_for(lambda: sorted(worker.poll() or 0 for worker in workers) == [0, 1, 1])
     rig.ask([PROMPT], 10)
 
