@@ -85,7 +85,11 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, Refused):
         return error_response(error)
     if isinstance(error, HTTPException):
-        response = error_response(Refused(error.status_code, f"{error.detail}."))
+        message = f"{error.detail}."
+        if error.status_code in (404, 405):
+            asked = f"{request.method} {request.scope['path'][:100]}"
+            message = f"There is no route {asked}. OpenAI's begin with /v1, and /openapi.json lists all."
+        response = error_response(Refused(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):

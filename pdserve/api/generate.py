@@ -9,7 +9,7 @@ import msgspec
 from pdserve.api.planner import Order, Planner, Prompt, split_prompts
 from pdserve.api.reply import Reply, error_body, event, finite
 from pdserve.api.sample import Sample
-from pdserve.api.schemas import GenerateRequest, SamplingParams, refuse_unsupported
+from pdserve.api.schemas import MISPLACED, GenerateRequest, SamplingParams, refuse_unsupported
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
@@ -39,6 +39,8 @@ def _each(value: T | list[T], count: int, param: str) -> list[T]:
 def make_order(
     prompt: Prompt, params: SamplingParams, priority: int | None, top: int | None, start: int
 ) -> Order:
+    if params.response_format:
+        raise Refused(400, "`response_format` is for OpenAI's routes: use `json_schema`.", "response_format")
     renamed = {
         "max_tokens": None if params.max_new_tokens is msgspec.UNSET else params.max_new_tokens,
         "min_tokens": params.min_new_tokens,
@@ -77,6 +79,9 @@ class GenerateReply(Reply):
     def __init__(self, body: GenerateRequest, planner: Planner) -> None:
         self._began = time.monotonic()
         refuse_unsupported(body)
+        for name in MISPLACED:
+            if getattr(body, name) is not None:
+                raise Refused(400, f"`{name}` is not read here: give options in `sampling_params`.", name)
         prompts, is_batch = _prompts(body)
         count = len(prompts)
         planner.check_count(count)

@@ -27,7 +27,7 @@ def format_grammar(body: OpenAIRequest) -> Grammar | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
-        return json_grammar({"type": "object"})
+        return json_grammar(wanted.schema or {"type": "object"})
     if wanted.json_schema is None or wanted.json_schema.schema is None:
         raise Refused(400, "`response_format.json_schema.schema` is missing.", "response_format")
     return json_grammar(wanted.json_schema.schema)

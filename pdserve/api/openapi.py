@@ -154,6 +154,9 @@ def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
     for component in components.values():
         for name in schemas.UNSUPPORTED:
             component.get("properties", {}).pop(name, None)
+    for name in schemas.MISPLACED:
+        del components["GenerateRequest"]["properties"][name]
+    del components["SamplingParams"]["properties"]["response_format"]
     shared = page.setdefault("components", {})
     shared.setdefault("schemas", {}).update(components)
     shared["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

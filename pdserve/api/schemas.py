@@ -89,6 +89,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: JsonObject | None = None  # llama.cpp's, beside the type `json_object`
 
 
 class StreamOptions(Struct):
@@ -99,6 +100,9 @@ class StreamOptions(Struct):
 class OpenAIRequest(Options, kw_only=True):
     model: str | None = None
     max_completion_tokens: Count | None = None
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    sampling_seed: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -110,6 +114,12 @@ class OpenAIRequest(Options, kw_only=True):
     def __post_init__(self) -> None:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+        if self.max_tokens is None:
+            self.max_tokens = self.max_new_tokens
+        if self.min_tokens is None:
+            self.min_tokens = self.min_new_tokens
+        if self.seed is None:
+            self.seed = self.sampling_seed
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
@@ -176,9 +186,20 @@ class SamplingParams(Options, kw_only=True):
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null: as many as fit
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
+    response_format: JsonObject | None = None  # kept to be refused
 
 
-class GenerateRequest(Checked, kw_only=True):
+# Sampling options that /generate would pass over if they stood beside `sampling_params`.
+MISPLACED = tuple(name for name in SamplingParams.__struct_fields__ if name not in {*UNSUPPORTED, "priority"})
+if TYPE_CHECKING:
+    Placed = Checked
+else:
+    Placed = msgspec.defstruct(
+        "Placed", [(name, Any, None) for name in MISPLACED], bases=(Checked,), kw_only=True
+    )
+
+
+class GenerateRequest(Placed, kw_only=True):
     """In a batch, a list gives each prompt its own value."""
 
     text: str | list[str] | None = None

@@ -56,6 +56,9 @@ COMPLETIONS, CHAT, GENERATE = BODIES
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
         (GENERATE, {"input_ids": [5]}, "text"),
+        (GENERATE, {"temperature": 0}, "temperature"),
+        (GENERATE, {"max_new_tokens": 2}, "max_new_tokens"),
+        (GENERATE, {"sampling_params": {"response_format": {"type": "json_object"}}}, "response_format"),
         (GENERATE, {"lora_path": "a"}, "lora_path"),
         (GENERATE, {"sampling_params": [{}, {}]}, "sampling_params"),
         (GENERATE, {"sampling_params": {"top_p": 2}}, "sampling_params.top_p"),
@@ -220,6 +223,7 @@ def test_every_reply_has_an_id_and_every_error_a_body(small_tokenizer):
             response = api.http.get(path, headers={"X-Request-Id": "trace-1", "Connection": "close"})
             assert (response.json()["error"]["code"], response.headers["x-request-id"]) == (status, "trace-1")
             assert "secret" not in response.text
+            assert (f"no route GET {path}" in response.text) == (status != 500)
         made = api.post(GENERATE, {"X-Request-Id": "not sane\t%s"}, text="a").headers["x-request-id"]
         assert made.isalnum() and api.backend.jobs[0].id.startswith(made)
 

@@ -35,6 +35,14 @@ def prompt_text(api):
     return api.tokenizer.decode(api.backend.jobs[-1].prompt, skip_special_tokens=False)
 
 
+def test_other_servers_spellings_are_honoured_on_openais_routes(api):
+    spellings = {"max_new_tokens": 9, "min_new_tokens": 2, "sampling_seed": 5}
+    chat(api, response_format={"type": "json_object", "schema": {"const": 1}}, extra_body=spellings)
+    sampling = api.backend.jobs[-1].sampling
+    assert (sampling.max_tokens, sampling.min_tokens, sampling.seed) == (9, 2, 5)
+    assert sampling.grammar == Grammar("json_schema", '{"const":1}')
+
+
 def test_every_option_reaches_the_job(api):
     extra = {"top_k": 7, "min_p": 0.1, "repetition_penalty": 1.2, "min_tokens": 2, "priority": 3}
     extra |= {"stop_token_ids": [9], "user": "harmless", "lora_path": None, "unheard_of": {"a": 1}}
