@@ -32,9 +32,9 @@ from pdserve.bench.transfer_receiver import (
 )
 from pdserve.common.address import split_address
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout
 from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import Endpoint
+from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from pdserve.transfer.catalog import TRANSPORTS, open_transports
 from pdserve.transfer.devices import choose_ports
@@ -83,6 +83,7 @@ def measure(
     peer: str | None,
 ) -> TransferResult:
     """With no `transports`, every one that both ends have. With no `peer`, a receiver is started here."""
+    shape = shape.lower()
     if shape not in SHAPES:
         raise UsageError(f"there is no shape {shape!r}: choose from {', '.join(SHAPES)}")
     if unknown := [name for name in transports if name not in TRANSPORTS]:
@@ -90,10 +91,7 @@ def measure(
     if not tokens or not all(0 < count <= MAX_PAGES * PAGE_SIZE for count in tokens):
         raise UsageError(f"--tokens takes prompt lengths from 1 to {MAX_PAGES * PAGE_SIZE}")
     choose_ports(place.ib_device)  # a wrong name must not pass for a missing library
-    model = SHAPES[shape]
-    layout = KVLayout(
-        model["num_hidden_layers"], model["num_key_value_heads"], PAGE_SIZE, model["head_dim"], 2
-    )
+    layout = parse_spec(SHAPES[shape]).kv_layout(PAGE_SIZE, 2)
     try:
         with _dial(peer) if peer else _own_receiver(place) as control:
             run = _Run(control, place, layout.page_bytes, tokens, repeats, place.secret if peer else None)
@@ -120,7 +118,9 @@ class _Failed(Exception):
 def _dial(peer: str) -> socket.socket:
     try:
         return socket.create_connection(split_address(peer), 10)
-    except (OSError, ValueError, OverflowError) as error:
+    except (ValueError, OverflowError):
+        raise UsageError(f"--peer {peer} has no port: write it like 10.0.0.2:30100") from None
+    except OSError as error:
         raise UsageError(
             f"cannot reach {peer} ({error}): give HOST:PORT of a `pdserve bench transfer --listen`"
         ) from None

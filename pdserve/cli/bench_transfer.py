@@ -17,7 +17,7 @@ IbDevice = Annotated[
 
 
 def bench_transfer(
-    shape: Annotated[str, typer.Option(help="Whose pages to move, in bf16: 8b or 0.6b.")] = "8b",
+    shape: Annotated[str, typer.Option(help="Whose pages to move, in bf16: a built-in shape.")] = "8b",
     tokens: Annotated[str, typer.Option(help="Prompt lengths, comma-separated.")] = "64,1024,4096",
     transport: Annotated[
         str,

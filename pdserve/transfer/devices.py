@@ -73,7 +73,7 @@ def _named(name: str, ports: list[RdmaPort]) -> RdmaPort:
     matches = [port for port in ports if name in (port.device, f"{port.device}:{port.number}")]
     if not matches:
         present = ", ".join(dict.fromkeys(port.device for port in ports))
-        remedy = f"choose from {present}" if present else "this machine has none, see `pdserve doctor`"
+        remedy = f"choose from {present}" if present else "this machine has none, so leave the flag out"
         raise UsageError(f"--disaggregation-ib-device: there is no RDMA device {name}: {remedy}")
     port = min(matches, key=lambda port: port.problem is not None)
     if port.problem:

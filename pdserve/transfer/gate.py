@@ -59,7 +59,7 @@ class Gate:
             if size is None or span.length <= 0:
                 raise GateClosed(f"malformed range {span}")
             touched = range(span.target // size, (span.target + span.length - 1) // size + 1)
-            if not all(page in pages for page in touched):
+            if not pages.issuperset(touched):
                 raise GateClosed(f"bytes {span.target}+{span.length} are outside the granted pages")
 
     @contextmanager

@@ -168,7 +168,10 @@ def introduce(wire: Wire, sender: str, receiver: str, secret: bytes | None) -> N
         wire.send(hello)
         challenge = wire.receive(Challenge)
         if not hmac.compare_digest(challenge.proof, _proof(secret, "receiver", hello, challenge.nonce)):
-            raise ProtocolError(f"the cluster secret differs between {sender} and {receiver}")
+            raise ProtocolError(
+                f"the cluster secret differs between {sender} and {receiver}: "
+                "give both the same PDSERVE_CLUSTER_SECRET"
+            )
         wire.send(Answer(_proof(secret, "sender", hello, challenge.nonce)))
         wire.receive(Ack)
     except Declined as refusal:

@@ -35,6 +35,7 @@ from pdserve.registry.etcd_client import import_stubs
 from pdserve.registry.location import is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
 from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.devices import choose_ports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.transport import TransportContext
 from pdserve.worker.core import WorkerCore
@@ -135,6 +136,8 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
     registry_hosts, announce = _find_registry(spec)
     advertised = _advertised_host(config, registry_hosts)
     check_worker_settings(spec.observe, config.host)
+    if handoff.disaggregation_ib_device and handoff.disaggregation_transfer_backend not in ("tcp", "local"):
+        choose_ports(handoff.disaggregation_ib_device)  # a wrong name should not cost a model load to find
     with ExitStack() as stack:
         if front:
             stack.callback(front.close)

@@ -256,7 +256,7 @@ def test_a_receiver_is_killed_and_restarted_on_the_same_port(another):
     assert sender.outcome(name)[0] or sender.one_sided
 
     # A documented limit: over RDMA, Mooncake keeps the old port's queue pair until it fails.
-    second = start_on(port + 1 if RDMA_DEVICE else port)
+    second = start_on(port + 1 if RDMA_DEVICE and first.transport == "mooncake" else port)
     untouched = second.ask("fill", 10)
     second.ask("grant", ticket, list(ALL))
     sender.ask("forget", first.id)
