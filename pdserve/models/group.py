@@ -12,13 +12,26 @@ from pdserve.common.layout import Shard
 PATIENCE = timedelta(hours=1)  # ranks load at different speeds; a dead one is noticed by other means
 
 
-def connect(store: dist.Store, shard: Shard, backend: str) -> "Group":
+def open_store(port: int, listener: int | None = None) -> Any:
+    """Where ranks meet. The first gives its own loopback socket, or the store would listen everywhere."""
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        "127.0.0.1",
+        port,
+        None,
+        listener is not None,
+        PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+
+
+def connect(store: Any, shard: Shard, backend: str) -> "Group":
     """Join the other ranks of this host. The group is an object, not torch's global default."""
     if backend == "nccl":
         options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = PATIENCE
         return Group(shard, dist.ProcessGroupNCCL(store, shard.rank, shard.size, options), capturable=True)
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], PATIENCE
     return Group(shard, dist.ProcessGroupGloo(store, shard.rank, shard.size, options), capturable=False)
 

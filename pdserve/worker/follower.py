@@ -10,13 +10,11 @@ import traceback
 from functools import partial
 from typing import NoReturn
 
-import torch.distributed as dist
-
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.engine.engine import Engine
 from pdserve.engine.step import Step
-from pdserve.models.group import PATIENCE, connect
+from pdserve.models.group import connect, open_store
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.sharded import OwnPort
@@ -92,7 +90,7 @@ def main() -> None:
     try:
         start = control.receive()
         assert isinstance(start, Start)
-        store = dist.TCPStore("127.0.0.1", start.store_port, timeout=PATIENCE)
+        store = open_store(start.store_port)
         engine = Engine(
             start.model, start.engine, connect(store, Shard(start.rank, start.engine.tp_size), start.backend)
         )

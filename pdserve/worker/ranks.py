@@ -10,8 +10,6 @@ import sys
 import threading
 from contextlib import suppress
 
-import torch.distributed as dist
-
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
@@ -19,7 +17,7 @@ from pdserve.common.peers import Endpoint
 from pdserve.engine.engine import Engine, choose_device
 from pdserve.engine.step import Step
 from pdserve.models.files import open_model
-from pdserve.models.group import PATIENCE, connect
+from pdserve.models.group import connect, open_store
 from pdserve.transfer.plan import Span
 from pdserve.transfer.sharded import Done, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
 from pdserve.transfer.transport import Transport, TransportContext
@@ -118,16 +116,9 @@ class Ranks:
         backend = "nccl" if choose_device(config).type == "cuda" and config.gpu_id_step else "gloo"
         threads = config.cpu_threads or max(1, len(os.sched_getaffinity(0)) // config.tp_size)
         config = dataclasses.replace(config, cpu_threads=threads)
-        listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store listens everywhere
+        listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            is_master=True,
-            timeout=PATIENCE,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        store = open_store(port, listener.detach())
         self._followers = [
             Follower(Start(rank, port, backend, model, config)) for rank in range(1, config.tp_size)
         ]
