@@ -43,7 +43,7 @@ def router(
     observe: ObserveConfig,
     slo: SloConfig,
     sglang: SglangRouterFlags,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="URL")] = None,
     registry: Annotated[
         str | None,
         typer.Option(

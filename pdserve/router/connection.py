@@ -1,6 +1,7 @@
 """A router's session with one worker: ordered and lossless until it breaks, and never resumed."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 
 import msgspec
@@ -10,6 +11,9 @@ import zmq.asyncio
 from pdserve.common.control import dialling_socket
 from pdserve.common.messages import ToRouter, ToWorker
 from pdserve.common.secret import AccessConfig
+
+# A router that has fallen behind catches up, because a client's tokens from one turn share a write.
+MESSAGES_A_TURN = 4
 
 
 class Connection:
@@ -46,13 +50,14 @@ class Connection:
         self._socket.close()
 
     async def _read(self) -> None:
-        while True:
+        for count in itertools.count(1):
             try:
                 message = self._decoder.decode(await self._socket.recv())
             except msgspec.DecodeError as error:
                 return self._on_break(f"it sent a malformed message ({error})")
             self._on_message(message)
-            await asyncio.sleep(0)  # a ready socket never suspends, and clients must get their turn
+            if count % MESSAGES_A_TURN == 0:
+                await asyncio.sleep(0)  # a ready socket never suspends, and clients must get their turn
 
     async def _watch(self) -> None:
         await self._monitor.recv_multipart()

@@ -8,7 +8,8 @@ from tests.cluster.harness import Process
 from tests.sglang.gateway import gateway_python
 
 
-@pytest.mark.parametrize("with_peer", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("with_peer", [False, True])
 def test_it_counts_no_more_than_the_workers_emit(tiny_model, tmp_path, with_peer):
     peer = ("--sglang-python", gateway_python()) if with_peer else ()
     flags = ("--clients", 32, "--seconds", 1, "--rounds", 1, "--tokenizer", tiny_model, *peer)

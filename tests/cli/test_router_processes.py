@@ -36,6 +36,7 @@ def has_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_they_share_the_port_are_counted_together_are_replaced_and_finish_their_streams():
     with Cluster() as cluster:
         router, child = start(cluster)

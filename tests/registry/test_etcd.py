@@ -159,6 +159,7 @@ def test_a_user_who_may_touch_only_the_prefix():
                 wait_problem(refused, "check --etcd-user")
 
 
+@pytest.mark.slow
 def test_two_routers_share_workers_and_forget_dead_ones(etcd):
     url = f"{etcd.url}/shared"
     with Cluster() as first, Cluster() as second:
