@@ -1,5 +1,7 @@
 """The registry inside a router. Workers renew a lease over HTTP, so a restarted router refills by itself."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -8,13 +10,14 @@ from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.registry.calls import CallFailed, call
-from pdserve.registry.directory import LEASE_SECONDS
+from pdserve.registry.directory import LEASE_SECONDS, RENEW_SECONDS
 from pdserve.registry.repeater import Repeater
 
 REGISTER_PATH = "/registry/workers"
 SIGNATURE_HEADER = "X-Pdserve-Signature"
 MAX_WORKERS = 4096
 MAX_REGISTRATION_BYTES = 4 << 20
+YIELD_SECONDS = 2.5 * RENEW_SECONDS
 
 
 class EmbeddedDirectory:
@@ -41,16 +44,48 @@ class EmbeddedDirectory:
         self._leases.clear()
 
 
-def announce_over_http(url: str, info: WorkerInfo, access: AccessConfig) -> Repeater:
-    """Keep a worker's lease at a router."""
-    body = msgspec.json.encode(info)
-    headers = {"Content-Type": "application/json", SIGNATURE_HEADER: access.sign(body)}
+class _Applicant:
+    """A worker's side of its lease.
 
-    def renew() -> str | None:
+    A router that restarts keeps whichever worker comes first, and refuses those that differ from it.
+    So a worker that has been refused lets the others go first when the router stops serving.
+    """
+
+    def __init__(self, url: str, info: WorkerInfo, access: AccessConfig) -> None:
+        self._url = url
+        self._body = msgspec.json.encode(info)
+        self._headers = {"Content-Type": "application/json", SIGNATURE_HEADER: access.sign(self._body)}
+        self._refusal: str | None = None
+        self._yield_until: float | None = -math.inf  # None: count from the router's next 503
+
+    def renew(self) -> str | None:
         try:
-            call("POST", url, REGISTER_PATH, headers, body)
+            if self._refusal and self._should_yield():
+                return self._refusal
+            call("POST", self._url, REGISTER_PATH, self._headers, self._body)
         except CallFailed as error:
-            return f"not registered: {error}"
+            problem = f"not registered: {error}"
+            if error.status == 409:
+                self._refusal = problem
+            elif error.status == 0:
+                self._yield_until = None
+            return problem
+        self._refusal = None
         return None
 
-    return Repeater(renew, f"registered at {url}")
+    def _should_yield(self) -> bool:
+        try:
+            call("GET", self._url, "/health", {})
+        except CallFailed as error:
+            if error.status == 0:
+                raise
+            if self._yield_until is None:
+                self._yield_until = time.monotonic() + YIELD_SECONDS
+            return time.monotonic() < self._yield_until
+        self._yield_until = None
+        return False
+
+
+def announce_over_http(url: str, info: WorkerInfo, access: AccessConfig) -> Repeater:
+    """Keep a worker's lease at a router."""
+    return Repeater(_Applicant(url, info, access).renew, f"registered at {url}")

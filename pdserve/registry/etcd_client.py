@@ -77,11 +77,13 @@ class EtcdClient:
             return any(pair.lease == lease for pair in found.kvs)
 
     def read(self, prefix: bytes) -> tuple[dict[bytes, bytes], int]:
-        """Every key under the prefix, and the revision at which that held."""
+        """Every key under the prefix, oldest first, and the revision at which that held."""
         with self._calling() as (channel, options):
             request = self._rpc.RangeRequest(key=prefix, range_end=_end_of(prefix))
             found = self._rpc.KVStub(channel).Range(request, **options)
-            return {pair.key: pair.value for pair in found.kvs}, found.header.revision
+            # Of workers that differ, a router that starts keeps the first, as those before it did.
+            pairs = sorted(found.kvs, key=lambda pair: pair.create_revision)
+            return {pair.key: pair.value for pair in pairs}, found.header.revision
 
     def watch(self, prefix: bytes, after: int, seconds: float) -> Iterator[tuple[bytes, bytes | None]]:
         """The changes since a revision, for that long or until etcd ends the watch. None is a deletion."""
