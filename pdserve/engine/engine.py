@@ -29,7 +29,7 @@ from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder
 from pdserve.models.files import ModelFiles, open_model
 from pdserve.models.group import Group
-from pdserve.models.rope import cos_sin_table
+from pdserve.models.rope import cos_sin_table, describe_rope
 from pdserve.models.spec import ModelSpec
 from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision
 
@@ -140,7 +140,11 @@ class Engine:
         routing = spec.experts and spec.experts.routing
         self.fingerprint = {
             "weights": f"{int(self.group.gather(loader.checksum[None]).sum()) % 2**64:016x}",
-            "configuration": _digest(repr((spec.rope, spec.norm_eps, spec.window, spec.heads, routing))),
+            "rope": describe_rope(spec.rope),
+            "norm epsilon": str(spec.norm_eps),
+            "sliding window": str(spec.window or "none"),
+            "attention heads": str(spec.heads),
+            "expert routing": repr(routing) if routing else "none",
             "tokenizer": _digest(self.card.tokenizer_json) if self.card.tokenizer_json else "none",
             "dtype": str(dtype).removeprefix("torch."),
             "KV dtype": str(kv_dtype).removeprefix("torch."),

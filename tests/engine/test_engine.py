@@ -157,3 +157,11 @@ def test_block_scaled_checkpoints_load(device, tmp_path, quantization):
         assert torch.cosine_similarity(logits, expected, 0) > 0.8
     else:
         assert (first_logits(start_engine(blocked, device)) - expected).abs().max() < 2e-3
+
+
+def test_the_fingerprint_names_rope_settings_however_they_are_spelt(llama, tmp_path):
+    folder = make_model(tmp_path)
+    edit_config(folder, rope_parameters=None, rope_theta=10000)
+    assert start_engine(folder).fingerprint == start_engine(llama).fingerprint
+    edit_config(folder, rope_theta=50000)
+    assert start_engine(folder).fingerprint["rope"] == "rope_theta=50000.0,rope_type=default"
