@@ -11,6 +11,7 @@ from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile
 from pdserve.cli.options import as_command_line, with_settings
 from pdserve.common.errors import UsageError
+from pdserve.models.shapes import SHAPES
 
 
 @with_settings
@@ -21,7 +22,7 @@ def plan(
     limits: GoalConfig,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, one worker on each.")] = 8,
     model_path: Annotated[
-        str | None, typer.Option("--model-path", "--model", help="For the command. Default: the profile's.")
+        str | None, typer.Option("--model-path", "--model", help="The model to name in the command.")
     ] = None,
     arrivals: Annotated[
         Literal["auto", "poisson", "bursty", "uniform"],
@@ -64,7 +65,9 @@ def plan(
 
         planner.run(began, report)
     flags = [*profile.worker_flags, *as_command_line(pool)[0]]
-    result = conclude(planner, slo, hardware.profile, model_path or profile.model, flags)
+    # A built-in shape would serve random weights.
+    model = model_path or ("MODEL" if profile.model in SHAPES else profile.model)
+    result = conclude(planner, slo, hardware.profile, model, flags)
     if json_file:
         write_json(json_file, result)
     print_plan(result)

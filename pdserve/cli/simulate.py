@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, replace
 
+import typer
+
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile, Label
@@ -43,8 +45,18 @@ def simulate(
         ),
         label=label or layout.name,
         simulated=True,
-        settings={**asdict(layout), **asdict(hardware), **asdict(pool), "model": setup.profile.model},
+        settings={
+            **asdict(layout),
+            **asdict(hardware),
+            **asdict(pool),
+            **asdict(routing),
+            "model": setup.profile.model,
+        },
     )
+    if not layout.colocated and not (layout.prefill and layout.decode):
+        result.warnings.append("With one pool missing, the other both prefills and decodes.")
     if json_file:
         write_json(json_file, result)
     print_result(result)
+    if not any(run.summary.completed for run in result.runs):
+        raise typer.Exit(1)

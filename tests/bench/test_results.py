@@ -10,6 +10,7 @@ from pdserve.bench.results.summary import summarise
 from pdserve.bench.results.sweep import Experiment
 from pdserve.bench.workload.config import LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
+from pdserve.common.errors import UsageError
 
 
 def text(words, finish=None):
@@ -137,3 +138,54 @@ def test_a_sweep_says_when_it_found_no_limit():
 
 def test_an_interrupted_sweep_keeps_its_runs():
     assert [run.rate for run in sweep(13.7, 1, stop_after=3).sweep.runs] == [1, 2, 4]
+
+
+def served(schedule, ttft_ms, capacity, error=None):
+    status = "failed" if error else "ok"
+    records = [
+        Record(
+            n,
+            0,
+            each.at,
+            1,
+            1,
+            1,
+            status=status,
+            error=error,
+            ttft_ms=ttft_ms,
+            e2e_ms=(n / capacity - each.at) * 1e3,
+        )
+        for n, each in enumerate(schedule.conversations)
+    ]
+    for record in records:
+        record.e2e_ms = max(record.e2e_ms, 1)
+    return Run(rate=schedule.rate, concurrency=None, summary=summarise(records, Slo(100)), requests=records)
+
+
+def swept(run):
+    experiment = Experiment(Workload(WorkloadConfig(), LoadConfig(rate=4)), Slo(100), SweepConfig(sweep=True))
+    return experiment.perform(run, label="", simulated=True, settings={})
+
+
+def test_a_sweep_warns_of_a_rate_above_the_throughput_that_was_ever_reached():
+    over = swept(lambda schedule: served(schedule, 1 if schedule.rate < 12 else 999, capacity=10))
+    under = swept(lambda schedule: served(schedule, 1 if schedule.rate < 9 else 999, capacity=10))
+    assert "too short" in over.warnings[0]
+    assert not under.warnings
+
+
+def test_a_sweep_stops_and_says_so_when_the_server_dies():
+    result = swept(
+        lambda schedule: served(schedule, 1, 100, "connection refused" if schedule.rate > 4 else None)
+    )
+    assert [run.rate for run in result.sweep.runs] == [4, 8]
+    assert "connection refused" in result.warnings[-1]
+
+
+def test_a_file_that_cannot_give_the_load_says_so(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    path.write_text('{"timestamp": 0, "input_length": 5, "output_length": 5}\n' * 3)
+    with pytest.raises(UsageError, match="all arrive at once"):
+        Workload(WorkloadConfig(trace=str(path)), LoadConfig(rate=1)).schedule()
+    short = Workload(WorkloadConfig(trace=str(path)), LoadConfig(rate=1, arrivals="poisson", duration=60))
+    assert (short.schedule().requests, short.ran_out) == (3, True)

@@ -194,7 +194,11 @@ def _stages(series: Sequence[Series]) -> Figure | None:
     for row, total in enumerate(totals):
         axes.text(1.01, row, f"{figure(total)} ms", va="center")
     axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
-    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5), title="Where first-token time went (means, ms)")
+    axes.set(
+        xlim=(0, 1),
+        ylim=(len(bars) - 0.5, -0.5),
+        title="Where first-token time went, and the transfer after it (means, ms)",
+    )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(visible=False)
     picture.legend(loc="outside lower center", ncols=len(STAGES))

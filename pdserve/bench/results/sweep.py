@@ -1,6 +1,7 @@
 """One run or a sweep of rates, whatever does the running."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,7 @@ from pdserve.common.errors import UsageError
 MAX_DOUBLINGS = 12
 MAX_HALVINGS = 4
 BACKLOG = 0.8  # throughput under this share of the offered rate means that the run never settled
+PLATEAU = 1.05  # so does a rate this far over the best throughput, when higher rates add none
 
 
 def slo_of(config: GoalConfig) -> Slo:
@@ -54,7 +56,18 @@ def find_limit(
 
 
 class _Outrun(Exception):
-    """Higher rates would tell nothing more."""
+    """Other rates would tell nothing more."""
+
+
+def _commonest_error(run: Run) -> str | None:
+    errors = Counter(record.error for record in run.requests if record.status == "failed")
+    return errors.most_common(1)[0][0] if errors else None
+
+
+def _cannot_last(chosen: Run, sweep: Sweep) -> bool:
+    rate, served = sweep.max_rate or 0, chosen.summary.throughput_rps
+    best = max(each.summary.throughput_rps for each in sweep.runs)
+    return served < BACKLOG * rate or (sweep.bracketed and rate > PLATEAU * best)
 
 
 class Experiment:
@@ -84,7 +97,12 @@ class Experiment:
             sweep = conclude(self._runs, self._slo)
             chosen = next((each for each in sweep.runs if each.rate == sweep.max_rate), sweep.runs[0])
         else:
-            chosen = run(workload.schedule())
+            try:
+                chosen = run(workload.schedule())
+            except KeyboardInterrupt:
+                raise UsageError(
+                    "the run was interrupted, and a part of one is not saved: shorten it"
+                ) from None
         result = Result(
             **msgspec.structs.asdict(chosen),
             simulated=simulated,
@@ -101,6 +119,8 @@ class Experiment:
         def meets(rate: float) -> bool:
             schedule = self._workload.schedule(rate)
             self._runs.append(latest := run(schedule))
+            if not latest.summary.completed and _commonest_error(latest):
+                raise _Outrun  # the server is down, or can serve none of these at any rate
             at_once = schedule.conversations[-1].at < latest.summary.duration_s / 20
             if at_once and all(passes(each, self._slo) for each in self._runs):
                 raise _Outrun
@@ -120,13 +140,21 @@ class Experiment:
         caveats = []
         if self._workload.left_out:
             caveats.append(f"{self._workload.left_out} requests over --max-request-len were left out.")
-        if sweep and sweep.max_rate and chosen.summary.throughput_rps < BACKLOG * sweep.max_rate:
+        if sweep and _cannot_last(chosen, sweep):
             caveats.append(
                 f"At {sweep.max_rate:.3g} requests/s only {chosen.summary.throughput_rps:.3g} a second were "
                 "served: the runs are too short to show that this rate can last. Raise --num-requests or "
                 "--duration."
             )
+        if self._workload.ran_out:
+            caveats.append(
+                f"{self._workload.name} ran out of requests, so a run was shorter than --duration."
+            )
         for each in sweep.runs if sweep else []:
+            if each is not chosen and (error := _commonest_error(each)):
+                caveats.append(
+                    f"Requests failed at {each.rate:.3g} requests/s, so it shows no limit: {error}"
+                )
             if each is not chosen and each.generator and each.generator.bottleneck:
                 caveats.append(f"The load generator was a bottleneck at {each.rate:.3g} requests/s.")
         return caveats

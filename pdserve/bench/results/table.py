@@ -120,6 +120,7 @@ def print_result(result: Result) -> None:
         for run in result.sweep.runs:
             table.add_row(*run_row(run))
         console.print("", table, "")
-        say(describe_sweep(result.sweep, result.slo))
+        if result.slo.limits:
+            say(describe_sweep(result.sweep, result.slo))
     for warning in result.warnings:
         say(f"Warning: {warning}")

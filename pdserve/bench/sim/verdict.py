@@ -79,6 +79,11 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
         plan.warnings.append("Time ran out before the search had settled: raise --time-limit or --jobs.")
     if planner.cell < planner.gpus:
         plan.warnings.append(f"The figures are from a cluster of {planner.cell} GPUs in the same ratio.")
+    if slo.itl_ms:
+        plan.warnings.append(
+            "The simulator has no host jitter, which on a real worker adds up to about 10 ms to a request's "
+            "longest gap: plan with --slo-itl-ms that much under your limit."
+        )
     _choose(plan)
     if layout := plan.best:
         pools = {"--prefill": layout.prefill, "--decode": layout.decode, "--colocated": layout.colocated}
@@ -103,7 +108,7 @@ def _best(plan: Plan, colocated: bool) -> _Best:
         return _Best(rate, best.layout)
     seen = [(min(each.short_run.at_least, (each.long_run or each.short_run).below), each) for each in kind]
     rate, chosen = max(seen, key=lambda entry: entry[0], default=(0.0, None))
-    qualifier = "at most " if plan.long_requests > plan.short_requests else ""  # no long run has passed
+    qualifier = "(in short runs only) " if plan.long_requests > plan.short_requests else ""
     return _Best(rate, chosen.layout, qualifier) if rate and chosen else _Best(0)
 
 

@@ -29,6 +29,7 @@ class Workload:
         _check(config, load)
         self.config, self.load = config, load
         self.left_out = 0  # requests over --max-request-len
+        self.ran_out = False  # a file had too few requests for --duration
         self._recorded = self._read() if config.trace or config.sharegpt else None
 
     @cached_property
@@ -43,6 +44,8 @@ class Workload:
         if file := config.trace or config.sharegpt:
             return Path(file).name
         name = f"{config.input_len} in / {config.output_len} out"
+        if config.length_spread:
+            name += f" ±{config.length_spread:.0%}"
         if config.shared_prefix_len:
             name += f" after a shared prefix of {config.shared_prefix_len}"
         return name + (f", {config.turns} turns" if config.turns > 1 else "")
@@ -86,12 +89,15 @@ class Workload:
         count = self.config.num_requests
         if self.load.duration:
             if rate is None:
-                raise UsageError("--duration needs a rate: add --rate, or use --num-requests")
+                remedy = "" if self.load.concurrency else "add --rate, or "
+                raise UsageError(f"--duration needs a rate: {remedy}use --num-requests")
             count = max(1, round(rate * self.load.duration))
             if count > MAX_REQUESTS:
                 raise UsageError(f"a run has at most {MAX_REQUESTS:,} requests: lower --duration or --rate")
         if self._recorded is not None:
-            return _take(self._recorded, count)
+            taken = _take(self._recorded, count)
+            self.ran_out |= bool(self.load.duration) and sum(len(each.turns) for each in taken) < (count or 0)
+            return taken
         return _take(_made_up(self.config), count or DEFAULT_REQUESTS)
 
     def _times(self, conversations: list[Conversation], rate: float) -> list[float]:
@@ -99,6 +105,11 @@ class Workload:
         rng, kind = random.Random(self.config.seed + 1), self.load.arrivals
         if kind == "auto" and self.config.trace:
             times = [conversation.at for conversation in conversations]
+            if len(times) > 1 and not times[-1] and rate != self.own_rate:
+                raise UsageError(
+                    f"these {len(times)} requests of {self.name} all arrive at once, so no rate can be "
+                    "given to them: take more, or add --arrivals poisson"
+                )
         else:
             shape = self.load.burst_cv**-2 if kind == "bursty" else 1.0
             gaps = (1.0 if kind == "uniform" else rng.gammavariate(shape, 1) for _ in conversations[1:])
