@@ -62,7 +62,7 @@ def router(
     from pdserve.common.logs import configure_logging
     from pdserve.registry.calls import parse_url
     from pdserve.registry.etcd_client import import_stubs
-    from pdserve.registry.location import is_etcd, locate_etcd
+    from pdserve.registry.location import ETCD_PORT, is_etcd, locate_etcd
     from pdserve.router.serve import serve_router
     from pdserve.router.spec import RouterSpec
 
@@ -76,7 +76,9 @@ def router(
         locate_etcd(etcd_url, etcd)
         import_stubs()
     elif registry:
-        parse_url(registry)  # the router's own URL, from settings that it shares with its workers
+        # It may be the router's own URL, from settings that it shares with its workers.
+        if parse_url(registry).port == ETCD_PORT:
+            raise UsageError(f"--registry {registry} looks like etcd: write it with etcd:// in front")
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     configure_logging("router", observe.log_format, observe.log_level)
     advice = "" if etcd_url or urls else "; give workers that URL as --registry"

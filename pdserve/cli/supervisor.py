@@ -102,7 +102,8 @@ class WorkerProcess:
                 )
             else:
                 self._start_at = now + delay
-                log.warning("%s; starting another in %g s", failure, delay)
+                level = logging.WARNING if self.process.returncode else logging.INFO  # 0 is a drain
+                log.log(level, "%s; starting another in %g s", failure, delay)
 
     def _start(self) -> None:
         prctl = ctypes.CDLL(None).prctl

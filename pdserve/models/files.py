@@ -138,7 +138,7 @@ def open_model(config: ModelConfig) -> ModelFiles:
     """Find or download everything, checking the small files before fetching the weights."""
     name = config.model_path
     if not name:
-        raise UsageError("no model was given: pass a hub name or a folder with --model-path")
+        raise UsageError("no model was given: name one on the hub or in a folder, as MODEL or --model-path")
     folder = None
     if name.lower() in SHAPES and not Path(name).is_dir():
         settings = SHAPES[name.lower()]
