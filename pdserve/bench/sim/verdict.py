@@ -84,6 +84,8 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
             "The simulator has no host jitter, which on a real worker adds up to about 10 ms to a request's "
             "longest gap: plan with --slo-itl-ms that much under your limit."
         )
+    if planner.long.config.trace and planner.long.is_excerpt:
+        plan.warnings.append("Part of a trace flatters a cluster: confirm the rate with `pdserve simulate`.")
     _choose(plan)
     if layout := plan.best:
         pools = {"--prefill": layout.prefill, "--decode": layout.decode, "--colocated": layout.colocated}
@@ -135,7 +137,7 @@ def _cell(goodput: Goodput | None) -> str:
     if goodput is None:
         return ""
     if not goodput.at_least:
-        return f"< {figure(goodput.below)}" if goodput.below else "0"
+        return f"< {figure(max(goodput.below, 0.01))}" if goodput.below else "0"
     wide = goodput.below > goodput.at_least * 1.13
     return figure(goodput.at_least) + (f" to {figure(goodput.below)}" if wide else "")
 

@@ -30,6 +30,7 @@ class Workload:
         self.config, self.load = config, load
         self.left_out = 0  # requests over --max-request-len
         self.ran_out = False  # a file had too few requests for --duration
+        self.is_excerpt = False
         self._recorded = self._read() if config.trace or config.sharegpt else None
 
     @cached_property
@@ -64,6 +65,7 @@ class Workload:
         whole = self._recorded or []
         turns = sum(len(conversation.turns) for conversation in whole)
         if turns > requests:
+            part.is_excerpt = True
             length = math.ceil(requests * len(whole) / turns / STRETCHES)
             starts = (
                 (2 * number + 1) * len(whole) // (2 * STRETCHES) - length // 2 for number in range(STRETCHES)
