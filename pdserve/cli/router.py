@@ -75,10 +75,9 @@ def router(
             raise UsageError("workers come from --registry or from --prefill and --decode: give only one")
         locate_etcd(etcd_url, etcd)
         import_stubs()
-    elif registry:
-        # It may be the router's own URL, from settings that it shares with its workers.
-        if parse_url(registry).port == ETCD_PORT:
-            raise UsageError(f"--registry {registry} looks like etcd: write it with etcd:// in front")
+    # Any other URL may be the router's own, from settings that it shares with its workers.
+    elif registry and parse_url(registry).port == ETCD_PORT:
+        raise UsageError(f"--registry {registry} looks like etcd: write it with etcd:// in front")
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     configure_logging("router", observe.log_format, observe.log_level)
     advice = "" if etcd_url or urls else "; give workers that URL as --registry"
