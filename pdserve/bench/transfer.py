@@ -119,7 +119,7 @@ def _dial(peer: str) -> socket.socket:
     try:
         return socket.create_connection(split_address(peer), 10)
     except (ValueError, OverflowError):
-        raise UsageError(f"--peer {peer} has no port: write it like 10.0.0.2:30100") from None
+        raise UsageError(f"--peer {peer} is not HOST:PORT: write it like 10.0.0.2:30100") from None
     except OSError as error:
         raise UsageError(
             f"cannot reach {peer} ({error}): give HOST:PORT of a `pdserve bench transfer --listen`"

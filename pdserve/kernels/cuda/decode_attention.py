@@ -173,8 +173,9 @@ def _decode_kernel(
     new_value = storable(tl.load(new + KV_HEADS * DIM + dim).to(tl.float32), cache.dtype.element_ty)
     # The first part stores the new token and starts its softmax from it, so nothing reads it back.
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
-    tl.store(target, new_key, mask=part == 0)
-    tl.store(target + PAGE * DIM, new_value, mask=part == 0)
+    is_first = tl.full([1, DIM], part, tl.int32) == 0  # newer interpreters refuse a scalar mask
+    tl.store(target, new_key, mask=is_first)
+    tl.store(target + PAGE * DIM, new_value, mask=is_first)
     q = as_operand(q, qkv.dtype.element_ty, cache.dtype.element_ty)
     peak = tl.where(part == 0, tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, NO_SCORE)
     total = tl.where(part == 0, tl.full([ROWS], 1.0, tl.float32), 0.0)
