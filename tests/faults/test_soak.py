@@ -93,7 +93,7 @@ def completions_per_second(results):
 def test_five_times_capacity_for_a_minute(rig):
     flags, queue = ("--max-running-requests", 8), ("--max-queued-requests", 32)
     for worker in rig.start("prefill", "decode", flags=flags, router_flags=queue):
-        worker.pace(0.15)  # as on a GPU, a step takes time but leaves the CPU to the router and the clients
+        worker.pace(0.04)  # as on a GPU, a step takes time but leaves the CPU to the router and the clients
 
     def latency(name):
         results = asyncio.run(closed_loop(rig, 1, prompts_of(name, 5, 48), 16))
