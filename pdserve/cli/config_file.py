@@ -4,7 +4,6 @@ Values stay the text that was written, and are converted as flags are. So `revis
 and no error quotes a line, which might hold a secret.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import yaml
 
 from pdserve.common.errors import UsageError
+from pdserve.common.text import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 2  # `bench:`, then `serve:`
@@ -34,11 +34,7 @@ def read_small_file(path: str, option: str) -> str:
         raise UsageError(f"cannot read {path} ({error.strerror}): check {option}") from None
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB: check {option}")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = decode_text(data)
     if "\0" in text:
         raise UsageError(f"{path} is not text: save it as UTF-8, or check {option}")
     return text.removesuffix("\x1a")

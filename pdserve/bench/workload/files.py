@@ -1,6 +1,5 @@
 """Reading text and JSON as editors, spreadsheets and shells save them."""
 
-import codecs
 import gzip
 import json
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.common.errors import UsageError
+from pdserve.common.text import decode_text
 
 MAX_FILE_BYTES = 2 << 30
 
@@ -28,11 +28,7 @@ def read_text(path: str) -> str:
         raise UsageError(f"cannot read {path} ({reason}): check the path and the file") from None
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} holds more than {MAX_FILE_BYTES >> 30} GiB: cut it into parts")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = decode_text(data)
     if "\0" in text:
         raise UsageError(f"{path} is not text: save it as CSV or JSON in UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
