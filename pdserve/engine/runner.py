@@ -67,12 +67,12 @@ class Runner:
         self._graphs = Graphs(limits.max_tokens, limits.max_sequences)
         # On a GPU, padding the sampled rows keeps to matmul shapes that start-up has seen.
         self._row_buckets = row_buckets(limits.max_sequences) if device.type == "cuda" else None
-        self._pool = torch.empty(0)
+        self.pools: list[Tensor] = []  # every tensor that is indexed by page, the model's KV first
         self._caches: list[Tensor] = []
 
-    def attach(self, pool: Tensor) -> None:
-        """Use this KV pool, in the shape of `KVLayout`."""
-        self._pool, self._caches = pool, list(pool.unbind(1))
+    def attach(self, *pools: Tensor) -> None:
+        """Use these pools, each in the shape of a `KVLayout`."""
+        self.pools, self._caches = list(pools), list(pools[0].unbind(1))
 
     @torch.inference_mode()
     def launch(self, step: Step) -> LaunchedStep:
@@ -142,7 +142,8 @@ class Runner:
             slots, indices, pages = upload(np.array(step.page_updates, np.int32).T.copy(), self._device)
             self._page_table[slots, indices] = pages
         for source, target in step.page_copies:
-            self._pool[target] = self._pool[source]
+            for pool in self.pools:
+                pool[target] = pool[source]
 
     def _start(self, starts: list[SlotStart]) -> None:
         integers, reals, vocab_size = [], [], self.model.spec.vocab_size
