@@ -22,6 +22,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Job, Logprob, Timings
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.engine import Engine
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -91,12 +92,12 @@ class LLM:
     def __init__(self, model: str, **settings: Any) -> None:
         settings = {"max_samples_per_request": sys.maxsize, **settings, "model_path": str(model)}
         configs: list[Any] = []
-        for kind in (ModelConfig, EngineConfig, ApiConfig):
+        for kind in (ModelConfig, EngineConfig, ApiConfig, SpeculationConfig):
             names = [field.name for field in dataclasses.fields(kind) if field.name in settings]
             configs.append(_config(kind, {name: settings.pop(name) for name in names}))
         if settings:
             raise TypeError(f"LLM has no setting {next(iter(settings))!r}")
-        self._engine = Engine(configs[0], configs[1])
+        self._engine = Engine(configs[0], configs[1], None, configs[3])
         self._planner = Planner(Model(self._engine.card), configs[2], self._engine.longest_request, "offline")
         self._lock = threading.Lock()
 

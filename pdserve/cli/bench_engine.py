@@ -12,12 +12,14 @@ import typer
 from pdserve.cli.options import with_settings
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.speculation import SpeculationConfig
 
 
 @with_settings
 def bench_engine(
     model: ModelConfig,
     settings: EngineConfig,
+    speculation: SpeculationConfig,
     shape: Annotated[
         Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
         typer.Option(help="The built-in shape to run, unless --model-path is given."),
@@ -56,7 +58,7 @@ def bench_engine(
     progress = Console(stderr=True)
     started = time.monotonic()
     with progress.status(f"Starting {name} on {card}"):
-        ranks = Ranks(replace(model, model_path=name), settings)
+        ranks = Ranks(replace(model, model_path=name), settings, speculation)
     atexit.register(ranks.close)
     engine = ranks.engine
     start_up = time.monotonic() - started
@@ -82,8 +84,10 @@ def bench_engine(
             *beside,
         )
     Console(markup=False).print(table)
-    pool_gib = engine.pool.nbytes / 2**30
+    pool_gib = sum(pool.nbytes for pool in engine.runner.pools) / 2**30
     print(f"The engine started in {start_up:.1f} s, with a KV pool of {pool_gib:.1f} GiB.")
+    if length := engine.scheduler.counters.accept_length:
+        print(f"A round of drafts gave {length:.2f} tokens on average. Random prompts say little about that.")
     if compared:
         print(f"The peer's figures are from another run: {PEER}.")
     if json_path:

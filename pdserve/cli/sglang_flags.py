@@ -33,7 +33,6 @@ def _refuse_lacking(flags: Any) -> None:
 
 ONE_NODE = "a worker runs on one node"
 NO_MOE = "experts' results are summed by an all-reduce"
-NO_SPECULATION = "there is no speculative decoding"
 NO_HOST_CACHE = "the prefix cache is on the device only"
 
 
@@ -62,11 +61,6 @@ class SglangWorkerFlags:
     moe_a2a_backend: str = _lacking("none", NO_MOE)
     enable_deepep_moe: bool = _lacking(False, NO_MOE)
     deepep_mode: str = _lacking("auto", NO_MOE)
-    speculative_algorithm: str | None = _lacking(None, NO_SPECULATION)
-    speculative_draft_model_path: str | None = _lacking(None, NO_SPECULATION)
-    speculative_num_steps: int | None = _lacking(None, NO_SPECULATION)
-    speculative_num_draft_tokens: int | None = _lacking(None, NO_SPECULATION)
-    speculative_eagle_topk: int | None = _lacking(None, NO_SPECULATION)
     enable_hierarchical_cache: bool = _lacking(False, NO_HOST_CACHE)
     hicache_size: int = _lacking(0, NO_HOST_CACHE)
     disaggregation_transport: str | None = _lacking(None, "--disaggregation-transfer-backend chooses")

@@ -25,6 +25,7 @@ from pdserve.common.config import (
 from pdserve.common.errors import UsageError
 from pdserve.common.secret import AccessConfig
 from pdserve.common.slo import SloConfig
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.observe.config import ObserveConfig
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
 def up(
     model: ModelConfig,
     engine: EngineConfig,
+    speculation: SpeculationConfig,
     handoff: HandoffConfig,
     listening: ListenConfig,
     routing: RoutingConfig,
@@ -89,6 +91,7 @@ def up(
     from pdserve.cli.supervisor import WorkerProcess, keep_running, share_machine, stop_all, wait_until_open
     from pdserve.common.address import bare_host, join_address, listen_many
     from pdserve.common.logs import configure_logging
+    from pdserve.models.draft_files import open_drafter
     from pdserve.models.files import open_model
     from pdserve.router.serve import serve_router
     from pdserve.router.spec import RouterSpec
@@ -107,6 +110,7 @@ def up(
     files.spec.check_sizes(max(sizes), engine.ep_size)
     for share in shares:
         files.spec.check_sizes(share.tp_size, share.ep_size)
+        open_drafter(speculation, model, files, share.tp_size)
     configure_logging("router", observe.log_format, observe.log_level)
     log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
 
@@ -126,7 +130,7 @@ def up(
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
             port = observe.metrics_port and observe.metrics_port + len(workers)
             own = replace(observe, metrics_port=port)
-            flags, hidden = as_command_line(model, share, handoff, config, access, patience, own)
+            flags, hidden = as_command_line(model, share, speculation, handoff, config, access, patience, own)
             workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
         spec = RouterSpec(
             routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes)

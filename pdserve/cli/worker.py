@@ -17,6 +17,7 @@ from pdserve.common.config import (
 )
 from pdserve.common.secret import AccessConfig
 from pdserve.common.slo import SloConfig
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.observe.config import ObserveConfig
 
 
@@ -25,6 +26,7 @@ def worker(
     model: ModelConfig,
     config: WorkerConfig,
     engine: EngineConfig,
+    speculation: SpeculationConfig,
     handoff: HandoffConfig,
     access: AccessConfig,
     etcd: EtcdConfig,
@@ -47,7 +49,11 @@ def worker(
     def serve(config: WorkerConfig, front: "HttpFront | None") -> None:
         from pdserve.worker.serve import WorkerSpec, serve_worker
 
-        serve_worker(name, WorkerSpec(model, engine, handoff, config, access, patience, etcd, observe), front)
+        serve_worker(
+            name,
+            WorkerSpec(model, engine, handoff, config, access, patience, etcd, observe, speculation),
+            front,
+        )
 
     if config.registry:
         return serve(config, None)

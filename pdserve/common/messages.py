@@ -131,6 +131,14 @@ class Counters(Struct):
     kv_bytes_received: int = 0
     preemptions: int = 0
     steps: int = 0
+    draft_rounds: int = 0  # times that a request's drafts were verified
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
+
+    @property
+    def accept_length(self) -> float | None:
+        """Tokens from one such time, on average: the accepted drafts and the target's own."""
+        return 1 + self.draft_tokens_accepted / self.draft_rounds if self.draft_rounds else None
 
 
 class LinkState(Struct, omit_defaults=True):
@@ -212,6 +220,7 @@ class Commit(Message):
     logprobs: list[Logprob] | None
     prompt: PromptReport | None
     timings: Timings
+    undrafted_from: Count | None = None  # from this position on, the drafter's pages hold nothing yet
 
 
 class Withdraw(Message):

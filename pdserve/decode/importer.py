@@ -234,6 +234,9 @@ class Importer:
         self._close(entry)
         self._scheduler.counters.kv_bytes_received += expected
         seq.report, seq.timings, seq.admitted_at = commit.prompt or PromptReport(), commit.timings, now
+        if commit.undrafted_from is not None:
+            ours = grant.first_page * self._scheduler.config.page_size  # those pages are whole
+            seq.undrafted_from = min(max(commit.undrafted_from, ours), seq.import_length)
         self._scheduler.receive(seq, commit.tokens)
         leg = seq.leg
         repeat = Output(leg.request, leg.attempt, grant.known, commit.tokens, commit.logprobs, seq.finish)

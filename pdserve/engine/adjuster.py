@@ -53,8 +53,13 @@ class Adjuster:
             matcher = self._grammars.start(sampling.grammar, generated) if sampling.grammar else None
             self._slots[start.slot] = _Slot(sampling, penalised, len(generated), matcher)
 
-    def adjust(self, logits: Tensor, slots: list[int]) -> tuple[Tensor, dict[int, str]]:
-        """The logits to sample from, and the error of each slot whose grammar has failed."""
+    def adjust(
+        self, logits: Tensor, slots: list[int], drafts: Tensor | None = None
+    ) -> tuple[Tensor, dict[int, str]]:
+        """The logits to sample from, and the error of each slot whose grammar has failed.
+
+        With `drafts` of [sequence, width], a sequence has a row before each draft and one after the last.
+        """
         self._advance_grammars()
         rows = [row for row, slot in enumerate(slots) if slot in self._slots] if self._slots else []
         if not rows:
@@ -62,7 +67,7 @@ class Adjuster:
         adjusted = logits.to(torch.float32, copy=True)
         states = [(row, self._slots[slots[row]]) for row in rows]
         self._penalise(
-            adjusted, [(row, slots[row], state.sampling) for row, state in states if state.penalised]
+            adjusted, [(row, slots[row], state.sampling) for row, state in states if state.penalised], drafts
         )
         self._bias(adjusted, states)
         matchers = [(row, state.matcher) for row, state in states if state.matcher]
@@ -82,6 +87,16 @@ class Adjuster:
         if matchers := [(row, state.matcher) for row, state in states if state.matcher]:
             self._unread = (matchers, wait)
 
+    def record_drafts(self, drafts: Tensor, rejected: Tensor, slots: list[int]) -> None:
+        """Count the accepted ones for penalties. Under a grammar or a minimum length there are none."""
+        states = [(row, slot) for row, slot in enumerate(slots) if slot in self._slots]
+        if penalised := [(row, slot) for row, slot in states if self._slots[slot].penalised]:
+            rows, penalised_slots = upload(np.array(penalised).T.copy(), self._device)
+            places = penalised_slots[:, None] * self._history.shape[1] + drafts[rows]
+            self._history.view(-1).index_add_(
+                0, places.flatten(), (~rejected[rows]).int().flatten() * GENERATED
+            )
+
     def _advance_grammars(self) -> None:
         # This step's forward pass is already queued, so the device stays busy while we wait.
         if self._unread:
@@ -90,7 +105,9 @@ class Adjuster:
             for row, matcher in matchers:
                 matcher.advance(tokens[row])
 
-    def _penalise(self, logits: Tensor, wanted: list[tuple[int, int, Sampling]]) -> None:
+    def _penalise(
+        self, logits: Tensor, wanted: list[tuple[int, int, Sampling]], drafts: Tensor | None
+    ) -> None:
         if not wanted:
             return
         rows, slots = upload(np.array([entry[:2] for entry in wanted]).T.copy(), self._device)
@@ -99,6 +116,10 @@ class Adjuster:
             ..., None
         ]
         history, values = self._history[slots], logits[rows]
+        if drafts is not None:
+            width = drafts.shape[1]
+            is_before = torch.arange(width, device=self._device) < (rows % (width + 1))[:, None]
+            history.scatter_add_(1, drafts[rows // (width + 1)].long(), is_before.int() * GENERATED)
         values = values.where(history == 0, torch.where(values > 0, values / repetition, values * repetition))
         counts = history // GENERATED
         logits[rows] = (values - frequency * counts - presence * (counts > 0)).clamp_(-LARGEST, LARGEST)

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -13,20 +14,26 @@ from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.layout import KVLayout
-from pdserve.common.memory import KV_REGION
+from pdserve.common.memory import KV_REGION, Region
 from pdserve.common.messages import Leg
 from pdserve.common.request import Delta, Failure, Job
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.grammar import Grammars
 from pdserve.engine.memory import MemoryBudget, allocate_pool
 from pdserve.engine.runner import LaunchedStep, Runner
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.sequence import Sequence, unfit
+from pdserve.engine.speculation.loading import draft_pools, load_drafter
+from pdserve.engine.speculation.policy import RoundSizes
+from pdserve.engine.speculation.runner import SpeculativeRunner
+from pdserve.engine.speculation.scheduler import SpeculativeScheduler
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
 from pdserve.kernels.reference.linear import FP8
 from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder
+from pdserve.models.draft_files import DraftFiles, open_drafter
 from pdserve.models.files import ModelFiles, open_model
 from pdserve.models.group import Group
 from pdserve.models.rope import cos_sin_table, describe_rope
@@ -36,6 +43,8 @@ from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision
 log = logging.getLogger(__name__)
 
 GPU_CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 512
+
+Pools = dict[str, tuple[KVLayout, torch.dtype]]  # by region; all share their page numbers
 
 
 def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
@@ -81,7 +90,13 @@ def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_s
 
 
 class Engine:
-    def __init__(self, model: ModelConfig, config: EngineConfig, group: Group | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        config: EngineConfig,
+        group: Group | None = None,
+        speculation: SpeculationConfig | None = None,
+    ) -> None:
         """With several ranks, all build an engine at once; only the first one's scheduler is used."""
         self.group = group or Group()
         if config.tp_size != self.group.shard.size:
@@ -90,16 +105,20 @@ class Engine:
         self._cpu_threads = config.cpu_threads
         # cuDNN's plans and cuBLAS's handles belong to a thread, so one thread warms up and launches.
         self.launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
-        self.launcher.submit(self._load, model, config).result()
+        self.launcher.submit(self._load, model, config, speculation or SpeculationConfig()).result()
 
-    def _load(self, model: ModelConfig, config: EngineConfig) -> None:
+    def _load(self, model: ModelConfig, config: EngineConfig, speculation: SpeculationConfig) -> None:
         files = open_model(model)
         self.card, spec = files.card, files.spec
         spec.check_sizes(config.tp_size, config.ep_size)
+        draft = open_drafter(speculation, model, files, config.tp_size)
         dtype = _choose_dtype(model, files, self.device)
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
         self.layout = spec.kv_layout(config.page_size, kv_dtype.itemsize)  # of all ranks together
-        own_layout = self.layout.of(self.group.shard)
+        pools = {KV_REGION: (self.layout, kv_dtype)}
+        pools |= draft_pools(draft, config.page_size, dtype, kv_dtype) if draft else {}
+        self.layouts = {name: layout for name, (layout, _) in pools.items()}
+        own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in pools.items()}
         self.depth = 1 if config.disable_overlap_schedule else MAX_STEPS_IN_FLIGHT
         self.grammars = Grammars(self.card)
         context_length, sequences = self.card.context_length, config.max_running_requests
@@ -111,7 +130,8 @@ class Engine:
         budget = MemoryBudget(self.device, config)
         is_fp8 = bool(model.quantization) or spec.stored_fp8
         weight_bytes = spec.layer_parameters * (1 if is_fp8 else dtype.itemsize)
-        weight_bytes = (weight_bytes + spec.embedding_parameters * dtype.itemsize) // config.tp_size
+        wide_parameters = spec.embedding_parameters + (draft.parameters if draft else 0)
+        weight_bytes = (weight_bytes + wide_parameters * dtype.itemsize) // config.tp_size
         budget.check_weights(weight_bytes)
         log.info("loading %s on %s", model.model_path, self.device)
         try:
@@ -121,13 +141,14 @@ class Engine:
             kernels = _kernels(limits, self.device, spec, config.page_size)
             cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(self.device)
             decoder = Decoder(Parts(spec, loader, kernels, self.group, cos_sin, config.ep_size))
-            self.runner = Runner(decoder, limits, config.page_size, self.grammars)
+            self.runner, drafter = self._make_runner(decoder, limits, speculation, draft)
             on_gpu = self.device.type == "cuda"
-            held, working = self._measure(own_layout, kv_dtype) if on_gpu else (weight_bytes, 0)
-            pages = self.group.least(budget.pool_pages(own_layout, held, working), self.device)
-            self.pool, region = allocate_pool(own_layout, pages, kv_dtype, self.device)
-            self.runner.attach(self.pool)
-            log.info("KV pool of %d tokens, %.2f GiB", pages * config.page_size, region.size / 2**30)
+            held, working = self._measure(own) if on_gpu else (weight_bytes, 0)
+            page_bytes = sum(layout.page_bytes for layout, _ in own.values())
+            pages = self.group.least(budget.pool_pages(page_bytes, held, working), self.device)
+            self.regions = self._allocate(own, pages)
+            self.pool = self.runner.pools[0]
+            log.info("KV pool of %d tokens, %.2f GiB", pages * config.page_size, pages * page_bytes / 2**30)
             self.runner.warm_up(
                 capture_graphs=on_gpu and self.group.capturable and not config.disable_cuda_graph
             )
@@ -136,7 +157,6 @@ class Engine:
                 f"{self.device} ran out of memory during start-up: lower --mem-fraction-static, "
                 "--chunked-prefill-size or --max-running-requests, or free memory on the device"
             ) from None
-        self.regions = {KV_REGION: region}
         routing = spec.experts and spec.experts.routing
         self.fingerprint = {
             "weights": f"{int(self.group.gather(loader.checksum[None]).sum()) % 2**64:016x}",
@@ -151,18 +171,47 @@ class Engine:
             "quantization": "fp8" if is_fp8 else "none",
             "page size": str(config.page_size),
             "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {self.layout.head_dim}",
+            "draft model": drafter,
         }
-        self.scheduler = Scheduler(
-            SchedulerConfig(
-                total_pages=pages,
-                page_size=config.page_size,
-                chunk_tokens=chunk_tokens,
-                max_running=sequences,
-                reserved_tokens=config.num_reserved_decode_tokens,
-                prefix_cache=not config.disable_radix_cache,
-                hash_seed=fingerprint_seed(self.fingerprint),
-            )
+        scheduling = SchedulerConfig(
+            total_pages=pages,
+            page_size=config.page_size,
+            chunk_tokens=chunk_tokens,
+            max_running=sequences,
+            reserved_tokens=config.num_reserved_decode_tokens,
+            prefix_cache=not config.disable_radix_cache,
+            hash_seed=fingerprint_seed(self.fingerprint),
+            # A page keeps the feature of only its last token, which its owner has moved past.
+            share_tails=not (draft and draft.eagle),
         )
+        self.scheduler = (
+            SpeculativeScheduler(scheduling, speculation)
+            if speculation.most_drafts
+            else Scheduler(scheduling)
+        )
+
+    def _make_runner(
+        self, decoder: Decoder, limits: KernelLimits, speculation: SpeculationConfig, draft: DraftFiles | None
+    ) -> tuple[Runner, str]:
+        """The runner, and its draft model's part of the fingerprint."""
+        page_size, drafter, described = self.layout.page_size, None, "none"
+        if not speculation.most_drafts:
+            return Runner(decoder, limits, page_size, self.grammars), described
+        sizes = RoundSizes(speculation.most_drafts, limits.max_sequences, limits.max_tokens)
+        if draft:
+            # cuDNN would take seconds more to plan, for a small share of a prompt's work.
+            kernels = _kernels(
+                replace(limits, prefill_attention="triton"), self.device, draft.spec, page_size
+            )
+            drafter, described = load_drafter(draft, decoder, kernels, sizes, limits.context_length)
+        return SpeculativeRunner(decoder, limits, page_size, self.grammars, sizes, drafter), described
+
+    def _allocate(self, pools: Pools, pages: int) -> dict[str, Region]:
+        made = {
+            name: allocate_pool(layout, pages, kind, self.device) for name, (layout, kind) in pools.items()
+        }
+        self.runner.attach(*(pool for pool, _ in made.values()))
+        return {name: region for name, (_, region) in made.items()}
 
     @property
     def longest_request(self) -> int:
@@ -210,9 +259,9 @@ class Engine:
             self.grammars.compile(job.sampling.grammar)
         return seq
 
-    def _measure(self, layout: KVLayout, kv_dtype: torch.dtype) -> tuple[int, int]:
+    def _measure(self, pools: Pools) -> tuple[int, int]:
         """Bytes held between steps, and the bytes more that the largest step and the graphs take."""
-        self.runner.attach(allocate_pool(layout, 1, kv_dtype, self.device)[0])
+        self._allocate(pools, 1)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         self.runner.run_largest_step()
@@ -229,7 +278,7 @@ def _digest(text: str) -> str:
 def _delta(seq: Sequence) -> Delta:
     if seq.finish == "error":
         return Delta([], failure=Failure(400, seq.error))
-    delta = Delta(seq.tokens[-1:], seq.logprobs[-1:] or None, finish=seq.finish)
+    delta = Delta(seq.tokens[-seq.gained :], seq.logprobs[-seq.gained :] or None, finish=seq.finish)
     if seq.report is None:
         delta.prompt = seq.make_report()
     return delta

@@ -84,6 +84,12 @@ class StepInputs:
         )
         return chunks, slots[rows].tolist()
 
+    def rewind(self, shape: Shape, rejected: Tensor) -> None:
+        """Move each unread decode back by `rejected` at its row in the last step. The last entry is 0."""
+        back = rejected.index_select(0, self._view(shape, 1)[: shape.decodes].clamp(max=len(rejected) - 1))
+        self._view(shape, 2)[: shape.decodes].sub_(back)
+        self.sample_positions[: shape.decodes].sub_(back)
+
     def token_ids(self, shape: Shape) -> Tensor:
         return self._buffer.index_select(0, self._view(shape, 1))
 

@@ -48,17 +48,17 @@ class MemoryBudget:
                 "or use a smaller model, a 16-bit --dtype or --quantization fp8"
             )
 
-    def pool_pages(self, layout: KVLayout, held: int, working: int) -> int:
+    def pool_pages(self, page_bytes: int, held: int, working: int) -> int:
         """Pages that fit beside the bytes that this worker holds and those that steps work in.
 
         The fraction is of the device's total, so workers that share a card can start at the same time.
         """
-        free, total = self.measure()
+        (free, total), page_size = self.measure(), self.config.page_size
         on_gpu = self.device.type == "cuda"
         fraction = self.config.mem_fraction_static or (GPU_FRACTION if on_gpu else None)
         allowed = total * fraction - held - working if fraction else total * HOST_FRACTION
         room = min(allowed, free - working - (GPU_HEADROOM if on_gpu else free // 2))
-        fitting = int(room // layout.page_bytes) - 1  # less the scratch page
+        fitting = int(room // page_bytes) - 1  # less the scratch page
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
@@ -67,18 +67,16 @@ class MemoryBudget:
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:
-            return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // layout.page_size))
-        if wanted < layout.page_size:
+            return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // page_size))
+        if wanted < page_size:
+            raise UsageError(f"--max-total-tokens {wanted} is less than one page of {page_size}: raise it")
+        if wanted // page_size > fitting:
             raise UsageError(
-                f"--max-total-tokens {wanted} is less than one page of {layout.page_size}: raise it"
-            )
-        if wanted // layout.page_size > fitting:
-            raise UsageError(
-                f"--max-total-tokens {wanted} needs {_gib(wanted // layout.page_size * layout.page_bytes)}; "
-                f"{self.device} has room for {fitting * layout.page_size} tokens: lower it, or raise "
+                f"--max-total-tokens {wanted} needs {_gib(wanted // page_size * page_bytes)}; "
+                f"{self.device} has room for {fitting * page_size} tokens: lower it, or raise "
                 "--mem-fraction-static"
             )
-        return wanted // layout.page_size
+        return wanted // page_size
 
 
 def allocate_pool(

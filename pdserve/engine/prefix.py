@@ -6,11 +6,12 @@ from pdserve.engine.sequence import Sequence
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, page_size: int, seed: bytes, enabled: bool) -> None:
+    def __init__(self, pool: PagePool, page_size: int, seed: bytes, enabled: bool, share_tails: bool) -> None:
         self._pool = pool
         self._page_size = page_size
         self._seed = seed
         self._enabled = enabled
+        self._share_tails = share_tails
 
     def match(self, seq: Sequence) -> list[int]:
         """The full pages that `seq` may start from."""
@@ -43,7 +44,7 @@ class PrefixCache:
         if not self._enabled:
             return
         extend_page_hashes(seq.hashes, self._seed, seq.tokens, self._page_size)
-        full = seq.computed // self._page_size
+        full = (seq.computed if seq.undrafted_from is None else seq.undrafted_from) // self._page_size
         for index in range(seq.published, full):
             self._pool.publish(seq.pages[index], seq.hashes[index])
         seq.published = full
@@ -62,7 +63,7 @@ class PrefixCache:
         return usable and matched == wanted // self._page_size
 
     def _tail_key(self, seq: Sequence) -> bytes | None:
-        if not seq.sampling.has_siblings:
+        if not (seq.sampling.has_siblings and self._share_tails):
             return None
         full, rest = divmod(seq.prompt_length - 1, self._page_size)
         tail = seq.tokens[full * self._page_size : seq.prompt_length - 1]

@@ -32,6 +32,7 @@ class LaunchedStep:
     logprobs: tuple[list[int], LogprobReader] | None = None
     prompt_logprobs: dict[int, list[LogprobReader]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    amendments: list[Callable[[StepResult], None]] = field(default_factory=list)  # called once it is done
 
     def tokens(self) -> list[int]:
         if self.done:
@@ -45,6 +46,8 @@ class LaunchedStep:
             result.logprobs = dict(zip(slots, read(), strict=True))
         for slot, readers in self.prompt_logprobs.items():
             result.prompt_logprobs[slot] = [logprob for read in readers for logprob in read()]
+        for amend in self.amendments:
+            amend(result)
         return result
 
 
@@ -79,10 +82,17 @@ class Runner:
         if self.on_launch:
             self.on_launch(step)
         self._update_tables(step)
+        launched = self._execute(step)
+        if self._device.type == "cuda":
+            launched.done = torch.cuda.Event()
+            launched.done.record(torch.cuda.current_stream(self._device))
+        return launched
+
+    def _execute(self, step: Step) -> LaunchedStep:
         decodes = len(step.decode_slots)
         exact = Shape(decodes + sum(len(chunk.tokens) for chunk in step.chunks), decodes, len(step.chunks))
         padded = self._graphs.fit(exact)
-        chunks, slots = self._inputs.write(step, padded or exact)
+        chunks, slots = self._write(step, padded or exact)
         if padded:
             self._graphs.replay(padded)
         else:
@@ -93,9 +103,6 @@ class Runner:
         for chunk, placed in zip(step.chunks, chunks, strict=True):
             if chunk.score_targets:
                 launched.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, placed.offset)
-        if self._device.type == "cuda":
-            launched.done = torch.cuda.Event()
-            launched.done.record(torch.cuda.current_stream(self._device))
         return launched
 
     @torch.inference_mode()
@@ -128,6 +135,9 @@ class Runner:
             self._graphs.capture(load_padding, self._forward)
         for count in self._row_buckets or []:
             self.launch(Step([], [], [], [*range(count)], [0] * count, [0] * count)).result()
+
+    def _write(self, step: Step, shape: Shape) -> tuple[list[Chunk], list[int]]:
+        return self._inputs.write(step, shape)
 
     def _forward(self, shape: Shape, chunks: list[Chunk] | None = None) -> None:
         inputs = self._inputs

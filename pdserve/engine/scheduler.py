@@ -27,6 +27,7 @@ class SchedulerConfig:
     reserved_tokens: int = 0
     prefix_cache: bool = True
     hash_seed: bytes = b""
+    share_tails: bool = True  # samples of one prompt may copy its last, partial page
 
 
 def _rank(seq: Sequence) -> tuple[bool, int, int]:
@@ -40,7 +41,9 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []  # every sequence that holds pages and is not leaving
-        self._prefix = PrefixCache(self.pool, config.page_size, config.hash_seed, config.prefix_cache)
+        self._prefix = PrefixCache(
+            self.pool, config.page_size, config.hash_seed, config.prefix_cache, config.share_tails
+        )
         self._free_slots = list(range(config.max_running - 1, -1, -1))
         self._arrivals = itertools.count()
         self._launched: deque[tuple[Step, list[Sequence]]] = deque()
@@ -134,6 +137,7 @@ class Scheduler:
                 chunked.append(seq)
         if not decodes and not chunked:
             return None
+        self._extend(step, decodes)
         self._launched.append((step, decodes + chunked))
         return step
 
@@ -182,6 +186,9 @@ class Scheduler:
         self.counters.steps += steps
         self.counters.tokens_generated += steps * len(rows)
         return rows
+
+    def _extend(self, step: Step, decodes: list[Sequence]) -> None:
+        """Where speculation adds its drafts to a planned step. It may take pages."""
 
     def _land(
         self, seq: Sequence, computed: int, token: int | None, result: StepResult, advanced: list[Sequence]

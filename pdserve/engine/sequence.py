@@ -37,6 +37,8 @@ class Sequence:
     planned: int = 0  # the same, counting launched steps
     pending: int = 0  # tokens that launched steps sample, and that are not yet in `tokens`
     in_flight: int = 0  # launched steps
+    gained: int = 1  # tokens that its latest step added
+    undrafted_from: int | None = None  # the first position with KV for which a drafter has none
     export_at: int | None = None  # it pauses once this many tokens have KV
     import_length: int = 0  # if not 0, admission reserves pages for this much of a peer's KV
 

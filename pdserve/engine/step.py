@@ -25,6 +25,29 @@ class StepChunk(NamedTuple):
     score_targets: list[int]  # prompt tokens whose log-probabilities are wanted
 
 
+class Guess(NamedTuple):
+    row: int
+    position: int  # of the first of `tokens`
+    tokens: list[int]
+
+
+@dataclass(slots=True)
+class Round:
+    """The drafts that a step of decodes also verifies. The next step's positions assume that all pass."""
+
+    width: int  # no row has more
+    counts: list[int]  # by row
+    guesses: list[Guess] = field(default_factory=list)  # where there is no model to draft
+    catch_up: list[StepChunk] = field(default_factory=list)  # for the drafter alone, beforehand
+
+
+class Accepted(NamedTuple):
+    """A row's drafts that passed. They come before its token."""
+
+    tokens: list[int]
+    logprobs: list[Logprob]
+
+
 @dataclass(slots=True)
 class Step:
     """Rows are the decodes, one token each, and then the chunks."""
@@ -36,11 +59,14 @@ class Step:
     decode_positions: list[int] = field(default_factory=list)
     decode_tokens: list[int] = field(default_factory=list)
     chunks: list[StepChunk] = field(default_factory=list)
+    round: Round | None = None
 
 
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]  # for each decode, then for each chunk that samples
-    logprobs: dict[int, Logprob] = field(default_factory=dict)  # these three are by slot
+    logprobs: dict[int, Logprob] = field(default_factory=dict)  # these four are by slot
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    accepted: dict[int, Accepted] = field(default_factory=dict)
+    seconds: float = 0.0  # on the device; measured only with speculation

@@ -33,6 +33,7 @@ class Attention:
     q_norm: Norm | None = None  # for each head, before rope
     k_norm: Norm | None = None
     window: int | None = None  # a token sees this many positions, its own included
+    first_position: int = 0  # a token sees none before this one but itself; for batches of decodes only
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Batch:
 
     All tensors are int32 on the device. Under a CUDA graph their sizes are fixed and their contents
     change, so kernels read counts from them. A padding token has position 0 and a slot whose pages
-    are all the scratch page; its results are ignored. No two rows share a page that either writes.
+    are all the scratch page; its results are ignored, and it may also lie between chunks.
+    No two rows share a page that either writes.
     """
 
     positions: Tensor  # [tokens]
@@ -143,6 +145,9 @@ class Kernels(Protocol):
         activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
         so what a page's last owner left in it cannot poison the next.
         """
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        """Only the KV write of `attend`, for [tokens, 2 * kv_heads * head_dim]; it needs no `prepare`."""
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         """One int32 token, always inside the vocabulary, for each row of `logits`, which stays unchanged.

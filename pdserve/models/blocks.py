@@ -51,10 +51,10 @@ class Block:
 
 
 class GroupedQueryBlock(Block):
-    def __init__(self, parts: Parts, layer: str) -> None:
+    def __init__(self, parts: Parts, layer: str, inputs: int | None = None) -> None:
         super().__init__(parts, f"{layer}.input_layernorm")
         spec, loader, shard, name = parts.spec, parts.loader, parts.group.shard, f"{layer}.self_attn"
-        dim, kv_heads = spec.head_dim, shard.kv_heads(spec.kv_heads)
+        dim, kv_heads, inputs = spec.head_dim, shard.kv_heads(spec.kv_heads), inputs or spec.hidden
         queries = shard.part(spec.heads * dim)
         keys = Cut(
             range(kv_heads.start * dim, kv_heads.stop * dim),
@@ -62,9 +62,9 @@ class GroupedQueryBlock(Block):
             shard.rank % shard.copies(spec.kv_heads) == 0,
         )
         self._qkv = stack(
-            loader.linear(f"{name}.q_proj", spec.heads * dim, spec.hidden, Cut(queries), spec.qkv_bias),
-            loader.linear(f"{name}.k_proj", spec.kv_heads * dim, spec.hidden, keys, spec.qkv_bias),
-            loader.linear(f"{name}.v_proj", spec.kv_heads * dim, spec.hidden, keys, spec.qkv_bias),
+            loader.linear(f"{name}.q_proj", spec.heads * dim, inputs, Cut(queries), spec.qkv_bias),
+            loader.linear(f"{name}.k_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
+            loader.linear(f"{name}.v_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
         )
         self._output = loader.linear(
             f"{name}.o_proj", spec.hidden, spec.heads * dim, Cut(columns=queries), spec.output_bias

@@ -1,5 +1,7 @@
 """The decoder-only transformer. Architectures differ only in their `ModelSpec`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,15 +24,21 @@ class Decoder:
         )
         first = self.layers[0][0].attention
         self._attention = first if isinstance(first, Attention) else None
+        # Readers of the residual stream, by the number of layers that it has passed.
+        self.taps: dict[int, Callable[[Tensor], None]] = {}
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: list[Tensor]) -> None:
         """Fill `hidden` with the tokens' last hidden states."""
-        self._embed(tokens, hidden)
+        self.embed(tokens, hidden)
         if self._attention:
             self.kernels.prepare(batch, self._attention)
-        for (attend, feed_forward), cache in zip(self.layers, caches, strict=True):
+        for index, ((attend, feed_forward), cache) in enumerate(zip(self.layers, caches, strict=True)):
+            if tap := self.taps.get(index):
+                tap(hidden)
             attend(hidden, cache, batch)
             feed_forward(hidden)
+        if tap := self.taps.get(len(self.layers)):
+            tap(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         ours = self.kernels.norm_linear(hidden, self._final_norm, self._head)
@@ -40,7 +48,7 @@ class Decoder:
         if self._attention:
             self.kernels.warm_up(self._attention, cache, self.embedding.dtype)
 
-    def _embed(self, tokens: Tensor, hidden: Tensor) -> None:
+    def embed(self, tokens: Tensor, hidden: Tensor) -> None:
         if self.group.shard.size == 1:
             torch.index_select(self.embedding, 0, tokens, out=hidden)
             return

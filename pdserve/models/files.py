@@ -33,7 +33,7 @@ class ModelFiles:
     weights: Path | None  # None for dummy weights
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str], what: str) -> Path:
+def fetch(name: str, revision: str | None, patterns: list[str], what: str) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
@@ -143,7 +143,7 @@ def open_model(config: ModelConfig) -> ModelFiles:
     if name.lower() in SHAPES and not Path(name).is_dir():
         settings = SHAPES[name.lower()]
     else:
-        folder = _fetch(name, config.revision, TEXT_FILES, "model")
+        folder = fetch(name, config.revision, TEXT_FILES, "model")
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
@@ -152,7 +152,7 @@ def open_model(config: ModelConfig) -> ModelFiles:
     generation = read_json(folder / "generation_config.json") if folder else {}
 
     text_folder = (
-        _fetch(config.tokenizer_path, None, TEXT_FILES, "tokenizer") if config.tokenizer_path else folder
+        fetch(config.tokenizer_path, None, TEXT_FILES, "tokenizer") if config.tokenizer_path else folder
     )
     dummy = folder is None or config.load_format == "dummy"
     bare = dummy and not config.tokenizer_path and not (folder and (folder / "tokenizer.json").exists())
@@ -177,4 +177,4 @@ def open_model(config: ModelConfig) -> ModelFiles:
         chat_templates=templates,
         special_tokens=special,
     )
-    return ModelFiles(spec, card, None if dummy else _fetch(name, config.revision, WEIGHT_FILES, "model"))
+    return ModelFiles(spec, card, None if dummy else fetch(name, config.revision, WEIGHT_FILES, "model"))

@@ -35,6 +35,9 @@ class Cut:
 class Source(Protocol):
     def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor: ...
 
+    def has(self, name: str) -> bool:
+        """Whether a tensor of this name is stored."""
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -55,16 +58,40 @@ class Checkpoint:
                 raise UsageError(f"cannot read the weights in {path} ({error}): fetch them again") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def _tensor(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)  # mapped: only what is copied is read
+
     def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
         if name not in self._files:
             raise UsageError(f"the checkpoint in {self._folder} lacks {name}: fetch all of its files again")
-        tensor: Tensor = self._files[name].get_tensor(name)  # mapped: only what is copied is read
+        tensor = self._tensor(name)
         if shape and tensor.shape != shape:
             raise UsageError(
                 f"{name} is {list(tensor.shape)} in {self._folder}, but config.json implies {list(shape)}: "
                 "use the config that belongs to these weights"
             )
         return tensor[cut.slices(tensor.ndim)] if cut else tensor
+
+
+class StateDict(Checkpoint):
+    """A file from `torch.save`, in which some EAGLE-3 heads are published. Only tensors are read."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        try:
+            stored = torch.load(path, "cpu", weights_only=True, mmap=True)
+            self._files = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+        except Exception:  # torch raises errors of its archive reader, its unpickler and the OS alike
+            raise UsageError(
+                f"{path} is damaged, or holds more than plain tensors: fetch it again, or convert it to "
+                "safetensors"
+            ) from None
+
+    def _tensor(self, name: str) -> Tensor:
+        return self._files[name].detach()
 
 
 class DummyWeights:
@@ -79,6 +106,9 @@ class DummyWeights:
     def __init__(self, device: torch.device) -> None:
         values = np.random.RandomState(0).standard_normal(self.STARTS + self.WIDEST) * 0.02
         self._values = torch.from_numpy(values).to(torch.bfloat16).to(device)
+
+    def has(self, name: str) -> bool:
+        return False
 
     def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
         assert shape, "dummy weights have no scales"

@@ -38,6 +38,9 @@ WORKER_COUNTERS = {
     "kv_bytes_received": "KV bytes of committed hand-offs.",
     "preemptions": "Requests that gave their pages back, to be computed again.",
     "steps": "Forward passes.",
+    "draft_rounds": "Times that a request's drafts were verified.",
+    "draft_tokens": "Drafts verified.",
+    "draft_tokens_accepted": "Drafts that became output.",
 }
 WORKER_GAUGES = {
     "running": ("running_requests", "Requests that hold pages."),

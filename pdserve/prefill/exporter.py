@@ -231,6 +231,7 @@ class Exporter:
         commit = Commit(
             export.key, grant.ticket, digest, export.written, tokens, logprobs, seq.report, seq.timings
         )
+        commit.undrafted_from = seq.undrafted_from
         self._outbox.tell(route.peer, commit)
         self._outbox.announce(seq.leg, "handed_off", export.key)
         self._close(export)

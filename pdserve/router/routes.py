@@ -68,7 +68,7 @@ def _load(worker: Worker) -> dict[str, Any]:
 def _internal_state(worker: Worker) -> dict[str, Any]:
     return {
         "last_gen_throughput": worker.tokens_per_second,
-        "avg_spec_accept_length": None,
+        "avg_spec_accept_length": _status(worker).counters.accept_length,
         "effective_max_running_requests_per_dp": worker.info.max_running,
         "memory_usage": {"token_capacity": worker.info.total_pages * worker.info.page_size},
     }

@@ -4,8 +4,9 @@ The hand-off sees whole, unsharded pages. Here each write fans out, so that ever
 to the ranks that need its heads, and it is done only when every pair of ranks is.
 """
 
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -13,7 +14,6 @@ import msgspec
 from msgspec.structs import replace
 
 from pdserve.common.layout import KVLayout, Shard
-from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span, plan_ranks
@@ -59,9 +59,10 @@ class OwnPort:
 
 
 class ShardedGate:
-    def __init__(self, ports: Sequence[RankPort], layout: KVLayout) -> None:
+    def __init__(self, ports: Sequence[RankPort], layouts: Mapping[str, KVLayout]) -> None:
         self._ports = ports
-        self._whole, self._share = layout.page_bytes, layout.of(Shard(0, len(ports))).page_bytes
+        self._whole = sum(layout.page_bytes for layout in layouts.values())
+        self._share = sum(layout.of(Shard(0, len(ports))).page_bytes for layout in layouts.values())
 
     def open(self, ticket: int, pages: Iterable[int]) -> None:
         pages = list(pages)
@@ -95,14 +96,13 @@ class _Joint:
 
 
 class ShardedTransport:
-    def __init__(self, name: str, ports: Sequence[RankPort], layout: KVLayout) -> None:
-        self._name, self._ports, self._layout = name, ports, layout
+    def __init__(self, name: str, ports: Sequence[RankPort], layouts: Mapping[str, KVLayout]) -> None:
+        self._name, self._ports, self._layouts = name, ports, layouts
         each = [port.endpoints[name] for port in ports]
         self.endpoint = replace(each[0], details=msgspec.msgpack.encode(each))
         self._peer_sizes: dict[str, int] = {}
 
     def write(self, peer_id: str, peer: Endpoint, ticket: int, spans: Sequence[Span], done: Done) -> None:
-        assert all(span.region == KV_REGION for span in spans)
         try:
             receivers = msgspec.msgpack.decode(peer.details, type=list[Endpoint])
         except msgspec.DecodeError:
@@ -112,17 +112,20 @@ class ShardedTransport:
             (port, rank, endpoint, planned)
             for ours, port in enumerate(self._ports)
             for rank, endpoint in enumerate(receivers)
-            if (
-                planned := plan_ranks(
-                    self._layout, Shard(ours, len(self._ports)), Shard(rank, len(receivers)), spans
-                )
-            )
+            if (planned := self._plan(Shard(ours, len(self._ports)), Shard(rank, len(receivers)), spans))
         ]
         if not parts:
             return done(WriteResult(f"{peer_id} has no usable {self._name} endpoint"))
         joint = _Joint(len(parts), done)
         for number, (port, rank, endpoint, planned) in enumerate(parts):
             port.write(rank_id(peer_id, rank), endpoint, ticket, planned, partial(joint.report, number))
+
+    def _plan(self, sender: Shard, receiver: Shard, spans: Sequence[Span]) -> list[Span]:
+        return [
+            planned
+            for region, pages in itertools.groupby(spans, lambda span: span.region)
+            for planned in plan_ranks(self._layouts[region], sender, receiver, list(pages))
+        ]
 
     def forget(self, peer_id: str) -> None:
         for rank in range(self._peer_sizes.pop(peer_id, 1)):

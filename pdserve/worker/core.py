@@ -143,8 +143,8 @@ class WorkerCore:
             if seq.error:
                 self.outbox.announce(seq.leg, "error", seq.error)
                 continue
-            logprobs = seq.logprobs[-1:] or None
-            output = Output(request, attempt, len(seq.tokens) - 1, seq.tokens[-1:], logprobs, seq.finish)
+            tokens, logprobs = seq.tokens[-seq.gained :], seq.logprobs[-seq.gained :] or None
+            output = Output(request, attempt, len(seq.tokens) - seq.gained, tokens, logprobs, seq.finish)
             if seq.timings.first_decode_ms is None:
                 self._add_stages(seq, output, now)
             self.outbox.emit(session, output)

@@ -91,9 +91,8 @@ def main() -> None:
         start = control.receive()
         assert isinstance(start, Start)
         store = open_store(start.store_port)
-        engine = Engine(
-            start.model, start.engine, connect(store, Shard(start.rank, start.engine.tp_size), start.backend)
-        )
+        group = connect(store, Shard(start.rank, start.engine.tp_size), start.backend)
+        engine = Engine(start.model, start.engine, group, start.speculation)
         gc.freeze()
         sys.setswitchinterval(0.001)
         threading.Thread(target=_obey, args=(engine, control), daemon=True).start()

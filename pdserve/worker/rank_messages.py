@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.peers import Endpoint
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import WriteResult
 
@@ -25,6 +26,7 @@ class Start(_Message):
     backend: str
     model: ModelConfig
     engine: EngineConfig
+    speculation: SpeculationConfig
 
 
 class Listen(_Message):

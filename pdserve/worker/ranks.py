@@ -14,8 +14,10 @@ from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
 from pdserve.common.peers import Endpoint
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.engine import Engine, choose_device
 from pdserve.engine.step import Step
+from pdserve.models.draft_files import open_drafter
 from pdserve.models.files import open_model
 from pdserve.models.group import connect, open_store
 from pdserve.transfer.plan import Span
@@ -106,13 +108,15 @@ class Follower:
 class Ranks:
     """An engine on `tp_size` processes, of which this is the first. Make it on the main thread."""
 
-    def __init__(self, model: ModelConfig, config: EngineConfig) -> None:
+    def __init__(self, model: ModelConfig, config: EngineConfig, speculation: SpeculationConfig) -> None:
         self._followers: list[Follower] = []
         if config.tp_size == 1:
-            self.engine = Engine(model, config)
+            self.engine = Engine(model, config, None, speculation)
             return
         # Whatever every rank would object to is said once, before any is started.
-        open_model(model).spec.check_sizes(config.tp_size, config.ep_size)
+        files = open_model(model)
+        files.spec.check_sizes(config.tp_size, config.ep_size)
+        open_drafter(speculation, model, files, config.tp_size)
         backend = "nccl" if choose_device(config).type == "cuda" and config.gpu_id_step else "gloo"
         threads = config.cpu_threads or max(1, len(os.sched_getaffinity(0)) // config.tp_size)
         config = dataclasses.replace(config, cpu_threads=threads)
@@ -120,10 +124,13 @@ class Ranks:
         port = listener.getsockname()[1]
         store = open_store(port, listener.detach())
         self._followers = [
-            Follower(Start(rank, port, backend, model, config)) for rank in range(1, config.tp_size)
+            Follower(Start(rank, port, backend, model, config, speculation))
+            for rank in range(1, config.tp_size)
         ]
         try:
-            self.engine = Engine(model, config, connect(store, Shard(0, config.tp_size), backend))
+            self.engine = Engine(
+                model, config, connect(store, Shard(0, config.tp_size), backend), speculation
+            )
         except BaseException:
             self.close()
             raise
@@ -137,8 +144,8 @@ class Ranks:
             follower.listen(backend, context)
         ports: list[RankPort] = [OwnPort(ours, context.gate), *self._followers]
         names = [name for name in ours if all(name in port.endpoints for port in ports)]
-        layout = self.engine.layout
-        return {name: ShardedTransport(name, ports, layout) for name in names}, ShardedGate(ports, layout)
+        layouts = self.engine.layouts
+        return {name: ShardedTransport(name, ports, layouts) for name in names}, ShardedGate(ports, layouts)
 
     def close(self) -> None:
         for follower in self._followers:

@@ -23,9 +23,9 @@ from pdserve.common.config import (
     WorkerConfig,
 )
 from pdserve.common.errors import UsageError
-from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.observe.config import ObserveConfig
 from pdserve.observe.worker import check_worker_settings, observe_worker
 from pdserve.registry.calls import parse_url
@@ -67,6 +67,7 @@ class WorkerSpec:
     patience: PatienceConfig
     etcd: EtcdConfig
     observe: ObserveConfig
+    speculation: SpeculationConfig
 
 
 def _advertised_host(config: WorkerConfig, registry_hosts: list[str]) -> str:
@@ -146,7 +147,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             closing(ControlSockets(config.host, config.disaggregation_bootstrap_port or 0, access))
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
-        ranks = stack.enter_context(closing(Ranks(spec.model, settings)))
+        ranks = stack.enter_context(closing(Ranks(spec.model, settings, spec.speculation)))
         engine = ranks.engine
         context = TransportContext(
             worker_id=name,
@@ -163,7 +164,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
         for transport in transports.values():
             stack.enter_context(closing(transport))
         transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports)
-        page_bytes = {KV_REGION: engine.layout.page_bytes}
+        page_bytes = {region: layout.page_bytes for region, layout in engine.layouts.items()}
         info = WorkerInfo(
             id=name,
             address=join_address(advertised, sockets.port),

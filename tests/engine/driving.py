@@ -4,14 +4,18 @@ from collections import defaultdict
 
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
+from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.engine import Engine
 
 
 def start_engine(folder, device="cpu", group=None, **settings):
     own = {key: settings.pop(key) for key in list(settings) if key in ModelConfig.__dataclass_fields__}
+    drafting = {
+        key: settings.pop(key) for key in list(settings) if key in SpeculationConfig.__dataclass_fields__
+    }
     small = {"page_size": 16, "chunked_prefill_size": 48, "max_total_tokens": 2048, "max_running_requests": 8}
     model = ModelConfig(str(folder), **{"dtype": "float32", "skip_tokenizer_init": True} | own)
-    return Engine(model, EngineConfig(device, **small | settings), group)
+    return Engine(model, EngineConfig(device, **small | settings), group, SpeculationConfig(**drafting))
 
 
 def run(engine, prompts, count, **sampling):

@@ -51,7 +51,7 @@ class HeldPort:
 
 def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
     layout, held, results = KVLayout(1, 4, 2, 2, 1), [], []
-    sender, receiver = (ShardedTransport("x", [HeldPort(held)] * size, layout) for size in (2, 4))
+    sender, receiver = (ShardedTransport("x", [HeldPort(held)] * size, {"kv": layout}) for size in (2, 4))
     sender.write("peer", receiver.endpoint, 1, plan_pages("kv", layout.page_bytes, [1], [2]), results.append)
     held[0](WriteResult())
     held[1](WriteResult("lost", settled=False))

@@ -19,7 +19,6 @@ from pdserve.common.secret import AccessConfig
     ("line", "named"),
     [
         ("worker --dp 4 --trust-remote-code", ["--dp-size"]),
-        ("worker --speculative-algorithm EAGLE", ["--speculative-algorithm"]),
         (
             "worker --dist-init-addr a:5000 --nnodes 2 --node-rank 0 --tp-size 16 --dp-size 8 "
             "--enable-dp-attention --moe-a2a-backend deepep --mem-fraction-static 0.8",

@@ -1,6 +1,6 @@
 """The `Kernels` interface on a GPU: which kernel runs when."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -48,6 +48,7 @@ class CudaKernels:
         self._projections = Projections(self._gpu)
         self._experts = ExpertLayers(self._gpu)
         self._cache_dtype = torch.bfloat16  # until warm_up; it only guides how decodes are split
+        self._zero = torch.zeros(1, dtype=torch.int32, device=device)
 
     @staticmethod
     def check_supported(head_dim: int, page_size: int) -> None:
@@ -131,6 +132,10 @@ class CudaKernels:
                 return long_prefill.attend_long(*arguments, None).flatten(1)
             long_prefill.attend_long(*arguments, out[chunk.offset : chunk.offset + chunk.length])
         return out.flatten(1)
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        as_chunks = replace(batch, num_decodes=self._zero)  # or the kernel would skip the decodes
+        store_kv(self._gpu, kv.contiguous(), replace(attention, heads=0), cache, as_chunks)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sampling.sample(self._gpu, logits, slots, positions, table)

@@ -143,7 +143,7 @@ def _decode_kernel(
     qkv, cache, out, items, arrivals, partials, log_totals, page_table, table_stride, cos_sin,
     q_gain, q_eps, k_gain, k_eps,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
-    TILE: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    TILE: tl.constexpr, FIRST: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -156,9 +156,9 @@ def _decode_kernel(
     if parts == 0:
         return
     pages = page_table + slot.to(tl.int64) * table_stride
-    oldest = 0
+    oldest = FIRST
     if WINDOW is not None:
-        oldest = tl.maximum(position + 1 - WINDOW, 0)
+        oldest = tl.maximum(position + 1 - WINDOW, FIRST)
     tiles = tl.cdiv(position, TILE) - oldest // TILE
     begin = (oldest // TILE + tiles * part // parts) * TILE
     end = tl.minimum((oldest // TILE + tiles * (part + 1) // parts) * TILE, position)
@@ -246,5 +246,6 @@ def attend_decodes(
         qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,
         *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
+        attention.first_position,
         num_warps=tile.warps, num_stages=tile.stages, **geometry(attention, cache), **gpu.overlap,
     )  # fmt: skip

@@ -31,15 +31,18 @@ class Plan:
     groups: list[Group]
 
 
-def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None) -> Group:
+def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None, first: int) -> Group:
     positions = batch.positions[rows]
     page_count = int(positions.max()) // page_size + 1
     pages = batch.page_table[batch.slots[rows[:, 0]], :page_count]
     age = positions[:, None, :, None] - torch.arange(page_count * page_size, device=rows.device)
-    return Group(rows, pages.long(), (age >= 0) & (age < window) if window else age >= 0)
+    mask = (age >= 0) & (age < window) if window else age >= 0
+    if first:
+        mask[..., :first] = age[..., :first] == 0
+    return Group(rows, pages.long(), mask)
 
 
-def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int) -> Plan:
+def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int, first: int = 0) -> Plan:
     lengths, order = (batch.positions[: int(batch.num_decodes)] + 1).sort(descending=True)
     blocks, start = [], 0
     while start < len(order):
@@ -49,13 +52,18 @@ def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int)
     for chunk in map(Chunk._make, batch.chunks.tolist()):
         rows = torch.arange(chunk.offset, chunk.offset + chunk.length, device=order.device)
         blocks += [block[None] for block in rows.split(QUERY_BLOCK) if len(block)]
+    groups = [_group(batch, rows, page_size, window, first) for rows in blocks]
+    return _place(batch, cos_sin, page_size, groups)
+
+
+def _place(batch: Batch, cos_sin: Tensor, page_size: int, groups: list[Group]) -> Plan:
     cos, sin = cos_sin[batch.positions][:, None].chunk(2, -1)
     return Plan(
         torch.cat([cos, cos], -1),
         torch.cat([-sin, sin], -1),
         batch.page_table[batch.slots, batch.positions // page_size].long(),
         (batch.positions % page_size).long(),
-        [_group(batch, rows, page_size, window) for rows in blocks],
+        groups,
     )
 
 
@@ -93,6 +101,12 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tens
     for group in plan.groups:
         out[group.rows] = _attend_group(q, cache, group).to(out.dtype)
     return out.flatten(1)
+
+
+def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+    plan = _place(batch, attention.cos_sin, cache.shape[3], [])
+    k, v = kv.view(len(kv), -1, attention.head_dim).chunk(2, 1)
+    _store(cache, [_rotate(rms_norm(k, attention.k_norm) if attention.k_norm else k, plan), v], plan)
 
 
 def attend_latent(

@@ -46,8 +46,13 @@ class ReferenceKernels:
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         if batch.plan is None:
-            batch.plan = paged.make_plan(batch, attention.cos_sin, attention.window, cache.shape[3])
+            batch.plan = paged.make_plan(
+                batch, attention.cos_sin, attention.window, cache.shape[3], attention.first_position
+            )
         return paged.attend(qkv, attention, cache, batch.plan)
+
+    def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
+        paged.store(kv, attention, cache, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sample(logits, slots, positions, table)

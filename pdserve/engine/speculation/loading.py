@@ -1,0 +1,48 @@
+"""A model drafter's pools and weights."""
+
+import torch
+
+from pdserve.common.layout import KVLayout
+from pdserve.engine.speculation.drafters import Eagle, ModelDrafter, SmallModel
+from pdserve.engine.speculation.policy import RoundSizes
+from pdserve.kernels.interface import Kernels
+from pdserve.models.blocks import Parts
+from pdserve.models.decoder import Decoder
+from pdserve.models.draft_files import DraftFiles
+from pdserve.models.eagle import EagleHead
+from pdserve.models.rope import cos_sin_table, describe_rope
+from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision, StateDict
+
+DRAFT_REGION, FEATURE_REGION = "draft", "features"
+
+
+def draft_pools(
+    files: DraftFiles, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype
+) -> dict[str, tuple[KVLayout, torch.dtype]]:
+    pools = {DRAFT_REGION: (files.spec.kv_layout(page_size, kv_dtype.itemsize), kv_dtype)}
+    if files.eagle:  # as one head of one token, so that every rank holds all of it
+        pools[FEATURE_REGION] = (KVLayout(1, 1, 1, files.spec.hidden, dtype.itemsize, parts=1), dtype)
+    return pools
+
+
+def load_drafter(
+    files: DraftFiles, target: Decoder, kernels: Kernels, sizes: RoundSizes, context_length: int
+) -> tuple[ModelDrafter, str]:
+    """The drafter, and what another worker's must be for the two to share pages."""
+    spec, group, device = files.spec, target.group, target.embedding.device
+    source: Checkpoint | StateDict | DummyWeights
+    if files.weights is None:
+        source = DummyWeights(device)
+    else:
+        source = StateDict(files.weights) if files.weights.is_file() else Checkpoint(files.weights)
+    loader = Loader(source, device, Precision(target.embedding.dtype, False, spec.scale_block), group.shard)
+    cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(device)
+    parts, rows = Parts(spec, loader, kernels, group, cos_sin, 1), sizes.rows[-1]
+    drafter: ModelDrafter
+    if files.eagle:
+        drafter = Eagle(EagleHead(parts, files.eagle, source, target), target, rows, sizes.max_tokens)
+        kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
+    else:
+        drafter, kind = SmallModel(Decoder(parts), target, rows), "STANDALONE"
+    checksum = int(group.gather(loader.checksum[None]).sum()) % 2**64
+    return drafter, f"{kind} (weights {checksum:016x}, {describe_rope(spec.rope)})"

@@ -1,0 +1,74 @@
+"""Finding a drafter's files, and checking that they suit the target."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pdserve.common.config import ModelConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.speculation import SpeculationConfig
+from pdserve.models.eagle_files import EagleSpec, dummy_head, open_head
+from pdserve.models.files import ModelFiles, open_model, read_json
+from pdserve.models.spec import ModelSpec
+
+VOCABULARY_PADDING = 1024  # the most by which two models of one tokenizer are taken to differ
+
+
+@dataclass(frozen=True)
+class DraftFiles:
+    spec: ModelSpec
+    weights: Path | None  # None for dummy weights
+    eagle: EagleSpec | None = None
+
+    @property
+    def parameters(self) -> int:
+        """Roughly, for the memory budget."""
+        return (
+            self.eagle.parameters
+            if self.eagle
+            else self.spec.layer_parameters + self.spec.embedding_parameters
+        )
+
+
+def open_drafter(
+    config: SpeculationConfig, model: ModelConfig, target: ModelFiles, tp_size: int
+) -> DraftFiles | None:
+    """None if the drafter needs no model."""
+    if config.speculative_algorithm in (None, "NGRAM"):
+        return None
+    name, revision = config.speculative_draft_model_path, config.speculative_draft_model_revision
+    if not name and target.weights:
+        raise UsageError(
+            "EAGLE3 needs a head trained for this model: name it in --speculative-draft-model-path"
+        )
+    try:
+        if not name:
+            eagle = dummy_head(target.spec)
+            files = DraftFiles(eagle.layer, None, eagle)
+        elif config.speculative_algorithm == "EAGLE3":
+            eagle, weights = open_head(name, revision, target.spec, model.load_format == "dummy")
+            files = DraftFiles(eagle.layer, weights, eagle)
+        else:
+            wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
+            small = open_model(replace(wanted, load_format=model.load_format))
+            _check_vocabulary(small, target)
+            files = DraftFiles(small.spec, small.weights)
+        files.spec.check_sizes(tp_size, 1)
+    except UsageError as error:
+        raise UsageError(f"--speculative-draft-model-path {name}: {error}") from None
+    return files
+
+
+def _check_vocabulary(small: ModelFiles, target: ModelFiles) -> None:
+    remedy = "use a smaller model of the same family, or for a head --speculative-algorithm EAGLE3"
+    if small.weights and "draft_vocab_size" in read_json(small.weights / "config.json"):
+        raise UsageError(f"it is a draft head, and not a whole model: {remedy}")
+    if abs(small.spec.vocab_size - target.spec.vocab_size) > VOCABULARY_PADDING:
+        raise UsageError(
+            f"it has {small.spec.vocab_size} tokens, and the target {target.spec.vocab_size}: {remedy}"
+        )
+    theirs = read_json(small.weights / "tokenizer.json").get("model") if small.weights else None
+    if theirs and target.card.tokenizer_json:
+        ours = json.loads(target.card.tokenizer_json)["model"]["vocab"]
+        if theirs.get("vocab") != ours:
+            raise UsageError(f"its tokenizer numbers tokens differently from the target's: {remedy}")

@@ -1,0 +1,123 @@
+"""An EAGLE-3 head: one layer that reads a token and the target's feature of the token before it.
+
+The first token has none before it, so position 0 holds no entry and attention starts at 1. Rope is
+relative, so this equals the published form, which numbers the same entries from 0.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pdserve.common.errors import UsageError
+from pdserve.kernels.interface import Batch, Linear
+from pdserve.models.blocks import GroupedQueryBlock, MlpBlock, Parts
+from pdserve.models.decoder import Decoder
+from pdserve.models.eagle_files import EagleSpec
+from pdserve.models.weights import Cut, Source
+
+
+class _JoinedAttention(GroupedQueryBlock):
+    """Its inputs are a normalised embedding and a normalised hidden state, side by side."""
+
+    def __init__(self, parts: Parts, layer: str, norm_before_residual: bool) -> None:
+        super().__init__(parts, layer, 2 * parts.spec.hidden)
+        self.attention = replace(self.attention, first_position=1)
+        self._hidden_norm = parts.norm(f"{layer}.hidden_norm", parts.spec.hidden)
+        self._norm_before_residual = norm_before_residual
+        queries, qkv = self.attention.heads * self.attention.head_dim, self._qkv
+        self._kv = Linear(
+            qkv.weight[queries:], *(x if x is None else x[queries:] for x in (qkv.bias, qkv.scale))
+        )
+
+    def attend(self, embedded: Tensor, hidden: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """The new residual stream, which may be `hidden` itself."""
+        self._kernels.prepare(batch, self.attention)
+        normed = self._kernels.normalize(hidden, self._hidden_norm)
+        qkv = self._project(embedded, normed, self._qkv)
+        residual = normed if self._norm_before_residual else hidden
+        self._add(self._kernels.attend(qkv, self.attention, cache, batch), self._output, residual)
+        return residual
+
+    def store(self, embedded: Tensor, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        kv = self._project(embedded, self._kernels.normalize(hidden, self._hidden_norm), self._kv)
+        self._kernels.store(kv, self.attention, cache, batch)
+
+    def _project(self, embedded: Tensor, normed: Tensor, linear: Linear) -> Tensor:
+        out = normed.new_zeros(len(normed), len(linear.weight))
+        joined = torch.cat([self._kernels.normalize(embedded, self._norm), normed], 1)
+        self._kernels.linear_add(joined, linear, out)
+        return out
+
+
+class EagleHead:
+    def __init__(self, parts: Parts, spec: EagleSpec, source: Source, target: Decoder) -> None:
+        layer = "layers.0" if source.has("layers.0.hidden_norm.weight") else "midlayer"
+        self.spec = replace(parts.spec, qk_norm=source.has(f"{layer}.self_attn.q_norm.weight"))
+        parts, loader, hidden = replace(parts, spec=self.spec), parts.loader, self.spec.hidden
+        self._kernels, self._group, self._target = parts.kernels, parts.group, target
+        self._taps = spec.taps
+        # A block of columns for each tapped layer, so that its input is used where it lies.
+        self._fusion = [
+            loader.linear("fc", hidden, len(spec.taps) * hidden, replace(loader.whole, columns=columns))
+            for columns in (range(index * hidden, (index + 1) * hidden) for index in range(len(spec.taps)))
+        ]
+        self._attention = _JoinedAttention(parts, layer, spec.norm_before_residual)
+        self._feed_forward = MlpBlock(parts, layer)
+        self._norm = parts.norm("norm", hidden)
+        self._embedding = None
+        if source.has("embed_tokens.weight"):
+            self._embedding = loader.tensor("embed_tokens.weight", target.spec.vocab_size, hidden)
+        size, shard = self.spec.vocab_size, parts.group.shard
+        rows = loader.tensor("lm_head.weight", size, hidden, cut=Cut(shard.part(size)))
+        self._head = Linear(F.pad(rows, (0, 0, 0, -(-size // shard.size) - len(rows))))
+        self.token_ids = torch.arange(size, device=loader.device)  # the target's id for each of ours
+        if source.has("d2t"):
+            self.token_ids += loader.tensor("d2t", size, dtype=torch.int64)
+        elif size < target.spec.vocab_size and source.has("lm_head.weight"):
+            raise UsageError("the EAGLE-3 head lacks d2t, which names its tokens: fetch its weights again")
+        if not 0 <= self.token_ids.min() <= self.token_ids.max() < target.spec.vocab_size:
+            raise UsageError(
+                "the EAGLE-3 head's d2t names tokens that the target lacks: use the target's own head"
+            )
+
+    def taps(self, features: Tensor) -> dict[int, Callable[[Tensor], None]]:
+        """What makes the target leave its tokens' features in the first rows of `features`."""
+        return {layer: partial(self._fuse, layer, features) for layer in self._taps}
+
+    def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        """For a batch of decodes. The result stands in for these tokens' features. May overwrite `hidden`."""
+        hidden = self._attention.attend(self._embed(tokens), hidden, cache, batch)
+        self._feed_forward(hidden)
+        return hidden
+
+    def store(self, tokens: Tensor, features: Tensor, batch: Batch, cache: Tensor) -> None:
+        self._attention.store(self._embed(tokens), features, cache, batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In the order of `token_ids`."""
+        ours = self._kernels.norm_linear(hidden, self._norm, self._head)
+        return self._group.gather(ours)[:, : self.spec.vocab_size]
+
+    def warm_up(self, cache: Tensor) -> None:
+        self._kernels.warm_up(
+            replace(self._attention.attention, first_position=0), cache, self._norm.weight.dtype
+        )
+
+    def _fuse(self, layer: int, features: Tensor, hidden: Tensor) -> None:
+        features = features[: len(hidden)]
+        if layer == min(self._taps):
+            features.zero_()
+        for tapped, linear in zip(self._taps, self._fusion, strict=True):
+            if tapped == layer:
+                self._kernels.linear_add(hidden, linear, features)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._embedding is not None:
+            return self._embedding.index_select(0, tokens)
+        embedded = self._norm.weight.new_empty(len(tokens), self.spec.hidden)
+        self._target.embed(tokens, embedded)
+        return embedded
