@@ -13,6 +13,7 @@ from pdserve.cli.bench_profile import bench_profile
 from pdserve.cli.bench_report import bench_report
 from pdserve.cli.bench_router import bench_router
 from pdserve.cli.bench_serve import bench_serve
+from pdserve.cli.bench_speculation import bench_speculation
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
 from pdserve.cli.drain import drain
@@ -47,6 +48,7 @@ def build_app() -> typer.Typer:
     app.command()(router)
     bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
     bench.command("engine")(bench_engine)
+    bench.command("speculation")(bench_speculation)
     bench.command("kernels")(bench_kernels)
     bench.command("serve")(bench_serve)
     bench.command("router")(bench_router)

@@ -54,7 +54,7 @@ class SpeculativeScheduler(Scheduler):
     def __init__(self, config: SchedulerConfig, speculation: SpeculationConfig) -> None:
         super().__init__(config)
         self.policy = None if speculation.disable_adaptive_speculation else DraftPolicy()
-        self._looks_up = speculation.speculative_algorithm == "NGRAM"
+        self.looks_up = speculation.speculative_algorithm == "NGRAM"
         self._falls_behind = speculation.speculative_algorithm == "STANDALONE"
         self._most_drafts = speculation.most_drafts
         sizes = RoundSizes(self._most_drafts, config.max_running, config.chunk_tokens + config.max_running)
@@ -97,7 +97,7 @@ class SpeculativeScheduler(Scheduler):
         if len(seq.tokens) - seq.prompt_length < sampling.min_tokens:
             return None
         history = self._histories.get(seq) or self._histories.setdefault(seq, _History())
-        if not self._looks_up:
+        if not self.looks_up:
             history.rate.fade()
             chance = history.rate.estimate(self._rate.estimate(MODEL_PRIOR))
             return _Candidate(seq, [chance] * room, [history.rate] * room, behind=self._behind(seq))

@@ -1,0 +1,170 @@
+"""The same requests on two engines, one of which speculates. They take turns, so that both meet any noise."""
+
+import ast
+import gc
+import inspect
+import pydoc_data.topics
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+
+import numpy as np
+
+from pdserve.api.templates import ChatTemplates
+from pdserve.api.vocabulary import Vocabulary
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import UsageError
+from pdserve.common.request import Job, Sampling
+from pdserve.engine.engine import Engine
+from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+
+FORMAT_VERSION = 1
+PROMPT_TOKENS = 128  # of the random prompts
+NOISE_TEMPERATURE = 1e4  # no lookup can predict such samples
+
+# Texts come from Python itself: functions of its library, and passages of its language reference.
+EDITS = (
+    ("Rewrite this function with the variable `lo` renamed to `low`.", "bisect", "bisect_left"),
+    ("Rewrite this function with type hints added.", "colorsys", "rgb_to_hsv"),
+    ("Rewrite this function without its comments.", "heapq", "_siftup"),
+    ("Fix any bugs in this function, and give the whole function.", "posixpath", "join"),
+)
+QUOTES = (
+    ("Correct the spelling and grammar of this text.", "truth"),
+    ("Repeat this text word for word.", "while"),
+    ("Quote the sentences of this text that mention a loop.", "break"),
+    ("Rewrite this text, replacing each double quote with a single quote.", "return"),
+)
+QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a short story about a lighthouse keeper.",
+    "Write a Python function that tells whether a number is prime.",
+    "What should I cook for six people on a small budget?",
+)
+
+
+@dataclass
+class Comparison:
+    workload: str
+    unit: str
+    plain: float
+    speculative: float
+    ratio: float  # of the two figures
+    turn_ratios: list[float]
+    accept_length: float | None
+    identical: bool  # the two engines gave the same tokens
+
+
+@dataclass
+class _Turn:
+    replies: dict[str, list[int]]
+    seconds: float
+    step_ms: float  # the median time between two deltas
+
+
+class SpeculationBench:
+    def __init__(self, plain: Engine, speculative: Engine, tokens: int, repeats: int) -> None:
+        assert isinstance(speculative.scheduler, SpeculativeScheduler)
+        self._engines, self._scheduler = (plain, speculative), speculative.scheduler
+        self._tokens, self._repeats = tokens, repeats
+        self._random = np.random.default_rng(0)
+        gc.freeze()  # as a worker does
+
+    def run(self, workload: str) -> Comparison:
+        if workload == "round":
+            return self._round()
+        if workload in ("edit", "chat"):
+            texts = _edit_prompts() if workload == "edit" else QUESTIONS
+            batches = [[job] for job in _chat_jobs(self._engines[0].card, list(texts), self._tokens)]
+            return self._compare(workload, batches * self._repeats)
+        size = 1 if workload == "miss" else self._scheduler.config.max_running
+        # A model drafter shares the target's noise, and would predict it.
+        temperature = NOISE_TEMPERATURE if self._scheduler.looks_up else 0.0
+        return self._compare(workload, [self._random_jobs(size, temperature) for _ in range(self._repeats)])
+
+    def _round(self) -> Comparison:
+        policy, self._scheduler.policy = self._scheduler.policy, None
+        try:
+            return self._compare("round", [self._random_jobs(1, 0.0) for _ in range(self._repeats)])
+        finally:
+            self._scheduler.policy = policy
+
+    def _compare(self, workload: str, batches: list[list[Job]]) -> Comparison:
+        needed = max(len(job.prompt) for jobs in batches for job in jobs) + self._tokens
+        if needed > (room := min(engine.longest_request for engine in self._engines)):
+            raise UsageError(
+                f"{workload} needs {needed} tokens a request, and there is room for {room}: lower --tokens"
+            )
+        for engine in self._engines:
+            _take_turn(engine, [Job("warm-up", batches[0][0].prompt[:8], Sampling(min(8, self._tokens)))])
+        counters = self._scheduler.counters
+        rounds, accepted = counters.draft_rounds, counters.draft_tokens_accepted
+        turns: tuple[list[_Turn], list[_Turn]] = ([], [])
+        for number, jobs in enumerate(batches):
+            for side in (number % 2, 1 - number % 2):
+                turns[side].append(_take_turn(self._engines[side], jobs))
+        rounds, accepted = counters.draft_rounds - rounds, counters.draft_tokens_accepted - accepted
+        figure, unit = (_step_ms, "ms a step") if workload == "round" else (_tokens_a_second, "output tok/s")
+        plain, speculative = map(figure, turns)
+        pairs = list(zip(*turns, strict=True))
+        return Comparison(
+            workload,
+            unit,
+            plain,
+            speculative,
+            speculative / plain,
+            [figure([after]) / figure([before]) for before, after in pairs],
+            1 + accepted / rounds if rounds else None,
+            all(before.replies == after.replies for before, after in pairs),
+        )
+
+    def _random_jobs(self, count: int, temperature: float) -> list[Job]:
+        prompts = self._random.integers(
+            self._engines[0].card.vocab_size, size=(count, PROMPT_TOKENS)
+        ).tolist()
+        return [
+            Job(str(index), prompt, Sampling(self._tokens, seed=prompt[0], temperature=temperature))
+            for index, prompt in enumerate(prompts)
+        ]
+
+
+def _take_turn(engine: Engine, jobs: list[Job]) -> _Turn:
+    engine.scheduler.pool.flush()
+    replies: dict[str, list[int]] = {job.id: [] for job in jobs}
+    times = [time.perf_counter()]
+    for name, delta in engine.generate(jobs):
+        replies[name] += delta.tokens
+        times.append(time.perf_counter())
+    return _Turn(replies, time.perf_counter() - times[0], 1000 * float(np.median(np.diff(times))))
+
+
+def _step_ms(turns: list[_Turn]) -> float:
+    return statistics.median(turn.step_ms for turn in turns)
+
+
+def _tokens_a_second(turns: list[_Turn]) -> float:
+    tokens = sum(len(reply) for turn in turns for reply in turn.replies.values())
+    return tokens / sum(turn.seconds for turn in turns)
+
+
+def _edit_prompts() -> Iterator[str]:
+    for task, module, name in EDITS:
+        source = inspect.getsource(import_module(module))
+        (function,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == name)
+        yield f"{task}\n\n```python\n{ast.get_source_segment(source, function)}\n```"
+    for task, topic in QUOTES:
+        yield f"{task}\n\n{pydoc_data.topics.topics[topic].strip()}"
+
+
+def _chat_jobs(card: ModelCard, texts: list[str], tokens: int) -> list[Job]:
+    if not card.chat_templates:
+        raise UsageError("edit and chat need a chat model: give --model-path, or choose another --workload")
+    templates, vocabulary = ChatTemplates(card), Vocabulary(card)
+    sampling = Sampling(tokens, stop_token_ids=frozenset(card.eos_token_ids))
+    rendered = [
+        templates.render([{"role": "user", "content": text}], {"add_generation_prompt": True}, False)
+        for text in texts
+    ]
+    return [Job("chat", vocabulary.encode(text, False, card.context_length), sampling) for text in rendered]
