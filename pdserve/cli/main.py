@@ -18,6 +18,7 @@ from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
 from pdserve.cli.drain import drain
 from pdserve.cli.plan import plan
+from pdserve.cli.role import role
 from pdserve.cli.router import router
 from pdserve.cli.simulate import simulate
 from pdserve.cli.status import status
@@ -59,6 +60,7 @@ def build_app() -> typer.Typer:
     app.command()(plan)
     app.command()(status)
     app.command()(drain)
+    app.command()(role)
     app.command()(doctor)
     app.add_typer(bench, name="bench")
     return app

@@ -10,6 +10,7 @@ from pdserve.bench.sim.config import Hardware, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile
 from pdserve.cli.options import as_command_line, with_settings
+from pdserve.common.config import HostCacheConfig, RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
 
@@ -18,6 +19,7 @@ from pdserve.models.shapes import SHAPES
 def plan(
     hardware: Hardware,
     pool: PoolConfig,
+    host: HostCacheConfig,
     traffic: WorkloadConfig,
     limits: GoalConfig,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, one worker on each.")] = 8,
@@ -53,8 +55,16 @@ def plan(
     check_writable(json_file)
     profile = load_profile(hardware.profile)
     workload = Workload(traffic, LoadConfig(arrivals=arrivals, burst_cv=burst_cv))
+    fixed = RoutingConfig(placement="fixed")
     cores = len(os.sched_getaffinity(0))
-    planner = Planner(Setup(profile, hardware, pool), workload, slo, gpus, time_limit, jobs or min(cores, 16))
+    planner = Planner(
+        Setup(profile, hardware, pool, fixed, host=host),
+        workload,
+        slo,
+        gpus,
+        time_limit,
+        jobs or min(cores, 16),
+    )
     with progress_bar(threaded=False) as bar:
         task = bar.add_task("seconds", total=round(time_limit))
 
@@ -64,7 +74,7 @@ def plan(
                 bar.console.print(line, soft_wrap=True)
 
         planner.run(began, report)
-    flags = [*profile.worker_flags, *as_command_line(pool)[0]]
+    flags = [*profile.worker_flags, *as_command_line(pool, host)[0]]
     # A built-in shape would serve random weights.
     model = model_path or ("MODEL" if profile.model in SHAPES else profile.model)
     result = conclude(planner, slo, hardware.profile, model, flags)

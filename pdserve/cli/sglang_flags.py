@@ -33,7 +33,6 @@ def _refuse_lacking(flags: Any) -> None:
 
 ONE_NODE = "a worker runs on one node"
 NO_MOE = "experts' results are summed by an all-reduce"
-NO_HOST_CACHE = "the prefix cache is on the device only"
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,9 @@ class SglangWorkerFlags:
     cuda_graph_max_bs: int | None = _harmless(None)
     attention_backend: str | None = _harmless(None)
     decode_attention_backend: str | None = _harmless(None)
+    hicache_write_policy: str | None = _harmless(None)
+    hicache_io_backend: str | None = _harmless(None)
+    hicache_mem_layout: str | None = _harmless(None)
     dist_init_addr: str | None = _harmless(None, "--nccl-init-addr")
 
     pp_size: int = _lacking(1, "use --tp-size", "--pipeline-parallel-size")
@@ -61,8 +63,7 @@ class SglangWorkerFlags:
     moe_a2a_backend: str = _lacking("none", NO_MOE)
     enable_deepep_moe: bool = _lacking(False, NO_MOE)
     deepep_mode: str = _lacking("auto", NO_MOE)
-    enable_hierarchical_cache: bool = _lacking(False, NO_HOST_CACHE)
-    hicache_size: int = _lacking(0, NO_HOST_CACHE)
+    hicache_storage_backend: str | None = _lacking(None, "the host cache is in memory only")
     disaggregation_transport: str | None = _lacking(None, "--disaggregation-transfer-backend chooses")
 
     def __post_init__(self) -> None:
@@ -76,7 +77,6 @@ class SglangRouterFlags:
     pd_disaggregation: bool = _harmless(False)
     mini_lb: bool = _harmless(False)
     prefill_bootstrap_ports: str | None = _harmless(None)
-    policy: str | None = _harmless(None)
     prefill_policy: str | None = _harmless(None)
     decode_policy: str | None = _harmless(None)
     prometheus_host: str | None = _harmless(None)
@@ -88,7 +88,7 @@ class SglangRouterFlags:
         _refuse_lacking(self)
 
     def explain(self) -> None:
-        if self.policy or self.prefill_policy or self.decode_policy:
-            log.warning("SGLang's policy flags are ignored: requests are placed by the workers' load")
+        if self.prefill_policy or self.decode_policy:
+            log.warning("--prefill-policy and --decode-policy are ignored: --policy chooses in both pools")
         if self.prometheus_host or self.prometheus_port:
             log.warning("SGLang's --prometheus flags are ignored: /metrics is on --port")

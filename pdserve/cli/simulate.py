@@ -8,7 +8,7 @@ from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.bench_serve import JsonFile, Label
 from pdserve.cli.options import with_settings
-from pdserve.common.config import RoutingConfig
+from pdserve.common.config import HostCacheConfig, RoutingConfig
 
 
 @with_settings
@@ -16,6 +16,7 @@ def simulate(
     layout: Layout,
     hardware: Hardware,
     pool: PoolConfig,
+    host: HostCacheConfig,
     routing: RoutingConfig,
     traffic: WorkloadConfig,
     load: LoadConfig,
@@ -37,7 +38,7 @@ def simulate(
     check_writable(json_file)
     if not layout.workers:
         layout = replace(layout, prefill=1, decode=1)
-    setup, slo = Setup(load_profile(hardware.profile), hardware, pool, routing), slo_of(limits)
+    setup, slo = Setup(load_profile(hardware.profile), hardware, pool, routing, host=host), slo_of(limits)
     experiment = Experiment(Workload(traffic, load), slo, search)
     result = experiment.perform(
         with_progress(
@@ -49,6 +50,7 @@ def simulate(
             **asdict(layout),
             **asdict(hardware),
             **asdict(pool),
+            **asdict(host),
             **asdict(routing),
             "model": setup.profile.model,
         },

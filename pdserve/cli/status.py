@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pdserve.cli.admin import AdminConfig
 from pdserve.cli.bench_serve import JsonFile
-from pdserve.cli.drain import AdminConfig
 from pdserve.cli.options import with_settings
 from pdserve.common.errors import UsageError
 

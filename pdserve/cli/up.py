@@ -16,6 +16,7 @@ from pdserve.cli.sglang_flags import SglangWorkerFlags
 from pdserve.common.config import (
     EngineConfig,
     HandoffConfig,
+    HostCacheConfig,
     ListenConfig,
     ModelConfig,
     PatienceConfig,
@@ -64,6 +65,7 @@ def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
 def up(
     model: ModelConfig,
     engine: EngineConfig,
+    host_cache: HostCacheConfig,
     speculation: SpeculationConfig,
     handoff: HandoffConfig,
     listening: ListenConfig,
@@ -97,8 +99,10 @@ def up(
     from pdserve.router.spec import RouterSpec
 
     modes = _modes(prefill, decode, colocated)
-    model = replace(model, model_path=name or model.model_path)
     access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
+    host_cache.check(engine.disable_radix_cache)
+    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes))
+    model = replace(model, model_path=name or model.model_path)
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
     url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
@@ -130,11 +134,10 @@ def up(
             config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
             port = observe.metrics_port and observe.metrics_port + len(workers)
             own = replace(observe, metrics_port=port)
-            flags, hidden = as_command_line(model, share, speculation, handoff, config, access, patience, own)
+            flags, hidden = as_command_line(
+                model, share, host_cache, speculation, handoff, config, access, patience, own
+            )
             workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
-        spec = RouterSpec(
-            routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes)
-        )
         serve_router(listeners, spec, supervise)
     finally:
         stop_all(workers)

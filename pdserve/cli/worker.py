@@ -10,6 +10,7 @@ from pdserve.common.config import (
     EngineConfig,
     EtcdConfig,
     HandoffConfig,
+    HostCacheConfig,
     ModelConfig,
     PatienceConfig,
     RoutingConfig,
@@ -26,6 +27,7 @@ def worker(
     model: ModelConfig,
     config: WorkerConfig,
     engine: EngineConfig,
+    host_cache: HostCacheConfig,
     speculation: SpeculationConfig,
     handoff: HandoffConfig,
     access: AccessConfig,
@@ -51,7 +53,9 @@ def worker(
 
         serve_worker(
             name,
-            WorkerSpec(model, engine, handoff, config, access, patience, etcd, observe, speculation),
+            WorkerSpec(
+                model, engine, handoff, config, access, patience, etcd, observe, host_cache, speculation
+            ),
             front,
         )
 

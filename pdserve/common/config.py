@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pdserve.common.errors import UsageError
 from pdserve.common.settings import setting
 
 BOOTSTRAP_PORT = 8998  # where SGLang's routers expect a prefill worker, unless they are told
+MECHANISMS = ("short", "slack", "deadlines", "hold", "roles")  # of adaptive placement
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,30 @@ class EngineConfig:
     prefill_attention_backend: Literal["auto", "triton", "cudnn"] = setting(
         "auto", "auto takes cuDNN for long chunks and Triton for the rest."
     )
+
+
+@dataclass(frozen=True)
+class HostCacheConfig:
+    """Host cache"""
+
+    enable_hierarchical_cache: bool = setting(False, "Keep a second, larger prefix cache in host memory.")
+    hicache_size: float = setting(
+        0.0, "Its size for each rank, in GB. Default: by --hicache-ratio.", minimum=0
+    )
+    hicache_ratio: float = setting(2.0, "Its size as a multiple of the KV pool.", minimum=1)
+
+    def __post_init__(self) -> None:
+        if self.hicache_size and not self.enable_hierarchical_cache:
+            raise UsageError("--hicache-size sizes a cache that is off: add --enable-hierarchical-cache")
+
+    def gigabytes(self, pool_bytes: int) -> float:
+        return self.hicache_size or self.hicache_ratio * pool_bytes / 1e9
+
+    def check(self, disable_radix_cache: bool) -> None:
+        if self.enable_hierarchical_cache and disable_radix_cache:
+            raise UsageError(
+                "--enable-hierarchical-cache extends the cache that --disable-radix-cache turns off: give one"
+            )
 
 
 @dataclass(frozen=True)
@@ -172,3 +198,25 @@ class RoutingConfig:
     worker_timeout: float = setting(
         4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5
     )
+    policy: Literal["cache_aware", "power_of_two", "round_robin", "random"] = setting(
+        "cache_aware", "How a worker is chosen from its pool."
+    )
+    placement: Literal["fixed", "adaptive"] | None = setting(
+        None,
+        "adaptive decides from the SLOs where and when each prompt is computed, and changes workers' roles. "
+        "Default: adaptive with both --slo-ttft-ms and --slo-itl-ms.",
+    )
+    adaptive_without: str = setting(
+        "", f"Parts of adaptive placement to switch off, with commas between: {', '.join(MECHANISMS)}."
+    )
+    max_deferral: float = setting(
+        20.0, "Seconds past its first-token limit for which a request may yield to others.", minimum=0
+    )
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.mechanisms_off - set(MECHANISMS)):
+            raise UsageError(f"--adaptive-without has no part {unknown[0]!r}: give {', '.join(MECHANISMS)}")
+
+    @property
+    def mechanisms_off(self) -> set[str]:
+        return set(self.adaptive_without.replace(",", " ").split())

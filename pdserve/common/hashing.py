@@ -16,5 +16,11 @@ def fingerprint_seed(fingerprint: Mapping[str, str]) -> bytes:
 
 def extend_page_hashes(hashes: list[bytes], seed: bytes, tokens: Sequence[int], page_size: int) -> None:
     """Grow `hashes` to one for each full page of `tokens`. Each covers its page and all before it."""
-    for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
-        hashes.append(hash_tokens(hashes[-1] if hashes else seed, tokens[start : start + page_size]))
+    first, end = len(hashes) * page_size, len(tokens) // page_size * page_size
+    if first >= end:
+        return
+    packed, parent = array("I", tokens[first:end]), hashes[-1] if hashes else seed
+    data, step = packed.tobytes(), page_size * packed.itemsize
+    for start in range(0, len(data), step):
+        parent = hashlib.sha256(parent + data[start : start + step]).digest()[:16]
+        hashes.append(parent)

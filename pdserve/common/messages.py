@@ -9,12 +9,15 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from pdserve.common.card import ModelCard
-from pdserve.common.peers import WorkerInfo, WorkerRef
+from pdserve.common.peers import Role, WorkerInfo, WorkerRef
 from pdserve.common.request import Count, Logprob, PromptReport, Sampling, Timings
 
 MAX_MESSAGE_BYTES = 128 << 20  # a model card with the largest tokenizers is about 40 MiB
 
+MAX_INDEXED_PAGES = 1 << 17  # of one worker's cache, in a router's index
+
 Name = Annotated[str, Meta(max_length=512)]
+Seconds = Annotated[float, Meta(ge=0)]
 
 
 class Leg(NamedTuple):
@@ -46,6 +49,15 @@ class Import(Message):
     dial: Name | None = None  # the sender's address, if it does not know ours
 
 
+class Limits(Struct, frozen=True):
+    """What the SLOs ask of a worker for one request. A limit that is not set is infinite."""
+
+    due: Seconds  # until its first token; prompts of one priority are computed in this order
+    latest: Seconds  # until it goes before all others, whatever its priority
+    gap: Seconds  # the longest step while it decodes
+    step: Seconds  # the longest step while its prompt is computed
+
+
 class Submit(Message):
     request: Name
     attempt: int
@@ -53,6 +65,7 @@ class Submit(Message):
     prompt_length: int
     sampling: Sampling
     handoff: Export | Import | None = None  # None: complete it
+    limits: Limits | None = None
 
 
 class Redirect(Message):
@@ -71,6 +84,13 @@ class Cancel(Message):
 class Ping(Message):
     partners: list[WorkerRef] = []  # the workers to keep a proven link to
     saw_draining: bool = False  # this router knows that the worker drains, and will submit nothing more
+    cache_changes: int | None = None  # asks for news of the cache, after this many changes
+    candidate: Name | None = None  # this router's name, if it wants the lease on changing roles
+
+
+class SetRole(Message):
+    role: Role | None  # None: keep the role, and let the lease's holder change it again
+    by_hand: bool = False  # otherwise only the lease's holder is obeyed
 
 
 class Drain(Message):
@@ -131,6 +151,9 @@ class Counters(Struct):
     kv_bytes_received: int = 0
     preemptions: int = 0
     steps: int = 0
+    steps_paced: int = 0
+    host_pages_saved: int = 0
+    host_pages_loaded: int = 0
     draft_rounds: int = 0  # times that a request's drafts were verified
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
@@ -139,6 +162,25 @@ class Counters(Struct):
     def accept_length(self) -> float | None:
         """Tokens from one such time, on average: the accepted drafts and the target's own."""
         return 1 + self.draft_tokens_accepted / self.draft_rounds if self.draft_rounds else None
+
+
+class StepCost(Struct, frozen=True):
+    """Seconds, as a worker has learnt them from its own steps."""
+
+    least: Seconds  # any step
+    token: Seconds
+    key: Seconds  # each token of KV that a decode reads
+    pair: Seconds  # each prompt token, for each token before it
+    widest: int  # tokens in the largest step so far: small steps overstate `token`
+
+
+class CacheNews(Struct):
+    """The hashes of pages that have entered or left a worker's cache, on the device or the host."""
+
+    since: int | None  # changes; None: `added` is the whole cache
+    until: int
+    added: list[bytes]
+    removed: list[bytes]
 
 
 class LinkState(Struct, omit_defaults=True):
@@ -157,6 +199,15 @@ class Status(Message):
     problem: str | None = None  # why it grants no pages
     draining: bool = False
     stalled: bool = False  # it answers, but its step is stuck
+    role: Role | None = None  # it may have changed since the worker registered
+    role_is_pinned: bool = False  # it was set by hand
+    lease_holder: str | None = None  # the router that may change its role
+    decodes: int = 0  # running requests whose prompts are done
+    decode_context: int = 0  # their tokens
+    progress: list[tuple[int, int]] = []  # attempt and tokens computed, for this router's prompts under way
+    cost: StepCost | None = None
+    news: CacheNews | None = None
+    host_pages: tuple[int, int] | None = None  # held and total
 
 
 class Card(Message):
@@ -253,5 +304,5 @@ class Envelope(Message):
     body: PeerBody
 
 
-ToWorker = Submit | Redirect | Cancel | Ping | Drain | GetCard | Flush | Envelope
+ToWorker = Submit | Redirect | Cancel | Ping | SetRole | Drain | GetCard | Flush | Envelope
 ToRouter = Frame | Status | Card | Flushed

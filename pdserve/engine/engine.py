@@ -19,6 +19,7 @@ from pdserve.common.messages import Leg
 from pdserve.common.request import Delta, Failure, Job
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.grammar import Grammars
+from pdserve.engine.graphs import mixed_sizes
 from pdserve.engine.memory import MemoryBudget, allocate_pool
 from pdserve.engine.runner import LaunchedStep, Runner
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
@@ -149,9 +150,8 @@ class Engine:
             self.regions = self._allocate(own, pages)
             self.pool = self.runner.pools[0]
             log.info("KV pool of %d tokens, %.2f GiB", pages * config.page_size, pages * page_bytes / 2**30)
-            self.runner.warm_up(
-                capture_graphs=on_gpu and self.group.capturable and not config.disable_cuda_graph
-            )
+            has_graphs = on_gpu and self.group.capturable and not config.disable_cuda_graph
+            self.runner.warm_up(capture_graphs=has_graphs)
         except torch.OutOfMemoryError:
             raise UsageError(
                 f"{self.device} ran out of memory during start-up: lower --mem-fraction-static, "
@@ -183,6 +183,7 @@ class Engine:
             hash_seed=fingerprint_seed(self.fingerprint),
             # A page keeps the feature of only its last token, which its owner has moved past.
             share_tails=not (draft and draft.eagle),
+            graph_sizes=tuple(mixed_sizes(limits.max_tokens)) if has_graphs else (),
         )
         self.scheduler = (
             SpeculativeScheduler(scheduling, speculation)

@@ -17,6 +17,11 @@ def row_buckets(max_sequences: int) -> list[int]:
     return [size for size in sizes if size < max_sequences] + [max_sequences]
 
 
+def mixed_sizes(max_tokens: int) -> list[int]:
+    """The token counts that short steps with chunks are padded to."""
+    return [size for size in MIXED_TOKENS if size <= max_tokens]
+
+
 def round_up(buckets: list[int], count: int) -> int:
     return buckets[bisect.bisect_left(buckets, count)]
 
@@ -25,7 +30,7 @@ class Graphs:
     def __init__(self, max_tokens: int, max_sequences: int) -> None:
         self._max_sequences = max_sequences
         self._decode_sizes = row_buckets(max_sequences)
-        self._mixed_sizes = [size for size in MIXED_TOKENS if size <= max_tokens]
+        self._mixed_sizes = mixed_sizes(max_tokens)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
     @property

@@ -22,7 +22,7 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _host_memory() -> tuple[int, int]:
+def host_memory() -> tuple[int, int]:
     """Free and total bytes, within the container's limit if there is one."""
     memory = psutil.virtual_memory()
     with contextlib.suppress(OSError, ValueError):
@@ -38,7 +38,7 @@ class MemoryBudget:
 
     def measure(self) -> tuple[int, int]:
         """Free and total bytes on the device."""
-        return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else _host_memory()
+        return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else host_memory()
 
     def check_weights(self, size: int) -> None:
         free, _ = self.measure()

@@ -1,10 +1,11 @@
 """Which KV pages are free, cached, used or quarantined. Numbers only: the runner holds the memory."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.messages import PageCounts
+from pdserve.engine.journal import Journal
 
 
 class PagePool:
@@ -12,6 +13,7 @@ class PagePool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.journal = Journal()
         self._references = [0] * (total + 1)
         # A stack that hands out ascending runs, which a transfer merges into long ranges.
         self._free = list(range(total, SCRATCH_PAGE, -1))
@@ -23,6 +25,10 @@ class PagePool:
     @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
+
+    @property
+    def keys(self) -> Collection[bytes]:
+        return self._by_hash.keys()
 
     def counts(self) -> PageCounts:
         free, cached, quarantined = len(self._free), len(self._cached), len(self._quarantined)
@@ -77,8 +83,10 @@ class PagePool:
         if key not in self._by_hash:
             self._by_hash[key] = page
             self._hashes.setdefault(page, []).append(key)
+            self.journal.note(key)
 
     def flush(self) -> None:
+        self.journal.forget()
         self._by_hash.clear()
         self._hashes.clear()
         self._free = sorted([*self._free, *self._cached], reverse=True)
@@ -94,4 +102,5 @@ class PagePool:
         page, _ = self._cached.popitem(last=False)
         for key in self._hashes.pop(page):
             del self._by_hash[key]
+            self.journal.note(key)
         return page

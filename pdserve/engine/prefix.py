@@ -1,12 +1,17 @@
 """The prefix cache: which of a sequence's pages already exist, and which it offers to others."""
 
+from collections.abc import Callable
+
 from pdserve.common.hashing import extend_page_hashes, hash_tokens
+from pdserve.common.messages import CacheNews
+from pdserve.engine.hosttier import HostTier
 from pdserve.engine.pool import PagePool
 from pdserve.engine.sequence import Sequence
 
 
 class PrefixCache:
     def __init__(self, pool: PagePool, page_size: int, seed: bytes, enabled: bool, share_tails: bool) -> None:
+        self.host: HostTier | None = None
         self._pool = pool
         self._page_size = page_size
         self._seed = seed
@@ -19,6 +24,27 @@ class PrefixCache:
             return []
         extend_page_hashes(seq.hashes, self._seed, seq.tokens, self._page_size)
         return self._pool.lookup(seq.hashes[: self._reusable(seq) // self._page_size])
+
+    def load(self, seq: Sequence, done: Callable[[], None]) -> int:
+        """Start to fetch what the host has of the pages after the matched ones. Returns how many come."""
+        if not self.host or seq.import_length:
+            return 0
+        keys = seq.hashes[seq.published : self._reusable(seq) // self._page_size]
+        if count := self.host.match(keys):
+            self.host.load(keys[:count], seq.pages[seq.published :][:count], done)
+        return count
+
+    def release(self, seq: Sequence) -> None:
+        if self.host:
+            self.host.touch(seq.hashes)
+
+    def news(self, since: int) -> CacheNews | None:
+        return self._pool.journal.news(since, [self._pool.keys, self.host.held if self.host else ()])
+
+    def flush(self) -> None:
+        self._pool.flush()
+        if self.host:
+            self.host.flush()
 
     def match_tail(self, seq: Sequence, matched: int) -> list[int]:
         """A sibling's page, if there is one, that holds the rest of the prompt but for its last token."""
@@ -47,6 +73,8 @@ class PrefixCache:
         full = (seq.computed if seq.undrafted_from is None else seq.undrafted_from) // self._page_size
         for index in range(seq.published, full):
             self._pool.publish(seq.pages[index], seq.hashes[index])
+            if self.host:
+                self.host.save(seq.pages[index], seq.hashes[index])
         seq.published = full
         if seq.computed == seq.prompt_length and (key := self._tail_key(seq)):
             self._pool.publish(seq.pages[(seq.prompt_length - 1) // self._page_size], key)

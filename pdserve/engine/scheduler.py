@@ -10,11 +10,12 @@ import bisect
 import itertools
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 from pdserve.common.messages import Counters
 from pdserve.engine.pool import PagePool
 from pdserve.engine.prefix import PrefixCache
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.sequence import Rank, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
 
 
@@ -28,9 +29,10 @@ class SchedulerConfig:
     prefix_cache: bool = True
     hash_seed: bytes = b""
     share_tails: bool = True  # samples of one prompt may copy its last, partial page
+    graph_sizes: tuple[int, ...] = ()  # a step with chunks is padded to one of these, if any is large enough
 
 
-def _rank(seq: Sequence) -> tuple[bool, int, int]:
+def _rank(seq: Sequence) -> Rank:
     return seq.rank
 
 
@@ -41,7 +43,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []  # every sequence that holds pages and is not leaving
-        self._prefix = PrefixCache(
+        self.prefix = PrefixCache(
             self.pool, config.page_size, config.hash_seed, config.prefix_cache, config.share_tails
         )
         self._free_slots = list(range(config.max_running - 1, -1, -1))
@@ -58,8 +60,14 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         is_new = len(seq.tokens) == seq.prompt_length  # a reply that has begun elsewhere goes first
-        seq.rank = (is_new, -seq.sampling.priority, next(self._arrivals))
+        seq.rank = (is_new, -seq.sampling.priority, seq.due, next(self._arrivals))
         bisect.insort(self.waiting, seq, key=_rank)
+
+    def promote(self, seq: Sequence) -> None:
+        """It has waited long enough: no new sequence goes before it, whatever its priority."""
+        seq.rank = (False, 0, *seq.rank[2:])
+        self.waiting.sort(key=_rank)
+        self.running.sort(key=_rank)
 
     def remove(self, seq: Sequence) -> None:
         """End a sequence in any state. Safe to call twice."""
@@ -74,7 +82,7 @@ class Scheduler:
         seq.state = State.RUNNING
         for token in tokens:
             seq.append(token)
-        self._prefix.publish(seq)
+        self.prefix.publish(seq)
         if seq.finish:
             self.remove(seq)
 
@@ -82,18 +90,21 @@ class Scheduler:
         """Give waiting sequences, in order, a slot and pages for all of their known tokens."""
         if not self.waiting or not self._free_slots:
             return
-        running = [seq for seq in self.running if seq.state is State.RUNNING]
-        prefilling = [seq for seq in running if seq.computed < seq.prompt_length]
-        backlog = sum(gap for seq in running if (gap := len(seq.tokens) - seq.planned) > 1)
-        growth = None
+        ours = [seq for seq in self.running if not seq.import_length]
+        prefilling = [s for s in ours if s.computed < s.prompt_length]
+        uncounted = [seq for seq in reversed(ours) if len(seq.tokens) - seq.planned > 1]
+        backlog, growth = 0, None
         for seq in list(self.waiting):
             if not self._free_slots:
                 break
+            while uncounted and uncounted[-1].rank < seq.rank:
+                ahead = uncounted.pop()
+                backlog += len(ahead.tokens) - ahead.planned
             # Pages are taken only for work that the next step can start.
             if backlog >= self.config.chunk_tokens and not seq.import_length:
                 continue
-            shared = self._prefix.match(seq)
-            if self._prefix.is_coming(seq, len(shared), prefilling):
+            shared = self.prefix.match(seq)
+            if self.prefix.is_coming(seq, len(shared), prefilling):
                 continue
             if growth is None:
                 growth = sum(self._growth(other, len(other.pages)) for other in self.running)
@@ -103,13 +114,14 @@ class Scheduler:
             if pages is None:
                 break
             self._start(seq, pages, len(shared), now)
-            if seq.state is State.RUNNING:
+            if not seq.import_length:
                 prefilling.append(seq)
                 backlog += len(seq.tokens) - seq.planned
 
-    def plan(self) -> Step | None:
-        """The next step for the admitted sequences, or None if none of them can advance."""
-        step, budget, page_size = Step(), self.config.chunk_tokens, self.config.page_size
+    def plan(self, budget: int | None = None) -> Step | None:
+        """The next step, with at most `budget` tokens in chunks; or None if no sequence can advance."""
+        step, page_size = Step(), self.config.page_size
+        budget = self.config.chunk_tokens if budget is None else budget
         decodes: list[Sequence] = []
         chunked: list[Sequence] = []
         for seq in list(self.running):
@@ -182,7 +194,7 @@ class Scheduler:
             while len(seq.pages) < self._pages_for(seq.planned):
                 self._grow(seq)
             if seq.computed // self.config.page_size > seq.published:
-                self._prefix.publish(seq)
+                self.prefix.publish(seq)
         self.counters.steps += steps
         self.counters.tokens_generated += steps * len(rows)
         return rows
@@ -207,7 +219,7 @@ class Scheduler:
                 if seq.slot in result.errors:
                     seq.finish, seq.error = "error", result.errors[seq.slot]
             if computed // self.config.page_size > seq.published or computed == seq.prompt_length:
-                self._prefix.publish(seq)
+                self.prefix.publish(seq)
             # A reply that ends just where it is handed off still goes: the receiver may owe it to a client.
             handed_off = computed == seq.export_at and seq.state is State.RUNNING and not seq.error
             if seq.finish and not handed_off:
@@ -220,12 +232,20 @@ class Scheduler:
         bisect.insort(self.running, seq, key=_rank)
         seq.state = State.RECEIVING if seq.import_length else State.RUNNING
         seq.slot, seq.pages, seq.published, seq.installed = self._free_slots.pop(), pages, shared, 0
-        seq.borrowed = self.pool.take(self._prefix.match_tail(seq, shared), 0) or []
-        seq.planned = seq.computed = seq.prompt_length - 1 if seq.borrowed else shared * self.config.page_size
+        seq.borrowed = self.pool.take(self.prefix.match_tail(seq, shared), 0) or []
+        if loading := self.prefix.load(seq, partial(self._loaded, seq)):
+            seq.state = State.RECEIVING
+        known = (shared + loading) * self.config.page_size
+        seq.planned = seq.computed = seq.prompt_length - 1 if seq.borrowed else known
         if seq.admitted_at is None:
             seq.admitted_at, seq.cached_tokens = now, min(seq.computed, seq.prompt_length)
             if not seq.import_length:
                 self.counters.prompt_tokens_cached += seq.cached_tokens
+
+    def _loaded(self, seq: Sequence) -> None:
+        if seq.state is State.RECEIVING:
+            seq.state = State.RUNNING
+            self.prefix.publish(seq)
 
     def _install(self, seq: Sequence, step: Step) -> None:
         if not seq.installed:
@@ -281,6 +301,7 @@ class Scheduler:
             return
         self.pool.release(seq.borrowed)
         self.pool.release(seq.pages)
+        self.prefix.release(seq)
         self._free_slots.append(seq.slot)
         seq.slot = -1
         if seq.state is State.PREEMPTED:

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from pdserve.common.messages import Leg
+from pdserve.common.messages import Leg, Limits
 from pdserve.common.request import Logprob, PromptReport, Sampling, Timings
+
+Rank = tuple[bool, int, float, int]
 
 
 class State(Enum):
     WAITING = auto()  # queued, and holding nothing
-    RECEIVING = auto()  # holding pages that a peer fills
+    RECEIVING = auto()  # holding pages that a peer, or the host tier, fills
     RUNNING = auto()
     PREEMPTED = auto()  # goes back to WAITING once its launched steps have landed
     ENDED = auto()  # its pages go back once its launched steps have landed
@@ -23,9 +25,10 @@ class Sequence:
     prompt_length: int
     sampling: Sampling
     arrived_at: float = 0.0
+    limits: Limits | None = None
 
     state: State = State.WAITING
-    rank: tuple[bool, int, int] = (False, 0, 0)  # lower is served first
+    rank: Rank = (False, 0, 0.0, 0)  # lower is served first
     slot: int = -1  # its row in the runner's tables
     pages: list[int] = field(default_factory=list)
     borrowed: list[int] = field(default_factory=list)  # a sibling's partial page, copied in the first step
@@ -50,6 +53,10 @@ class Sequence:
     cached_tokens: int | None = None
     admitted_at: float | None = None
     timings: Timings = field(default_factory=Timings)
+
+    @property
+    def due(self) -> float:
+        return self.arrived_at + self.limits.due if self.limits else 0.0
 
     @property
     def kv_limit(self) -> int:

@@ -1,7 +1,7 @@
 """Figures in Prometheus's text format. Every known series is there from the start, at zero."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import (
@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from pdserve import __version__
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.reasons import PlacementReason, RoleReason
 from pdserve.common.slo import SloConfig
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import Pool
@@ -38,6 +39,9 @@ WORKER_COUNTERS = {
     "kv_bytes_received": "KV bytes of committed hand-offs.",
     "preemptions": "Requests that gave their pages back, to be computed again.",
     "steps": "Forward passes.",
+    "steps_paced": "Steps whose prompt chunks were cut short to keep a limit.",
+    "host_pages_saved": "Pages copied to the host cache.",
+    "host_pages_loaded": "Pages copied back from the host cache.",
     "draft_rounds": "Times that a request's drafts were verified.",
     "draft_tokens": "Drafts verified.",
     "draft_tokens_accepted": "Drafts that became output.",
@@ -117,8 +121,13 @@ def request_families(share: Share, slo: SloConfig) -> Iterator[Metric]:
         ("failover", "failovers", "Requests continued elsewhere after a fault."),
         ("moved", "migrations", "Requests sent off a draining worker with their KV."),
         ("kept", "handoffs_abandoned", "Hand-offs called off; the request decoded in place."),
+        ("deferred", "deferrals", "Requests that yielded to others, being late anyway."),
     ):
         yield _counter(name, text, [], [([], total.events.get(kind, 0))])
+    placements = _by(total.placements, get_args(PlacementReason))
+    yield _counter("placements", "Ended requests, by why they went where they did.", ["reason"], placements)
+    changes = _by(total.role_changes, get_args(RoleReason))
+    yield _counter("role_changes", "Changes of role that this router asked for.", ["reason"], changes)
     yield _gauge("queued_requests", "Requests that wait at the router for room.", [], [([], share.queued)])
     yield _gauge("in_flight_requests", "Requests that have not ended.", [], [([], share.in_flight)])
 
@@ -146,6 +155,8 @@ def worker_families(reports: Collection[Report]) -> Iterator[Metric]:
         yield _gauge(f"worker_{name}", text, labels, [(who, getattr(s, key)) for who, s in named])
     pages = [([*who, state], getattr(s.pages, state)) for who, s in named for state in PAGE_STATES]
     yield _gauge("worker_pages", "KV pages; the states add up to the pool.", [*labels, "state"], pages)
+    hosted = [(who, s.host_pages[0]) for who, s in named if s.host_pages]
+    yield _gauge("worker_host_pages", "Pages in the host cache.", labels, hosted)
     broken = [(who, sum(link.problem is not None for link in s.links.values())) for who, s in named]
     yield _gauge("worker_broken_links", "Peers to which a test transfer failed.", labels, broken)
 

@@ -66,6 +66,8 @@ class Recorder:
             (self.request_events if note.request else self.worker_events).append(event)
             if note.request:
                 new.events[note.kind] = new.events.get(note.kind, 0) + 1
+            if note.reason:
+                add_counts(new.role_changes, {note.reason: 1})
         errors, self._errors = self._errors, []
         for request_id, status in errors:
             if request_id not in self._failed:
@@ -100,6 +102,10 @@ class Recorder:
             "output": len(request.generated),
         }
         add_counts(tally.endings, {str(request.ending): 1})
+        if request.placed_by:
+            add_counts(tally.placements, {request.placed_by: 1})
+        if request.urgency:
+            add_counts(tally.events, {"deferred": 1})
         if request.generated:
             add_counts(tally.tokens, tokens)
         if misses is not None:
@@ -118,6 +124,8 @@ class Recorder:
                 **{f"{stage}_ms": ms for stage, ms in stages.items()},
                 "prefill_worker": timings.prefill_worker,
                 "decode_worker": timings.decode_worker,
+                "placed_by": request.placed_by,
+                "urgency": request.urgency.name.lower() if request.urgency else None,
                 "retries": request.retries or None,
                 "missed": ",".join(misses or ()) or None,
                 "reason": _reason(request),

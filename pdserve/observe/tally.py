@@ -34,6 +34,8 @@ class Tally(Struct, omit_defaults=True):
     misses: dict[str, int] = {}  # by cause; one request can have several
     tokens: dict[str, int] = {}  # prompt, cached and output
     events: dict[str, int] = {}
+    placements: dict[str, int] = {}  # by reason
+    role_changes: dict[str, int] = {}
     handoffs: dict[str, int] = {}  # by "sender receiver"; only in slices, since workers come and go
 
     def duration(self, name: str) -> Histogram:
@@ -44,7 +46,7 @@ class Tally(Struct, omit_defaults=True):
     def add(self, other: "Tally") -> None:
         for name, histogram in other.durations.items():
             self.duration(name).add(histogram)
-        for name in ("endings", "refusals", "verdicts", "misses", "tokens", "events", "handoffs"):
+        for name in self.__struct_fields__[1:]:
             add_counts(getattr(self, name), getattr(other, name))
 
     @classmethod

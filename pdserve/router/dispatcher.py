@@ -26,22 +26,26 @@ from pdserve.common.messages import (
     Output,
     Ping,
     Redirect,
+    SetRole,
     Status,
     Submit,
     ToWorker,
 )
-from pdserve.common.peers import WorkerInfo, mismatch
+from pdserve.common.peers import Role, WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job, Timings
+from pdserve.common.slo import SloConfig
 from pdserve.router.fleet import Worker, WorkerState
-from pdserve.router.placement import Placement, choose_refuge, choose_target, place
-from pdserve.router.requests import Assignment, Note, Request
+from pdserve.router.goals import Goals
+from pdserve.router.placement import Placement, Placer, choose_refuge, choose_target
+from pdserve.router.requests import Assignment, Note, Request, Urgency
+from pdserve.router.roles import RolePlanner
 
 PING_INTERVAL = 0.25
 MOVE_INTERVAL = 0.5  # between attempts to move one request
 
 
 class Dispatcher:
-    def __init__(self, name: str, config: RoutingConfig) -> None:
+    def __init__(self, name: str, config: RoutingConfig, slo: SloConfig | None = None) -> None:
         self.workers: dict[str, Worker] = {}
         self.requests: dict[str, Request] = {}
         self.queue: list[Request] = []  # those with no worker, in order of rank
@@ -53,6 +57,11 @@ class Dispatcher:
         self.unanswered = 0  # requests with no token yet
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config = config
+        self._goals = goals = Goals.of(config, slo or SloConfig())
+        self._placer = Placer(name, config, goals)
+        self._roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
+        self._may_have_room = False  # something has happened that could let the queue move
+        self._withholding: dict[Request, None] = {}
         self._numbers = itertools.count(1)
         self._ping_due = 0.0
         self._stranded_since: dict[Request, float] = {}  # queued, with no worker that could take them
@@ -88,6 +97,14 @@ class Dispatcher:
             request.ending = ending
             self._close(request)
 
+    def set_role(self, worker: Worker, role: Role | None) -> None:
+        """An operator's order. The role then stays, until None leaves it to adaptive placement again."""
+        self.messages.append((worker.id, SetRole(role, by_hand=True)))
+        if role and role != worker.info.role:
+            self.notes.append(
+                Note("role", f"worker {worker.id} is told to {role}", worker.id, reason="by_hand")
+            )
+
     def join(self, info: WorkerInfo, now: float) -> Worker:
         """Add a worker that the registry lists. It is refused if it differs from those already here."""
         if info.id in self.workers:
@@ -120,6 +137,12 @@ class Dispatcher:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
             worker.report(message, now)
+            self._may_have_room = True
+            if message.role and message.role != worker.info.role:
+                worker.info, self._ping_due = replace(worker.info, role=message.role), now
+                self.notes.append(
+                    Note("role", f"worker {worker_id} is now a {message.role} worker", worker_id)
+                )
             if message.stalled:
                 self._change(worker, "unresponsive", "its step has stopped making progress", now)
             else:
@@ -139,6 +162,10 @@ class Dispatcher:
                 self._ping(worker)
         if pinging:
             self._expire(now)
+            self._placer.forecast.learn(self.ready)
+            self._adapt(now)
+        for request in [each for each in self._withholding if now >= self._goals.deadline(each)]:
+            self._release(request, now)
         self._dispatch(now)
 
     # Workers
@@ -149,6 +176,7 @@ class Dispatcher:
         worker.state, worker.problem = state, problem
         text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
         self.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
+        self._may_have_room = True
         self._ping_due = now  # partners link to it at once, and a draining one hears that we know
         if state == "unresponsive":
             self._evacuate(worker, problem or state, now)
@@ -158,14 +186,30 @@ class Dispatcher:
         partners = (
             [other.info.ref for other in self.ready if other.info.role == "decode"] if is_prefill else []
         )
-        self.messages.append((worker.id, Ping(partners, saw_draining=worker.state == "draining")))
+        changes = worker.index.changes if self._config.policy == "cache_aware" else None
+        ping = Ping(partners, worker.state == "draining", changes, self._roles.name if self._roles else None)
+        self.messages.append((worker.id, ping))
+
+    def _adapt(self, now: float) -> None:
+        if self._roles and (change := self._roles.decide(self.ready, now)):
+            worker, role, reason = change
+            self.messages.append((worker.id, SetRole(role)))
+            self.notes.append(
+                Note("role", f"worker {worker.id} is told to {role}: {reason}", worker.id, reason=reason)
+            )
+        patience = self._goals.first_token + self._goals.deferral
+        overdue = [
+            r for r in self.queue if now - r.arrived_at > patience and r.urgency is not Urgency.OVERDUE
+        ]
+        for request in overdue:
+            self._rerank(request, Urgency.OVERDUE)
 
     def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
         for job_id in sorted(worker.requests):
             request = self.requests[job_id]
             held = request.source if request.source and request.source.worker is worker else request.target
             assert held
-            self._lose(request, held, reason)
+            self._lose(request, held, reason, now)
 
     def _move_off(self, worker: Worker, now: float) -> None:
         """A hand-off that is under way, in either direction, is left to finish first."""
@@ -175,7 +219,7 @@ class Dispatcher:
                 continue
             request.move_due = now + MOVE_INTERVAL
             if refuge := choose_refuge(worker, self._fitting(request)):
-                self._redirect(request, refuge)
+                self._redirect(request, refuge, now)
                 text = f"request {job_id} moves from {worker.id} to {refuge.id}"
                 self.notes.append(Note("moved", text, worker.id, job_id))
 
@@ -183,27 +227,46 @@ class Dispatcher:
 
     def _enqueue(self, request: Request) -> None:
         bisect.insort(self.queue, request, key=lambda queued: queued.rank)
+        self._may_have_room = True
+
+    def _rerank(self, request: Request, urgency: Urgency) -> None:
+        self.queue.remove(request)
+        request.urgency = urgency
+        self._enqueue(request)
 
     def _fitting(self, request: Request) -> list[Worker]:
         return [worker for worker in self.ready if request.size <= worker.info.longest_request]
 
     def _dispatch(self, now: float) -> None:
         """Place queued requests, in order, for as long as there is room."""
+        if not self._may_have_room:
+            return
         index, previous, placement = 0, None, None
         while index < len(self.queue):
             request = self.queue[index]
             # The samples of one prompt go together, so that they share its prefill.
-            if not (placement and previous and request.is_sibling_of(previous)):
+            if placement and previous and request.is_sibling_of(previous):
+                placement = placement._replace(reason="sibling", cached=request.known)
+            else:
                 workers = self._fitting(request)
                 if not workers and self.ready:  # too long for those that are left; it must not block the rest
                     index += 1
                     continue
-                placement = place(workers, request.size - request.known > 1)
+                placement = self._placer.place(request, workers, now)
             if placement is None:
-                return
+                break
+            if placement.is_late and self._may_defer(request):
+                self._rerank(request, Urgency.DEFERRED)
+                placement = None
+                continue
             previous = self.queue.pop(index)
             request.placed_at = request.placed_at or now
-            self._submit(request, placement)
+            self._submit(request, placement, now)
+        self._may_have_room = False
+
+    def _may_defer(self, request: Request) -> bool:
+        is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0
+        return is_ordinary and "deadlines" in self._goals.uses
 
     def _expire(self, now: float) -> None:
         longest = max((worker.info.longest_request for worker in self.ready), default=0)
@@ -213,34 +276,38 @@ class Dispatcher:
             if now - since > self._config.failover_timeout:
                 self._fail(request, 503, "No worker is left that can continue the request.")
 
-    def _submit(self, request: Request, placement: Placement) -> None:
-        export = self._add_target(request, placement.target) if placement.target else None
-        request.source = self._assign(request, placement.source, next(self._numbers), export)
+    def _submit(self, request: Request, placement: Placement, now: float) -> None:
+        export = self._add_target(request, placement.target, now) if placement.target else None
+        request.source = self._assign(request, placement.source, next(self._numbers), export, now)
+        self._placer.placed(request, request.source.attempt, placement, now)
         request.source.charge(request.known, 0 if export else request.footprint)
 
-    def _add_target(self, request: Request, worker: Worker) -> Export:
+    def _add_target(self, request: Request, worker: Worker, now: float) -> Export:
         attempt = next(self._numbers)
         key = f"{self._name}/{attempt}"
-        request.target = self._assign(request, worker, attempt, Import(key))
+        request.target = self._assign(request, worker, attempt, Import(key), now)
         request.target.key = key
         request.target.charge(0, request.footprint)
         return Export(key, worker.info.ref)
 
     def _assign(
-        self, request: Request, worker: Worker, attempt: int, handoff: Export | Import | None
+        self, request: Request, worker: Worker, attempt: int, handoff: Export | Import | None, now: float
     ) -> Assignment:
         job, sampling, tokens = request.job, request.job.sampling, request.job.prompt
         if request.generated:
             sampling, tokens = replace(sampling, score_prompt_from=None), tokens + request.generated
-        self.messages.append((worker.id, Submit(job.id, attempt, tokens, len(job.prompt), sampling, handoff)))
+        submit = Submit(
+            job.id, attempt, tokens, len(job.prompt), sampling, handoff, self._goals.limits(request, now)
+        )
+        self.messages.append((worker.id, submit))
         worker.requests.add(job.id)
         return Assignment(worker, attempt)
 
-    def _redirect(self, request: Request, target: Worker | None) -> None:
+    def _redirect(self, request: Request, target: Worker | None, now: float) -> None:
         """The source has the KV: it sends that to `target`, or with None decodes."""
         source = request.source
         assert source
-        export = self._add_target(request, target) if target else None
+        export = self._add_target(request, target, now) if target else None
         source.charge(source.prompt_tokens, 0 if export else request.footprint)
         self.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
 
@@ -249,6 +316,7 @@ class Dispatcher:
         if held is None:
             return
         held.charge(0, 0)
+        self._may_have_room = True
         held.worker.requests.discard(request.job.id)
         if cancel and held.worker.id in self.workers:
             self.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
@@ -273,7 +341,7 @@ class Dispatcher:
         elif output.event == "error":
             self._fail(request, 400, output.detail)
         elif output.event == "lost":
-            self._lose(request, held, output.detail)
+            self._lose(request, held, output.detail, now)
         elif output.event == "handed_off":
             self._drop(request, held, cancel=False)
             if not request.target or request.target.key != output.detail:
@@ -291,6 +359,7 @@ class Dispatcher:
             request.source, request.target = held, None
         elif held.prompt_tokens:
             held.charge(0, held.decode_tokens)
+            self._may_have_room = True
         repeated = request.known - output.position
         if repeated < 0:
             return self._retry(request, held.worker, "some of its tokens went missing")
@@ -302,28 +371,41 @@ class Dispatcher:
             return
         delta = Delta(tokens, output.logprobs and output.logprobs[repeated:])
         if request.generated:
+            if request.withheld:
+                self._release(request, now)
             self.gaps.append(gap := now - request.last_token_at)
-            request.longest_gap = max(request.longest_gap, gap)
+            request.longest_gap, request.last_token_at = max(request.longest_gap, gap), now
+            self.deltas.append((request.job.id, delta, request.timings))
         else:
-            delta.prompt, request.first_token_at = output.prompt, now
+            delta.prompt, request.withheld = output.prompt, delta
             request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
             self.unanswered -= 1
-        request.last_token_at = now
+            self._withholding[request] = None
+            # The wait for the second token is the hand-off's. Before the first, there is time to spare.
+            hides_handoff = "hold" in self._goals.uses and request.target
+            if output.event or not hides_handoff or now >= self._goals.deadline(request):
+                self._release(request, now)
         request.generated += tokens
-        self.deltas.append((request.job.id, delta, request.timings))
         if output.event == "stop" or output.event == "length":
             delta.finish = request.ending = output.event
             self._drop(request, held, cancel=request.target is not None)
             self._close(request)
 
-    def _lose(self, request: Request, held: Assignment, reason: str) -> None:
+    def _release(self, request: Request, now: float) -> None:
+        """Pass the first token on."""
+        assert request.withheld
+        self.deltas.append((request.job.id, request.withheld, request.timings))
+        request.withheld, request.first_token_at, request.last_token_at = None, now, now
+        del self._withholding[request]
+
+    def _lose(self, request: Request, held: Assignment, reason: str, now: float) -> None:
         if held is request.source or request.source is None:
             return self._retry(request, held.worker, reason)
         self._drop(request, held)
         # A target that is alive and turned the hand-off down would only be chosen again and again.
         is_gone = held.worker not in self.ready
         self._redirect(
-            request, choose_target(request.source.worker, self._fitting(request)) if is_gone else None
+            request, choose_target(request.source.worker, self._fitting(request)) if is_gone else None, now
         )
 
     def _retry(self, request: Request, worker: Worker, reason: str) -> None:
@@ -338,6 +420,8 @@ class Dispatcher:
         self._enqueue(request)
 
     def _fail(self, request: Request, status: int, message: str) -> None:
+        if request.withheld:
+            self.deltas.append((request.job.id, request.withheld, request.timings))
         request.ending, request.failure = "failed", Failure(status, message)
         self.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
         self._close(request)
@@ -347,5 +431,6 @@ class Dispatcher:
             self.queue.remove(request)
         self._drop(request, request.source)
         self._drop(request, request.target)
+        self._withholding.pop(request, None)
         self.unanswered -= not request.generated
         self.ended.append(self.requests.pop(request.job.id))

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
+from pdserve.router.backlog import Backlog
+from pdserve.router.index import CacheIndex
 
 WorkerState = Literal["connecting", "ready", "draining", "unresponsive", "refused"]
 
@@ -16,10 +18,13 @@ class Worker:
     state: WorkerState = "connecting"
     problem: str | None = None
     status: Status | None = None
+    index: CacheIndex = field(default_factory=CacheIndex)
     # This router's own share of the load, which is exact and immediate.
     requests: set[str] = field(default_factory=set)
     prompt_tokens: int = 0  # still to compute
     decode_tokens: int = 0  # that will be held while decoding
+    decodes: int = 0  # the requests that hold them
+    backlog: Backlog = field(default_factory=Backlog)
     # What the last status showed beyond that share: the work of other routers, and quarantine.
     foreign_prompt_tokens: int = 0
     foreign_decode_tokens: int = 0
@@ -31,15 +36,17 @@ class Worker:
         return self.info.id
 
     @property
-    def prompt_load(self) -> int:
-        return self.prompt_tokens + self.foreign_prompt_tokens
-
-    @property
     def decode_load(self) -> float:
         """The larger of its shares of pages and of running requests."""
         tokens = self.decode_tokens + self.foreign_decode_tokens
         room = self.info.total_pages * self.info.page_size
         return max(tokens / room, len(self.requests) / self.info.max_running)
+
+    @property
+    def decoding(self) -> tuple[float, float]:
+        """Its decodes and their tokens in the near future: between those it has and those it is promised."""
+        rows, context = (self.status.decodes, self.status.decode_context) if self.status else (0, 0)
+        return (rows + max(rows, self.decodes)) / 2, (context + max(context, self.decode_tokens)) / 2
 
     def reaches(self, peer: "Worker") -> bool:
         link = self.status.links.get(peer.id) if self.status else None
@@ -56,7 +63,9 @@ class Worker:
             self.tokens_per_second = (generated - before) / (now - since)
         if now - since >= 1 or not self._rate_mark:
             self._rate_mark = (now, generated)
-        self.status = status
+        self.backlog.update(status.progress, now)
+        self.index.update(status.news, now)
+        self.status, status.news = status, None
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
         held = (status.pages.used + status.pages.quarantined) * self.info.page_size
         self.foreign_decode_tokens = max(0, held - self.decode_tokens)

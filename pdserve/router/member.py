@@ -4,11 +4,15 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 import aiohttp
+import msgspec
 
 from pdserve.api.backend import Listener
 from pdserve.common.errors import Refused
+from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job
 from pdserve.registry.directory import Directory
+from pdserve.registry.embedded import REGISTER_PATH, SIGNATURE_HEADER
+from pdserve.registry.fixed import DESCRIBE_PROOF
 from pdserve.router.board import Board
 from pdserve.router.service import Router
 from pdserve.router.spec import RouterSpec
@@ -22,7 +26,7 @@ class MemberRouter(Router):
     def __init__(
         self, spec: RouterSpec, directory: Directory, clock: Callable[[], float], board: Board, index: int
     ) -> None:
-        super().__init__(spec.routing, spec.access, directory, clock, spec.expected_workers)
+        super().__init__(spec, directory, clock)
         self._board = board
         self._index = index
         self._limit = spec.routing.max_queued_requests
@@ -62,6 +66,7 @@ class Siblings:
     def __init__(self, spec: RouterSpec, board: Board, index: int, ports: Sequence[int]) -> None:
         self._board = board
         self._ports = {other: port for other, port in enumerate(ports) if other != index}
+        self._proof = {SIGNATURE_HEADER: spec.access.sign(DESCRIBE_PROOF)}
         key = spec.api.admin_api_key or spec.api.api_key
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
@@ -73,6 +78,14 @@ class Siblings:
     async def get(self, path: str) -> list[bytes]:
         """Raises if one of them does not answer."""
         return await asyncio.gather(*(self._call("GET", url, {}, None) for url in self._urls(path)))
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The workers known to those that answer."""
+        calls = (self._call("GET", url, self._proof, None) for url in self._urls(REGISTER_PATH))
+        bodies = [
+            body for body in await asyncio.gather(*calls, return_exceptions=True) if isinstance(body, bytes)
+        ]
+        return [info for body in bodies for info in msgspec.json.decode(body, type=list[WorkerInfo])]
 
     def relay(self, path: str, headers: Mapping[str, str], body: bytes) -> None:
         """Post without waiting. What is relayed is repeated by its sender, so a failure needs no care."""

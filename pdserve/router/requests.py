@@ -1,12 +1,19 @@
 """What a router remembers of a request, and what it reports when things happen."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from pdserve.common.request import Failure, Job, Timings
+from pdserve.common.request import Delta, Failure, Job, Timings
 from pdserve.router.fleet import Worker
 
 GROWTH_TOKENS = 256  # of a reply, counted as decode's room in advance; the rest shows in workers' reports
+
+
+class Urgency(IntEnum):
+    ON_TIME = 0
+    DEFERRED = 1  # it will miss its first-token limit anyway, so it yields to those that need not
+    OVERDUE = 2  # it has yielded for long enough
 
 
 @dataclass(eq=False)
@@ -21,6 +28,9 @@ class Assignment:
 
     def charge(self, prompt_tokens: int, decode_tokens: int) -> None:
         worker = self.worker
+        if self.prompt_tokens and not prompt_tokens:
+            worker.backlog.remove(self.attempt, worker.heard_at)
+        worker.decodes += bool(decode_tokens) - bool(self.decode_tokens)
         worker.prompt_tokens += prompt_tokens - self.prompt_tokens
         worker.decode_tokens += decode_tokens - self.decode_tokens
         self.prompt_tokens, self.decode_tokens = prompt_tokens, decode_tokens
@@ -36,9 +46,13 @@ class Request:
     target: Assignment | None = None  # is to take it over
     retries: int = 0
     move_due: float = 0.0  # when next to try moving it off a draining worker
+    urgency: Urgency = Urgency.ON_TIME
+    hashes: list[bytes] = field(default_factory=list)  # of its full pages, until it is placed
+    withheld: Delta | None = None  # its first token, while the hand-off is under way
 
     # Its record, which is complete once `ending` is set.
     placed_at: float | None = None
+    placed_by: str | None = None  # the reason for its first placement
     first_token_at: float | None = None
     last_token_at: float = 0.0
     longest_gap: float = 0.0
@@ -48,9 +62,11 @@ class Request:
     failure: Failure | None = None
 
     @property
-    def rank(self) -> tuple[bool, int, int]:
+    def rank(self) -> tuple[int, int, int, int]:
         """Lower is placed first. A reply that has begun goes before any that has not."""
-        return not self.generated, -self.job.sampling.priority, self.number
+        if self.urgency is Urgency.OVERDUE and not self.generated:
+            return 1, 0, 0, self.number
+        return 0 if self.generated else 2, -self.job.sampling.priority, self.urgency, self.number
 
     @property
     def known(self) -> int:
@@ -72,7 +88,8 @@ class Request:
 class Note(NamedTuple):
     """Something for the log and the metrics."""
 
-    kind: Literal["ready", "refused", "unresponsive", "draining", "left", "failover", "moved", "kept"]
+    kind: Literal["ready", "refused", "unresponsive", "draining", "left", "failover", "moved", "kept", "role"]
     text: str
     worker: str = ""
     request: str = ""
+    reason: str = ""  # for a change of role that this router asked for

@@ -15,6 +15,7 @@ from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Cancel, Export, Import, Output
 from pdserve.common.request import Job
+from pdserve.common.slo import SloConfig
 from pdserve.registry.directory import Directory
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.router.fleet import Worker
@@ -24,8 +25,8 @@ from pdserve.router.spec import FrontSpec, RouterSpec
 
 
 class RoomDispatcher(Dispatcher):
-    def __init__(self, config: RoutingConfig, front: FrontSpec) -> None:
-        super().__init__("front", config)
+    def __init__(self, config: RoutingConfig, slo: SloConfig, front: FrontSpec) -> None:
+        super().__init__("front", config, slo)
         self._exports = front.side == "prefill"
         self._allowed = HostList(front.allowed_prefill_hosts, "--allowed-prefill-hosts")
         self._arrivals: list[tuple[Request, RoomJob]] = []
@@ -50,7 +51,7 @@ class RoomDispatcher(Dispatcher):
             dial = join_address("127.0.0.1" if job.host.lower() == "localhost" else job.host, job.port)
             handoff = Export(job.key) if self._exports else Import(job.key, dial)
             request.placed_at = now
-            request.source = held = self._assign(request, self.ready[0], next(self._numbers), handoff)
+            request.source = held = self._assign(request, self.ready[0], next(self._numbers), handoff, now)
             held.key = job.key
             held.charge(*((request.known, 0) if self._exports else (0, request.footprint)))
         super()._dispatch(now)
@@ -76,5 +77,5 @@ class RoomRouter(Router):
     def __init__(
         self, spec: RouterSpec, front: FrontSpec, directory: Directory, clock: Callable[[], float]
     ) -> None:
-        super().__init__(spec.routing, spec.access, directory, clock, spec.expected_workers)
-        self.dispatcher = RoomDispatcher(spec.routing, front)
+        super().__init__(spec, directory, clock)
+        self.dispatcher = RoomDispatcher(spec.routing, spec.slo, front)

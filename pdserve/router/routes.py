@@ -1,6 +1,6 @@
 """The router's own routes: health, the fleet, registration and SGLang's information routes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
@@ -41,6 +41,7 @@ def describe(worker: Worker) -> dict[str, Any]:
     return {
         "id": info.id,
         "role": info.role,
+        "role_is_pinned": status.role_is_pinned,
         "state": worker.state,
         "pid": info.pid,
         "address": info.address,
@@ -49,6 +50,7 @@ def describe(worker: Worker) -> dict[str, Any]:
         "waiting": status.waiting,
         "page_size": info.page_size,
         "pages": status.pages,
+        "host_pages": status.host_pages and dict(zip(("cached", "total"), status.host_pages, strict=True)),
         "counters": status.counters,
         "links": status.links,
     }
@@ -116,6 +118,14 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
         """Have a worker move its requests elsewhere, with their KV, and exit."""
         router.drain(worker_id)
         return _json({"status": "draining"})
+
+    @app.post("/workers/{worker_id}/role/{role}", dependencies=[Depends(require_admin)])
+    async def set_role(worker_id: str, role: Literal["prefill", "decode", "colocated", "auto"]) -> Response:
+        """Give a worker a role that it keeps; or with auto, let adaptive placement change it again."""
+        if is_front:
+            raise Refused(409, "This is a worker, and the router in front of it decides what it is given.")
+        router.set_role(worker_id, None if role == "auto" else role)
+        return _json({"status": "ok"})
 
     @app.get("/server_info")
     @app.get("/get_server_info")
@@ -185,6 +195,13 @@ def add_registry_routes(
         if worker and worker.state in ("refused", "unresponsive"):
             raise Refused(409, worker.problem or worker.state)
         return _json({"status": "ok"})
+
+    @app.get(REGISTER_PATH, include_in_schema=False)
+    async def registered(request: Request) -> Response:
+        if request.scope["server"] != private_address:
+            raise Refused(404, "The workers are listed at /workers.")
+        check_peer(DESCRIBE_PROOF, *origin(request), access)
+        return _json([worker.info for worker in router.dispatcher.ready])
 
     @app.get(DESCRIBE_PATH, include_in_schema=False)
     async def describe_self(request: Request) -> Response:

@@ -112,7 +112,7 @@ class _Process:
         elif spec.front:
             self._router = RoomRouter(spec, spec.front, directory, clock)
         else:
-            self._router = Router(spec.routing, spec.access, directory, clock, spec.expected_workers)
+            self._router = Router(spec, directory, clock)
         router, siblings = self._router, self._siblings
         app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
         add_cluster_routes(app, router, directory, spec.front is not None)
@@ -154,11 +154,19 @@ class _Process:
         if self._seat.is_replacement:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(JOIN_SECONDS):
-                    await asyncio.sleep(1.2 * RENEW_SECONDS)  # every worker has announced itself by then
+                    await self._learn_of_workers()
                     while self._router.obstacle and not self._public.should_exit:
                         await asyncio.sleep(0.05)
         serving = [self._public.serve([self._seat.public])]
         await asyncio.gather(*serving, *([self._children.keep_running()] if self._children else []))
+
+    async def _learn_of_workers(self) -> None:
+        """Their own renewals may never come: they can be among the connections that are kept waiting."""
+        if self._siblings and isinstance(self._directory, EmbeddedDirectory):
+            for info in await self._siblings.workers():
+                self._directory.renew(info)
+        else:
+            await asyncio.sleep(RENEW_SECONDS)  # by then the whole list has been read
 
     def _stop(self, number: int) -> None:
         self._public.stop(at_once=number != signal.SIGTERM)

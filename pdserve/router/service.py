@@ -12,17 +12,16 @@ import zmq.asyncio
 
 from pdserve.api.backend import Listener
 from pdserve.common.card import ModelCard
-from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter
-from pdserve.common.peers import WorkerInfo, mismatch
+from pdserve.common.peers import Role, WorkerInfo, mismatch
 from pdserve.common.request import Job, Timings
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import Directory
 from pdserve.router.connection import Connection
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.router.observer import NoteLogger, Observer
 from pdserve.router.readiness import Readiness
+from pdserve.router.spec import RouterSpec
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +31,13 @@ FLUSH_SECONDS = 10.0
 
 
 class Router:
-    def __init__(
-        self,
-        config: RoutingConfig,
-        access: AccessConfig,
-        directory: Directory,
-        clock: Callable[[], float],
-        expected: int | None,
-    ) -> None:
-        self.dispatcher = Dispatcher(secrets.token_hex(6), config)
+    def __init__(self, spec: RouterSpec, directory: Directory, clock: Callable[[], float]) -> None:
+        self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo)
         self.observers: list[Observer] = [NoteLogger()]
-        self._access = access
+        self._access = spec.access
         self._directory = directory
         self.clock = clock
-        self._readiness = Readiness(expected)
+        self._readiness = Readiness(spec.expected_workers)
         self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
         self._connections: dict[str, Connection] = {}
@@ -92,10 +84,16 @@ class Router:
         return self._timings.get(job_id) or Timings()
 
     def drain(self, worker_id: str) -> None:
-        if worker_id not in self._connections:
-            known = ", ".join(self._connections) or "none"
-            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
+        self._check_known(worker_id)
         self._connections[worker_id].send(Drain())
+
+    def set_role(self, worker_id: str, role: Role | None) -> None:
+        self._check_known(worker_id)
+        worker = self.dispatcher.workers[worker_id]
+        if worker.state != "ready":
+            raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
+        self.dispatcher.set_role(worker, role)
+        self._send()
 
     async def flush_caches(self) -> None:
         waits = {}
@@ -131,6 +129,11 @@ class Router:
         self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
         self._settle()
         self._report()
+
+    def _check_known(self, worker_id: str) -> None:
+        if worker_id not in self._connections:
+            known = ", ".join(self._connections) or "none"
+            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
 
     def _follow_registry(self, now: float) -> None:
         listing, workers = self._directory.listing(), self.dispatcher.workers

@@ -8,6 +8,7 @@ from pdserve.common.config import EtcdConfig, RoutingConfig
 from pdserve.common.secret import AccessConfig
 from pdserve.common.slo import SloConfig
 from pdserve.observe.config import ObserveConfig
+from pdserve.router.goals import Goals
 
 
 @dataclass(frozen=True)
@@ -33,3 +34,6 @@ class RouterSpec:
     worker_urls: tuple[str, ...] = ()
     etcd: EtcdConfig = field(default_factory=EtcdConfig)
     front: FrontSpec | None = None
+
+    def __post_init__(self) -> None:
+        Goals.of(self.routing, self.slo)  # flags that disagree are refused before any process starts

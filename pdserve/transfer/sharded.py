@@ -75,7 +75,7 @@ class ShardedGate:
         return landed.pop() * self._whole // self._share if len(landed) == 1 else 0
 
 
-class _Joint:
+class Joint:
     """Reports once every part has, and again if that was unsettled and every part has since settled."""
 
     def __init__(self, parts: int, done: Done) -> None:
@@ -116,7 +116,7 @@ class ShardedTransport:
         ]
         if not parts:
             return done(WriteResult(f"{peer_id} has no usable {self._name} endpoint"))
-        joint = _Joint(len(parts), done)
+        joint = Joint(len(parts), done)
         for number, (port, rank, endpoint, planned) in enumerate(parts):
             port.write(rank_id(peer_id, rank), endpoint, ticket, planned, partial(joint.report, number))
 

@@ -1,14 +1,16 @@
 """A worker without its sockets, clock or device: events in, an outbox and steps out.
 
 The same object runs in production and in simulation. Its driver calls, in any order, `handle` for
-each message, `step_done` for each landed step, a `Write.report` for each finished write and `tick`
-about ten times a second; then `advance`, `plan` while the device has room, and `outbox.drain`.
+each message, `step_done` for each landed step, a `report` for each finished write or host copy, and `tick`
+about ten times a second; then `advance`, `plan` while the device has room, `outbox.drain` and `host_copies`.
 
 What happens to a request is a property of the request: complete it, export it or import it. The
 worker's role only tells routers what to give it.
 """
 
 from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
@@ -30,6 +32,7 @@ from pdserve.common.messages import (
     Ping,
     Redirect,
     Revoke,
+    SetRole,
     Status,
     Submit,
     ToWorker,
@@ -37,6 +40,8 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import WorkerInfo
 from pdserve.decode.importer import Importer
+from pdserve.engine.hosttier import HostCopy
+from pdserve.engine.pacing import Pacer
 from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State, unfit
 from pdserve.engine.step import Step, StepResult
@@ -44,6 +49,7 @@ from pdserve.prefill.exporter import Exporter
 from pdserve.transfer.gate import Tickets
 from pdserve.transfer.outbox import Outbox
 from pdserve.worker.links import Links
+from pdserve.worker.role import RoleKeeper
 
 SESSION_TIMEOUT = 5.0  # seconds of silence after which a router's requests are cancelled
 MAX_REQUESTS = 16384  # routers bound their own queues; this bounds their sum
@@ -62,6 +68,7 @@ class WorkerCore:
         self.info = info
         self.card = card
         self.scheduler = scheduler
+        self.pacer = Pacer(scheduler)
         self.outbox = Outbox(info.ref)
         self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
         self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
@@ -70,6 +77,7 @@ class WorkerCore:
         self.stalled = False  # the driver says when its device is stuck
         self.on_ended: Callable[[Sequence], None] = lambda seq: None  # for metrics; called once for each
         self._unaware: set[bytes] = set()  # routers that may still submit to a draining worker
+        self._role = RoleKeeper()
         self._sequences: dict[Leg, Sequence] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
         self._checked_at_step = 0
@@ -110,17 +118,18 @@ class WorkerCore:
                     self._end(seq, now)
                     self.on_ended(seq)
             case Ping():
-                for partner in message.partners:
-                    self.links.route(partner, now)
-                self.outbox.replies.append((session, self.status()))
-                if message.saw_draining:
-                    self._unaware.discard(session)
+                self._answer(session, message, now)
+            case SetRole():
+                if (role := self._role.decide(session, message)) and role != self.info.role:
+                    self.info = replace(self.info, role=role)
+                    self.outbox.notes.append(f"its role is now {role}")
+                self.outbox.replies += [(each, self.status()) for each in self._sessions]
             case Drain():
                 self.drain()
             case GetCard():
                 self.outbox.replies.append((session, Card(self.card)))
             case Flush():
-                self.scheduler.pool.flush()
+                self.scheduler.prefix.flush()
                 self.outbox.replies.append((session, Flushed(message.number)))
 
     def advance(self, now: float) -> None:
@@ -132,12 +141,15 @@ class WorkerCore:
             self.advance(now)
 
     def plan(self, now: float) -> Step | None:
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(self.pacer.budget(now))
+        if step:
+            self.pacer.launched(step, now)
         if step and step.chunks:
             self.advance(now)  # the budget is free again, so the next prompts can ask for their grants
         return step
 
     def step_done(self, result: StepResult, now: float) -> None:
+        self.pacer.landed(now)
         for seq in self.scheduler.apply(result):
             session, request, attempt = seq.leg
             if seq.error:
@@ -149,6 +161,9 @@ class WorkerCore:
                 self._add_stages(seq, output, now)
             self.outbox.emit(session, output)
 
+    def host_copies(self) -> list[HostCopy]:
+        return self.scheduler.prefix.host.take_copies() if self.scheduler.prefix.host else []
+
     def skip(self, steps: int, token: int) -> None:
         """For a simulator: jump over uneventful steps, as `Scheduler.skip` does."""
         for seq in self.scheduler.skip(steps, token):
@@ -159,6 +174,7 @@ class WorkerCore:
         silent = {session for session, heard in self._sessions.items() if now - heard > SESSION_TIMEOUT}
         for session in silent:
             del self._sessions[session]
+            self._role.forget(session)
         self._unaware -= silent
         for leg, seq in list(self._sequences.items()):
             if seq.state is not State.ENDED and leg.session in silent:
@@ -166,6 +182,7 @@ class WorkerCore:
                 self.outbox.announce(leg, "lost", "the router fell silent")  # in case it was only frozen
             if seq.state is State.ENDED:
                 self.on_ended(self._sequences.pop(leg))
+        self.pacer.tick(now)
         self.links.tick(now)
         self.exporter.tick(now)
         self.importer.tick(now)
@@ -179,8 +196,9 @@ class WorkerCore:
         self.links.drop(peer_id)
 
     def status(self) -> Status:
-        scheduler = self.scheduler
+        scheduler, host = self.scheduler, self.scheduler.prefix.host
         computing = (seq for seq in scheduler.waiting + scheduler.running if not seq.import_length)
+        decoding = [len(s.tokens) for s in scheduler.running if len(s.tokens) > s.prompt_length]
         return Status(
             id=self.info.id,
             pages=scheduler.pool.counts(),
@@ -192,12 +210,37 @@ class WorkerCore:
             problem=self.importer.problem,
             draining=self.draining,
             stalled=self.stalled,
+            role=self.info.role,
+            role_is_pinned=self._role.is_pinned,
+            lease_holder=self._role.lease_holder,
+            decodes=len(decoding),
+            decode_context=sum(decoding),
+            cost=self.pacer.times.cost,
+            host_pages=(len(host.held), host.total) if host else None,
         )
+
+    def _answer(self, session: bytes, ping: Ping, now: float) -> None:
+        for partner in ping.partners:
+            self.links.route(partner, now)
+        self._role.hear(session, ping.candidate)
+        status = self.status()
+        begun = (
+            seq
+            for seq in self.scheduler.running
+            if seq.computed < seq.prompt_length and not seq.import_length
+        )
+        status.progress = [(seq.leg.attempt, seq.computed) for seq in begun if seq.leg.session == session]
+        if ping.cache_changes is not None:
+            status.news = self.scheduler.prefix.news(ping.cache_changes)
+        self.outbox.replies.append((session, status))
+        if ping.saw_draining:
+            self._unaware.discard(session)
 
     def _submit(self, leg: Leg, submit: Submit, now: float) -> None:
         if leg in self._sequences:
             return
-        seq = Sequence(leg, list(submit.tokens), submit.prompt_length, submit.sampling, arrived_at=now)
+        seq = Sequence(leg, list(submit.tokens), submit.prompt_length, submit.sampling, now, submit.limits)
+        self.pacer.has_limits |= submit.limits is not None
         handoff = submit.handoff
         side = self.importer if isinstance(handoff, Import) else self.exporter
         if problem := unfit(seq, self.card.vocab_size, self.info.longest_request):

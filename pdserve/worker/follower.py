@@ -13,6 +13,7 @@ from typing import NoReturn
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.engine.engine import Engine
+from pdserve.engine.hostpool import HostPool
 from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store
 from pdserve.transfer.catalog import open_transports
@@ -24,10 +25,12 @@ from pdserve.worker.rank_messages import (
     Channel,
     CloseGate,
     Command,
+    CopyPages,
     Failed,
     Forget,
     Listen,
     OpenGate,
+    OpenHostPool,
     Send,
     Sent,
     Start,
@@ -44,6 +47,9 @@ def _run_steps(engine: Engine, steps: Channel[Step]) -> None:
 def _obey(engine: Engine, control: Channel[Command]) -> None:
     def report(number: int, result: WriteResult) -> None:
         control.send(Sent(number, result))
+
+    def copied(number: int, error: str | None) -> None:
+        report(number, WriteResult(error))
 
     listen = control.receive()
     assert isinstance(listen, Listen)
@@ -68,6 +74,12 @@ def _obey(engine: Engine, control: Channel[Command]) -> None:
                 control.send(Answer())
             case CloseGate():
                 control.send(Answer(port.close(command.ticket)))
+            case OpenHostPool():
+                engine.enter_thread()
+                host = HostPool(engine.runner.pools, command.pages, engine.enter_thread)
+                control.send(Answer())
+            case CopyPages():
+                host.copy(command.to_host, command.pairs, partial(copied, command.number))
 
 
 def _die(control: Channel[Command], error: BaseException | None) -> NoReturn:

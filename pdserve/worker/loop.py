@@ -17,13 +17,14 @@ import zmq
 from pdserve.common.clock import AwakeClock
 from pdserve.common.config import PatienceConfig
 from pdserve.common.messages import Cancel, Frame, Leg, Redirect, Submit, ToWorker
-from pdserve.engine.engine import Engine
+from pdserve.engine.hosttier import HostCopy
 from pdserve.engine.runner import LaunchedStep
 from pdserve.engine.step import StepResult
 from pdserve.transfer.outbox import Write
 from pdserve.transfer.transport import Transport, WriteResult
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
+from pdserve.worker.ranks import Ranks
 from pdserve.worker.sockets import ControlSockets
 from pdserve.worker.watchdog import Watchdog
 
@@ -36,13 +37,14 @@ class WorkerLoop:
     def __init__(
         self,
         core: WorkerCore,
-        engine: Engine,
+        ranks: Ranks,
         sockets: ControlSockets,
         transports: Mapping[str, Transport],
         patience: PatienceConfig,
     ) -> None:
         self._core = core
-        self._engine = engine
+        self._ranks = ranks
+        self._engine = engine = ranks.engine
         self._sockets = sockets
         self._transports = transports
         self._clock = AwakeClock()
@@ -56,6 +58,7 @@ class WorkerLoop:
         self._watchdog = Watchdog(patience.watchdog_timeout, lambda: sum(map(time.clock_gettime, clocks)))
         self._patience = patience
         self._drain_deadline: float | None = None
+        self._copied_at = {True: 0.0, False: 0.0}  # to the host, and from it
         self._running = True
 
     def post(self, call: Callable[[], None]) -> None:
@@ -151,8 +154,21 @@ class WorkerLoop:
             peer, endpoint = write.route.peer, write.route.endpoint
             done = partial(self._written, write)
             self._transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
+        for copy in self._core.host_copies():
+            self._ranks.copy(copy.to_host, copy.pairs, partial(self._copied, copy, time.monotonic()))
         for note in out.notes:
             log.info("%s", note)
+
+    def _copied(self, copy: HostCopy, began: float, result: WriteResult) -> None:
+        began, ended = max(began, self._copied_at[copy.to_host]), time.monotonic()  # copies take turns
+        self._copied_at[copy.to_host] = ended
+
+        def report() -> None:
+            if result.error:  # as after a failed step, the device's state is unknown
+                raise RuntimeError(f"copying pages of the host cache failed: {result.error}")
+            copy.report(ended - began)
+
+        self._mailbox.post(report)
 
     def _written(self, write: Write, result: WriteResult) -> None:
         self._mailbox.post(partial(write.report, result.error, result.settled))

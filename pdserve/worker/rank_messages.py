@@ -58,8 +58,20 @@ class CloseGate(_Message):
     ticket: int
 
 
+class OpenHostPool(_Message):
+    pages: int
+
+
+class CopyPages(_Message):
+    """Answered by Sent, as a write is."""
+
+    number: int
+    to_host: bool
+    pairs: list[tuple[int, int]]
+
+
 class Answer(_Message):
-    """To Listen, OpenGate and CloseGate, in order."""
+    """To Listen, OpenHostPool, OpenGate and CloseGate, in order."""
 
     landed: int = 0
     endpoints: dict[str, Endpoint] = {}
@@ -74,7 +86,7 @@ class Failed(_Message):
     reason: str
 
 
-Command = Start | Listen | Send | Forget | OpenGate | CloseGate
+Command = Start | Listen | Send | Forget | OpenGate | CloseGate | OpenHostPool | CopyPages
 Report = Answer | Sent | Failed
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 import queue
 import socket
@@ -9,33 +10,40 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.config import EngineConfig, HostCacheConfig, ModelConfig
 from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
 from pdserve.common.peers import Endpoint
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.engine import Engine, choose_device
+from pdserve.engine.hostpool import HostPool, host_pages
+from pdserve.engine.hosttier import HostTier
 from pdserve.engine.step import Step
 from pdserve.models.draft_files import open_drafter
 from pdserve.models.files import open_model
 from pdserve.models.group import connect, open_store
 from pdserve.transfer.plan import Span
-from pdserve.transfer.sharded import Done, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
-from pdserve.transfer.transport import Transport, TransportContext
+from pdserve.transfer.sharded import Done, Joint, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
+from pdserve.transfer.transport import Transport, TransportContext, WriteResult
 from pdserve.worker.rank_messages import (
     Answer,
     Channel,
     CloseGate,
+    CopyPages,
     Failed,
     Forget,
     Listen,
     OpenGate,
+    OpenHostPool,
     Report,
     Send,
     Sent,
     Start,
 )
+
+log = logging.getLogger(__name__)
 
 
 class Follower:
@@ -81,12 +89,20 @@ class Follower:
     def close(self, ticket: int) -> int:
         return self._ask(CloseGate(ticket)).landed
 
+    def open_host_pool(self, pages: int) -> None:
+        self._ask(OpenHostPool(pages))
+
+    def copy(self, to_host: bool, pairs: list[tuple[int, int]], done: Done) -> None:
+        number = next(self._numbers)
+        self._writes[number] = done
+        self._control.send(CopyPages(number, to_host, pairs))
+
     def stop(self) -> None:
         self._stopping = True
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, command: Listen | OpenGate | CloseGate) -> Answer:
+    def _ask(self, command: Listen | OpenHostPool | OpenGate | CloseGate) -> Answer:
         self._control.send(command)
         return self._answers.get()
 
@@ -146,6 +162,25 @@ class Ranks:
         names = [name for name in ours if all(name in port.endpoints for port in ports)]
         layouts = self.engine.layouts
         return {name: ShardedTransport(name, ports, layouts) for name in names}, ShardedGate(ports, layouts)
+
+    def open_host_tier(self, config: HostCacheConfig) -> None:
+        """After `join`. Each rank keeps its own share of a page."""
+        engine, scheduler = self.engine, self.engine.scheduler
+        pages = host_pages(config, engine.runner.pools, 1 + len(self._followers))
+        log.info("host cache of %d tokens", pages * scheduler.config.page_size)
+        self._host = engine.launcher.submit(
+            HostPool, engine.runner.pools, pages, engine.enter_thread
+        ).result()
+        for follower in self._followers:
+            follower.open_host_pool(pages)
+        scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)
+
+    def copy(self, to_host: bool, pairs: list[tuple[int, int]], done: Done) -> None:
+        """Between the device and the host tier. `done` is called on another thread, once every rank is."""
+        joint = Joint(1 + len(self._followers), done)
+        self._host.copy(to_host, pairs, lambda error: joint.report(0, WriteResult(error)))
+        for follower in self._followers:
+            follower.copy(to_host, pairs, partial(joint.report, follower.rank))
 
     def close(self) -> None:
         for follower in self._followers:

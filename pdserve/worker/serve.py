@@ -18,6 +18,7 @@ from pdserve.common.config import (
     EngineConfig,
     EtcdConfig,
     HandoffConfig,
+    HostCacheConfig,
     ModelConfig,
     PatienceConfig,
     WorkerConfig,
@@ -67,6 +68,7 @@ class WorkerSpec:
     patience: PatienceConfig
     etcd: EtcdConfig
     observe: ObserveConfig
+    host_cache: HostCacheConfig
     speculation: SpeculationConfig
 
 
@@ -136,6 +138,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
         )
     registry_hosts, announce = _find_registry(spec)
     advertised = _advertised_host(config, registry_hosts)
+    spec.host_cache.check(settings.disable_radix_cache)
     check_worker_settings(spec.observe, config.host)
     if handoff.disaggregation_ib_device and handoff.disaggregation_transfer_backend not in ("tcp", "local"):
         choose_ports(handoff.disaggregation_ib_device)  # a wrong name should not cost a model load to find
@@ -164,6 +167,8 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
         for transport in transports.values():
             stack.enter_context(closing(transport))
         transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports)
+        if spec.host_cache.enable_hierarchical_cache:
+            ranks.open_host_tier(spec.host_cache)
         page_bytes = {region: layout.page_bytes for region, layout in engine.layouts.items()}
         info = WorkerInfo(
             id=name,
@@ -180,7 +185,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             endpoints=tuple(transport.endpoint for transport in transports.values()),
         )
         core = WorkerCore(info, engine.card, engine.scheduler, gate, page_bytes, handoff)
-        loop = WorkerLoop(core, engine, sockets, transports, spec.patience)
+        loop = WorkerLoop(core, ranks, sockets, transports, spec.patience)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())
         signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step

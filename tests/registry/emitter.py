@@ -1,9 +1,11 @@
 """`python -m tests.registry.emitter URL [SECONDS]`: a prefill and a decode worker that start at once.
 
 They have no model: every reply counts 0, 1, 2 and so on, a token every SECONDS.
+After SIGUSR1 they serve on, but no longer renew their registrations.
 """
 
 import os
+import signal
 import sys
 
 from pdserve.bench.router_workers import Script, serve_control
@@ -21,11 +23,20 @@ CARD = ModelCard("counter", "counter", None, "llama", [], 4096, 4096, [], {}, No
 def main(url, interval="0.01"):
     access = AccessConfig(os.environ.get("PDSERVE_CLUSTER_SECRET"))
 
+    renewers = []
+
     def announce(info):
         if is_etcd(url):
-            return announce_in_etcd(locate_etcd(url, EtcdConfig()), info, access)
-        return announce_over_http(url, info, access)
+            renewers.append(announce_in_etcd(locate_etcd(url, EtcdConfig()), info, access))
+        else:
+            renewers.append(announce_over_http(url, info, access))
 
+    def fall_silent(*_):
+        for renewer in renewers:
+            renewer.close()
+        print("silent", flush=True)
+
+    signal.signal(signal.SIGUSR1, fall_silent)
     serve_control(Script(CARD, list(range(4096)), [], float(interval)), access, announce)
 
 

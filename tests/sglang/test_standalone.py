@@ -174,11 +174,11 @@ def test_a_client_that_leaves_their_router_frees_its_pages(theirs, pair):
 def test_our_router_fronts_a_fixed_list(pair, tiny_reference):
     prompt, absent = random_prompt("fixed", 100), f"http://127.0.0.1:{free_port()}"
     with Cluster() as cluster:
-        router = cluster.add_router("--pd-disaggregation", *pair.flags, absent, "--policy", "random")
+        router = cluster.add_router("--pd-disaggregation", *pair.flags, absent, "--decode-policy", "random")
         cluster.wait_ready(workers=2)
         with really_split(pair):
             assert cluster.generate(prompt, 8) == tiny_reference.greedy(prompt, 8)
-        assert f"cannot reach {absent}" in router.log and "policy flags are ignored" in router.log
+        assert f"cannot reach {absent}" in router.log and "--decode-policy are ignored" in router.log
 
 
 @pytest.mark.slow

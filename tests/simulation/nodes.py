@@ -8,6 +8,7 @@ from pdserve.common.clock import LONGEST_GAP
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
 from pdserve.decode.importer import EXIT_GRACE
+from pdserve.engine.hosttier import HostTier
 from pdserve.engine.scheduler import Scheduler
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
@@ -90,7 +91,7 @@ class Session:
 class RouterNode(Node):
     def __init__(self, world):
         super().__init__(world, world.new_name("router"))
-        self.dispatcher = Dispatcher(self.name, world.routing)
+        self.dispatcher = Dispatcher(self.name, world.routing, world.slo)
         self.sessions = {}
         self.replies = {}  # those that are open, by job id
 
@@ -145,7 +146,7 @@ class RouterNode(Node):
 
 
 class WorkerNode(Node):
-    def __init__(self, world, info, config, depth):
+    def __init__(self, world, info, config, depth, host_pages):
         super().__init__(world, world.new_name(info.role))
         page_bytes = {KV_REGION: config.page_size}
         self.gate = Gate(page_bytes)
@@ -153,6 +154,10 @@ class WorkerNode(Node):
         self.core = WorkerCore(info, CARD, Scheduler(config), self.gate, page_bytes, world.handoff)
         self.device = Device(config.total_pages, config.page_size)
         self.depth = depth
+        self.host_memory = [None] * host_pages
+        if host_pages:
+            scheduler = self.core.scheduler
+            scheduler.prefix.host = HostTier(host_pages, scheduler.pool, scheduler.counters)
         self.sessions = {}
         self.died_at = None
         self.busy_until = 0.0
@@ -201,6 +206,20 @@ class WorkerNode(Node):
             Transfer(self, write)
         for text in out.notes:
             self.world.note(self.name, text)
+        for copy in self.core.host_copies():
+            self.world.after(self.world.random.choice([0.001, 0.05, 0.3]), self.do, self._copy, copy)
+            if not copy.to_host and self.world.random.random() < 0.3:
+                self.world.after(0, self.world.cancel_one_of, self)
+
+    def _copy(self, copy):
+        """The bytes move at the last moment, so a page that was let go too soon shows."""
+        size = self.core.scheduler.config.page_size
+        for page, slot in copy.pairs:
+            if copy.to_host:
+                self.host_memory[slot] = self.device.page(page)
+            else:
+                self.device.memory[page * size : (page + 1) * size] = self.host_memory[slot]
+        copy.report(1e-5)
 
 
 class Transfer:

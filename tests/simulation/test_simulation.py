@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from pdserve.decode.importer import Importer
+from pdserve.engine.hosttier import HostTier
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
@@ -22,6 +23,8 @@ MUST_HAPPEN = [
     *("stop", "length", "error", "given up", 400, 429, 503),
     *("cancel WAITING", "cancel RECEIVING", "cancel RUNNING"),
     *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
+    *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
+    *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
 ]
 
 
@@ -39,7 +42,7 @@ def test_every_reply_is_right_and_every_page_comes_back():
 
 
 def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
-    assert any("has exited" in line and "stays here" in line for line in run(1186).log)
+    assert any("has exited" in line and "stays here" in line for seed in SEEDS for line in run(seed).log)
 
 
 def test_a_seed_replays_in_another_process():
@@ -100,12 +103,30 @@ def no_attempt_check_in_the_router(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_accept", accept_any)
 
 
+def no_hold_on_a_page_being_saved(monkeypatch):
+    save, saved = HostTier.save, HostTier._saved
+
+    def save_and_let_go(host, page, key):
+        before = len(host._unsent)
+        save(host, page, key)
+        host._pool.release([page] * (len(host._unsent) - before))
+
+    def take_back(host, saves, seconds):
+        with monkeypatch.context() as patch:
+            patch.setattr(host._pool, "release", list.clear)
+            saved(host, saves, seconds)
+
+    monkeypatch.setattr(HostTier, "save", save_and_let_go)
+    monkeypatch.setattr(HostTier, "_saved", take_back)
+
+
 @pytest.mark.parametrize(
     "sabotage",
     [
         no_quarantine,
         no_attempt_check_before_a_copy,
         pytest.param(no_attempt_check_in_the_router, marks=pytest.mark.slow),
+        pytest.param(no_hold_on_a_page_being_saved, marks=pytest.mark.slow),
         pytest.param(silence_taken_for_exit, marks=pytest.mark.slow),
     ],
 )

@@ -9,14 +9,16 @@ from msgspec.structs import replace
 
 from pdserve.common.config import HandoffConfig, RoutingConfig
 from pdserve.common.errors import Refused
-from pdserve.common.hashing import extend_page_hashes
+from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Job, Sampling
+from pdserve.common.slo import SloConfig
 from pdserve.engine.scheduler import SchedulerConfig
 from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected
 from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
+HASH_SEED = fingerprint_seed({})
 STORM = 50_000  # events in half a second
 PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
 
@@ -64,7 +66,16 @@ class World:
         stormy = self.weather == "storm"
         self.may_give_up = stormy and random.random() < 0.2
         retries = 1 if self.may_give_up else 1000 * stormy
-        self.routing = RoutingConfig(random.choice([4, 100, 100]), retries, worker_timeout=1.5)
+        self.routing = RoutingConfig(
+            random.choice([4, 100, 100]),
+            retries,
+            worker_timeout=1.5,
+            policy=random.choice(["cache_aware"] * 4 + ["power_of_two", "round_robin", "random"]),
+            adaptive_without=random.choice(["", "short", "short,slack"]),
+            max_deferral=random.choice([0.2, 2]),
+        )
+        limits = random.choice([50, 400, 3000]), None, random.choice([5, 50, 200])
+        self.slo = random.choice([SloConfig(), SloConfig(*limits)])
         self.handoff = HandoffConfig(grant_timeout=random.choice([0.05, 1, 3]), transfer_timeout=2)
         self.loss, self.repeats, self.delays, self.write_trouble = (
             random.choice([0, 0.05, 0.3]) for _ in range(4)
@@ -90,6 +101,8 @@ class World:
         for _ in range(0 if self.weather == "calm" else random.randint(1, 6)):
             soon = min(0.49, random.expovariate(0.2 / (self.step_seconds + self._latency)))
             self.at(random.choice(arrivals) + soon, self._fault if stormy else self._drain)
+        for _ in range(random.choice([0, 0, 1, 4])):
+            self.at(random.choice(arrivals) + random.uniform(-0.1, 0.3), self._change_role)
 
     def run(self):
         self._run_until(lambda: self.now > FAULTS_END and self._at_rest())
@@ -162,14 +175,15 @@ class World:
             max_running=random.choice([1, 3, 8, 8]),
             reserved_tokens=random.choice([0, 0, 4]),
             prefix_cache=random.random() < 0.85,
+            hash_seed=HASH_SEED,
         )
         address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
         machine = "here" if self._one_machine else address
         info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
-        return info, config, random.choice([1, 2, 2, 2])
+        return info, config, random.choice([1, 2, 2, 2]), random.choice([0, 2, 3 * pages])
 
-    def _add_worker(self, info, config, depth):
-        node = WorkerNode(self, info, config, depth)
+    def _add_worker(self, info, *design):
+        node = WorkerNode(self, info, *design)
         self.workers = [other for other in self.workers if other.alive] + [node]
         self.by_name[node.name] = self._by_address[info.address] = node
 
@@ -186,7 +200,8 @@ class World:
         if (self._one_machine or self.weather == "drains") and self.random.random() < 0.5:
             info = replace(info, address=self.new_name("address"))
         self._unstarted += 1
-        self.after(self.random.uniform(0, 1.5), self._restart, info, node.core.scheduler.config, node.depth)
+        design = info, node.core.scheduler.config, node.depth, len(node.host_memory)
+        self.after(self.random.uniform(0, 1.5), self._restart, *design)
 
     def _restart(self, *design):
         self._unstarted -= 1
@@ -195,6 +210,11 @@ class World:
     def _drain(self):
         node = self.random.choice(self.workers)
         node.do(node.core.drain)
+
+    def _change_role(self):
+        router, role = self.random.choice(self.routers), self.random.choice(["prefill", "decode", None])
+        if ready := router.dispatcher.ready:
+            router.do(router.dispatcher.set_role, self.random.choice(ready), role)
 
     def _fault(self):
         random = self.random
@@ -214,7 +234,7 @@ class World:
         elif kind == "break" and session:
             session.close()
         elif kind == "flush":
-            worker.do(worker.core.scheduler.pool.flush)
+            worker.do(worker.core.scheduler.prefix.flush)
         elif kind == "doze":
             router.freeze(seconds)
         elif kind == "crash":
@@ -264,6 +284,17 @@ class World:
                 self.after(delay, router.do, self._cancel, router, reply)
         router.proceed()
 
+    def cancel_one_of(self, node):
+        held = {seq.leg.request for seq in node.core.scheduler.running} - {"whole"}
+        replies = [
+            (router, router.replies[name])
+            for router in self.routers
+            for name in sorted(held & router.replies.keys())
+        ]
+        if replies:
+            router, reply = self.random.choice(replies)
+            router.do(self._cancel, router, reply)
+
     def _cancel(self, router, reply):
         job_id = reply.job.id
         if router.replies.get(job_id) is not reply:
@@ -271,7 +302,10 @@ class World:
         for node in self.workers:
             for seq in node.core.sequences:
                 self.seen[f"cancel {seq.state.name}"] += seq.leg.request == job_id
+                is_loading = seq.state.name == "RECEIVING" and not seq.import_length
+                self.seen["cancel loading"] += is_loading and seq.leg.request == job_id
         self.note("client", f"{job_id} is cancelled")
+        self.seen["cancel withheld"] += bool(router.dispatcher.requests[job_id].withheld)
         del router.replies[job_id]
         router.dispatcher.cancel(job_id)
         if self.random.random() < 0.5:  # the id is free again at once, for quite another request
@@ -308,8 +342,12 @@ class World:
         for router in self.routers:
             dispatcher = router.dispatcher
             assert not (dispatcher.requests or dispatcher.queue or dispatcher.unanswered)
+            assert not dispatcher._withholding
+            self.seen.update(request.urgency.name for request in dispatcher.ended)
+            self.seen.update(request.placed_by for request in dispatcher.ended)
             for worker in dispatcher.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
+                assert not (worker.decodes or worker.backlog._urgent or worker.backlog._deferred)
         for node in self.workers:
             core, scheduler = node.core, node.core.scheduler
             scheduler.pool.check()
@@ -317,13 +355,27 @@ class World:
             assert not (core.exporter._by_key or core.importer._by_key or core.importer._ungranted)
             assert len(node.gate._permits) == 1
             self.seen["preemption"] += scheduler.counters.preemptions
+            self.seen["loaded"] += scheduler.counters.host_pages_loaded
+            self.seen["paced"] += scheduler.counters.steps_paced
+            if host := scheduler.prefix.host:
+                assert sorted([*host._free, *host.held.values()]) == list(range(host.total))
             self.seen["bytes"] += scheduler.counters.kv_bytes_received
+        self._run_until(self._indexes_are_right)
         for reply in self._replies:
             self._check_caches(reply)
 
+    def _indexes_are_right(self):
+        """Whatever was lost on the way, every router comes to know every cache."""
+        for node in self.workers if self.routing.policy == "cache_aware" else ():
+            host = node.core.scheduler.prefix.host
+            cached = {*node.core.scheduler.pool.keys, *(host.held if host else ())}
+            if any(router.dispatcher.workers[node.name].index._keys != cached for router in self.routers):
+                return False
+        return True
+
     def _check_caches(self, reply):
         hashes, size = [], self._page_size
-        extend_page_hashes(hashes, b"", reply.job.prompt + reply.expected.tokens, size)
+        extend_page_hashes(hashes, HASH_SEED, reply.job.prompt + reply.expected.tokens, size)
         for node in self.workers:
             for index, page in enumerate(node.core.scheduler.pool.lookup(hashes)):
                 right = reply.expected.kv[index * size : (index + 1) * size]

@@ -115,6 +115,7 @@ class Run(Struct, kw_only=True):
     warnings: list[str] = []
     generator: Generator | None = None
     workers: list[WorkerUse] | None = None
+    decisions: dict[str, int] | None = None  # a simulated router's, by reason
     requests: list[Record] = []
 
 

@@ -113,6 +113,11 @@ def print_result(result: Result) -> None:
             f"links {fmean(worker.link_busy_share for worker in pool):.0%} busy, "
             f"at most {max(worker.peak_pool_share for worker in pool):.0%} of a KV pool in use"
         )
+    if result.decisions:
+        say(
+            "Decisions   "
+            + ", ".join(f"{name} {count:,}" for name, count in sorted(result.decisions.items()))
+        )
     for error, count in Counter(record.error for record in result.requests if record.error).most_common(3):
         say(f"Error       {count:,} x {error}")
     if result.sweep:

@@ -1,6 +1,7 @@
 """A router's dispatcher and its workers' cores, joined by links of given bandwidth and latency."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,12 +10,15 @@ from pdserve.bench.sim.profile import Profile
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.bench.sim.worker import SimulatedWorker
 from pdserve.common.card import ModelCard
-from pdserve.common.config import HandoffConfig, RoutingConfig
+from pdserve.common.config import HandoffConfig, HostCacheConfig, RoutingConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Frame, Status, ToWorker
 from pdserve.common.peers import Endpoint, Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
+from pdserve.common.slo import SloConfig
+from pdserve.engine.hosttier import HostCopy, HostTier
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
@@ -40,8 +44,10 @@ class Setup:
     routing: RoutingConfig = field(default_factory=RoutingConfig)
     handoff: HandoffConfig = field(default_factory=HandoffConfig)
     jump: bool = True  # over uneventful decode steps; the records are the same either way
+    host: HostCacheConfig = field(default_factory=HostCacheConfig)
 
     def __post_init__(self) -> None:
+        self.host.check(self.pool.disable_radix_cache)
         if not self.pages:
             raise UsageError(
                 "the KV pool is less than one page: raise --max-total-tokens, or lower --page-size"
@@ -50,6 +56,10 @@ class Setup:
     @property
     def pages(self) -> int:
         return (self.pool.max_total_tokens or self.profile.pool_tokens) // self.pool.page_size
+
+    @property
+    def page_bytes(self) -> int:
+        return self.profile.kv_bytes_per_token * self.pool.page_size
 
     @property
     def longest_request(self) -> int:
@@ -61,10 +71,13 @@ class Setup:
 
 
 class Cluster:
-    def __init__(self, setup: Setup, layout: Layout, timeline: Timeline, listener: Listener) -> None:
+    def __init__(
+        self, setup: Setup, layout: Layout, slo: SloConfig, timeline: Timeline, listener: Listener
+    ) -> None:
         if layout.chunked_prefill_size < 1 and layout.chunked_prefill_size != -1:
             raise UsageError("--chunked-prefill-size makes no sense: give a positive size, or -1 for none")
-        self.dispatcher = Dispatcher("router", setup.routing)
+        self.dispatcher = Dispatcher("router", setup.routing, slo)
+        self.decisions = Counter[str]()
         self._setup, self._timeline, self._listener = setup, timeline, listener
         self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
         pools: dict[Role, int] = {
@@ -98,6 +111,7 @@ class Cluster:
 
     def _core(self, name: str, role: Role, chunk_tokens: int) -> WorkerCore:
         setup, profile, pool = self._setup, self._setup.profile, self._setup.pool
+        steps = profile.steps
         info = WorkerInfo(
             id=name,
             address=name,
@@ -132,9 +146,14 @@ class Cluster:
             max_running=pool.max_running_requests,
             reserved_tokens=pool.num_reserved_decode_tokens,
             prefix_cache=not pool.disable_radix_cache,
+            hash_seed=fingerprint_seed(info.fingerprint),
+            graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
         )
-        page_bytes = {KV_REGION: profile.kv_bytes_per_token * pool.page_size}
-        return WorkerCore(info, card, Scheduler(config), Gate(page_bytes), page_bytes, setup.handoff)
+        scheduler, page_bytes = Scheduler(config), {KV_REGION: setup.page_bytes}
+        if setup.host.enable_hierarchical_cache:
+            pages = int(setup.host.gigabytes(setup.pages * setup.page_bytes) * 1e9 // setup.page_bytes)
+            scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)
+        return WorkerCore(info, card, scheduler, Gate(page_bytes), page_bytes, setup.handoff)
 
     def _is_linked(self) -> bool:
         ready = self.dispatcher.ready
@@ -162,6 +181,9 @@ class Cluster:
         deltas, dispatcher.deltas = dispatcher.deltas, []
         for job_id, delta, timings in deltas:
             self._listener(job_id, delta, timings, arrived, jumped)
+        for request in dispatcher.ended:
+            self.decisions.update([request.placed_by or "unplaced", *["deferred"] * bool(request.urgency)])
+        self.decisions.update(f"role_{note.reason}" for note in dispatcher.notes if note.reason)
         for unread in (dispatcher.notes, dispatcher.gaps, dispatcher.ended):
             unread.clear()
 
@@ -187,6 +209,15 @@ class Cluster:
                 self._timeline.at(arrival, self._to_router, name, reply, arrival, False)
         for write in out.writes:
             self._write(worker, self.workers[write.route.peer.id], write)
+        for host_copy in worker.core.host_copies():
+            self._copy(worker, host_copy)
+
+    def _copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
+        """Copies take turns in each direction, and leave the steps' times as they are."""
+        seconds = len(order.pairs) * self._setup.page_bytes / (self._setup.hardware.host_link_gbps * 1e9 / 8)
+        end = max(self._timeline.now, worker.copies_until[order.to_host]) + round(seconds * SECOND)
+        worker.copies_until[order.to_host] = end
+        self._timeline.at(end, worker.deliver, order.report, seconds)
 
     def _write(self, sender: SimulatedWorker, receiver: SimulatedWorker, write: Write) -> None:
         """Writes take turns on the sender's link and on the receiver's, and are acknowledged."""

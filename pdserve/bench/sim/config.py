@@ -35,6 +35,7 @@ class Hardware:
 
     profile: str = setting("h100-8b", "Step times: a file from `bench profile`, or h100-8b.")
     link_gbps: float = setting(400.0, "Each worker's link, in gigabits a second.", minimum=0.001)
+    host_link_gbps: float = setting(400.0, "Between a GPU and its host cache, each way.", minimum=0.001)
     link_latency_ms: float = setting(
         0.2, "One-way time of a message, software included.", minimum=0, maximum=500
     )

@@ -15,6 +15,7 @@ from pdserve.bench.sim.worker import REPLY_TOKEN
 from pdserve.bench.workload.shape import Schedule
 from pdserve.common.errors import Refused
 from pdserve.common.request import Delta, Job, Sampling, Timings
+from pdserve.common.slo import SloConfig
 
 
 @dataclass(slots=True)
@@ -31,7 +32,9 @@ class Simulation:
     ) -> None:
         self._setup, self._slo, self._advance = setup, slo, advance
         self._timeline = Timeline()
-        self._cluster = Cluster(setup, layout, self._timeline, self._hear)
+        self._cluster = Cluster(
+            setup, layout, SloConfig(slo.ttft_ms, slo.tpot_ms, slo.itl_ms), self._timeline, self._hear
+        )
         self._opened = self._timeline.now
         self._open: dict[str, _Open] = {}
 
@@ -58,6 +61,7 @@ class Simulation:
             concurrency=schedule.concurrency,
             summary=summarise(records, self._slo),
             workers=[worker.use(duration) for worker in self._cluster.workers.values()],
+            decisions=dict(self._cluster.decisions),
             requests=records,
         )
 

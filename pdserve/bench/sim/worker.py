@@ -33,6 +33,7 @@ class SimulatedWorker:
     ) -> None:
         self.core = core
         self.sends_until = self.receives_until = self.link_busy = 0
+        self.copies_until = {True: 0, False: 0}  # to the host, and from it
         self._steps = steps
         self._timeline = timeline
         self._rank = rank

@@ -1,6 +1,6 @@
 """The flags that describe traffic and its SLOs, shared by `bench serve`, `simulate` and `plan`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pdserve.common.settings import setting
@@ -19,6 +19,13 @@ class WorkloadConfig:
     length_spread: float = setting(
         0.0, "Draw both lengths evenly within this fraction of their means.", minimum=0, maximum=1
     )
+    swing_input_len: int | None = setting(
+        None, "Swing between --input-len and this.", minimum=1, maximum=MAX_TOKENS
+    )
+    swing_output_len: int | None = setting(
+        None, "Swing between --output-len and this.", minimum=1, maximum=MAX_TOKENS
+    )
+    swing_seconds: float = setting(120.0, "Seconds between two swings.", minimum=0.001)
     shared_prefix_len: int = setting(
         0, "Tokens of shared prefix before each prompt, on top of --input-len.", minimum=0, maximum=MAX_TOKENS
     )
@@ -36,6 +43,14 @@ class WorkloadConfig:
         None, "Leave out a file's requests whose prompt and reply are longer than this.", minimum=2
     )
     seed: int = setting(0, "Seeds lengths and arrival times.", minimum=0)
+
+    @property
+    def swung(self) -> "WorkloadConfig | None":
+        """The other half of a swinging workload."""
+        if not (self.swing_input_len or self.swing_output_len):
+            return None
+        lengths = self.swing_input_len or self.input_len, self.swing_output_len or self.output_len
+        return replace(self, input_len=lengths[0], output_len=lengths[1])
 
 
 @dataclass(frozen=True)

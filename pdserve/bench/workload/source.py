@@ -45,6 +45,8 @@ class Workload:
         if file := config.trace or config.sharegpt:
             return Path(file).name
         name = f"{config.input_len} in / {config.output_len} out"
+        if other := config.swung:
+            name += f" and {other.input_len} / {other.output_len} by turns of {config.swing_seconds:g} s"
         if config.length_spread:
             name += f" ±{config.length_spread:.0%}"
         if config.shared_prefix_len:
@@ -84,6 +86,12 @@ class Workload:
             rate = None
         conversations = self._conversations(rate)
         times = self._times(conversations, rate) if rate else [0.0] * len(conversations)
+        if other := self.config.swung:
+            pairs = zip(
+                conversations, _take(_made_up(other), sum(len(c.turns) for c in conversations)), strict=True
+            )
+            period = self.config.swing_seconds
+            conversations = [pair[int(at / period) % 2] for pair, at in zip(pairs, times, strict=True)]
         timed = tuple(Conversation(each.turns, at) for each, at in zip(conversations, times, strict=True))
         return Schedule(timed, rate, self.load.concurrency)
 
@@ -154,6 +162,10 @@ def _check(config: WorkloadConfig, load: LoadConfig) -> None:
         )
     if config.trace and config.sharegpt:
         raise UsageError("--trace and --sharegpt are two workloads: give one")
+    if config.swung and (config.trace or config.sharegpt or load.concurrency):
+        raise UsageError(
+            "a swinging workload makes up its prompts and follows a clock: use --rate, and no file"
+        )
     if load.rate and load.concurrency:
         raise UsageError("--rate follows a clock and --concurrency follows replies: give one")
     if load.duration and config.num_requests:

@@ -1,0 +1,68 @@
+"""The host tier's memory, and the copies to and from it. They run beside the steps, never among them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from pdserve.common.config import HostCacheConfig
+from pdserve.common.errors import UsageError
+from pdserve.engine.memory import host_memory
+
+# A step's inputs and tokens cross the same bus, and wait for at most this much.
+BURST_BYTES = 32 << 20
+
+
+def page_bytes(pools: Sequence[Tensor]) -> int:
+    return sum(pool[0].nbytes for pool in pools)
+
+
+def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int) -> int:
+    """The pages that each rank is to hold, if the machine has the memory."""
+    bytes_per_page, (free, _) = page_bytes(pools), host_memory()
+    gigabytes = config.gigabytes(bytes_per_page * len(pools[0]))
+    if ranks * gigabytes * 1e9 > free:
+        raise UsageError(
+            f"the host cache needs {ranks * gigabytes:.3g} GB but {free / 1e9:.3g} GB are free: "
+            "give a smaller --hicache-size"
+        )
+    if gigabytes * 1e9 < bytes_per_page:
+        raise UsageError(
+            f"--hicache-size {gigabytes:g} is less than one page of {bytes_per_page} bytes: raise it"
+        )
+    return int(gigabytes * 1e9 // bytes_per_page)
+
+
+class HostPool:
+    def __init__(self, pools: Sequence[Tensor], pages: int, enter_thread: Callable[[], None]) -> None:
+        self._device = pools[0].device
+        self._pools = [pool.flatten(1).view(torch.uint8) for pool in pools]
+        self._hosts = [torch.empty(pages, pool.shape[1], dtype=torch.uint8) for pool in self._pools]
+        self._burst = max(1, BURST_BYTES // page_bytes(pools))
+        # The bus carries both directions at once, and a load must not queue behind saves.
+        self._threads = {way: ThreadPoolExecutor(1, "host", enter_thread) for way in (True, False)}
+        self._streams: dict[bool, torch.cuda.Stream] = {}
+        if self._device.type == "cuda":
+            self._streams = {way: torch.cuda.Stream(self._device) for way in (True, False)}
+            for host in self._hosts:  # torch's own pinned memory is rounded up to a power of two
+                if int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)):
+                    raise UsageError(f"{host.nbytes / 1e9:.3g} GB could not be pinned: lower --hicache-size")
+
+    def copy(self, to_host: bool, pairs: list[tuple[int, int]], done: Callable[[str | None], None]) -> None:
+        """`pairs` are device and host pages. `done` is called on another thread, with any error."""
+        copying = self._threads[to_host].submit(self._copy, to_host, pairs)
+        copying.add_done_callback(lambda future: done(repr(error) if (error := future.exception()) else None))
+
+    @torch.inference_mode()
+    def _copy(self, to_host: bool, pairs: list[tuple[int, int]]) -> None:
+        stream = self._streams.get(to_host)
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            for start in range(0, len(pairs), self._burst):
+                for page, slot in pairs[start : start + self._burst]:
+                    for pool, host in zip(self._pools, self._hosts, strict=True):
+                        target, source = (host[slot], pool[page]) if to_host else (pool[page], host[slot])
+                        target.copy_(source, non_blocking=True)
+                if stream:
+                    stream.synchronize()

@@ -1,0 +1,112 @@
+"""A second, larger prefix cache in host memory. Numbers only: a driver performs the copies.
+
+A page is saved as soon as it is complete, so evicting it from the device never waits for a copy. A copy
+holds its pages on both sides until the driver reports it.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pdserve.common.messages import Counters
+from pdserve.engine.pool import PagePool
+
+SAVE_BACKLOG = 0.25  # of the device's pool: saves that fall further behind are skipped
+SMOOTHING = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class HostCopy:
+    to_host: bool
+    pairs: list[tuple[int, int]]  # device page, host page
+    report: Callable[[float], None]  # called on the worker's thread, with the seconds that it took
+
+
+class HostTier:
+    def __init__(self, pages: int, pool: PagePool, counters: Counters) -> None:
+        self.total = pages
+        self.held: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
+        self.compute_seconds: float | None = None  # for a page, once steps have been timed
+        self._pool = pool
+        self._counters = counters
+        self._free = list(range(pages - 1, -1, -1))
+        self._saving: dict[bytes, int] = {}
+        self._unsent: list[tuple[bytes, int, int]] = []  # saves, which are gathered into one copy
+        self._loads: list[HostCopy] = []
+        self._readers = Counter[int]()  # loads in flight, by host page
+        self._orphans: set[int] = set()  # flushed while they were being read
+        self._copy_seconds = 0.0  # for a page
+
+    def take_copies(self) -> list[HostCopy]:
+        copies, self._loads = self._loads, []
+        if self._unsent:
+            saves, self._unsent = self._unsent, []
+            copies.append(HostCopy(True, [save[1:] for save in saves], partial(self._saved, saves)))
+        return copies
+
+    def save(self, page: int, key: bytes) -> None:
+        if key in self.held or key in self._saving or len(self._saving) > SAVE_BACKLOG * self._pool.total:
+            return
+        slot = self._free.pop() if self._free else self._evict()
+        if slot is not None:
+            self._pool.retain([page])
+            self._saving[key] = slot
+            self._unsent.append((key, page, slot))
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """Last page first, so that a prefix outlives its continuations."""
+        for key in reversed(keys):
+            if key in self.held:
+                self.held.move_to_end(key)
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        """How many of these, from the first on, are here and sooner loaded than computed."""
+        count = next((index for index, key in enumerate(keys) if key not in self.held), len(keys))
+        loading = (self._readers.total() + count) * self._copy_seconds
+        return count if self.compute_seconds is None or loading < count * self.compute_seconds else 0
+
+    def load(self, keys: Sequence[bytes], pages: list[int], done: Callable[[], None]) -> None:
+        pairs = [(page, self.held[key]) for page, key in zip(pages, keys, strict=True)]
+        self._pool.retain(pages)
+        self._readers.update(slot for _, slot in pairs)
+        self._loads.append(HostCopy(False, pairs, partial(self._loaded, pairs, done)))
+
+    def flush(self) -> None:
+        for slot in self.held.values():
+            (self._orphans.add if slot in self._readers else self._free.append)(slot)
+        self.held.clear()
+        self._saving.clear()
+
+    def _saved(self, saves: list[tuple[bytes, int, int]], seconds: float) -> None:
+        self._time(seconds / len(saves))
+        for key, _, slot in reversed(saves):
+            if self._saving.get(key) == slot:
+                self.held[key] = self._saving.pop(key)
+                self._pool.journal.note(key)
+            else:
+                self._free.append(slot)
+        self._counters.host_pages_saved += len(saves)
+        self._pool.release([page for _, page, _ in saves])
+
+    def _loaded(self, pairs: list[tuple[int, int]], done: Callable[[], None], seconds: float) -> None:
+        self._time(seconds / len(pairs))
+        self._readers -= Counter(slot for _, slot in pairs)
+        for slot in sorted(self._orphans - self._readers.keys()):
+            self._orphans.remove(slot)
+            self._free.append(slot)
+        self._counters.host_pages_loaded += len(pairs)
+        done()
+        self._pool.release([page for page, _ in pairs])
+
+    def _time(self, seconds: float) -> None:
+        # One stalled copy must not turn loading off.
+        seconds = min(seconds, 4 * self._copy_seconds or seconds)
+        self._copy_seconds += (seconds - self._copy_seconds) * (SMOOTHING if self._copy_seconds else 1)
+
+    def _evict(self) -> int | None:
+        key = next((key for key, slot in self.held.items() if slot not in self._readers), None)
+        if key is None:
+            return None
+        self._pool.journal.note(key)
+        return self.held.pop(key)

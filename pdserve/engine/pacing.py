@@ -1,0 +1,111 @@
+"""Sizes each step's prompt chunks so that the step ends within the limits of the requests in it."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from pdserve.engine.scheduler import Scheduler
+from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.step import Step
+from pdserve.engine.steptime import SMALLEST_SIZE, StepTimes
+
+HEADROOM = 1.03  # for what lies between the device and the client
+WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
+FORGETTING = 0.995  # of an overrun, for each step
+
+
+class _Launched(NamedTuple):
+    at: float
+    rows: int
+    context: int
+    chunks: list[tuple[int, int]]
+    verifies_drafts: bool
+
+
+class Pacer:
+    def __init__(self, scheduler: Scheduler) -> None:
+        config = scheduler.config
+        self.times = StepTimes(config.graph_sizes, config.chunk_tokens + config.max_running)
+        self.has_limits = False  # some request has come with them
+        self._scheduler = scheduler
+        self._launched: deque[_Launched] = deque()
+        self._landed_at = 0.0
+        self._landed_rows = 0
+        self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
+
+    def launched(self, step: Step, now: float) -> None:
+        chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
+        rows, context = len(step.decode_slots), sum(step.decode_positions)
+        self._launched.append(_Launched(now, rows, context, chunks, step.round is not None))
+
+    def landed(self, now: float) -> None:
+        at, rows, context, chunks, verifies_drafts = self._launched.popleft()
+        seconds, is_repeat = now - max(at, self._landed_at), rows == self._landed_rows
+        self._landed_at, self._landed_rows = now, rows
+        if verifies_drafts or (is_repeat and not chunks):  # a run of like steps would crowd out the others
+            return
+        expected = self.times.predict(rows, context, chunks) if chunks else None
+        error = min(seconds / expected, WORST_ERROR) - 1 if expected else 0.0
+        self.times.learn(rows, context, chunks, seconds, error > max(self._overrun, 0.02) or error < -0.2)
+        if rows and chunks:
+            self._overrun = max(error, self._overrun * FORGETTING)
+
+    def tick(self, now: float) -> None:
+        scheduler = self._scheduler
+        if scheduler.prefix.host and self.times.cost:
+            scheduler.prefix.host.compute_seconds = self.times.cost.token * scheduler.config.page_size
+        for seq in scheduler.waiting + scheduler.running if self.has_limits else ():
+            is_waiting = seq.rank[0] and len(seq.tokens) == seq.prompt_length
+            if is_waiting and seq.limits and now > seq.arrived_at + seq.limits.latest:
+                scheduler.promote(seq)
+
+    def budget(self, now: float) -> int:
+        """Prompt tokens for the next step."""
+        most = self._scheduler.config.chunk_tokens
+        if not self.has_limits:
+            return most
+        rows = context = 0
+        limit = math.inf
+        prompts: list[Sequence] = []
+        for seq in self._scheduler.running:
+            if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
+                prompts.append(seq)
+            elif seq.planned < seq.kv_limit:  # it decodes, or will as soon as its pages have come
+                rows += 1
+                context += seq.planned
+                if seq.limits and seq.limits.gap < limit:
+                    limit = seq.limits.gap
+        if not prompts:
+            return most
+        limit = min([limit, *(seq.limits.step for seq in prompts if seq.limits)])
+        if limit == math.inf:
+            return most
+        allowed = limit / (HEADROOM + self._overrun)
+        if (alone := self.times.predict(rows, context, ()) or 0) > limit:
+            allowed = 2 * alone  # the limit is lost already, so decodes and prompts share the time
+        tokens = self._largest(rows, context, prompts, allowed)
+        if not tokens and (not rows or self.times.cost is None or min(seq.due for seq in prompts) < now):
+            tokens = min(most, SMALLEST_SIZE)
+        self._scheduler.counters.steps_paced += tokens < most
+        return tokens
+
+    def _largest(self, rows: int, context: int, prompts: list[Sequence], allowed: float) -> int:
+        times, most = self.times, self._scheduler.config.chunk_tokens
+        gaps = [(len(seq.tokens) - seq.planned, seq.planned) for seq in prompts]
+        wanted = min(most, sum(gap for gap, _ in gaps))
+
+        def fits(tokens: int) -> bool:
+            chunks = []
+            for gap, position in gaps:
+                if tokens > 0:
+                    chunks.append((min(gap, tokens), position))
+                    tokens -= gap
+            return (times.predict(rows, context, chunks) or math.inf) <= allowed
+
+        if fits(wanted):
+            return most
+        left = allowed - times.decode_share(rows, context)
+        for size, base in zip(reversed(times.sizes), reversed(times.bases), strict=True):
+            if base and base < left and 1 < size - rows < wanted and fits(size - rows):
+                return size - rows
+        return 0

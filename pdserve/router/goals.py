@@ -1,0 +1,53 @@
+"""The SLOs, as adaptive placement uses them."""
+
+import math
+from dataclasses import dataclass
+
+from pdserve.common.config import MECHANISMS, RoutingConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.messages import Limits
+from pdserve.common.slo import SloConfig
+from pdserve.router.requests import Request, Urgency
+
+STEPS_TO_FIRST_TOKEN = 10  # a prompt waits for the steps already launched, so none may be long
+
+
+@dataclass(frozen=True)
+class Goals:
+    """Seconds; a limit that is not set is infinite. With fixed placement, all are."""
+
+    first_token: float = math.inf
+    gap: float = math.inf
+    deferral: float = math.inf
+    is_adaptive: bool = False
+    uses: frozenset[str] = frozenset()  # of MECHANISMS
+
+    @classmethod
+    def of(cls, config: RoutingConfig, slo: SloConfig) -> "Goals":
+        limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
+        if config.placement == "fixed" or not (config.placement or {"ttft", "itl"} <= limits.keys()):
+            return cls()
+        if not limits:
+            raise UsageError("--placement adaptive works from SLOs: add --slo-ttft-ms and --slo-itl-ms")
+        gap = min(limits.get("itl", math.inf), limits.get("tpot", math.inf))
+        uses = frozenset(MECHANISMS) - config.mechanisms_off
+        if not {"ttft", "itl"} <= limits.keys():  # holding trades one of these for the other
+            uses -= {"hold"}
+        return cls(limits.get("ttft", math.inf), gap, config.max_deferral, True, uses)
+
+    @property
+    def step(self) -> float:
+        """The longest step that computes a prompt."""
+        return self.first_token / STEPS_TO_FIRST_TOKEN
+
+    def deadline(self, request: Request) -> float:
+        return request.arrived_at + self.first_token
+
+    def limits(self, request: Request, now: float) -> Limits | None:
+        if not self.is_adaptive:
+            return None
+        latest = max(0.0, self.deadline(request) + self.deferral - now)
+        if request.generated or self.first_token == math.inf:
+            return Limits(0.0, latest, self.gap, self.step)
+        due = max(0.0, self.deadline(request) - now) if request.urgency is Urgency.ON_TIME else latest
+        return Limits(due, latest, self.gap, self.step)

@@ -1,0 +1,42 @@
+"""What a router believes that one worker has cached. It is only a hint: the worker checks for itself."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from pdserve.common.messages import MAX_INDEXED_PAGES, CacheNews
+
+
+class CacheIndex:
+    """Each ping says how many changes we have had, so news that is lost is simply sent again."""
+
+    def __init__(self) -> None:
+        self.changes = 0
+        self._keys: set[bytes] = set()
+        self._expected: dict[bytes, float] = {}  # pages of prompts sent there, until news of them is due
+
+    def __len__(self) -> int:
+        return len(self._keys) + len(self._expected)
+
+    def update(self, news: CacheNews | None, now: float) -> None:
+        for key in list(itertools.takewhile(lambda key: self._expected[key] < now, self._expected)):
+            del self._expected[key]
+        if news is None or news.until <= self.changes or (news.since or 0) > self.changes:
+            return
+        if news.since is None:
+            self._keys.clear()
+        self._keys.difference_update(news.removed)
+        self._keys.update(news.added[: MAX_INDEXED_PAGES - len(self._keys)])
+        self.changes = news.until
+
+    def expect(self, hashes: Sequence[bytes], until: float) -> None:
+        fresh = hashes[self.match(hashes) :][: max(0, MAX_INDEXED_PAGES - len(self._expected))]
+        self._expected.update(zip(fresh, itertools.repeat(until)))
+
+    def match(self, hashes: Sequence[bytes]) -> int:
+        """Pages from the first on. A cache drops the end of a prompt first, so bisection will do."""
+
+        def lacks(key: bytes) -> bool:
+            return key not in self._keys and key not in self._expected
+
+        return 0 if not hashes or lacks(hashes[0]) else bisect.bisect_left(hashes, True, key=lacks)
