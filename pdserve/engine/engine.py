@@ -120,7 +120,9 @@ class Engine:
         pools |= draft_pools(draft, config.page_size, dtype, kv_dtype) if draft else {}
         self.layouts = {name: layout for name, (layout, _) in pools.items()}
         own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in pools.items()}
-        self.depth = 1 if config.disable_overlap_schedule else MAX_STEPS_IN_FLIGHT
+        # Lookup guesses better from the latest tokens, and on a CPU there is no device to keep busy.
+        looks_up_on_cpu = speculation.speculative_algorithm == "NGRAM" and self.device.type == "cpu"
+        self.depth = 1 if config.disable_overlap_schedule or looks_up_on_cpu else MAX_STEPS_IN_FLIGHT
         self.grammars = Grammars(self.card)
         context_length, sequences = self.card.context_length, config.max_running_requests
         chunk_tokens = _chunk_tokens(config, self.device, context_length)

@@ -7,8 +7,9 @@ from pathlib import Path
 from pdserve.common.config import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.models.eagle_files import EagleSpec, dummy_head, open_head
+from pdserve.models.eagle_files import EagleSpec, dummy_head, open_head, read_config
 from pdserve.models.files import ModelFiles, open_model, read_json
+from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 
 VOCABULARY_PADDING = 1024  # the most by which two models of one tokenizer are taken to differ
@@ -49,6 +50,8 @@ def open_drafter(
             eagle, weights = open_head(name, revision, target.spec, model.load_format == "dummy")
             files = DraftFiles(eagle.layer, weights, eagle)
         else:
+            if name.lower() not in SHAPES and "draft_vocab_size" in read_config(name, revision):
+                raise UsageError("it is a head, and not a whole model: use --speculative-algorithm EAGLE3")
             wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
             small = open_model(replace(wanted, load_format=model.load_format))
             _check_vocabulary(small, target)
@@ -60,9 +63,7 @@ def open_drafter(
 
 
 def _check_vocabulary(small: ModelFiles, target: ModelFiles) -> None:
-    remedy = "use a smaller model of the same family, or for a head --speculative-algorithm EAGLE3"
-    if small.weights and "draft_vocab_size" in read_json(small.weights / "config.json"):
-        raise UsageError(f"it is a draft head, and not a whole model: {remedy}")
+    remedy = "use a smaller model of the same family"
     if abs(small.spec.vocab_size - target.spec.vocab_size) > VOCABULARY_PADDING:
         raise UsageError(
             f"it has {small.spec.vocab_size} tokens, and the target {target.spec.vocab_size}: {remedy}"

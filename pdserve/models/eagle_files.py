@@ -79,11 +79,15 @@ def _describe(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
     return EagleSpec(layer, taps, bool(config.get("norm_before_residual")))
 
 
+def read_config(name: str, revision: str | None) -> dict[str, Any]:
+    return read_json(fetch(name, revision, ["config.json"], "draft model") / "config.json")
+
+
 def open_head(
     name: str, revision: str | None, target: ModelSpec, dummy: bool
 ) -> tuple[EagleSpec, Path | None]:
     """The head's shape, and its folder of safetensors or its one state dict."""
-    config = read_json(fetch(name, revision, ["config.json"], "head") / "config.json")
+    config = read_config(name, revision)
     if not config:
         raise UsageError("it has no config.json: give a head in the Hugging Face format")
     try:

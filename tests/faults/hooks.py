@@ -3,6 +3,7 @@
 A worker stops at a point for as long as the file of that name exists, and leaves `<point>.reached`.
 """
 
+import json
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 BEFORE_WRITE, MID_WRITE, AFTER_WRITE = WRITE_POINTS = ("before-write", "mid-write", "after-write")
 STUCK_STEP, LONG_STEP = "stuck-step", "long-step"  # one sleeps, the other computes
 PACE = "pace"  # holds the seconds that each step takes at least
+DRAFTS = "drafts"  # gains a line for each chain of drafts
 POISON = 0  # a worker crashes on a prompt with this token
 
 
@@ -69,6 +71,16 @@ def _hook_steps(folder):
     Runner.launch = hooked
 
 
+def _hook_drafts(folder):
+    from tests.speculation.recording import on_drafts
+
+    def write(*row):
+        with (folder / DRAFTS).open("a") as file:
+            print(json.dumps(row), file=file)
+
+    on_drafts(setattr, write)
+
+
 def _make_one_sided():
     """As over RDMA: nothing that the receiver does can stop a write."""
     from pdserve.transfer.gate import Gate
@@ -90,6 +102,7 @@ def run(arguments, folder, log, env, one_sided):
     os.environ.update(env)
     _hook_writes(Path(folder))
     _hook_steps(Path(folder))
+    _hook_drafts(Path(folder))
     if one_sided:
         _make_one_sided()
     sys.argv = ["pdserve", *arguments]

@@ -1,6 +1,7 @@
 """Clusters of real processes that a test can hold, freeze and kill, and clients that check every reply."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import signal
@@ -81,6 +82,12 @@ class Forked(Process):
 
     def pace(self, seconds):
         (self._points / hooks.PACE).write_text(str(seconds))
+
+    @property
+    def drafts(self):
+        """The seed, the position and the tokens of each chain that it has drafted."""
+        path = self._points / hooks.DRAFTS
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     @property
     def megabytes(self):

@@ -4,9 +4,10 @@ A token's KV is one integer, which depends on all the KV before it. Transfers co
 """
 
 from collections import deque
+from random import Random
 
 from pdserve.common.request import Logprob
-from pdserve.engine.step import UNREAD, StepResult
+from pdserve.engine.step import UNREAD, Accepted, StepResult
 
 VOCAB_SIZE = 997
 STOP_TOKENS = frozenset(range(30))
@@ -55,10 +56,31 @@ class Expected:
                 self.ending = "length"
 
 
+class Drafted(int):
+    """KV beside which a drafter has its own. The mark travels with the cell."""
+
+
+class Whims:
+    """A policy that changes its mind at random, so that every kind of step follows every other."""
+
+    def __init__(self, seed, plain=0.4):
+        self._random, self._plain = Random(seed), plain
+
+    def choose(self, rows, widths, chances):
+        return 0 if self._random.random() < self._plain else self._random.choice(widths)
+
+    def probe(self, *_):
+        return False
+
+    planned = timed = repay = probe
+
+
 class Device:
     """Knows only what steps tell it, as the runner does. A step runs between its launch and its landing."""
 
-    def __init__(self, pages, page_size):
+    def __init__(self, pages, page_size, algorithm=None):
+        self._algorithm = algorithm
+        self._rejected = {}  # drafts by slot, in the latest step only
         self.memory = [-1 - cell for cell in range((pages + 1) * page_size)]
         self._page_size = page_size
         self._table = {}  # by slot and index; stale entries stay, as on a real device
@@ -87,9 +109,20 @@ class Device:
         for source, target in step.page_copies:
             self.memory[target * size : (target + 1) * size] = self.page(source)
         previous, self._sampled = self._sampled, {}
-        for slot, at, token in zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True):
-            context = self._forward(slot, at, [previous[slot] if token == UNREAD else token])
+        rejected, self._rejected = self._rejected, {}
+        self._follows = self._algorithm != "STANDALONE" or bool(step.chunks or step.round)
+        for chunk in step.round.catch_up if step.round else ():
+            for at in range(chunk.position, chunk.position + len(chunk.tokens)):
+                cell = self._table[chunk.slot, at // size] * size + at % size
+                self.memory[cell] = Drafted(self.memory[cell])
+        decodes = zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True)
+        for row, (slot, at, token) in enumerate(decodes):
+            if token == UNREAD:
+                at, token = at - rejected.get(slot, 0), previous[slot]
+            context = self._forward(slot, at, [token])
             self._sample(slot, context, result)
+            if step.round and step.round.counts[row]:
+                self._verify(slot, context, step.round.counts[row], result)
         for chunk in step.chunks:
             context = self._forward(chunk.slot, chunk.position, chunk.tokens)
             if chunk.samples:
@@ -99,12 +132,26 @@ class Device:
                 result.prompt_logprobs[chunk.slot] = [_score(context[:at], token) for at, token in targets]
         self._results.append(result)
 
+    def _verify(self, slot, context, count, result):
+        """Two drafts in three are right. The others leave their KV behind, as on a real device."""
+        assert all(isinstance(cell, Drafted) for cell in context), "the drafter lacks some of its KV"
+        run = result.accepted[slot] = Accepted([], [])
+        while (
+            len(run.tokens) < count and context[-1] % 3 and self._starts[slot].sampling.top_k != UNSATISFIABLE
+        ):
+            run.tokens.append(result.tokens.pop())
+            run.logprobs.extend([result.logprobs[slot]] if slot in result.logprobs else [])
+            context = self._forward(slot, len(context), run.tokens[-1:])
+            self._sample(slot, context, result)
+        self._rejected[slot] = count - len(run.tokens)
+        self._forward(slot, len(context), [-1] * self._rejected[slot])
+
     def _forward(self, slot, position, tokens):
         size = self._page_size
         pages = (self._table[slot, index] for index in range(-(-position // size)))
         context = [cell for page in pages for cell in self.page(page)][:position]
         for at, token in enumerate(tokens, position):
-            context.append(_kv(context, token))
+            context.append((Drafted if self._follows else int)(_kv(context, token)))
             self.memory[self._table[slot, at // size] * size + at % size] = context[-1]
         return context
 

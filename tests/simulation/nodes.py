@@ -9,7 +9,6 @@ from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
 from pdserve.decode.importer import EXIT_GRACE
 from pdserve.engine.hosttier import HostTier
-from pdserve.engine.scheduler import Scheduler
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.worker.core import WorkerCore
@@ -151,8 +150,8 @@ class WorkerNode(Node):
         page_bytes = {KV_REGION: config.page_size}
         self.gate = Gate(page_bytes)
         info = replace(info, id=self.name)
-        self.core = WorkerCore(info, CARD, Scheduler(config), self.gate, page_bytes, world.handoff)
-        self.device = Device(config.total_pages, config.page_size)
+        self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
+        self.device = Device(config.total_pages, config.page_size, world.algorithm)
         self.depth = depth
         self.host_memory = [None] * host_pages
         if host_pages:

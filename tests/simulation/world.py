@@ -13,8 +13,10 @@ from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Job, Sampling
 from pdserve.common.slo import SloConfig
-from pdserve.engine.scheduler import SchedulerConfig
-from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected
+from pdserve.common.speculation import SpeculationConfig
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
 from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
@@ -60,6 +62,7 @@ class World:
         self._letters_due = Counter()
         self._replies = []
         self._unstarted = 0
+        self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
 
         # With cancels alone, or with drains too, no request may need a second attempt.
         self.weather = random.choice(["calm", "drains", "drains", *["storm"] * 7])
@@ -181,6 +184,13 @@ class World:
         machine = "here" if self._one_machine else address
         info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
         return info, config, random.choice([1, 2, 2, 2]), random.choice([0, 2, 3 * pages])
+
+    def make_scheduler(self, config):
+        if not self.algorithm:
+            return Scheduler(config)
+        scheduler = SpeculativeScheduler(config, SpeculationConfig(self.algorithm, "a drafter"))
+        scheduler.policy = Whims(self.random.random(), plain=self.random.choice([0, 0.4, 0.8]))
+        return scheduler
 
     def _add_worker(self, info, *design):
         node = WorkerNode(self, info, *design)
@@ -359,6 +369,7 @@ class World:
             self.seen["paced"] += scheduler.counters.steps_paced
             if host := scheduler.prefix.host:
                 assert sorted([*host._free, *host.held.values()]) == list(range(host.total))
+            self.seen["accepted draft"] += scheduler.counters.draft_tokens_accepted
             self.seen["bytes"] += scheduler.counters.kv_bytes_received
         self._run_until(self._indexes_are_right)
         for reply in self._replies:

@@ -6,7 +6,9 @@ from pdserve.common.request import Grammar, Sampling
 from tests.engine.driving import start_engine
 from tests.engine.test_architectures import VARIANTS
 from tests.models import make_model, random_prompt
-from tests.speculation.driving import Whims, complete, drafting, expected_drafts, on_drafts, prompt_of
+from tests.simulation.model import Whims
+from tests.speculation.driving import complete, drafting, expected_drafts, prompt_of
+from tests.speculation.recording import on_drafts
 
 REQUESTS = [
     (prompt_of(0, 1), Sampling(30)),

@@ -107,7 +107,7 @@ class DraftPolicy:
 
     def probe(self, rows: int, width: int) -> bool:
         """Whether enough time has been saved up to try a round that `choose` turned down."""
-        loss = max(self._cost(_size_class(rows), width) - 1, 10 * PROBE_SHARE)
+        loss = max(self._cost(_size_class(rows), width) - 1, 10 * PROBE_SHARE) * (1 + catches_up)
         if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MOST_CREDIT):
             return False
         self._credit -= loss

@@ -129,8 +129,8 @@ class SpeculativeRunner(Runner):
             self._drafter.keep(batch)
 
     def _run_round(self, step: Step, wanted: Round) -> LaunchedStep:
-        for chunk in wanted.catch_up:
-            self._catch_up(chunk)
+        if wanted.catch_up:
+            self._catch_up(wanted.catch_up)
         shape = _shape(len(wanted.counts), wanted.width)
         if self._row_buckets:  # on a GPU, keep to shapes that start-up has seen
             shape = self._rounds.pad(shape)
@@ -142,14 +142,22 @@ class SpeculativeRunner(Runner):
             self._draft_and_verify(shape)
         return self._accept(step.decode_slots, wanted.counts, padded or shape)
 
-    def _catch_up(self, chunk: StepChunk) -> None:
+    def _catch_up(self, chunks: list[StepChunk]) -> None:
+        """In as few passes of the drafter as hold them, outside any graph."""
         assert self._drafter
-        inputs, most = self._inputs, self._limits.max_tokens
-        for start in range(0, len(chunk.tokens), most):
-            piece = chunk._replace(position=chunk.position + start, tokens=chunk.tokens[start : start + most])
-            shape = Shape(len(piece.tokens), 0, 1)
-            chunks, _ = inputs.write(Step(chunks=[piece]), shape)
-            self._drafter.follow(inputs.token_ids(shape), inputs.batch(shape, chunks))
+        passes, room = list[Step](), 0
+        for chunk in chunks:
+            while chunk.tokens:
+                if not room:
+                    passes.append(Step())
+                    room = self._limits.max_tokens
+                tokens, rest = chunk.tokens[:room], chunk.tokens[room:]
+                passes[-1].chunks.append(chunk._replace(tokens=tokens))
+                chunk, room = chunk._replace(position=chunk.position + room, tokens=rest), room - len(tokens)
+        for step in passes:
+            shape = Shape(sum(len(chunk.tokens) for chunk in step.chunks), 0, len(step.chunks))
+            placed, _ = self._inputs.write(step, shape)
+            self._drafter.follow(self._inputs.token_ids(shape), self._inputs.batch(shape, placed))
 
     def _write_round(self, step: Step, wanted: Round, shape: Shape) -> None:
         rows = shape.chunks

@@ -120,7 +120,8 @@ class SpeculativeScheduler(Scheduler):
         rows, width = len(plan.decodes), widths[-1]
         if self.policy and not (width := self.policy.choose(rows, widths, [c.chances for c in candidates])):
             candidates = [c for c in candidates if c.behind is None or c.seq.planned - c.behind <= PROBE_LAG]
-            plan.is_probe = bool(candidates) and self.policy.probe(rows, widths[0])
+            catches_up = any(c.behind is not None for c in candidates)
+            plan.is_probe = bool(candidates) and self.policy.probe(rows, widths[0], catches_up)
             width = widths[0] * plan.is_probe
         budget = self.config.chunk_tokens
         for candidate in candidates if width else ():
