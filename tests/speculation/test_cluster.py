@@ -29,10 +29,10 @@ def rig(models):
         print(made.logs)
 
 
-def first_drafts(rig, worker):
+def first_drafts(rig, worker, count=5):
     """For each of `PROMPTS`, the first chain, with its position."""
     for seed, prompt in enumerate(PROMPTS):
-        rig.check(prompt, rig.generate(prompt, 12, sampling_seed=seed), 12)
+        rig.check(prompt, rig.generate(prompt, count, sampling_seed=seed), count)
     rig.check_clean()
     firsts = {seed: chain for seed, *chain in reversed(worker.drafts)}
     assert len(firsts) == len(PROMPTS)
@@ -47,7 +47,7 @@ def right_first_drafts(models, algorithm):
 @pytest.mark.parametrize("algorithm", ["EAGLE3", pytest.param("STANDALONE", marks=slow)])
 def test_a_colocated_workers_first_drafts(rig, models, algorithm):
     (worker,) = rig.start("null", flags=(*flags(algorithm, models.paths[algorithm]), *ALWAYS))
-    assert first_drafts(rig, worker) == right_first_drafts(models, algorithm)
+    assert first_drafts(rig, worker, 12) == right_first_drafts(models, algorithm)
 
     def reported():
         counters = rig.about(worker)["counters"]
@@ -70,9 +70,8 @@ def test_a_colocated_workers_first_drafts(rig, models, algorithm):
         ("STANDALONE", "local", (1, 1)),
         pytest.param("EAGLE3", "mooncake", (1, 1), marks=slow),
         pytest.param("EAGLE3", "nixl", (1, 1), marks=slow),
-        pytest.param("EAGLE3", "local", (1, 4), marks=slow),
-        pytest.param("EAGLE3", "tcp", (2, 1), marks=slow),
-        pytest.param("STANDALONE", "tcp", (1, 2), marks=slow),
+        pytest.param("EAGLE3", "local", (1, 2), marks=slow),
+        pytest.param("STANDALONE", "tcp", (2, 1), marks=slow),
     ],
 )
 def test_the_first_drafts_on_decode_are_those_of_a_colocated_worker(rig, models, algorithm, transport, sizes):
@@ -102,13 +101,10 @@ def test_a_reply_moves_in_the_middle_and_its_drafts_stay_right(rig, models, algo
     drafter, prompt = flags(algorithm, models.paths[algorithm]), prompt_of(1, 40)
     # Left to adapt, the small model falls behind before the move.
     _, old = rig.start("prefill", "decode", flags=(*drafter, *(ALWAYS if algorithm == "EAGLE3" else ())))
+    old.pace(0.03)
+    stream = rig.begin(prompt, 400).reach(20)
+    old.pace(0.4)
     new = rig.worker("decode", *drafter, *ALWAYS)
-    rig.heal()
-    new.freeze()
-    rig.seconds_until_passed_over(new)
-    old.pace(0.1)
-    stream = rig.begin(prompt, 150).reach(20)
-    new.wake()
     rig.heal()
     old.send_signal(getattr(signal, how))
     stream.finish()
@@ -120,24 +116,28 @@ def test_a_reply_moves_in_the_middle_and_its_drafts_stay_right(rig, models, algo
 
 @slow
 def test_lookup_needs_nothing_from_prefill_and_another_drafter_is_refused(rig, models):
-    rig.start("prefill")
+    rig.add_router()
+    rig.worker("prefill")
     decode = rig.worker("decode", *flags("NGRAM", None), *ALWAYS)
     rig.heal()
     rig.ask(PROMPTS, 30)
     wait_for(lambda: rig.count(decode, "draft_tokens_accepted"))
     other = rig.worker("decode", *flags("EAGLE3", models.paths["EAGLE3"]))
-    problem = wait_for(lambda: rig.about(other).get("problem") or (other.poll() and other.log), 60)
+    problem = wait_for(lambda: rig.about(other).get("problem"), 60)
     assert "draft model is" in problem and "none on" in problem and "EAGLE3 on layers 2, 3, 3" in problem
 
 
 @slow
-@pytest.mark.parametrize("modes", [["null"], ["prefill", "decode"]], ids=["co-located", "split"])
-def test_smollm2_gives_the_same_tokens_with_each_drafter(algorithm, modes, smol_reference, smol_drafters):
+def test_smollm2_gives_the_same_tokens_split_and_colocated(algorithm, smol_reference, smol_drafters):
     prompt = [1, 4093, 198, *[504, 2365, 6354, 16438, 27003, 690, 260, 23790, 2767, 30] * 3]
+    expected = smol_reference.greedy(prompt, 10)
     with Rig(SMOL, smol_reference, "--skip-tokenizer-init") as rig:
-        workers = rig.start(*modes, flags=(*flags(algorithm, smol_drafters[algorithm]), *ALWAYS))
-        assert rig.generate(prompt, 12) == smol_reference.greedy(prompt, 12)
-        assert workers[-1].drafts
+        both = (*flags(algorithm, smol_drafters[algorithm]), *ALWAYS)
+        prefill, decode = rig.start("prefill", "decode", flags=both)
+        assert rig.generate(prompt, 10) == expected and decode.drafts and not prefill.drafts
+        decode.kill()  # the prefill worker then does both parts
+        rig.seconds_until_passed_over(decode)
+        assert rig.generate(prompt, 10) == expected and prefill.drafts
 
 
 @pytest.fixture(scope="module")

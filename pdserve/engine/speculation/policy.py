@@ -105,7 +105,7 @@ class DraftPolicy:
             return 0
         return best
 
-    def probe(self, rows: int, width: int) -> bool:
+    def probe(self, rows: int, width: int, catches_up: bool) -> bool:
         """Whether enough time has been saved up to try a round that `choose` turned down."""
         loss = max(self._cost(_size_class(rows), width) - 1, 10 * PROBE_SHARE) * (1 + catches_up)
         if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MOST_CREDIT):
