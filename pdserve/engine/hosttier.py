@@ -13,7 +13,7 @@ from pdserve.common.messages import Counters
 from pdserve.engine.pool import PagePool
 
 SAVE_BACKLOG = 0.25  # of the device's pool: saves that fall further behind are skipped
-SMOOTHING = 0.1
+SLOWING = 1.05  # the most by which one copy raises the estimate
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +100,8 @@ class HostTier:
         self._pool.release([page for page, _ in pairs])
 
     def _time(self, seconds: float) -> None:
-        # One stalled copy must not turn loading off.
-        seconds = min(seconds, 4 * self._copy_seconds or seconds)
-        self._copy_seconds += (seconds - self._copy_seconds) * (SMOOTHING if self._copy_seconds else 1)
+        """The fastest copies show the bus's speed: the others were small, or stalled."""
+        self._copy_seconds = min(seconds, SLOWING * self._copy_seconds or seconds)
 
     def _evict(self) -> int | None:
         key = next((key for key, slot in self.held.items() if slot not in self._readers), None)

@@ -11,6 +11,7 @@ from pdserve.engine.steptime import SMALLEST_SIZE, StepTimes
 
 HEADROOM = 1.03  # for what lies between the device and the client
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
+EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
 FORGETTING = 0.995  # of an overrun, for each step
 
 
@@ -30,7 +31,8 @@ class Pacer:
         self._scheduler = scheduler
         self._launched: deque[_Launched] = deque()
         self._landed_at = 0.0
-        self._landed_rows = 0
+        self._landed_rows: int | None = None  # if the last step had decodes alone
+        self._alone = 0.0  # seconds that such a step took
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
 
     def launched(self, step: Step, now: float) -> None:
@@ -41,13 +43,15 @@ class Pacer:
     def landed(self, now: float) -> None:
         at, rows, context, chunks, verifies_drafts = self._launched.popleft()
         seconds, is_repeat = now - max(at, self._landed_at), rows == self._landed_rows
-        self._landed_at, self._landed_rows = now, rows
+        self._landed_at, self._landed_rows = now, None if chunks else rows
         if verifies_drafts or (is_repeat and not chunks):  # a run of like steps would crowd out the others
             return
         expected = self.times.predict(rows, context, chunks) if chunks else None
         error = min(seconds / expected, WORST_ERROR) - 1 if expected else 0.0
         self.times.learn(rows, context, chunks, seconds, error > max(self._overrun, 0.02) or error < -0.2)
-        if rows and chunks:
+        if not chunks:
+            self._alone = seconds
+        elif rows:
             self._overrun = max(error, self._overrun * FORGETTING)
 
     def tick(self, now: float) -> None:
@@ -77,12 +81,19 @@ class Pacer:
                     limit = seq.limits.gap
         if not prompts:
             return most
-        limit = min([limit, *(seq.limits.step for seq in prompts if seq.limits)])
-        if limit == math.inf:
+        least = self.times.cost.least if self.times.cost else 0.0
+        alone = self.times.predict(rows, context, ()) or 0.0
+        # Steps are kept short for first tokens only as far as that is cheap; so too once the gap is lost.
+        wish = max(
+            EFFICIENT * max(alone, least), min(seq.limits.step if seq.limits else math.inf for seq in prompts)
+        )
+        allowed = (
+            EFFICIENT * alone
+            if min(alone, self._alone) > limit
+            else min(wish, limit / (HEADROOM + self._overrun))
+        )
+        if allowed == math.inf:
             return most
-        allowed = limit / (HEADROOM + self._overrun)
-        if (alone := self.times.predict(rows, context, ()) or 0) > limit:
-            allowed = 2 * alone  # the limit is lost already, so decodes and prompts share the time
         tokens = self._largest(rows, context, prompts, allowed)
         if not tokens and (not rows or self.times.cost is None or min(seq.due for seq in prompts) < now):
             tokens = min(most, SMALLEST_SIZE)

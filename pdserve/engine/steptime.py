@@ -107,16 +107,17 @@ class StepTimes:
         )
 
     def _spread(self, bases: dict[int, float]) -> None:
-        """An untried size is taken to cost as much as a larger one, or as much a token as a smaller one."""
+        """Give the untried sizes the lowest cost that they surely do not exceed."""
         if not bases:
             return
+        rates, token = self._rates, min(base / self.sizes[index] for index, base in bases.items())
         for index, size in enumerate(self.sizes):
-            guesses = (base * max(1, size / self.sizes[tried]) for tried, base in bases.items())
+            guesses = [base * max(1, size / self.sizes[tried]) for tried, base in bases.items()]
+            guesses += [rates[LONE] + size * token] if rates[LONE] and index < max(bases) else []
             self.bases[index] = bases.get(index) or min(guesses)
-        rates = self._rates
         self.cost = StepCost(
-            least=rates[LONE] or min(bases.values()),
-            token=min(base / self.sizes[index] for index, base in bases.items()),
+            least=rates[LONE] or bases[min(bases)] * min(1, ATTENTION_TILE / self.sizes[min(bases)]),
+            token=token,
             key=rates[CONTEXT],
             pair=max(rates[GRAPH_PAIRS], rates[EAGER_PAIRS]),
             widest=self.sizes[max(bases)],
@@ -128,7 +129,8 @@ def _solve_nonnegative(system: np.ndarray, before: np.ndarray) -> np.ndarray:
     products = system.T @ system
     left, right = products[:-1, :-1], products[:-1, -1]
     terms = len(before)
-    pull = np.diag(left) * np.where(np.arange(len(left)) < terms, 1e-3, 1e-9) + 1e-9
+    is_rate = (np.arange(len(left)) < terms) & (np.arange(len(left)) != LONE)
+    pull = np.diag(left) * np.where(is_rate, 1e-3, 1e-9) + 1e-9
     left += np.diag(pull)
     right[:terms] += pull[:terms] * before
     kept, solution = np.arange(len(left)), np.zeros(len(left))

@@ -19,7 +19,7 @@ T = TypeVar("T")
 # A worker is given this much of what it can hold. The excess is still on its way, through prefill.
 OVERBOOKING = 1.25
 SHORT_TOKENS = 512
-CROWDING = 1.0  # a full decoder is worth avoiding as much as computing the prompt this many times
+AFFINITY = 2.0  # extra weight for work that a cache saves: it is sure, and later requests gain too
 CACHED_ROOM = 0.25  # a decoder that has the whole prompt may be this much fuller than one that has none
 SAFETY = 0.9  # of the time left to a deadline
 IDLE_WAIT = 0.25  # of the first-token limit: a worker with less to do takes a deferred request
@@ -106,6 +106,7 @@ class _Choice:
         self._cached = {
             w: min(w.index.match(request.hashes) * w.info.page_size, request.known - 1) for w in workers
         }
+        self._most_cached = max(self._cached.values())
         self._fullness = {worker: self._measure(worker) for worker in workers}
 
     def fixed(self) -> Placement | None:
@@ -153,20 +154,22 @@ class _Choice:
 
     def _split(self) -> Placement | None:
         sources = self._pool("prefill")
-        targets = [worker for worker in self._pool("decode") if self._has_room(worker)]
+        targets = [worker for worker in self._pool("decode") if self._has_room(worker, OVERBOOKING)]
         while sources and targets:
-            source = self._placer.pick("source", sources, lambda w: (self._seconds(w), len(w.requests)))
+            source = self._placer.pick("source", sources, lambda w: (self._price(w), len(w.requests)))
             if reached := [worker for worker in targets if _can_receive(source, worker)]:
                 return self._on(source, self._placer.pick("target", reached, self._burden))
             sources.remove(source)
         return None
 
     def _whole(self, workers: list[Worker], reason: PlacementReason | None = None) -> Placement | None:
-        roomy = [worker for worker in workers if self._has_room(worker)]
+        # With deadlines, a wait for room is better spent at the router, which can see it.
+        most = 1 if self._goals.is_adaptive else OVERBOOKING
+        roomy = [worker for worker in workers if self._has_room(worker, most)]
         if not roomy:
             return None
         best = self._placer.pick(
-            "whole", roomy, lambda w: (self._seconds(w) + self._crowding(w), len(w.requests))
+            "whole", roomy, lambda w: (self._price(w) + self._crowding(w), len(w.requests))
         )
         return self._on(best, None, reason)
 
@@ -195,12 +198,10 @@ class _Choice:
         step = self._forecast.step_share(worker, rows + 1, context + self._request.footprint) if rows else 0.0
         return worker.decode_load, step
 
-    def _has_room(self, worker: Worker) -> bool:
+    def _has_room(self, worker: Worker, most: float) -> bool:
         room, step = self._fullness[worker]
         request = self._request
-        return room < OVERBOOKING and (
-            step < 1 or bool(request.generated) or request.urgency is Urgency.OVERDUE
-        )
+        return room < most and (step < 1 or bool(request.generated) or request.urgency is Urgency.OVERDUE)
 
     def _burden(self, worker: Worker) -> tuple[float, int]:
         saved = CACHED_ROOM * self._cached[worker] / self._request.known
@@ -208,11 +209,12 @@ class _Choice:
         return fullness - saved * (1 - min(fullness, 1)), worker.prompt_tokens
 
     def _crowding(self, worker: Worker) -> float:
-        """Seconds of first-token time that are worth giving to decode elsewhere. It spreads a hot prefix."""
+        """A full decoder is worth avoiding even if the prompt is computed afresh. It spreads a hot prefix."""
         if not self._decodes:
             return 0.0
         prompt = self._forecast.work(worker, max(self._request.size, SHORT_TOKENS), 0)
-        return CROWDING * prompt * max(self._fullness[worker]) ** 2
+        prefix = self._forecast.work(worker, self._most_cached, 0)
+        return (prompt + AFFINITY * prefix) * max(self._fullness[worker]) ** 2
 
     def _wait(self, worker: Worker) -> float:
         due = math.inf if self._request.urgency is Urgency.DEFERRED else self._goals.deadline(self._request)
@@ -222,8 +224,11 @@ class _Choice:
         work = self._forecast.work(worker, self._request.known, self._cached[worker])
         return self._wait(worker) + work / self._forecast.speed(worker)
 
+    def _price(self, worker: Worker) -> float:
+        return self._seconds(worker) - AFFINITY * self._forecast.work(worker, self._cached[worker], 0)
+
     def _score(self, placement: Placement) -> float:
-        return placement.seconds + self._crowding(placement.target or placement.source)
+        return self._price(placement.source) + self._crowding(placement.target or placement.source)
 
     def _is_timely(self, placement: Placement) -> bool:
         goals = self._goals

@@ -131,13 +131,16 @@ class Rig(Cluster):
     def heal(self):
         """Until the router lists just the living workers, ready and linked."""
 
+        living = set()
+
         def listed():
+            nonlocal living
             assert not any(process.poll() in (1, 2) for process in self.processes), self.logs
             living = {p.pid for p in self.processes if p.arguments[0] == "worker" and p.poll() is None}
             return {w["pid"] for w in self.call("/workers")[1] or () if w["state"] == "ready"} == living
 
         wait_for(listed, 60, lambda: f"healing: {self.call('/workers')}")
-        self.wait_ready(workers=len([w for w in self.workers() if w["state"] == "ready"]))
+        self.wait_ready(workers=len(living))
 
     def about(self, process):
         """The worker's entry in /workers, or an empty one."""

@@ -40,7 +40,7 @@ class SimulatedWorker:
         self._flush = flush  # its second argument is when the last step of a jump ended
         self._may_jump = jump
         self._launched: deque[Step] = deque()
-        self._landed: list[int] = []  # the slots that the last step decoded
+        self._landed: list[int] = []  # the slots of the last step, if it only decoded
         self._started = 0  # when the oldest launched step began
         self._first = self._growth = 0  # its duration, and how much longer each step of a jump takes
         self._jump = 0  # steps that may pass unseen before it
@@ -91,7 +91,7 @@ class SimulatedWorker:
         self._skip(self._jump)
         self._note_pages()
         step = self._launched.popleft()
-        self._landed = step.decode_slots
+        self._landed = [] if step.chunks else step.decode_slots
         self._pass(1)
         self._first = 0
         rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)

@@ -1,0 +1,1 @@
+from tests.faults.conftest import rig, wordless  # noqa: F401

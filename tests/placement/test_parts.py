@@ -1,0 +1,123 @@
+"""The cache index, the host tier, the learnt step times and the lease on roles, each by itself."""
+
+from random import Random
+
+import pytest
+
+from pdserve.bench.sim.profile import load_profile
+from pdserve.common.messages import Counters, SetRole
+from pdserve.engine import journal
+from pdserve.engine.graphs import mixed_sizes
+from pdserve.engine.hosttier import HostTier
+from pdserve.engine.journal import Journal
+from pdserve.engine.pool import PagePool
+from pdserve.engine.steptime import StepTimes
+from pdserve.router import index
+from pdserve.router.index import CacheIndex
+from pdserve.worker.role import RoleKeeper
+
+KEYS = [bytes([number]) for number in range(40)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_index_recovers_from_news_that_is_lost_repeated_late_or_forgotten(seed, monkeypatch):
+    monkeypatch.setattr(journal, "KEPT_CHANGES", 16)
+    random, cache, changes, copy, under_way = Random(seed), set(), Journal(), CacheIndex(), []
+    for _ in range(200):
+        for key in random.choices(KEYS, k=random.choice([0, 1, 3, 30])):
+            cache ^= {key}
+            changes.note(key)
+        if random.random() < 0.03:
+            cache.clear()
+            changes.forget()
+        under_way = [*under_way[-3:], changes.news(copy.changes, [cache])]
+        copy.update(random.choice([None, *under_way]), 0)
+        if random.random() < 0.2:
+            copy.update(changes.news(copy.changes, [cache]), 0)
+            assert {key for key in KEYS if copy.match([key])} == cache
+
+
+def test_an_index_is_bounded_and_forgets_pages_that_never_came(monkeypatch):
+    monkeypatch.setattr(index, "MAX_INDEXED_PAGES", 10)
+    copy, changes = CacheIndex(), Journal()
+    copy.expect(KEYS[20:], until=5)
+    changes.forget()
+    copy.update(changes.news(0, [KEYS[:20]]), now=4)
+    assert (len(copy), copy.match(KEYS[:20]), copy.match(KEYS[20:])) == (20, 10, 10)
+    copy.update(None, now=6)
+    assert (len(copy), copy.match(KEYS[20:])) == (10, 0)
+
+
+def host_with(keys, pages, copy_seconds=1.0):
+    pool = PagePool(40)
+    host, held = HostTier(pages, pool, Counters()), pool.take((), len(keys))
+    for page, key in zip(held, keys, strict=True):
+        host.save(page, key)
+    pool.release(held)
+    assert pool.counts().used == min(len(keys), pages)
+    (copy,) = host.take_copies()
+    copy.report(copy_seconds * len(copy.pairs))
+    assert pool.counts().used == 0
+    return pool, host
+
+
+def test_the_host_drops_the_end_of_a_prompt_first_and_never_a_page_being_read():
+    pool, host = host_with(KEYS[:3], pages=3)
+    host.save(pool.take((), 1)[0], b"new")
+    assert host.match(KEYS) == 2
+    host.load(KEYS[:2], pool.take((), 2), lambda: None)
+    host.save(pool.take((), 1)[0], b"newer")
+    assert host.match(KEYS) == 2
+
+
+def test_pages_are_loaded_only_while_that_beats_computing_them():
+    pool, host = host_with(KEYS[:8], pages=8)
+    host.compute_seconds = 0.9
+    assert host.match(KEYS) == 0
+    host.compute_seconds = 2
+    assert host.match(KEYS) == 8
+    host.load(KEYS[:8], pool.take((), 8), lambda: None)
+    assert host.match(KEYS[:4]) == 0  # they would wait behind that load
+    host.take_copies()[0].report(8)
+    assert host.match(KEYS[:4]) == 4
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05])
+def test_step_times_are_learnt_through_jitter_and_stalls(jitter):
+    steps, random, times = load_profile("h100-8b").steps, Random(1), StepTimes(mixed_sizes(8448), 8448)
+
+    def draw():
+        rows = random.randint(1, 100)
+        return rows, rows * random.randint(200, 4000), [(random.randint(64, 900), random.randint(0, 20000))]
+
+    for _ in range(1000):
+        step = draw()
+        error = random.gauss(1, jitter) * (30 if jitter and random.random() < 0.01 else 1)
+        times.learn(*step, steps.step_ms(*step) / 1000 * error, is_surprise=False)
+    errors = sorted(
+        abs(times.predict(*step) * 1000 / steps.step_ms(*step) - 1) for step in [draw() for _ in range(200)]
+    )
+    assert errors[100] < 0.03 and errors[-1] < 0.12
+    assert times.cost.key == pytest.approx(steps.mixed_key_ns * 1e-9, rel=0.1)
+
+
+def test_a_size_that_has_not_run_is_never_thought_cheaper_than_it_is():
+    steps, times = load_profile("h100-8b").steps, StepTimes(mixed_sizes(8448), 8448)
+    assert times.predict(0, 0, [(64, 0)]) is None
+    times.learn(0, 0, [(64, 0)], steps.step_ms(0, 0, [(64, 0)]) / 1000, is_surprise=False)
+    for size in (128, 512, 4096):
+        assert times.predict(0, 0, [(size, 0)]) * 1000 > steps.step_ms(0, 0, [(size, 0)])
+
+
+def test_only_the_leases_holder_or_an_operator_changes_a_role():
+    keeper = RoleKeeper()
+    assert keeper.decide(b"1", SetRole("decode")) is None
+    keeper.hear(b"1", "b")
+    keeper.hear(b"2", "a")
+    assert [keeper.decide(session, SetRole("decode")) for session in (b"1", b"2")] == [None, "decode"]
+    keeper.forget(b"2")
+    assert keeper.decide(b"1", SetRole("decode")) == "decode"
+    assert keeper.decide(b"3", SetRole("prefill", by_hand=True)) == "prefill"
+    assert keeper.decide(b"1", SetRole("decode")) is None
+    keeper.decide(b"3", SetRole(None, by_hand=True))
+    assert keeper.decide(b"1", SetRole("decode")) == "decode"
