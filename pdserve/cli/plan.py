@@ -22,7 +22,7 @@ def plan(
     host: HostCacheConfig,
     traffic: WorkloadConfig,
     limits: GoalConfig,
-    gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, one worker on each.")] = 8,
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, --tp-size to a worker.")] = 8,
     model_path: Annotated[
         str | None, typer.Option("--model-path", "--model", help="The model to name in the command.")
     ] = None,
@@ -44,6 +44,7 @@ def plan(
     from pdserve.bench.results.progress import progress_bar
     from pdserve.bench.results.sweep import slo_of
     from pdserve.bench.sim.cluster import Setup
+    from pdserve.bench.sim.parallel import shard_profile
     from pdserve.bench.sim.planner import Planner
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.verdict import conclude, print_plan
@@ -53,7 +54,7 @@ def plan(
     if not slo.limits:
         raise UsageError("a plan needs an SLO: add --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
     check_writable(json_file)
-    profile = load_profile(hardware.profile)
+    profile = shard_profile(load_profile(hardware.profile), hardware)
     workload = Workload(traffic, LoadConfig(arrivals=arrivals, burst_cv=burst_cv))
     fixed = RoutingConfig(placement="fixed")
     cores = len(os.sched_getaffinity(0))

@@ -31,6 +31,7 @@ def simulate(
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.results.table import print_result
     from pdserve.bench.sim.cluster import Setup
+    from pdserve.bench.sim.parallel import shard_profile
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.replay import Simulation
     from pdserve.bench.workload.source import Workload
@@ -38,7 +39,8 @@ def simulate(
     check_writable(json_file)
     if not layout.workers:
         layout = replace(layout, prefill=1, decode=1)
-    setup, slo = Setup(load_profile(hardware.profile), hardware, pool, routing, host=host), slo_of(limits)
+    profile = shard_profile(load_profile(hardware.profile), hardware)
+    setup, slo = Setup(profile, hardware, pool, routing, host=host), slo_of(limits)
     experiment = Experiment(Workload(traffic, load), slo, search)
     result = experiment.perform(
         with_progress(

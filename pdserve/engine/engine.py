@@ -136,6 +136,7 @@ class Engine:
         wide_parameters = spec.embedding_parameters + (draft.parameters if draft else 0)
         weight_bytes = (weight_bytes + wide_parameters * dtype.itemsize) // config.tp_size
         budget.check_weights(weight_bytes)
+        self.weight_bytes = weight_bytes
         log.info("loading %s on %s", model.model_path, self.device)
         try:
             source = Checkpoint(files.weights) if files.weights else DummyWeights(self.device)

@@ -43,7 +43,7 @@ class _Reports:
         grown = getattr(last.counters, counter) - getattr(first.counters, counter)
         return grown / (end - start) if end > start else 0.0
 
-    def load(self, tpot_limit_ms: float | None) -> float:
+    def load(self, tpot_limit_ms: float | None, gap_limit_ms: float | None) -> float:
         statuses = [status for _, status in self.samples]
         computing = fmean(status.prompt_backlog > 0 for status in statuses)
         if self.info.role == "prefill":
@@ -52,13 +52,16 @@ class _Reports:
         if tpot_limit_ms and running > 1 and 1000 * running > tpot_limit_ms * speed:
             return 1.0  # too slow for the SLO, and a smaller batch would be faster
         pages = fmean((status.pages.used + status.pages.quarantined) for status in statuses)
-        return max(computing, pages / self.info.total_pages, running / self.info.max_running)
+        step = 0.0  # how much of the room under the gap limit its decodes take
+        if (cost := statuses[-1].cost) and (room := (gap_limit_ms or 0) / 1000 - cost.least) > 0:
+            step = min(1, cost.key * fmean(status.decode_context for status in statuses) / room)
+        return max(computing, step, pages / self.info.total_pages, running / self.info.max_running)
 
 
 class PoolMeter:
-    def __init__(self, tpot_limit_ms: float | None) -> None:
+    def __init__(self, tpot_limit_ms: float | None, gap_limit_ms: float | None = None) -> None:
         self.flows: dict[int, dict[str, int]] = {}  # how much the workers' counters grew, by slice
-        self._tpot_limit_ms = tpot_limit_ms
+        self._limits_ms = tpot_limit_ms, gap_limit_ms
         self._reports: dict[str, _Reports] = {}
 
     def sample(self, workers: Collection["Worker"], now: float) -> None:
@@ -67,6 +70,7 @@ class PoolMeter:
         for worker in working:
             if worker.status is None:
                 continue
+            self._reports[worker.id].info = worker.info  # its role may have changed
             samples = self._reports[worker.id].samples
             if samples and samples[-1][1] is worker.status:
                 continue
@@ -79,7 +83,7 @@ class PoolMeter:
     def load(self, worker_id: str) -> float:
         """From 0 to 1, over the window."""
         reports = self._reports.get(worker_id)
-        return reports.load(self._tpot_limit_ms) if reports else 0.0
+        return reports.load(*self._limits_ms) if reports else 0.0
 
     def rate(self, worker_id: str, counter: str) -> float:
         reports = self._reports.get(worker_id)

@@ -60,7 +60,7 @@ class _ErrorWatch:
 class _Observatory:
     def __init__(self, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig) -> None:
         self.recorder = Recorder(slo, not config.disable_request_log, router.clock)
-        self._meter = PoolMeter(slo.slo_tpot_ms)
+        self._meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms)
         self._router = router
         self._siblings = siblings
         self._slo = slo

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.05
 RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
 FLUSH_SECONDS = 10.0
+MAJORITY_SECONDS = 30.0
 
 
 class Router:
@@ -46,6 +47,8 @@ class Router:
         self._card: ModelCard | None = None
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
+        self._first_met_at: float | None = None
+        self._favoured: dict[str, str] | None = None  # a fingerprint
         self._flushes: dict[int, asyncio.Future[None]] = {}
         self._flush_numbers = itertools.count()
 
@@ -146,13 +149,29 @@ class Router:
                     self.dispatcher.leave(worker.id, "the workers that it differed from are gone", now)
             elif now - worker.heard_at > RECONNECT_SECONDS:
                 self.dispatcher.leave(worker.id, "it stayed silent", now)
+        self._follow_majority(listing, now)
         self._settle()
-        for info in listing.values():
+        for info in sorted(listing.values(), key=lambda info: info.fingerprint != self._favoured):
             if info.id not in workers and self.dispatcher.join(info, now).state != "refused":
                 heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
                 self._connections[info.id] = Connection(
                     self._context, info.address, self._access, heard, broken
                 )
+
+    def _follow_majority(self, listing: Mapping[str, WorkerInfo], now: float) -> None:
+        """The first worker that a new router meets may be a stray, which must not shut the others out."""
+        workers = list(self.dispatcher.workers.values())
+        if workers and self._first_met_at is None:
+            self._first_met_at = now
+        if self._first_met_at is None or now - self._first_met_at > MAJORITY_SECONDS:
+            return
+        refused = [w.info.fingerprint for w in workers if w.state == "refused" and w.id in listing]
+        if refused and refused.count(rival := max(refused, key=refused.count)) > sum(
+            w.state != "refused" for w in workers
+        ):
+            self._favoured = rival
+            for worker in workers:
+                self.dispatcher.leave(worker.id, "more workers have another model", now)
 
     def _fetch_card(self) -> None:
         ready = self.dispatcher.ready

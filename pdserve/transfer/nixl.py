@@ -26,6 +26,7 @@ from pdserve.transfer.transport import TransportContext
 BUILDS = ("nixl_cu13", "nixl_cu12")
 INSTALL = "pip install nixl-cu13 (CUDA 13) or nixl-cu12 (CUDA 12, or no GPU)"
 PROGRESS_DELAY_MICROSECONDS = 100_000  # traffic wakes the thread sooner
+SHORTEST_SLEEP = 1e-4  # the kernel's timers make a shorter one about this long
 
 
 def open_nixl(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> OneSidedTransport:
@@ -158,7 +159,10 @@ class _Request:
                 if now > until:
                     return False
                 # NIXL can only be polled. This way the answer is at most 2% late, and a long wait is cheap.
-                time.sleep(min((now - self._posted) / 50, seconds))
+                if (pause := (now - self._posted) / 50) < SHORTEST_SLEEP:
+                    os.sched_yield()
+                else:
+                    time.sleep(min(pause, seconds))
         return True
 
     def release(self) -> None:

@@ -9,7 +9,9 @@ from pdserve.bench.sim import planner
 from pdserve.bench.sim.arithmetic import Arithmetic
 from pdserve.bench.sim.cluster import Setup
 from pdserve.bench.sim.config import Hardware, Layout
+from pdserve.bench.sim.parallel import shard_profile
 from pdserve.bench.sim.probes import Outcome, probe
+from pdserve.bench.sim.profile import ModelShape
 from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.sim.verdict import conclude
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
@@ -143,3 +145,26 @@ def test_an_excerpt_draws_on_the_whole_trace(tmp_path):
     taken = workload(trace=str(tmp_path / "trace")).excerpt(16).schedule().conversations
     assert [each.at for each in taken] == list(range(16))
     assert [each.turns[0].new_tokens for each in taken[::2]] == list(range(50, 800, 100))
+
+
+def test_a_tensor_parallel_worker_divides_the_work_and_pays_for_its_collectives():
+    shape = ModelShape(layers=10, heads=8, kv_heads=2, hidden_bytes=10_000, weight_bytes=10**10)
+    hardware = Hardware(tp_size=4, collective_gbps=800, collective_us=20)
+    sharded = shard_profile(made_up_profile(shape=shape), hardware)
+    collectives = 2 * 10 * (0.02 + 256 * 1.5 * 10_000 / 100e6)
+    # Two KV heads are read by four ranks no faster than by two.
+    assert sharded.steps.step_ms(256, 10**5, []) == pytest.approx(0.26 + 4.74 / 4 + collectives + 4 / 2)
+    assert sharded.pool_tokens == 2 * (400_000 + 0.75 * 10**10 / 125_000)
+    with pytest.raises(UsageError, match="does not divide 8 heads"):
+        shard_profile(made_up_profile(shape=shape), Hardware(tp_size=3))
+    with pytest.raises(UsageError, match="not a multiple of --tp-size 4"):
+        planner.Planner(Setup(sharded, hardware), workload(), Slo(ttft_ms=1), 6, 1, 1)
+
+    slo = Slo(ttft_ms=100)
+    search = planner.Planner(
+        Setup(sharded, hardware), workload(num_requests=100, output_len=8), slo, 4, 200, 1
+    )
+    search.run(time.monotonic(), lambda line: None)
+    plan = conclude(search, slo, "made-up", "MODEL", sharded.worker_flags)
+    assert "--colocated 1 " in plan.command and plan.command.endswith("--tp-size=4")
+    assert 4 * plan.goodput_per_gpu == max(bracket.low for bracket in search.screened) > 0

@@ -70,6 +70,21 @@ def test_a_worker_that_differs_is_refused_with_both_values(rig, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stray_worker_that_reaches_a_new_router_first_gives_way_to_the_others(rig):
+    healthy = rig.start("prefill", "decode")
+    for worker in healthy:
+        worker.freeze()
+    rig.router.kill()
+    stray, rig.router = rig.worker("decode", "--page-size", 32), rig.add_router()
+    wait_for(lambda: rig.call("/health")[0] and rig.about(stray).get("state") == "ready", 60)
+    for worker in healthy:
+        worker.wake()
+    wait_for(lambda: [rig.about(w).get("state") for w in (*healthy, stray)] == ["ready", "ready", "refused"])
+    rig.wait_ready(workers=2)
+    rig.ask(prompts_of("majority", 2, 40), 3)
+
+
+@pytest.mark.slow
 def test_stray_messages_on_our_own_ports_change_nothing(rig):
     ports = [free_port(), free_port()]
     rig.router = rig.add_router()

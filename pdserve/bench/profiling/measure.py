@@ -13,7 +13,7 @@ import torch
 
 from pdserve import __version__
 from pdserve.bench.profiling.fit import fit_steps
-from pdserve.bench.sim.profile import Profile, Sample
+from pdserve.bench.sim.profile import ModelShape, Profile, Sample
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
 from pdserve.engine.engine import Engine
@@ -56,7 +56,8 @@ class Profiler:
             seconds = engine.launcher.submit(self._time, shape).result()  # the thread that was warmed up
             samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))
             advance()
-        on_gpu = engine.device.type == "cuda"
+        on_gpu, model = engine.device.type == "cuda", engine.runner.model
+        spec = model.spec
         return Profile(
             model=engine.card.model_path,
             device=torch.cuda.get_device_name(engine.device) if on_gpu else f"{platform.machine()} CPU",
@@ -65,6 +66,9 @@ class Profiler:
             context_length=engine.card.context_length,
             pool_tokens=self._pool_tokens,
             kv_bytes_per_token=engine.layout.page_bytes // self._page_size,
+            shape=ModelShape(
+                spec.layers, spec.heads, spec.kv_heads, model.embedding[0].nbytes, engine.weight_bytes
+            ),
             steps=fit_steps(samples, max(self._graph_sizes, default=0)),
             samples=samples,
         )

@@ -34,7 +34,12 @@ class Hardware:
     """Cluster"""
 
     profile: str = setting("h100-8b", "Step times: a file from `bench profile`, or h100-8b.")
-    link_gbps: float = setting(400.0, "Each worker's link, in gigabits a second.", minimum=0.001)
+    tp_size: int = setting(
+        1, "GPUs in each worker, by a model of the collectives.", "--tp", "--tensor-parallel-size", minimum=1
+    )
+    collective_gbps: float = setting(2400.0, "An all-reduce's speed on each GPU's link.", minimum=0.001)
+    collective_us: float = setting(15.0, "The time that the smallest all-reduce takes.", minimum=0)
+    link_gbps: float = setting(400.0, "Each GPU's link, in gigabits a second.", minimum=0.001)
     host_link_gbps: float = setting(400.0, "Between a GPU and its host cache, each way.", minimum=0.001)
     link_latency_ms: float = setting(
         0.2, "One-way time of a message, software included.", minimum=0, maximum=500

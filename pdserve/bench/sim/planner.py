@@ -22,6 +22,7 @@ from pdserve.bench.sim.cluster import Setup
 from pdserve.bench.sim.config import Layout
 from pdserve.bench.sim.probes import Outcome, probe
 from pdserve.bench.workload.source import Workload
+from pdserve.common.errors import UsageError
 
 COLOCATED_CHUNKS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send after the first token
@@ -70,10 +71,10 @@ class Bracket:
 Wishes = Iterator[tuple[Bracket, float]]
 
 
-def layouts(gpus: int) -> list[Layout]:
-    colocated = [Layout(0, 0, gpus, chunk) for chunk in COLOCATED_CHUNKS]
+def layouts(workers: int) -> list[Layout]:
+    colocated = [Layout(0, 0, workers, chunk) for chunk in COLOCATED_CHUNKS]
     return colocated + [
-        Layout(count, gpus - count, 0, chunk) for count in range(1, gpus) for chunk in SPLIT_CHUNKS
+        Layout(count, workers - count, 0, chunk) for count in range(1, workers) for chunk in SPLIT_CHUNKS
     ]
 
 
@@ -81,7 +82,12 @@ class Planner:
     def __init__(
         self, setup: Setup, workload: Workload, slo: Slo, gpus: int, seconds: float, jobs: int
     ) -> None:
-        self.gpus, self.cell = gpus, min(gpus, LARGEST_CELL)
+        self.gpus, self.tp_size = gpus, setup.hardware.tp_size
+        if gpus % self.tp_size:
+            raise UsageError(f"--gpus {gpus} is not a multiple of --tp-size {self.tp_size}: change one")
+        self.workers = gpus // self.tp_size
+        self.cell = min(self.workers, LARGEST_CELL)  # workers that are simulated
+        self.cell_gpus = self.cell * self.tp_size
         self._setup, self._slo, self._seconds, self._jobs = setup, slo, seconds, jobs
         requests = workload.config.num_requests
         short = _short_run(workload, seconds)
@@ -119,9 +125,9 @@ class Planner:
     def whole(self, layout: Layout) -> Layout:
         """A cell's layout, grown to the whole cluster."""
         if layout.colocated:
-            return replace(layout, colocated=self.gpus)
-        prefill = round(layout.prefill * self.gpus / self.cell)
-        return replace(layout, prefill=prefill, decode=self.gpus - prefill)
+            return replace(layout, colocated=self.workers)
+        prefill = round(layout.prefill * self.workers / self.cell)
+        return replace(layout, prefill=prefill, decode=self.workers - prefill)
 
     def _brackets(self, workload: Workload, chosen: list[Layout]) -> list[Bracket]:
         arithmetic = Arithmetic(self._setup, workload.schedule(1), self._slo, self.cell)
@@ -150,7 +156,9 @@ class Planner:
                     (bracket, rate), outcome = finished
                     self._learn(bracket, rate, outcome)
                     verdict = "meets the SLOs" if outcome.passed else f"misses ({outcome.stage})"
-                    report(f"{self.whole(bracket.layout).name} at {rate / self.cell:.3g}/s a GPU {verdict}")
+                    report(
+                        f"{self.whole(bracket.layout).name} at {rate / self.cell_gpus:.3g}/s a GPU {verdict}"
+                    )
         return next(wishes(), None) is None
 
     def _learn(self, bracket: Bracket, rate: float, outcome: Outcome) -> None:

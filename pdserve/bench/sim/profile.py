@@ -88,6 +88,16 @@ class StepModel(Struct, frozen=True):
         return [self.step_ms(each.decodes, each.context, each.chunks) / each.ms - 1 for each in samples]
 
 
+class ModelShape(Struct, frozen=True):
+    """What decides how a model divides over GPUs."""
+
+    layers: Size
+    heads: Size
+    kv_heads: Size
+    hidden_bytes: Size  # of one token
+    weight_bytes: Size
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     version: int = PROFILE_VERSION
     model: str
@@ -97,6 +107,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     context_length: Size
     pool_tokens: Size
     kv_bytes_per_token: Size
+    shape: ModelShape | None = None
     # What HTTP, the router and the worker's host side add to a first token; 0 until calibrated.
     request_ms: Cost = 0.0
     prompt_token_us: Cost = 0.0

@@ -52,13 +52,13 @@ def _standing(each: Candidate) -> tuple[float, float, float]:
 
 def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[str]) -> Plan:
     def goodput(bracket: Bracket) -> Goodput:
-        return Goodput(bracket.low / planner.cell, bracket.high / planner.cell, bracket.stage)
+        return Goodput(bracket.low / planner.cell_gpus, bracket.high / planner.cell_gpus, bracket.stage)
 
     longer = {each.layout: goodput(each) for each in planner.confirmed if each.probes}
     candidates = [
         Candidate(
             planner.whole(each.layout),
-            each.ceiling / planner.cell,
+            each.ceiling / planner.cell_gpus,
             not each.probes and each.high == each.ceiling,
             goodput(each),
             longer.get(each.layout),
@@ -77,8 +77,10 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
     )
     if not planner.complete:
         plan.warnings.append("Time ran out before the search had settled: raise --time-limit or --jobs.")
-    if planner.cell < planner.gpus:
-        plan.warnings.append(f"The figures are from a cluster of {planner.cell} GPUs in the same ratio.")
+    if planner.cell_gpus < planner.gpus:
+        plan.warnings.append(f"The figures are from a cluster of {planner.cell_gpus} GPUs in the same ratio.")
+    if planner.tp_size > 1:
+        plan.warnings.append("Tensor parallelism's step times are modelled from one GPU's, not measured.")
     if slo.itl_ms:
         plan.warnings.append(
             "The simulator has no host jitter, which on a real worker adds up to about 10 ms to a request's "
@@ -129,7 +131,7 @@ def _choose(plan: Plan) -> None:
     )
     if other.rate:
         plan.verdict += f" The best {rival} serves {other.qualifier}{figure(other.rate * plan.gpus)}."
-    elif plan.gpus > 1:
+    elif any(each.layout.prefill for each in plan.candidates):
         plan.verdict += f" No {rival} was seen to meet the SLOs."
 
 
