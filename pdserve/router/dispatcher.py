@@ -9,7 +9,6 @@ draining worker's requests are given a target in mid-reply, and move with their 
 After each call, the driver empties `messages`, `deltas`, `notes`, `gaps` and `ended`.
 """
 
-import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Literal
@@ -32,13 +31,15 @@ from pdserve.common.messages import (
     ToWorker,
 )
 from pdserve.common.peers import Role, WorkerInfo, mismatch
+from pdserve.common.reasons import RoleReason
 from pdserve.common.request import Delta, Failure, Job, Timings
 from pdserve.common.slo import SloConfig
-from pdserve.router.fleet import Worker, WorkerState
+from pdserve.router.fleet import Worker, WorkerState, fitting
 from pdserve.router.goals import Goals
 from pdserve.router.placement import Placement, Placer, choose_refuge, choose_target
-from pdserve.router.requests import Assignment, Note, Request, Urgency
+from pdserve.router.requests import Assignment, Note, Request
 from pdserve.router.roles import RolePlanner
+from pdserve.router.waiting import WaitingLine
 
 PING_INTERVAL = 0.25
 MOVE_INTERVAL = 0.5  # between attempts to move one request
@@ -48,7 +49,6 @@ class Dispatcher:
     def __init__(self, name: str, config: RoutingConfig, slo: SloConfig | None = None) -> None:
         self.workers: dict[str, Worker] = {}
         self.requests: dict[str, Request] = {}
-        self.queue: list[Request] = []  # those with no worker, in order of rank
         self.messages: list[tuple[str, ToWorker]] = []  # by worker id
         self.deltas: list[tuple[str, Delta, Timings]] = []  # by job id
         self.notes: list[Note] = []
@@ -60,11 +60,10 @@ class Dispatcher:
         self._goals = goals = Goals.of(config, slo or SloConfig())
         self._placer = Placer(name, config, goals)
         self._roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
-        self._may_have_room = False  # something has happened that could let the queue move
+        self.queue = WaitingLine(self._placer)
         self._withholding: dict[Request, None] = {}
         self._numbers = itertools.count(1)
         self._ping_due = 0.0
-        self._stranded_since: dict[Request, float] = {}  # queued, with no worker that could take them
 
     @property
     def ready(self) -> list[Worker]:
@@ -99,11 +98,7 @@ class Dispatcher:
 
     def set_role(self, worker: Worker, role: Role | None) -> None:
         """An operator's order. The role then stays, until None leaves it to adaptive placement again."""
-        self.messages.append((worker.id, SetRole(role, by_hand=True)))
-        if role and role != worker.info.role:
-            self.notes.append(
-                Note("role", f"worker {worker.id} is told to {role}", worker.id, reason="by_hand")
-            )
+        self._order_role(worker, role, "by_hand")
 
     def join(self, info: WorkerInfo, now: float) -> Worker:
         """Add a worker that the registry lists. It is refused if it differs from those already here."""
@@ -137,7 +132,7 @@ class Dispatcher:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
             worker.report(message, now)
-            self._may_have_room = True
+            self.queue.may_move = True
             if message.role and message.role != worker.info.role:
                 worker.info, self._ping_due = replace(worker.info, role=message.role), now
                 self.notes.append(
@@ -161,9 +156,7 @@ class Dispatcher:
             if pinging:
                 self._ping(worker)
         if pinging:
-            self._expire(now)
-            self._placer.forecast.learn(self.ready)
-            self._adapt(now)
+            self._review(now)
         for request in [each for each in self._withholding if now >= self._goals.deadline(each)]:
             self._release(request, now)
         self._dispatch(now)
@@ -176,7 +169,7 @@ class Dispatcher:
         worker.state, worker.problem = state, problem
         text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
         self.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
-        self._may_have_room = True
+        self.queue.may_move = True
         self._ping_due = now  # partners link to it at once, and a draining one hears that we know
         if state == "unresponsive":
             self._evacuate(worker, problem or state, now)
@@ -190,19 +183,20 @@ class Dispatcher:
         ping = Ping(partners, worker.state == "draining", changes, self._roles.name if self._roles else None)
         self.messages.append((worker.id, ping))
 
-    def _adapt(self, now: float) -> None:
-        if self._roles and (change := self._roles.decide(self.ready, now)):
-            worker, role, reason = change
-            self.messages.append((worker.id, SetRole(role)))
-            self.notes.append(
-                Note("role", f"worker {worker.id} is told to {role}: {reason}", worker.id, reason=reason)
-            )
-        patience = self._goals.first_token + self._goals.deferral
-        overdue = [
-            r for r in self.queue if now - r.arrived_at > patience and r.urgency is not Urgency.OVERDUE
-        ]
-        for request in overdue:
-            self._rerank(request, Urgency.OVERDUE)
+    def _review(self, now: float) -> None:
+        ready = self.ready
+        for request in self.queue.stranded(ready, self._config.failover_timeout, now):
+            self._fail(request, 503, "No worker is left that can continue the request.")
+        self.queue.promote_overdue(now)
+        self._placer.forecast.learn(ready)
+        if self._roles and (change := self._roles.decide(ready, now)):
+            self._order_role(*change)
+
+    def _order_role(self, worker: Worker, role: Role | None, reason: RoleReason) -> None:
+        self.messages.append((worker.id, SetRole(role, by_hand=reason == "by_hand")))
+        if role and role != worker.info.role:
+            text = f"worker {worker.id} is asked to take the role {role}: {reason}"
+            self.notes.append(Note("role", text, worker.id, reason=reason))
 
     def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
         for job_id in sorted(worker.requests):
@@ -218,7 +212,7 @@ class Dispatcher:
             if request.target or now < request.move_due:
                 continue
             request.move_due = now + MOVE_INTERVAL
-            if refuge := choose_refuge(worker, self._fitting(request)):
+            if refuge := choose_refuge(worker, fitting(self.ready, request.size)):
                 self._redirect(request, refuge, now)
                 text = f"request {job_id} moves from {worker.id} to {refuge.id}"
                 self.notes.append(Note("moved", text, worker.id, job_id))
@@ -226,55 +220,13 @@ class Dispatcher:
     # Placing requests
 
     def _enqueue(self, request: Request) -> None:
-        bisect.insort(self.queue, request, key=lambda queued: queued.rank)
-        self._may_have_room = True
-
-    def _rerank(self, request: Request, urgency: Urgency) -> None:
-        self.queue.remove(request)
-        request.urgency = urgency
-        self._enqueue(request)
-
-    def _fitting(self, request: Request) -> list[Worker]:
-        return [worker for worker in self.ready if request.size <= worker.info.longest_request]
+        self.queue.add(request)
 
     def _dispatch(self, now: float) -> None:
-        """Place queued requests, in order, for as long as there is room."""
-        if not self._may_have_room:
-            return
-        index, previous, placement = 0, None, None
-        while index < len(self.queue):
-            request = self.queue[index]
-            # The samples of one prompt go together, so that they share its prefill.
-            if placement and previous and request.is_sibling_of(previous):
-                placement = placement._replace(reason="sibling", cached=request.known)
-            else:
-                workers = self._fitting(request)
-                if not workers and self.ready:  # too long for those that are left; it must not block the rest
-                    index += 1
-                    continue
-                placement = self._placer.place(request, workers, now)
-            if placement is None:
-                break
-            if placement.is_late and self._may_defer(request):
-                self._rerank(request, Urgency.DEFERRED)
-                placement = None
-                continue
-            previous = self.queue.pop(index)
-            request.placed_at = request.placed_at or now
-            self._submit(request, placement, now)
-        self._may_have_room = False
-
-    def _may_defer(self, request: Request) -> bool:
-        is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0
-        return is_ordinary and "deadlines" in self._goals.uses
-
-    def _expire(self, now: float) -> None:
-        longest = max((worker.info.longest_request for worker in self.ready), default=0)
-        stranded = [request for request in self.queue if request.size > longest]
-        self._stranded_since = {request: self._stranded_since.get(request, now) for request in stranded}
-        for request, since in self._stranded_since.items():
-            if now - since > self._config.failover_timeout:
-                self._fail(request, 503, "No worker is left that can continue the request.")
+        if self.queue.may_move:
+            for request, placement in self.queue.place(self.ready, now):
+                request.placed_at = request.placed_at or now
+                self._submit(request, placement, now)
 
     def _submit(self, request: Request, placement: Placement, now: float) -> None:
         export = self._add_target(request, placement.target, now) if placement.target else None
@@ -316,7 +268,7 @@ class Dispatcher:
         if held is None:
             return
         held.charge(0, 0)
-        self._may_have_room = True
+        self.queue.may_move = True
         held.worker.requests.discard(request.job.id)
         if cancel and held.worker.id in self.workers:
             self.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
@@ -359,7 +311,7 @@ class Dispatcher:
             request.source, request.target = held, None
         elif held.prompt_tokens:
             held.charge(0, held.decode_tokens)
-            self._may_have_room = True
+            self.queue.may_move = True
         repeated = request.known - output.position
         if repeated < 0:
             return self._retry(request, held.worker, "some of its tokens went missing")
@@ -405,7 +357,9 @@ class Dispatcher:
         # A target that is alive and turned the hand-off down would only be chosen again and again.
         is_gone = held.worker not in self.ready
         self._redirect(
-            request, choose_target(request.source.worker, self._fitting(request)) if is_gone else None, now
+            request,
+            choose_target(request.source.worker, fitting(self.ready, request.size)) if is_gone else None,
+            now,
         )
 
     def _retry(self, request: Request, worker: Worker, reason: str) -> None:
@@ -427,8 +381,8 @@ class Dispatcher:
         self._close(request)
 
     def _close(self, request: Request) -> None:
-        if not request.source and not request.target and request in self.queue:
-            self.queue.remove(request)
+        if not request.source and not request.target:
+            self.queue.discard(request)
         self._drop(request, request.source)
         self._drop(request, request.target)
         self._withholding.pop(request, None)

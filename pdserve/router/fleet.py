@@ -69,3 +69,8 @@ class Worker:
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
         held = (status.pages.used + status.pages.quarantined) * self.info.page_size
         self.foreign_decode_tokens = max(0, held - self.decode_tokens)
+
+
+def fitting(workers: list[Worker], size: int) -> list[Worker]:
+    """Those that can hold a request of this many tokens."""
+    return [worker for worker in workers if size <= worker.info.longest_request]

@@ -77,7 +77,7 @@ def test_prometheus_scrapes_the_composed_cluster_and_every_panel_has_data(tiny_m
     services = render_compose(PDSERVE_CLUSTER_SECRET=SECRET, MODEL=tiny_model, PDSERVE_API_KEY="key")
     del services["grafana"]
     entrypoints = {"etcd": [], "prometheus": ["prometheus"]}
-    for_the_test = {"PDSERVE_DEVICE": "cpu", "PDSERVE_SLO_ITL_MS": "100"}
+    for_the_test = {"PDSERVE_DEVICE": "cpu", "PDSERVE_SLO_ITL_MS": "100", "PDSERVE_PLACEMENT": "fixed"}
     with Network(tmp_path, services).entered() as network:
         for name, service in services.items():
             mounts = dict.fromkeys(service.get("tmpfs", []), tmp_path / f"{name}-memory")

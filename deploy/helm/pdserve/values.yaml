@@ -26,7 +26,8 @@ secrets:
 router:
   replicas: 2
   host: 0.0.0.0 # "::" on an IPv6 cluster
-  settings: {} # such as slo-ttft-ms: 1000, or router-processes: 4
+  settings: # such as slo-ttft-ms: 1000, or router-processes: 4
+    adaptive-without: roles # each pool is a Deployment of its own, scaled by its own figure
   service:
     type: ClusterIP
     port: 30000
