@@ -7,6 +7,7 @@ attention. Sizes have a base each, because CUDA graphs and matmul tiles make tha
 import bisect
 from collections import deque
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 
@@ -115,9 +116,11 @@ class StepTimes:
             guesses = [base * max(1, size / self.sizes[tried]) for tried, base in bases.items()]
             guesses += [rates[LONE] + size * token] if rates[LONE] and index < max(bases) else []
             self.bases[index] = bases.get(index) or min(guesses)
+        # Noise can make the fit give a base's time to the other terms, but it cannot hide whole steps.
+        whole = min(median(each[-1] / each[-2] for each in self._samples[i]) / self.sizes[i] for i in bases)
         self.cost = StepCost(
             least=rates[LONE] or bases[min(bases)] * min(1, ATTENTION_TILE / self.sizes[min(bases)]),
-            token=token,
+            token=max(token, whole / 2),
             key=rates[CONTEXT],
             pair=max(rates[GRAPH_PAIRS], rates[EAGER_PAIRS]),
             widest=self.sizes[max(bases)],
