@@ -57,11 +57,25 @@ class Comparison:
     identical: bool  # the two engines gave the same tokens
 
 
-@dataclass
 class _Turn:
-    replies: dict[str, list[int]]
-    seconds: float
-    step_ms: float  # the median time between two deltas
+    """One engine's work on one batch."""
+
+    def __init__(self, engine: Engine, jobs: list[Job]) -> None:
+        engine.scheduler.pool.flush()
+        self.replies: dict[str, list[int]] = {job.id: [] for job in jobs}
+        self.tokens = 0
+        self.waits: list[float] = []  # seconds, for each delta
+        self._deltas = engine.generate(jobs)
+
+    def advance(self) -> bool:
+        """Take one delta, if there is another."""
+        start = time.perf_counter()
+        item = next(self._deltas, None)
+        self.waits.append(time.perf_counter() - start)
+        if item:
+            self.replies[item[0]] += item[1].tokens
+            self.tokens += len(item[1].tokens)
+        return item is not None
 
 
 class SpeculationBench:
@@ -98,13 +112,14 @@ class SpeculationBench:
                 f"{workload} needs {needed} tokens a request, and there is room for {room}: lower --tokens"
             )
         for engine in self._engines:
-            _take_turn(engine, [Job("warm-up", batches[0][0].prompt[:8], Sampling(min(8, self._tokens)))])
+            list(engine.generate([Job("warm-up", batches[0][0].prompt[:8], Sampling(min(8, self._tokens)))]))
         counters = self._scheduler.counters
         rounds, accepted = counters.draft_rounds, counters.draft_tokens_accepted
         turns: tuple[list[_Turn], list[_Turn]] = ([], [])
         for number, jobs in enumerate(batches):
-            for side in (number % 2, 1 - number % 2):
-                turns[side].append(_take_turn(self._engines[side], jobs))
+            for side, engine in zip(turns, self._engines, strict=True):
+                side.append(_Turn(engine, jobs))
+            self._race([turns[number % 2][-1], turns[1 - number % 2][-1]])
         rounds, accepted = counters.draft_rounds - rounds, counters.draft_tokens_accepted - accepted
         figure, unit = (_step_ms, "ms a step") if workload == "round" else (_tokens_a_second, "output tok/s")
         plain, speculative = map(figure, turns)
@@ -120,6 +135,14 @@ class SpeculationBench:
             all(before.replies == after.replies for before, after in pairs),
         )
 
+    def _race(self, turns: list[_Turn]) -> None:
+        """Step by step, unless an engine would go on working in the other's time."""
+        by_step = all(engine.depth == 1 for engine in self._engines)
+        while turns:
+            turn = min(turns, key=lambda each: each.tokens) if by_step else turns[0]
+            if not turn.advance():
+                turns.remove(turn)
+
     def _random_jobs(self, count: int, temperature: float) -> list[Job]:
         prompts = self._random.integers(
             self._engines[0].card.vocab_size, size=(count, PROMPT_TOKENS)
@@ -130,23 +153,12 @@ class SpeculationBench:
         ]
 
 
-def _take_turn(engine: Engine, jobs: list[Job]) -> _Turn:
-    engine.scheduler.pool.flush()
-    replies: dict[str, list[int]] = {job.id: [] for job in jobs}
-    times = [time.perf_counter()]
-    for name, delta in engine.generate(jobs):
-        replies[name] += delta.tokens
-        times.append(time.perf_counter())
-    return _Turn(replies, time.perf_counter() - times[0], 1000 * float(np.median(np.diff(times))))
-
-
 def _step_ms(turns: list[_Turn]) -> float:
-    return statistics.median(turn.step_ms for turn in turns)
+    return 1000 * statistics.median(wait for turn in turns for wait in turn.waits)
 
 
 def _tokens_a_second(turns: list[_Turn]) -> float:
-    tokens = sum(len(reply) for turn in turns for reply in turn.replies.values())
-    return tokens / sum(turn.seconds for turn in turns)
+    return sum(turn.tokens for turn in turns) / sum(sum(turn.waits) for turn in turns)
 
 
 def _edit_prompts() -> Iterator[str]:

@@ -59,7 +59,9 @@ def bench_speculation(
 
     device, progress = choose_device(settings), Console(stderr=True)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    if device.type == "cuda" and not settings.mem_fraction_static:
+    if device.type == "cpu":  # overlap gains nothing here, and without it the engines can alternate by step
+        settings = replace(settings, disable_overlap_schedule=True)
+    elif not settings.mem_fraction_static:
         settings = replace(settings, mem_fraction_static=GPU_SHARE)
     with progress.status(f"Starting two engines on {card}"):
         speculative = Engine(model, settings, speculation=speculation)

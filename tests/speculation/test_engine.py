@@ -101,6 +101,14 @@ def test_a_drafter_equal_to_the_target_is_never_wrong(models, device, temperatur
     assert engine.scheduler.counters.accept_length == 4
 
 
+def test_in_bfloat16_it_is_wrong_only_at_near_ties(device, tmp_path):
+    folder = make_model(tmp_path)
+    small = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": folder}
+    engine = start_engine(folder, device, dtype="bfloat16", disable_adaptive_speculation=True, **small)
+    complete(engine, [(random_prompt(seed, 70), Sampling(40)) for seed in range(3)])
+    assert engine.scheduler.counters.accept_length > 3.5  # of 5
+
+
 def test_a_reply_can_fill_the_context_and_the_pool(models, algorithm):
     engine, prompt = drafting(models, algorithm, context_length=48, max_total_tokens=48), prompt_of(0, 20)
     assert complete(engine, [(prompt, Sampling(28))])[0][0] == models.reference.greedy(prompt, 28)

@@ -17,7 +17,8 @@ MARGIN = 1.03  # the least expected speed-up that is worth a round
 PROBE_SHARE = 0.01  # of the time, spent on rounds that are not expected to pay, to notice when they would
 MOST_CREDIT = 3.0  # plain steps' worth of probes that can be saved up
 TIMED_ROUNDS = 3  # after a plain step, those that are compared with it
-RETIME_AFTER = 64  # rounds in a row
+TRUSTED = 2  # timings of a width, before they count
+FEWEST_IN_A_ROW = 8  # rounds, before a plain step is run just to be timed
 FORGET_AFTER = 4096  # steps; a width that once looked slow then gets another try
 
 
@@ -66,7 +67,7 @@ class HitRate:
 
 @dataclass
 class _Cost:
-    ratios: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    ratios: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     timed_at: int = 0
 
 
@@ -92,18 +93,18 @@ class DraftPolicy:
         for row in chances:
             for index, chance in enumerate(itertools.accumulate(row, lambda a, b: a * b)):
                 gains[index] += chance / rows
+        # Widths are tried from the narrowest up, so that drafts which miss are found out cheaply.
+        widest_timed = max((width for width in widths if self._timings(size, width) >= TRUSTED), default=0)
         best, best_rate = 0, MARGIN
         for width, narrower in zip(widths, [0, *widths], strict=False):
-            if (
-                narrower < longest
-                and (rate := (1 + sum(gains[:width])) / self._cost(size, width)) > best_rate
-            ):
+            rate = (1 + sum(gains[:width])) / self._cost(size, width)
+            if narrower < longest and narrower <= widest_timed and rate > best_rate:
                 best, best_rate = width, rate
         timed_size, rounds = self._planned_since_plain
-        is_known = (cost := self._costs.get((size, best))) and len(cost.ratios) >= TIMED_ROUNDS
-        if rounds >= RETIME_AFTER or (not is_known and (timed_size != size or rounds >= TIMED_ROUNDS)):
-            return 0
-        return best
+        if self._timings(size, best) < TIMED_ROUNDS:
+            return best if timed_size == size and rounds < TIMED_ROUNDS else 0
+        # The less that rounds gain, the cheaper it is to time them again, and the more it matters.
+        return best if rounds < max(FEWEST_IN_A_ROW, (1 - 1 / best_rate) / PROBE_SHARE) else 0
 
     def probe(self, rows: int, width: int, catches_up: bool) -> bool:
         """Whether enough time has been saved up to try a round that `choose` turned down."""
@@ -122,7 +123,7 @@ class DraftPolicy:
         self._planned_since_plain = (size, rounds + 1) if width else (_size_class(rows), 0)
         self._credit = min(self._credit + PROBE_SHARE, MOST_CREDIT)
         self._steps += 1
-        if self._steps % RETIME_AFTER == 0:
+        if self._steps % (FORGET_AFTER // 64) == 0:
             oldest = self._steps - FORGET_AFTER
             self._costs = {key: cost for key, cost in self._costs.items() if cost.timed_at > oldest}
 
@@ -140,11 +141,15 @@ class DraftPolicy:
             cost.ratios.append(seconds / min(self._plain))
             cost.timed_at = self._steps
 
+    def _timings(self, size: int, width: int) -> int:
+        cost = self._costs.get((size, width))
+        return len(cost.ratios) if cost else 0
+
     def _cost(self, size: int, width: int) -> float:
         """In plain steps. Until a width has been timed it is taken to be cheap, so that it gets tried."""
         if not width:
             return 1.05
         cost = self._costs.get((size, width))
-        if cost and len(cost.ratios) >= 2:
-            return max(1.0, statistics.median_low(cost.ratios))
+        if cost and len(cost.ratios) >= TRUSTED:
+            return max(1.0, statistics.median(cost.ratios))
         return self._cost(size, width - 1) + 0.05
