@@ -14,11 +14,13 @@ ROUND_TOKENS = 320  # beyond this a step is bound by arithmetic, and drafts no l
 WIDTHS = (1, 2, 3, 4, 7, 11)
 
 MARGIN = 1.03  # the least expected speed-up that is worth a round
-PROBE_SHARE = 0.01  # of the time, spent on rounds that are not expected to pay, to notice when they would
+PROBE_SHARE = 0.005  # of the time, spent on rounds that are not expected to pay, to notice when they would
+LEAST_LOSS = 0.1  # of a plain step: what a probe is charged however cheap it looks
 MOST_CREDIT = 3.0  # plain steps' worth of probes that can be saved up
 TIMED_ROUNDS = 3  # after a plain step, those that are compared with it
 TRUSTED = 2  # timings of a width, before they count
-FEWEST_IN_A_ROW = 8  # rounds, before a plain step is run just to be timed
+TIMING_SHARE = 0.01  # of the time, lost to plain steps that are run only to be timed
+FEWEST_IN_A_ROW = 8  # rounds, before such a step
 FORGET_AFTER = 4096  # steps; a width that once looked slow then gets another try
 
 
@@ -104,11 +106,11 @@ class DraftPolicy:
         if self._timings(size, best) < TIMED_ROUNDS:
             return best if timed_size == size and rounds < TIMED_ROUNDS else 0
         # The less that rounds gain, the cheaper it is to time them again, and the more it matters.
-        return best if rounds < max(FEWEST_IN_A_ROW, (1 - 1 / best_rate) / PROBE_SHARE) else 0
+        return best if rounds < max(FEWEST_IN_A_ROW, (1 - 1 / best_rate) / TIMING_SHARE) else 0
 
     def probe(self, rows: int, width: int, catches_up: bool) -> bool:
         """Whether enough time has been saved up to try a round that `choose` turned down."""
-        loss = max(self._cost(_size_class(rows), width) - 1, 10 * PROBE_SHARE) * (1 + catches_up)
+        loss = max(self._cost(_size_class(rows), width) - 1, LEAST_LOSS) * (1 + catches_up)
         if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MOST_CREDIT):
             return False
         self._credit -= loss
