@@ -14,7 +14,7 @@ from pdserve.common.reasons import RoleReason
 from pdserve.router.fleet import Worker
 from pdserve.router.forecast import Forecast
 
-GROW_ABOVE, GROW_SECONDS = 0.7, 2.0  # the decode pool's mean load
+GROW_ABOVE, GROW_SECONDS = 0.7, 1.0  # the decode pool's mean load
 SHRINK_BELOW, SHRINK_SECONDS = 0.4, 20.0  # the same, were it one worker smaller
 BUSY = 0.7  # the prefill pool's share of time with prompts to compute
 SHRINK_PAUSE = 5.0  # between one change and a shrinking
