@@ -17,6 +17,7 @@ from typing import TextIO
 
 from pdserve.common.config import EngineConfig
 from pdserve.common.errors import ERROR_PREFIX, UsageError
+from pdserve.common.processes import death_with_parent
 from pdserve.router.restarts import MOST_CRASHES, Restarts, describe_exit
 from pdserve.router.service import Router
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 SHARED_GPU_FRACTION = 0.9
 STOP_SECONDS = 5.0
-PR_SET_PDEATHSIG = 1
 
 
 def _gpu_count() -> int:
@@ -106,7 +106,6 @@ class WorkerProcess:
                 log.log(level, "%s; starting another in %g s", failure, delay)
 
     def _start(self) -> None:
-        prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             self._command,
             env=self._environment,
@@ -115,7 +114,7 @@ class WorkerProcess:
             text=True,
             errors="replace",
             process_group=0,  # Ctrl-C goes to `up` alone, which stops things in order
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),  # even if `up` is killed outright
+            preexec_fn=death_with_parent(),  # even if `up` is killed outright
         )
         self._error = self._ready_at = self._start_at = None
         self._relay = threading.Thread(target=self._relay_log, args=[self.process.stderr], daemon=True)

@@ -164,12 +164,6 @@ class WorkerCore:
     def host_copies(self) -> list[HostCopy]:
         return self.scheduler.prefix.host.take_copies() if self.scheduler.prefix.host else []
 
-    def skip(self, steps: int, token: int) -> None:
-        """For a simulator: jump over uneventful steps, as `Scheduler.skip` does."""
-        for seq in self.scheduler.skip(steps, token):
-            session, request, attempt = seq.leg
-            self.outbox.emit(session, Output(request, attempt, len(seq.tokens) - steps, [token] * steps))
-
     def tick(self, now: float) -> None:
         silent = {session for session, heard in self._sessions.items() if now - heard > SESSION_TIMEOUT}
         for session in silent:

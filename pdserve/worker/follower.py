@@ -1,6 +1,5 @@
 """A rank other than the first. It runs the steps that it is sent, and moves its own share of the KV."""
 
-import ctypes
 import gc
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
+from pdserve.common.processes import death_with_parent
 from pdserve.engine.engine import Engine
 from pdserve.engine.hostpool import HostPool
 from pdserve.engine.step import Step
@@ -35,8 +35,6 @@ from pdserve.worker.rank_messages import (
     Sent,
     Start,
 )
-
-PR_SET_PDEATHSIG = 1
 
 
 def _run_steps(engine: Engine, steps: Channel[Step]) -> None:
@@ -93,7 +91,7 @@ def _die(control: Channel[Command], error: BaseException | None) -> NoReturn:
 
 def main() -> None:
     # Its one-sided writes must not outlive the first rank, whose exit is what peers look for.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    death_with_parent()()
     for number in (signal.SIGINT, signal.SIGTERM):  # stopping is the first rank's decision
         signal.signal(number, signal.SIG_IGN)
     control: Channel[Command] = Channel(int(sys.argv[1]), Command)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
+from pdserve.bench.sim.jumps import JumpingScheduler
 from pdserve.bench.sim.profile import Profile
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.bench.sim.worker import SimulatedWorker
@@ -19,7 +20,7 @@ from pdserve.common.peers import Endpoint, Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
 from pdserve.common.slo import SloConfig
 from pdserve.engine.hosttier import HostCopy, HostTier
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduler import SchedulerConfig
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.outbox import Write
@@ -149,7 +150,7 @@ class Cluster:
             hash_seed=fingerprint_seed(info.fingerprint),
             graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
         )
-        scheduler, page_bytes = Scheduler(config), {KV_REGION: setup.page_bytes}
+        scheduler, page_bytes = JumpingScheduler(config), {KV_REGION: setup.page_bytes}
         if setup.host.enable_hierarchical_cache:
             pages = int(setup.host.gigabytes(setup.pages * setup.page_bytes) * 1e9 // setup.page_bytes)
             scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pdserve.bench.results.format import WorkerUse
+from pdserve.bench.sim.jumps import JumpingScheduler
 from pdserve.bench.sim.profile import StepModel
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
+from pdserve.common.messages import Output
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT, Step, StepResult
 from pdserve.worker.core import WorkerCore
 
@@ -31,7 +33,8 @@ class SimulatedWorker:
         flush: Callable[["SimulatedWorker", int | None], None],
         jump: bool,
     ) -> None:
-        self.core = core
+        assert isinstance(core.scheduler, JumpingScheduler)
+        self.core, self._scheduler = core, core.scheduler
         self.sends_until = self.receives_until = self.link_busy = 0
         self.copies_until = {True: 0, False: 0}  # to the host, and from it
         self._steps = steps
@@ -80,7 +83,10 @@ class SimulatedWorker:
     def _skip(self, steps: int) -> None:
         self._jump = 0
         if steps:
-            self.core.skip(steps, REPLY_TOKEN)
+            for seq in self._scheduler.skip(steps, REPLY_TOKEN):
+                session, request, attempt = seq.leg
+                output = Output(request, attempt, len(seq.tokens) - steps, [REPLY_TOKEN] * steps)
+                self.core.outbox.emit(session, output)
             self._pass(steps)
             self._flush(self, self._started)
 
@@ -118,7 +124,7 @@ class SimulatedWorker:
             and len(launched) == MAX_STEPS_IN_FLIGHT
             and launched[0].decode_slots == self._landed
         ):
-            steady = core.scheduler.steady_steps()
+            steady = self._scheduler.steady_steps()
             self._jump = steady if steady >= SHORTEST_JUMP else 0
         alarm = self._started + self._duration(self._jump + 1)
         if alarm != self._alarm:

@@ -64,9 +64,6 @@ class SpeculativeScheduler(Scheduler):
         self._histories: dict[Sequence, _History] = {}
         self._plans: deque[_Plan] = deque()
 
-    def steady_steps(self) -> int:
-        return 0
-
     def apply(self, result: StepResult) -> list[Sequence]:
         advanced = super().apply(result)
         plan = self._plans.popleft()
