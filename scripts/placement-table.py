@@ -148,7 +148,7 @@ def _neighbours(layout: Layout) -> Iterator[Layout]:
 def measure(case: Case, rows: list[str]) -> Iterator[tuple[str, float]]:
     (layout, guess), split = case.planned()
     layout, best = case.climb(layout, guess, FLOOR * guess, placement="fixed")
-    yield f"best fixed: {layout.name}", best
+    yield f"found by search: {layout.name}", best
     floor, has_prefixes = FLOOR * best, case.name.startswith("mooncake")
     if "random" in rows:
         layout, rate = case.climb(split[0], max(split[1], floor), floor, placement="fixed", policy="random")

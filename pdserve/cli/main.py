@@ -17,6 +17,7 @@ from pdserve.cli.bench_speculation import bench_speculation
 from pdserve.cli.bench_transfer import bench_transfer
 from pdserve.cli.doctor import doctor
 from pdserve.cli.drain import drain
+from pdserve.cli.help import GroupedHelp
 from pdserve.cli.plan import plan
 from pdserve.cli.role import role
 from pdserve.cli.router import router
@@ -42,26 +43,32 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True, rich_markup_mode=None, add_completion=False, pretty_exceptions_enable=False
+    )
     app.callback()(_root)
-    app.command()(up)
-    app.command()(worker)
-    app.command()(router)
-    bench = typer.Typer(no_args_is_help=True, help="Measure the engine, kernels, transports or a server.")
-    bench.command("engine")(bench_engine)
-    bench.command("speculation")(bench_speculation)
-    bench.command("kernels")(bench_kernels)
-    bench.command("serve")(bench_serve)
-    bench.command("router")(bench_router)
-    bench.command("report")(bench_report)
-    bench.command("profile")(bench_profile)
-    bench.command("transfer")(bench_transfer)
-    app.command()(simulate)
-    app.command()(plan)
-    app.command()(status)
-    app.command()(drain)
-    app.command()(role)
-    app.command()(doctor)
+    app.command(cls=GroupedHelp)(up)
+    app.command(cls=GroupedHelp)(worker)
+    app.command(cls=GroupedHelp)(router)
+    bench = typer.Typer(
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        help="Measure the engine, kernels, transports or a server.",
+    )
+    bench.command("engine", cls=GroupedHelp)(bench_engine)
+    bench.command("speculation", cls=GroupedHelp)(bench_speculation)
+    bench.command("kernels", cls=GroupedHelp)(bench_kernels)
+    bench.command("serve", cls=GroupedHelp)(bench_serve)
+    bench.command("router", cls=GroupedHelp)(bench_router)
+    bench.command("report", cls=GroupedHelp)(bench_report)
+    bench.command("profile", cls=GroupedHelp)(bench_profile)
+    bench.command("transfer", cls=GroupedHelp)(bench_transfer)
+    app.command(cls=GroupedHelp)(simulate)
+    app.command(cls=GroupedHelp)(plan)
+    app.command(cls=GroupedHelp)(status)
+    app.command(cls=GroupedHelp)(drain)
+    app.command(cls=GroupedHelp)(role)
+    app.command(cls=GroupedHelp)(doctor)
     app.add_typer(bench, name="bench")
     return app
 

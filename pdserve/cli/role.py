@@ -44,6 +44,9 @@ def role(
         raise UsageError(f"{worker_id} has left the cluster: look at its log")
     outlook = "stays one" if is_pinned else "SLOs may change that"
     print(f"{worker_id} is a {worker['role']} worker, and {outlook}")
+    roles = {each["role"] for each in call_router(admin, "GET", "/workers") if each["state"] == "ready"}
+    if len(roles) == 1 and roles != {"colocated"}:
+        print(f"Every worker is now a {worker['role']} worker, so each both prefills and decodes.")
     if json_file:
         result = {
             "format": "pdserve.role",

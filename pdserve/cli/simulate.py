@@ -35,6 +35,7 @@ def simulate(
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.replay import Simulation
     from pdserve.bench.workload.source import Workload
+    from pdserve.router.goals import Goals
 
     check_writable(json_file)
     if not layout.workers:
@@ -59,6 +60,8 @@ def simulate(
     )
     if not layout.colocated and not (layout.prefill and layout.decode):
         result.warnings.append("With one pool missing, the other both prefills and decodes.")
+    if routing.adaptive_without and not (goals := Goals.of(routing, limits)).is_adaptive:
+        result.warnings.append(f"--adaptive-without has no effect: {goals.describe()}.")
     if json_file:
         write_json(json_file, result)
     print_result(result)

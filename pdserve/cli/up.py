@@ -110,6 +110,8 @@ def up(
         {"prefill": prefill_tp_size, "decode": decode_tp_size}.get(mode) or engine.tp_size for mode in modes
     ]
     shares = share_machine(engine, sizes)
+    if host_cache.enable_hierarchical_cache:
+        host_cache = replace(host_cache, hicache_ranks=sum(sizes))
     files = open_model(model)  # one download, and one error, for all workers
     files.spec.check_sizes(max(sizes), engine.ep_size)
     for share in shares:

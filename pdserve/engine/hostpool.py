@@ -1,6 +1,7 @@
 """The host tier's memory, and the copies to and from it. They run beside the steps, never among them."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,9 @@ from pdserve.common.config import HostCacheConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.memory import host_memory
 
+log = logging.getLogger(__name__)
+
+MEMORY_SHARE = 0.85
 # A step's inputs and tokens cross the same bus, and wait for at most this much.
 BURST_BYTES = 32 << 20
 
@@ -21,18 +25,17 @@ def page_bytes(pools: Sequence[Tensor]) -> int:
 
 def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int) -> int:
     """The pages that each rank is to hold, if the machine has the memory."""
-    bytes_per_page, (free, _) = page_bytes(pools), host_memory()
-    gigabytes = config.gigabytes(bytes_per_page * len(pools[0]))
-    if ranks * gigabytes * 1e9 > free:
+    pages, (free, total) = config.pages(page_bytes(pools), len(pools[0]) - 1), host_memory()
+    each, everyone = pages * page_bytes(pools), max(ranks, config.hicache_ranks)
+    # Workers that start together all see the same free memory.
+    if each > (room := min(free / ranks, MEMORY_SHARE * total / everyone)):
         raise UsageError(
-            f"the host cache needs {ranks * gigabytes:.3g} GB but {free / 1e9:.3g} GB are free: "
-            "give a smaller --hicache-size"
+            f"a host cache of {each / 1e9:,.1f} GB for each of {everyone} ranks does not fit in this "
+            f"machine's memory: give a --hicache-size under {room / 1e9:,.1f}"
         )
-    if gigabytes * 1e9 < bytes_per_page:
-        raise UsageError(
-            f"--hicache-size {gigabytes:g} is less than one page of {bytes_per_page} bytes: raise it"
-        )
-    return int(gigabytes * 1e9 // bytes_per_page)
+    if pages < len(pools[0]):
+        log.warning("the host cache is no larger than the KV pool, so it adds little: raise --hicache-size")
+    return pages
 
 
 class HostPool:

@@ -12,6 +12,7 @@ from pdserve.engine.steptime import SMALLEST_SIZE, StepTimes
 HEADROOM = 1.03  # for what lies between the device and the client
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
 EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
+UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many steps in a row
 FORGETTING = 0.995  # of an overrun, for each step
 
 
@@ -33,6 +34,10 @@ class Pacer:
         self._landed_at = 0.0
         self._landed_rows: int | None = None  # if the last step had decodes alone
         self._alone = 0.0  # seconds that such a step took
+        self.lost_gap: tuple[float, float] | None = (
+            None  # a step of decodes alone, and the limit that it broke
+        )
+        self._underfilled = 0
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
 
     def launched(self, step: Step, now: float) -> None:
@@ -74,8 +79,8 @@ class Pacer:
         for seq in self._scheduler.running:
             if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
                 prompts.append(seq)
-            elif seq.planned < seq.kv_limit:  # it decodes, or will as soon as its pages have come
-                rows += 1
+            elif seq.import_length or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
+                rows += 1  # it decodes, or will as soon as a peer's pages have come
                 context += seq.planned
                 if seq.limits and seq.limits.gap < limit:
                     limit = seq.limits.gap
@@ -92,13 +97,28 @@ class Pacer:
             if min(alone, self._alone) > limit
             else min(wish, limit / (HEADROOM + self._overrun))
         )
+        if min(alone, self._alone) > limit:
+            self.lost_gap = self._alone, limit
         if allowed == math.inf:
             return most
         tokens = self._largest(rows, context, prompts, allowed)
+        tokens = self._explore(tokens, rows, context, prompts[0], allowed) if tokens < most else tokens
         if not tokens and (not rows or self.times.cost is None or min(seq.due for seq in prompts) < now):
             tokens = min(most, SMALLEST_SIZE)
         self._scheduler.counters.steps_paced += tokens < most
         return tokens
+
+    def _explore(self, tokens: int, rows: int, context: int, first: Sequence, allowed: float) -> int:
+        """A size that seems too slow is never run, so the belief would last. With time to spare, test it."""
+        expected = self.times.predict(rows, context, [(tokens, first.planned)] if tokens else ())
+        self._underfilled = self._underfilled + 1 if (expected or 0) < UNDERFILLED * allowed else 0
+        if not tokens:
+            self._overrun *= FORGETTING**PATIENCE
+        if self._underfilled < PATIENCE:
+            return tokens
+        self._underfilled = 0
+        size = self.times.doubtful_size(rows + tokens) if tokens else rows + SMALLEST_SIZE
+        return min(size - rows, self._scheduler.config.chunk_tokens) if size else tokens
 
     def _largest(self, rows: int, context: int, prompts: list[Sequence], allowed: float) -> int:
         times, most = self.times, self._scheduler.config.chunk_tokens

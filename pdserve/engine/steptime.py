@@ -16,6 +16,7 @@ from pdserve.common.messages import StepCost
 Chunks = Sequence[tuple[int, int]]  # length and position
 
 SAMPLES_PER_SIZE = 24
+SURE = 3  # samples of one size
 REFIT_EVERY = 256  # samples, unless the fit has proved wrong
 SMALLEST_SIZE = 16
 ATTENTION_TILE = 64  # a shorter chunk attends as slowly as one of this length
@@ -44,6 +45,11 @@ class StepTimes:
         self._samples = [deque[list[float]](maxlen=SAMPLES_PER_SIZE) for _ in range(len(self.sizes) + 1)]
         self._unfitted = 0
 
+    def doubtful_size(self, tokens: int) -> int | None:
+        """The next size above this many tokens, if its cost is only a guess or rests on a step or two."""
+        index = bisect.bisect_right(self.sizes, tokens)
+        return self.sizes[index] if index < len(self.sizes) and len(self._samples[index]) < SURE else None
+
     def decode_share(self, rows: int, context: int) -> float:
         """What decodes add to a step, in seconds."""
         return self._rates[CONTEXT] * context + self._rates[ROWS] * rows
@@ -62,7 +68,7 @@ class StepTimes:
         samples = self._samples[index]
         samples.append([*terms, share, seconds])
         self._unfitted += 1
-        if len(samples) <= 3 or self._unfitted >= (4 if is_surprise else REFIT_EVERY):
+        if len(samples) <= SURE or self._unfitted >= (4 if is_surprise else REFIT_EVERY):
             self._fit()
 
     def _describe(self, rows: int, context: int, chunks: Chunks) -> tuple[int, float, list[float]]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from pdserve.common.messages import LinkState, PageCounts
-from pdserve.common.peers import Role
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import WINDOW_SECONDS, Pool, PoolMeter
 from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally, slice_at
@@ -45,7 +44,8 @@ class Recent(Period):
 
 class WorkerView(Struct):
     id: str
-    role: Role
+    role: str
+    role_is_pinned: bool
     state: str
     address: str
     problem: str | None
@@ -111,6 +111,7 @@ def _view(worker: "Worker", meter: PoolMeter, recent: Tally) -> WorkerView:
     view = WorkerView(
         id=worker.id,
         role=worker.info.role,
+        role_is_pinned=bool(worker.status and worker.status.role_is_pinned),
         state=worker.state,
         address=worker.info.address,
         problem=worker.problem,

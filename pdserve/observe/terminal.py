@@ -43,6 +43,7 @@ def _worker_row(worker: WorkerView) -> list[Text | str]:
     speed = worker.prompt_tokens_per_s if worker.role == "prefill" else worker.output_tokens_per_s
     return [
         _text(worker.id),
+        worker.role + "*" * worker.role_is_pinned,
         _text(worker.state, STATE_STYLES.get(worker.state, "yellow")),
         f"{worker.load:.0%}",
         str(worker.running),
@@ -53,11 +54,13 @@ def _worker_row(worker: WorkerView) -> list[Text | str]:
 
 
 def _workers(overview: Overview) -> Iterator[RenderableType]:
-    table = _table("worker", "state", "load", "run", "wait", "tok/s", "pages used/cached/free")
+    table = _table("worker", "role", "state", "load", "run", "wait", "tok/s", "used/cached/free pages")
     for pool in overview.pools:
         for worker in (worker for worker in overview.workers if worker.role == pool.role):
             table.add_row(*_worker_row(worker))
     yield table
+    if any(worker.role_is_pinned for worker in overview.workers):
+        yield "* set by hand"
     for worker in overview.workers:
         problems = [worker.problem, *(link.problem for link in worker.links.values())]
         if worker.pages and worker.pages.quarantined:

@@ -145,6 +145,7 @@ class Dispatcher:
         self._dispatch(now)
 
     def tick(self, now: float) -> None:
+        self.release_due(now)
         pinging = now >= self._ping_due
         if pinging:
             self._ping_due = now + PING_INTERVAL
@@ -157,9 +158,16 @@ class Dispatcher:
                 self._ping(worker)
         if pinging:
             self._review(now)
-        for request in [each for each in self._withholding if now >= self._goals.deadline(each)]:
-            self._release(request, now)
         self._dispatch(now)
+
+    @property
+    def release_at(self) -> float | None:
+        """When `release_due` must be called. A tick could come too late for a first token's limit."""
+        return min(map(self._goals.latest_release, self._withholding)) if self._withholding else None
+
+    def release_due(self, now: float) -> None:
+        for request in [each for each in self._withholding if now >= self._goals.latest_release(each)]:
+            self._release(request, now)
 
     # Workers
 
@@ -335,7 +343,7 @@ class Dispatcher:
             self._withholding[request] = None
             # The wait for the second token is the hand-off's. Before the first, there is time to spare.
             hides_handoff = "hold" in self._goals.uses and request.target
-            if output.event or not hides_handoff or now >= self._goals.deadline(request):
+            if output.event or not hides_handoff or now >= self._goals.latest_release(request):
                 self._release(request, now)
         request.generated += tokens
         if output.event == "stop" or output.event == "length":

@@ -9,6 +9,7 @@ from pdserve.common.messages import Limits
 from pdserve.common.slo import SloConfig
 from pdserve.router.requests import Request, Urgency
 
+HOLD = 0.98  # of the first-token limit
 STEPS_TO_FIRST_TOKEN = 10  # a prompt waits for the steps already launched, so none may be long
 
 
@@ -29,6 +30,8 @@ class Goals:
             return cls()
         if not limits:
             raise UsageError("--placement adaptive works from SLOs: add --slo-ttft-ms and --slo-itl-ms")
+        if zero := next((name for name, limit in limits.items() if not limit > 0), None):
+            raise UsageError(f"no request can keep --slo-{zero}-ms 0: for no limit, leave the flag out")
         gap = min(limits.get("itl", math.inf), limits.get("tpot", math.inf))
         uses = frozenset(MECHANISMS) - config.mechanisms_off
         if not {"ttft", "itl"} <= limits.keys():  # holding trades one of these for the other
@@ -42,6 +45,15 @@ class Goals:
 
     def deadline(self, request: Request) -> float:
         return request.arrived_at + self.first_token
+
+    def latest_release(self, request: Request) -> float:
+        """When a first token that is held back must go. Our clock started after the client's."""
+        return request.arrived_at + HOLD * self.first_token
+
+    def describe(self) -> str:
+        if self.is_adaptive:
+            return f"placement is adaptive, with {', '.join(sorted(self.uses)) or 'pacing alone'}"
+        return "placement is fixed; it adapts with both --slo-ttft-ms and --slo-itl-ms"
 
     def limits(self, request: Request, now: float) -> Limits | None:
         if not self.is_adaptive:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import math
 import signal
 import socket
@@ -26,6 +27,7 @@ from pdserve.registry.etcd import EtcdDirectory
 from pdserve.registry.fixed import FixedDirectory
 from pdserve.registry.location import locate_etcd
 from pdserve.router.board import Board
+from pdserve.router.goals import Goals
 from pdserve.router.processes import Children, Orders
 from pdserve.router.rooms import RoomRouter
 from pdserve.router.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
@@ -34,6 +36,8 @@ from pdserve.router.spec import RouterSpec
 
 if TYPE_CHECKING:
     from pdserve.router.member import Siblings
+
+log = logging.getLogger(__name__)
 
 Companion = Callable[[Router], Coroutine[None, None, None]]
 
@@ -192,6 +196,8 @@ def serve_router(
     listeners: Sequence[socket.socket], spec: RouterSpec, companion: Companion | None = None
 ) -> None:
     """Serve, in one process for each listener, until a signal comes or `companion` ends."""
+    if spec.slo.limits_ms or spec.routing.adaptive_without:
+        log.info("%s", Goals.of(spec.routing, spec.slo).describe())
     if len(listeners) == 1:
         return _run(spec, _Seat(listeners[0]), None, companion)
     with contextlib.closing(Children(spec, listeners)) as children:

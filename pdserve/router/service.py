@@ -47,6 +47,7 @@ class Router:
         self._card: ModelCard | None = None
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
+        self._release_at: float | None = None
         self._first_met_at: float | None = None
         self._favoured: dict[str, str] | None = None  # a fingerprint
         self._flushes: dict[int, asyncio.Future[None]] = {}
@@ -205,6 +206,9 @@ class Router:
         for worker_id in self._connections.keys() - dispatcher.workers.keys():
             self._connections.pop(worker_id).close()
         self._send()
+        if (due := dispatcher.release_at) is not None and due != self._release_at:
+            self._release_at = due
+            asyncio.get_running_loop().call_later(due - self.clock(), self._release, due)
         deltas, dispatcher.deltas = dispatcher.deltas, []
         for job_id, delta, timings in deltas:
             if listener := self._listeners.get(job_id):
@@ -216,6 +220,10 @@ class Router:
                     self.cancel(job_id)
                 if delta.finish or delta.failure:
                     self._forget(job_id)
+
+    def _release(self, due: float) -> None:
+        self.dispatcher.release_due(due)
+        self._settle()
 
     def _report(self) -> None:
         dispatcher = self.dispatcher

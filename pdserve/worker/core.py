@@ -81,6 +81,7 @@ class WorkerCore:
         self._sequences: dict[Leg, Sequence] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
         self._checked_at_step = 0
+        self._warning_due = 0.0
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -177,6 +178,12 @@ class WorkerCore:
             if seq.state is State.ENDED:
                 self.on_ended(self._sequences.pop(leg))
         self.pacer.tick(now)
+        if self.pacer.lost_gap and now >= self._warning_due:
+            (step, limit), self.pacer.lost_gap, self._warning_due = self.pacer.lost_gap, None, now + 60
+            self.outbox.notes.append(
+                f"decodes alone took {step * 1000:.1f} ms, so the limit of {limit * 1000:g} ms was not kept: "
+                "raise --slo-itl-ms, or add decode workers"
+            )
         self.links.tick(now)
         self.exporter.tick(now)
         self.importer.tick(now)

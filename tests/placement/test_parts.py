@@ -1,16 +1,22 @@
 """The cache index, the host tier, the learnt step times and the lease on roles, each by itself."""
 
+import itertools
 from random import Random
 
 import pytest
 
 from pdserve.bench.sim.profile import load_profile
-from pdserve.common.messages import Counters, SetRole
+from pdserve.common.messages import Counters, Leg, Limits, SetRole
+from pdserve.common.request import Sampling
 from pdserve.engine import journal
 from pdserve.engine.graphs import mixed_sizes
 from pdserve.engine.hosttier import HostTier
 from pdserve.engine.journal import Journal
+from pdserve.engine.pacing import Pacer
 from pdserve.engine.pool import PagePool
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.sequence import Sequence
+from pdserve.engine.step import StepResult
 from pdserve.engine.steptime import StepTimes
 from pdserve.router import index
 from pdserve.router.index import CacheIndex
@@ -121,3 +127,30 @@ def test_only_the_leases_holder_or_an_operator_changes_a_role():
     assert keeper.decide(b"1", SetRole("decode")) is None
     keeper.decide(b"3", SetRole(None, by_hand=True))
     assert keeper.decide(b"1", SetRole("decode")) == "decode"
+
+
+def first_token_seconds(limit, slow_steps):
+    """A prompt of 4,096 tokens comes beside one decode. Steps are the H100's, but for the first few."""
+    steps = load_profile("h100-8b").steps
+    scheduler = Scheduler(SchedulerConfig(200, 64, 8192, 8, graph_sizes=tuple(mixed_sizes(8192))))
+    pacer, limits, now = Pacer(scheduler), Limits(5, 25, limit, 0.5), 0.0
+    pacer.has_limits = True
+    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(4000), 0, limits))
+    prompt = Sequence(Leg(b"", "prompt", 0), [2] * 4096, 4096, Sampling(2), 0, limits)
+    for number in itertools.count():
+        if number == 20:
+            prompt.arrived_at = now
+            scheduler.add(prompt)
+        scheduler.admit(now)
+        pacer.launched(step := scheduler.plan(pacer.budget(now)), now)
+        chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
+        now += steps.step_ms(len(step.decode_slots), sum(step.decode_positions), chunks) / 1000
+        pacer.landed(now := now + 0.04 * (number < slow_steps))
+        rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
+        if prompt in scheduler.apply(StepResult([0] * rows)):
+            return now - prompt.arrived_at
+
+
+@pytest.mark.parametrize(("limit", "slow_steps"), [(0.025, 0), (0.025, 1), (0.025, 5), (0.011, 0)])
+def test_neither_a_slow_start_nor_a_cautious_guess_keeps_chunks_small(limit, slow_steps):
+    assert first_token_seconds(limit, slow_steps) < 0.5

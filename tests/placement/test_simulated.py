@@ -121,7 +121,7 @@ def test_the_first_token_waits_for_the_hand_off_but_not_past_its_limit():
     assert held.ttft_ms == pytest.approx(free.ttft_ms + free.second_token_ms, abs=0.01)
     slower = replace(H100, hardware=replace(H100.hardware, link_gbps=2))
     late = run(Layout(1, 1), rows, TIGHT, slower).requests[0]
-    assert 1000 <= late.ttft_ms <= 1250 < late.second_token_ms  # the next tick
+    assert 980 < late.ttft_ms < 1000 < late.second_token_ms
 
 
 BURST = (
@@ -172,5 +172,7 @@ def test_roles_follow_a_swing_each_way_and_do_not_flap():
 def test_adaptive_placement_needs_an_slo_and_knows_its_parts():
     with pytest.raises(UsageError, match="add --slo-ttft-ms"):
         run(Layout(1, 1), requests((0, 1, 1)), placement="adaptive")
+    with pytest.raises(UsageError, match="--slo-itl-ms 0: for no limit"):
+        run(Layout(1, 1), requests((0, 1, 1)), Slo(100, None, 0))
     with pytest.raises(UsageError, match="no part 'role': give short, slack"):
         RoutingConfig(adaptive_without="short, role")

@@ -78,6 +78,7 @@ class Cluster:
         if layout.chunked_prefill_size < 1 and layout.chunked_prefill_size != -1:
             raise UsageError("--chunked-prefill-size makes no sense: give a positive size, or -1 for none")
         self.dispatcher = Dispatcher("router", setup.routing, slo)
+        self._release_at: float | None = None
         self.decisions = Counter[str]()
         self._setup, self._timeline, self._listener = setup, timeline, listener
         self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
@@ -152,7 +153,7 @@ class Cluster:
         )
         scheduler, page_bytes = JumpingScheduler(config), {KV_REGION: setup.page_bytes}
         if setup.host.enable_hierarchical_cache:
-            pages = int(setup.host.gigabytes(setup.pages * setup.page_bytes) * 1e9 // setup.page_bytes)
+            pages = setup.host.pages(setup.page_bytes, setup.pages)
             scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)
         return WorkerCore(info, card, scheduler, Gate(page_bytes), page_bytes, setup.handoff)
 
@@ -179,6 +180,9 @@ class Cluster:
             messages, dispatcher.messages = dispatcher.messages, []
             for worker_id, message in messages:
                 self._send(worker_id, SESSION, message)
+        if (due := dispatcher.release_at) is not None and due != self._release_at:
+            self._release_at = due
+            self._timeline.at(max(round(due * SECOND), self._timeline.now), self._release, due)
         deltas, dispatcher.deltas = dispatcher.deltas, []
         for job_id, delta, timings in deltas:
             self._listener(job_id, delta, timings, arrived, jumped)
@@ -187,6 +191,10 @@ class Cluster:
         self.decisions.update(f"role_{note.reason}" for note in dispatcher.notes if note.reason)
         for unread in (dispatcher.notes, dispatcher.gaps, dispatcher.ended):
             unread.clear()
+
+    def _release(self, due: float) -> None:
+        self.dispatcher.release_due(due)
+        self._settle(self._timeline.now, False)
 
     def _send(self, worker_id: str, session: bytes, message: ToWorker) -> None:
         worker, arrival = self.workers[worker_id], self._timeline.now + self._latency

@@ -72,6 +72,7 @@ class SpeculativeRunner(Runner):
         # For each row: its drafts (-1 for padding), the position of its guess, and the guess.
         self._requests = ints(sizes.rows[-1], 2 * sizes.most_drafts + 3)
         self._verified = [ints(self._rounds.shapes[0].tokens) for _ in range(3)]  # tokens, slots, positions
+        self._nothing = torch.zeros(1, device=self._device)
         self._no_decodes = ints(1)
         self._rejected = ints(limits.max_sequences + 1)  # by row of the last step, if that was a round
         self._after_round = False
@@ -111,6 +112,10 @@ class SpeculativeRunner(Runner):
     def _execute(self, step: Step) -> LaunchedStep:
         stop = self._start_stopwatch()
         launched = self._run_round(step, step.round) if step.round else super()._execute(step)
+        if self._drafter:
+            # The drafter writes its pages after the step's last collective. Without one more, the first
+            # rank could land the step, and order those pages copied, before another rank had written them.
+            self.model.group.sum(self._nothing)
         self._after_round = step.round is not None
         launched.amendments.append(partial(_set_seconds, stop()))
         return launched
