@@ -83,19 +83,19 @@ class Case:
         known = self._known(layout, flags)
         low = max((step for step, passed in known.items() if passed), default=None)
         high = min((step for step in known if low is None or step > low), default=None)
-        for stride in (2**number for number in itertools.count(1)):
+        for stride in (2**number for number in itertools.count()):
             if low is not None and high is not None:
                 if high == low + 1:
                     break
                 step = (low + high) // 2
             elif low is not None:
-                step = low + stride // 2
+                step = low + max(1, stride // 2)
             elif high is None:
                 step = _step(guess)
             elif high <= _step(floor):
                 return 0.0
             else:
-                step = max(high - stride // 2, _step(floor))
+                step = max(high - max(1, stride // 2), _step(floor))
             low, high = (step, high) if self._passes(layout, step, flags) else (low, step)
         return GRID**low
 

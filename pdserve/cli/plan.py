@@ -38,7 +38,7 @@ def plan(
     verbose: Annotated[bool, typer.Option("--verbose", help="Print each simulation's outcome.")] = False,
     json_file: JsonFile = None,
 ) -> None:
-    """Search splits and co-located chunk sizes in simulation, and print the command to run."""
+    """Search fixed splits and co-located chunk sizes in simulation, and print the command to run."""
     began = time.monotonic()
     from pdserve.bench.results.format import check_writable, write_json
     from pdserve.bench.results.progress import progress_bar
