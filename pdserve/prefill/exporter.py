@@ -50,6 +50,7 @@ class _Export:
     next_page: int = 0  # the first that has not been given to the transport
     writing: int = 0
     written: int = 0  # bytes
+    undrafted_from: int | None = None  # as the pages were when they left; a drafter may catch up later
     failure: str | None = None
     paused_at: float | None = None
 
@@ -189,6 +190,8 @@ class Exporter:
             s for name, size in self._page_bytes.items() for s in plan_pages(name, size, sources, targets)
         ]
         size = sum(span.length for span in spans)
+        if export.undrafted_from is None:
+            export.undrafted_from = seq.undrafted_from
         self._scheduler.pool.retain(sources)
         self._unsettled[route.peer.id, grant.ticket] += 1
         self._unreported += 1
@@ -231,7 +234,7 @@ class Exporter:
         commit = Commit(
             export.key, grant.ticket, digest, export.written, tokens, logprobs, seq.report, seq.timings
         )
-        commit.undrafted_from = seq.undrafted_from
+        commit.undrafted_from = export.undrafted_from
         self._outbox.tell(route.peer, commit)
         self._outbox.announce(seq.leg, "handed_off", export.key)
         self._close(export)

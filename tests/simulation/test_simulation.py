@@ -46,6 +46,10 @@ def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
     assert any("has exited" in line and "stays here" in line for seed in SEEDS for line in run(seed).log)
 
 
+def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up():
+    assert run(2590).seen["moved"]
+
+
 def test_a_seed_replays_in_another_process():
     seed = next(seed for seed in SEEDS if run(seed).seen["failover"])
     replay = subprocess.check_output(
