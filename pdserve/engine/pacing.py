@@ -34,9 +34,7 @@ class Pacer:
         self._landed_at = 0.0
         self._landed_rows: int | None = None  # if the last step had decodes alone
         self._alone = 0.0  # seconds that such a step took
-        self.lost_gap: tuple[float, float] | None = (
-            None  # a step of decodes alone, and the limit that it broke
-        )
+        self.lost_gap: tuple[float, float] | None = None  # such a step, and the limit that it broke
         self._underfilled = 0
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
 
@@ -92,13 +90,10 @@ class Pacer:
         wish = max(
             EFFICIENT * max(alone, least), min(seq.limits.step if seq.limits else math.inf for seq in prompts)
         )
-        allowed = (
-            EFFICIENT * alone
-            if min(alone, self._alone) > limit
-            else min(wish, limit / (HEADROOM + self._overrun))
-        )
         if min(alone, self._alone) > limit:
-            self.lost_gap = self._alone, limit
+            allowed, self.lost_gap = EFFICIENT * alone, (self._alone, limit)
+        else:
+            allowed = min(wish, limit / (HEADROOM + self._overrun))
         if allowed == math.inf:
             return most
         tokens = self._largest(rows, context, prompts, allowed)

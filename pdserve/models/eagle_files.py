@@ -6,7 +6,7 @@ from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.models.files import WEIGHT_FILES, fetch, read_json
-from pdserve.models.spec import ModelSpec, base_spec
+from pdserve.models.spec import ModelSpec, base_spec, reading_config
 
 STATE_DICT = "pytorch_model.bin"
 DUMMY_VOCABULARY = 32000
@@ -90,14 +90,8 @@ def open_head(
     config = read_config(name, revision)
     if not config:
         raise UsageError("it has no config.json: give a head in the Hugging Face format")
-    try:
+    with reading_config("head"):
         spec = _describe(config, target)
-    except KeyError as error:
-        raise UsageError(f"config.json lacks {error}: restore the file from the head's source") from None
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"config.json has a bad value ({error}): restore it from the head's source"
-        ) from None
     if dummy:
         return spec, None
     folder = fetch(name, revision, WEIGHT_FILES, "head")

@@ -1,5 +1,7 @@
 """A model's shape and variant, read from its config.json."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -195,3 +197,16 @@ def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
         stored_fp8=_is_fp8(config) and not block,
         scale_block=(int(block[0]), int(block[1])) if block else None,
     )
+
+
+@contextmanager
+def reading_config(owner: str) -> Iterator[None]:
+    """Name a missing or bad value in the config.json of a model or a head."""
+    try:
+        yield
+    except KeyError as error:
+        raise UsageError(f"config.json lacks {error}: restore the file from the {owner}'s source") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UsageError(
+            f"config.json has a bad value ({error}): restore it from the {owner}'s source"
+        ) from None

@@ -46,6 +46,9 @@ class Goals:
     def deadline(self, request: Request) -> float:
         return request.arrived_at + self.first_token
 
+    def overdue_at(self, request: Request) -> float:
+        return self.deadline(request) + self.deferral
+
     def latest_release(self, request: Request) -> float:
         """When a first token that is held back must go. Our clock started after the client's."""
         return request.arrived_at + HOLD * self.first_token
@@ -58,7 +61,7 @@ class Goals:
     def limits(self, request: Request, now: float) -> Limits | None:
         if not self.is_adaptive:
             return None
-        latest = max(0.0, self.deadline(request) + self.deferral - now)
+        latest = max(0.0, self.overdue_at(request) - now)
         if request.generated or self.first_token == math.inf:
             return Limits(0.0, latest, self.gap, self.step)
         due = max(0.0, self.deadline(request) - now) if request.urgency is Urgency.ON_TIME else latest

@@ -78,11 +78,7 @@ class Placer:
 
     def placed(self, request: Request, attempt: int, placement: Placement, now: float) -> None:
         source = placement.source
-        due = (
-            self.goals.deadline(request) + self.goals.deferral
-            if request.urgency is Urgency.DEFERRED
-            else None
-        )
+        due = self.goals.overdue_at(request) if request.urgency is Urgency.DEFERRED else None
         source.backlog.add(attempt, request.known, placement.cached, due, now)
         source.index.expect(request.hashes, now + placement.seconds + NEWS_SECONDS)
         request.hashes = []

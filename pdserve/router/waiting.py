@@ -53,7 +53,7 @@ class WaitingLine:
     def promote_overdue(self, now: float) -> None:
         goals = self._placer.goals
         for request in list(self._requests):
-            if request.urgency is not Urgency.OVERDUE and now > goals.deadline(request) + goals.deferral:
+            if request.urgency is not Urgency.OVERDUE and now > goals.overdue_at(request):
                 self._rerank(request, Urgency.OVERDUE)
 
     def stranded(self, ready: list[Worker], seconds: float, now: float) -> list[Request]:

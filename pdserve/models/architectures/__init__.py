@@ -5,23 +5,17 @@ import pkgutil
 from typing import Any
 
 from pdserve.common.errors import UsageError
-from pdserve.models.spec import ModelSpec
+from pdserve.models.spec import ModelSpec, reading_config
 
 
 def parse_spec(config: dict[str, Any]) -> ModelSpec:
     modules = [
         importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
     ]
-    try:
+    with reading_config("model"):
         wanted = (config.get("architectures") or [config.get("model_type")])[0]
         for module in modules:
             if wanted in module.NAMES:
                 return module.describe(config)
-    except KeyError as error:
-        raise UsageError(f"config.json lacks {error}: restore the file from the model's source") from None
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"config.json has a bad value ({error}): restore it from the model's source"
-        ) from None
     known = ", ".join(module.NAMES[0] for module in modules)
     raise UsageError(f"the architecture {wanted} is not supported: use one of {known}")
