@@ -125,6 +125,9 @@ class HandoffConfig:
         30.0, "Seconds a computed prompt waits for room on decode before it finishes in place.", minimum=0
     )
     transfer_timeout: float = setting(10.0, "Seconds of silence that fail a hand-off.", minimum=0.1)
+    transfer_layer_groups: int = setting(
+        4, "Between hosts, a long prompt's last chunk leaves in this many parts as its layers end.", minimum=1
+    )
 
 
 @dataclass(frozen=True)

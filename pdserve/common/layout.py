@@ -46,9 +46,6 @@ class KVLayout:
     def shape(self, pages: int) -> tuple[int, ...]:
         return (pages, self.layers, self.kv_heads, self.parts, self.page_size, self.head_dim)
 
-    def offset(self, page: int, layer: int, head: int) -> int:
-        return ((page * self.layers + layer) * self.kv_heads + head) * self.head_bytes
-
     def of(self, shard: Shard) -> "KVLayout":
         """The layout of one rank's pool."""
         return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))

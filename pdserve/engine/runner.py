@@ -14,9 +14,10 @@ from pdserve.engine.grammar import Grammars
 from pdserve.engine.graphs import GRAPH_CHUNKS, Graphs, round_up, row_buckets
 from pdserve.engine.inputs import Shape, StepInputs, upload
 from pdserve.engine.logprobs import SCORE_ROWS, score
+from pdserve.engine.progress import LayerProgress
 from pdserve.engine.step import SlotStart, Step, StepChunk, StepResult
 from pdserve.kernels.interface import Chunk, KernelLimits, SamplingTable
-from pdserve.models.decoder import Decoder
+from pdserve.models.decoder import Decoder, Passed
 
 LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy
 
@@ -57,6 +58,7 @@ class Runner:
         self.on_launch: Callable[[Step], None] | None = None  # passes each step to the other ranks
         self._limits = limits
         self._device = device = model.embedding.device
+        self.progress = LayerProgress(model.spec.layers, device)
         slots = limits.max_sequences + 1  # the last is for padding
         pages = -(-limits.context_length // page_size)
         self._page_table = torch.full((slots, pages), SCRATCH_PAGE, dtype=torch.int32, device=device)
@@ -79,16 +81,17 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> LaunchedStep:
-        if self.on_launch:
-            self.on_launch(step)
-        self._update_tables(step)
-        launched = self._execute(step)
+        with self.progress.marking(step.layer_groups) as passed:
+            if self.on_launch:
+                self.on_launch(step)
+            self._update_tables(step)
+            launched = self._execute(step, passed)
         if self._device.type == "cuda":
             launched.done = torch.cuda.Event()
             launched.done.record(torch.cuda.current_stream(self._device))
         return launched
 
-    def _execute(self, step: Step) -> LaunchedStep:
+    def _execute(self, step: Step, passed: Passed | None) -> LaunchedStep:
         decodes = len(step.decode_slots)
         exact = Shape(decodes + sum(len(chunk.tokens) for chunk in step.chunks), decodes, len(step.chunks))
         padded = self._graphs.fit(exact)
@@ -96,7 +99,7 @@ class Runner:
         if padded:
             self._graphs.replay(padded)
         else:
-            self._forward(exact, chunks)
+            self._forward(exact, chunks, passed)
         launched = LaunchedStep()
         if slots:
             self._sample(launched, slots, rows_lead=not chunks)
@@ -139,11 +142,9 @@ class Runner:
     def _write(self, step: Step, shape: Shape) -> tuple[list[Chunk], list[int]]:
         return self._inputs.write(step, shape)
 
-    def _forward(self, shape: Shape, chunks: list[Chunk] | None = None) -> None:
-        inputs = self._inputs
-        self.model.forward(
-            inputs.token_ids(shape), self._hidden[: shape.tokens], inputs.batch(shape, chunks), self._caches
-        )
+    def _forward(self, shape: Shape, chunks: list[Chunk] | None = None, passed: Passed | None = None) -> None:
+        tokens, batch = self._inputs.token_ids(shape), self._inputs.batch(shape, chunks)
+        self.model.forward(tokens, self._hidden[: shape.tokens], batch, self._caches, passed)
 
     def _update_tables(self, step: Step) -> None:
         if step.starts:

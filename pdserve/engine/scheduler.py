@@ -58,6 +58,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running or self._launched)
 
+    def chunk_ends(self, age: int) -> list[tuple[Sequence, int]]:
+        """Whose chunks a step in flight has, and where each ends. The oldest step is 0, the newest -1."""
+        step, rows = self._launched[age]
+        owners = rows[len(step.decode_slots) :]
+        return [(seq, c.position + len(c.tokens)) for seq, c in zip(owners, step.chunks, strict=True)]
+
     def add(self, seq: Sequence) -> None:
         is_new = len(seq.tokens) == seq.prompt_length  # a reply that has begun elsewhere goes first
         seq.rank = (is_new, -seq.sampling.priority, seq.due, next(self._arrivals))

@@ -60,6 +60,7 @@ class Step:
     decode_tokens: list[int] = field(default_factory=list)
     chunks: list[StepChunk] = field(default_factory=list)
     round: Round | None = None
+    layer_groups: int = 1  # if more, the end of each is reported while the step still runs
 
 
 @dataclass(slots=True)

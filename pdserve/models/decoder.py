@@ -10,6 +10,8 @@ from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock, Parts
 from pdserve.models.weights import Cut
 
+Passed = Callable[[int], None]  # told how many layers have been queued
+
 
 class Decoder:
     def __init__(self, parts: Parts) -> None:
@@ -27,7 +29,9 @@ class Decoder:
         # Readers of the residual stream, by the number of layers that it has passed.
         self.taps: dict[int, Callable[[Tensor], None]] = {}
 
-    def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: list[Tensor]) -> None:
+    def forward(
+        self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: list[Tensor], passed: Passed | None = None
+    ) -> None:
         """Fill `hidden` with the tokens' last hidden states."""
         self.embed(tokens, hidden)
         if self._attention:
@@ -37,6 +41,8 @@ class Decoder:
                 tap(hidden)
             attend(hidden, cache, batch)
             feed_forward(hidden)
+            if passed:  # after the layer's last collective, so every rank has stored its KV
+                passed(index + 1)
         if tap := self.taps.get(len(self.layers)):
             tap(hidden)
 

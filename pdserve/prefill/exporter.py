@@ -3,7 +3,8 @@
 1. The scheduler admits the sequence: it has its pages and starts computing. We send Offer, and repeat
    it as a sign of life.
 2. The receiver reserves pages and answers with Grant, naming those that it lacks.
-3. Whenever a step completes pages, they are written while the next step computes.
+3. Whenever a step completes pages, they are written while the next step computes. The last step has
+   none behind it, so on a link between hosts its pages leave a group of layers at a time.
 4. The sequence samples one token, which goes straight to the router, and pauses.
 5. Once every write is done we send Commit, and the sequence ends here.
 
@@ -19,12 +20,14 @@ from typing import Protocol
 
 from pdserve.common.config import HandoffConfig
 from pdserve.common.hashing import hash_tokens
+from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Commit, Drained, Export, Grant, Offer, Queued, Revoke, Want, Withdraw
 from pdserve.common.peers import WorkerRef
 from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.step import Step
 from pdserve.transfer.outbox import Outbox, Route, Write
-from pdserve.transfer.plan import plan_pages
+from pdserve.transfer.plan import plan_parts
 
 MAX_EARLY_WANTS = 65536
 
@@ -48,6 +51,7 @@ class _Export:
     offer_due: float = 0.0
     grant: Grant | None = None
     next_page: int = 0  # the first that has not been given to the transport
+    sent_ahead: int = 0  # bytes at the start of each page from there on, while the last step runs
     writing: int = 0
     written: int = 0  # bytes
     undrafted_from: int | None = None  # as the pages were when they left; a drafter may catch up later
@@ -56,6 +60,8 @@ class _Export:
 
 
 class Exporter:
+    long_step = 1024  # tokens; a shorter step runs as one CUDA graph, and has little to send
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -133,6 +139,20 @@ class Exporter:
             elif export.route:  # a queued request must hold nothing, on either side
                 self._keep(export, "it was preempted")
 
+    def layer_groups(self, step: Step) -> int:
+        """For the step that has just been planned."""
+        is_long = sum(len(chunk.tokens) for chunk in step.chunks) > self.long_step
+        return self._config.transfer_layer_groups if is_long and self._finishing(-1) else 1
+
+    def layers_done(self, done: int, layers: int) -> None:
+        """The oldest step in flight has stored the KV of its first `done` layers."""
+        ready = self._page_bytes[KV_REGION] * done // layers
+        for export in self._finishing(0):
+            if export.route and export.grant and not export.failure and ready > export.sent_ahead:
+                parts = {KV_REGION: range(export.sent_ahead, ready)}
+                self._write(export, export.route, export.grant, len(export.seq.pages), parts)
+                export.sent_ahead = ready
+
     def tick(self, now: float) -> None:
         oldest = now - self._config.transfer_timeout
         self._early = {key: early for key, early in self._early.items() if early[1] > oldest}
@@ -141,6 +161,15 @@ class Exporter:
         for export in self._by_key.values():
             if export.peer and export.peer.id == receiver_id:
                 export.failure = f"{receiver_id} has exited"
+
+    def _finishing(self, age: int) -> list[_Export]:
+        """The exports to other hosts whose last chunk is in that step."""
+        return [
+            export
+            for seq, end in self._scheduler.chunk_ends(age)
+            if (export := self._by_seq.get(seq)) and end == export.length and seq.state is State.RUNNING
+            if export.route and not export.route.endpoint.scope
+        ]
 
     def _advance(self, export: _Export, now: float) -> None:
         seq = export.seq
@@ -176,26 +205,34 @@ class Exporter:
         export.grant, export.next_page = grant, grant.first_page
 
     def _send_pages(self, export: _Export, route: Route, grant: Grant) -> None:
-        seq, start = export.seq, export.next_page
-        end = grant.first_page + len(grant.pages)
+        seq, end = export.seq, grant.first_page + len(grant.pages)
         if seq.computed < export.length:  # a partial page goes only as the last
             end = seq.computed // self._scheduler.config.page_size
-        if end <= start:
+        if end <= export.next_page or (export.sent_ahead and seq.computed < export.length):
             return
-        sources, targets = (
-            seq.pages[start:end],
-            grant.pages[start - grant.first_page : end - grant.first_page],
-        )
-        spans = [
-            s for name, size in self._page_bytes.items() for s in plan_pages(name, size, sources, targets)
-        ]
-        size = sum(span.length for span in spans)
         if export.undrafted_from is None:
             export.undrafted_from = seq.undrafted_from
+        parts = {name: range(size) for name, size in self._page_bytes.items()}
+        parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
+        self._write(export, route, grant, end, parts)
+        export.next_page = end
+
+    def _write(self, export: _Export, route: Route, grant: Grant, end: int, parts: dict[str, range]) -> None:
+        """Those bytes, by region, of each page from the next one up to `end`."""
+        targets = grant.pages[export.next_page - grant.first_page : end - grant.first_page]
+        sources = export.seq.pages[export.next_page :][: len(targets)]
+        if not targets:  # the receiver had every page
+            return
+        spans = [
+            span
+            for name, part in parts.items()
+            for span in plan_parts(name, self._page_bytes[name], part, sources, targets)
+        ]
+        size = sum(span.length for span in spans)
         self._scheduler.pool.retain(sources)
         self._unsettled[route.peer.id, grant.ticket] += 1
         self._unreported += 1
-        export.next_page, export.writing = end, export.writing + 1
+        export.writing += 1
         report = partial(self._written, export, route.peer, grant.ticket, sources, size)
         self._outbox.writes.append(Write(route, grant.ticket, spans, report))
 

@@ -28,31 +28,42 @@ def plan_pages(region: str, page_bytes: int, sources: Sequence[int], targets: Se
     return spans
 
 
-def plan_ranks(layout: KVLayout, sender: Shard, receiver: Shard, pages: Sequence[Span]) -> list[Span]:
-    """What one sending rank writes to one receiving rank, given whole pages of the unsharded `layout`.
+def plan_parts(
+    region: str, page_bytes: int, part: range, sources: Sequence[int], targets: Sequence[int]
+) -> list[Span]:
+    """Like `plan_pages`, for the same bytes of each page."""
+    if len(part) == page_bytes:
+        return plan_pages(region, page_bytes, sources, targets)
+    return [
+        Span(region, source * page_bytes + part.start, target * page_bytes + part.start, len(part))
+        for source, target in zip(sources, targets, strict=True)
+    ]
 
-    Over all pairs of ranks, each byte that a receiver holds of those pages is written exactly once.
+
+def plan_ranks(layout: KVLayout, sender: Shard, receiver: Shard, runs: Sequence[Span]) -> list[Span]:
+    """What one sending rank writes to one receiving rank, given whole layers of the unsharded `layout`.
+
+    Over all pairs of ranks, each byte that a receiver holds of those layers is written exactly once.
     """
     ours, theirs = sender.kv_heads(layout.kv_heads), receiver.kv_heads(layout.kv_heads)
     shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
     copies = sender.copies(layout.kv_heads)
     if not shared or sender.rank % copies != receiver.rank % copies:  # the holders of a head take turns
         return []
-    source, target, spans = layout.of(sender), layout.of(receiver), []
-    for run in pages:
-        first, to, count = (value // layout.page_bytes for value in (run.source, run.target, run.length))
+    head, spans = layout.head_bytes, []
+    whole, source, target = layout.kv_heads * head, len(ours) * head, len(theirs) * head  # a page's layer
+    for run in runs:
+        first, to, count = run.source // whole, run.target // whole, run.length // whole
         if ours == theirs:
-            size = source.page_bytes
-            spans.append(Span(run.region, first * size, to * size, count * size))
+            spans.append(Span(run.region, first * source, to * target, count * source))
             continue
         spans += [
             Span(
                 run.region,
-                source.offset(first + page, layer, shared.start - ours.start),
-                target.offset(to + page, layer, shared.start - theirs.start),
-                len(shared) * layout.head_bytes,
+                (first + layer) * source + (shared.start - ours.start) * head,
+                (to + layer) * target + (shared.start - theirs.start) * head,
+                len(shared) * head,
             )
-            for page in range(count)
-            for layer in range(layout.layers)
+            for layer in range(count)
         ]
     return spans

@@ -1,6 +1,6 @@
 """One transport and one gate that stand for those of every rank.
 
-The hand-off sees whole, unsharded pages. Here each write fans out, so that every rank sends straight
+The hand-off sees unsharded pages. Here each write fans out, so that every rank sends straight
 to the ranks that need its heads, and it is done only when every pair of ranks is.
 """
 

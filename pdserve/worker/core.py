@@ -146,6 +146,7 @@ class WorkerCore:
         if step:
             self.pacer.launched(step, now)
         if step and step.chunks:
+            step.layer_groups = self.exporter.layer_groups(step)
             self.advance(now)  # the budget is free again, so the next prompts can ask for their grants
         return step
 

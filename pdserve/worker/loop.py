@@ -19,7 +19,7 @@ from pdserve.common.config import PatienceConfig
 from pdserve.common.messages import Cancel, Frame, Leg, Redirect, Submit, ToWorker
 from pdserve.engine.hosttier import HostCopy
 from pdserve.engine.runner import LaunchedStep
-from pdserve.engine.step import StepResult
+from pdserve.engine.step import Step, StepResult
 from pdserve.transfer.outbox import Write
 from pdserve.transfer.transport import Transport, WriteResult
 from pdserve.worker.core import WorkerCore
@@ -86,14 +86,17 @@ class WorkerLoop:
             core.advance(now)
             self._flush(now)  # tokens and pages leave before time is spent on planning
             while core.scheduler.steps_in_flight < self._engine.depth and (step := core.plan(now)):
-                self._waiter.submit(self._wait, self._launcher.submit(self._engine.runner.launch, step))
+                self._waiter.submit(self._wait, step, self._launcher.submit(self._engine.runner.launch, step))
             self._flush(now)
         core.say_goodbye()
         self._flush(self._clock())
 
-    def _wait(self, launching: Future[LaunchedStep]) -> None:
+    def _wait(self, step: Step, launching: Future[LaunchedStep]) -> None:
         outcome: StepResult | BaseException
+        progress = self._engine.runner.progress
         try:
+            for layers in progress.follow(step.layer_groups):
+                self._mailbox.post(partial(self._core.exporter.layers_done, layers, progress.layers))
             outcome = launching.result().result()
         except BaseException as error:
             outcome = error

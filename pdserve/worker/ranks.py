@@ -187,6 +187,6 @@ class Ranks:
             follower.stop()
 
     def _share(self, step: Step) -> None:
-        unsampled = dataclasses.replace(step, starts=[])  # only the first rank samples
+        theirs = dataclasses.replace(step, starts=[], layer_groups=1)  # the first rank samples and reports
         for follower in self._followers:
-            follower.steps.send(unsampled)
+            follower.steps.send(theirs)

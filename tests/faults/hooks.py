@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ BEFORE_WRITE, MID_WRITE, AFTER_WRITE = WRITE_POINTS = ("before-write", "mid-writ
 STUCK_STEP, LONG_STEP = "stuck-step", "long-step"  # one sleeps, the other computes
 PACE = "pace"  # holds the seconds that each step takes at least
 DRAFTS = "drafts"  # gains a line for each chain of drafts
+PAGES = "pages"  # if it exists, it gains a line for each hand-off: its key, its writes and its pages' sums
 POISON = 0  # a worker crashes on a prompt with this token
 
 
@@ -81,6 +83,33 @@ def _hook_drafts(folder):
     on_drafts(setattr, write)
 
 
+def _hook_commits(folder):
+    import torch
+
+    from pdserve.decode.importer import Importer
+    from pdserve.engine.runner import Runner
+    from pdserve.prefill.exporter import Exporter
+
+    pools, writes = [], Counter()
+
+    def before(owner, name, call):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: (call(*arguments), original(*arguments))[1])
+
+    def record(_, handoff, *rest):
+        if (folder / PAGES).exists():
+            sums = [int(pools[-1][page].view(torch.int32).sum()) for page in handoff.seq.pages]
+            with (folder / PAGES).open("a") as file:
+                print(json.dumps([handoff.key, writes[handoff.key], sums]), file=file)
+
+    before(Runner, "attach", lambda _, pool, *others: pools.__setitem__(slice(None), [pool]))
+    before(
+        Exporter, "_write", lambda _, export, *rest: (folder / PAGES).exists() and writes.update([export.key])
+    )
+    before(Exporter, "_commit", record)
+    before(Importer, "_commit", record)
+
+
 def _make_one_sided():
     """As over RDMA: nothing that the receiver does can stop a write."""
     from pdserve.transfer.gate import Gate
@@ -103,6 +132,7 @@ def run(arguments, folder, log, env, one_sided):
     _hook_writes(Path(folder))
     _hook_steps(Path(folder))
     _hook_drafts(Path(folder))
+    _hook_commits(Path(folder))
     if one_sided:
         _make_one_sided()
     sys.argv = ["pdserve", *arguments]

@@ -86,7 +86,10 @@ class Forked(Process):
     @property
     def drafts(self):
         """The seed, the position and the tokens of each chain that it has drafted."""
-        path = self._points / hooks.DRAFTS
+        return self.lines(hooks.DRAFTS)
+
+    def lines(self, point):
+        path = self._points / point
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     @property

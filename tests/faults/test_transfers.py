@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster.harness import generate_body, wait_for
-from tests.faults.hooks import MID_WRITE
-from tests.faults.rig import prompts_of
+from tests.faults.hooks import MID_WRITE, PAGES
+from tests.faults.rig import Rig, prompts_of
 from tests.models import random_prompt
 
 slow = pytest.mark.slow
@@ -108,6 +108,38 @@ def test_concurrent_prompts_each_get_their_own_pages(rig):
     assert rig.count(prefill, "kv_bytes_sent") == (128 * 2 + 8 * 20) * page_bytes
     assert rig.count(decode, "kv_bytes_received") == (128 * 2 + 8 * 20) * page_bytes
     rig.check_clean()
+
+
+def assert_pages_arrive(rig, flags, ask):
+    """Returns the number of writes in each hand-off."""
+    prefill, decode = rig.start("prefill", "decode", flags=flags)
+    for worker in (prefill, decode):
+        worker.hold(PAGES)
+    ask()
+    sent, received = ({key: sums for key, _, sums in w.lines(PAGES)} for w in (prefill, decode))
+    assert sent == received
+    rig.check_clean()
+    return [writes for _, writes, _ in prefill.lines(PAGES)]
+
+
+def test_a_long_last_chunk_leaves_while_its_step_runs(rig):
+    def ask():
+        rig.processes[1].pace(0.5)  # time for the grant
+        rig.ask([random_prompt("groups", 1100)], 3)
+
+    assert assert_pages_arrive(rig, (*over("tcp"), "--chunked-prefill-size", 2048), ask) == [2]  # its layers
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_five_chunk_prompts_under_load_on_a_gpu(transport):
+    """Steps of tens of milliseconds, so that a page which left before its step had ended would differ."""
+    sizes = ("--page-size", 64, "--chunked-prefill-size", 2048, "--max-total-tokens", 44000)
+    flags = (*over(transport), *sizes, "--device", "cuda", "--max-running-requests", 4)
+    with Rig("0.6b", None) as rig:
+        prompts = prompts_of("five chunks", 16, 5 * 2048)
+        writes = assert_pages_arrive(rig, flags, lambda: rig.generate_all(prompts, 32))
+    assert len(writes) == 16 and max(writes) >= (8 if transport == "tcp" else 5)
 
 
 @slow

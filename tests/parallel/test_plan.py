@@ -12,7 +12,7 @@ from pdserve.common.layout import KVLayout, Shard
 from pdserve.common.peers import Endpoint
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
-from pdserve.transfer.plan import plan_pages, plan_ranks
+from pdserve.transfer.plan import plan_pages, plan_parts, plan_ranks
 from pdserve.transfer.sharded import ShardedTransport
 from pdserve.transfer.transport import WriteResult
 
@@ -27,7 +27,9 @@ def test_every_byte_is_written_exactly_once(data, kv_heads, layers, count):
     sources, targets = (data.draw(st.permutations(range(PAGES)))[:count] for _ in range(2))
     layout = KVLayout(layers, kv_heads, 2, 3, 1)
     whole = np.arange(PAGES * layout.page_bytes).reshape(layout.shape(PAGES))
-    pages = plan_pages("kv", layout.page_bytes, sources, targets)
+    cut, size = layout.page_bytes // layers * data.draw(st.integers(0, layers)), layout.page_bytes
+    parts = [part for part in (range(cut), range(cut, size)) if part]
+    pages = [span for part in parts for span in plan_parts("kv", size, part, sources, targets)]
     for receiver in (Shard(rank, receiving) for rank in range(receiving)):
         expected = np.full(layout.of(receiver).shape(PAGES), -1)
         expected[targets] = whole[sources][:, :, receiver.kv_heads(kv_heads)]

@@ -94,9 +94,12 @@ class Device:
         while run_now and self._queued:
             self._run(self._queued.popleft())
 
-    def land(self):
+    def run_oldest(self):
         if not self._results:
             self._run(self._queued.popleft())
+
+    def land(self):
+        self.run_oldest()
         return self._results.popleft()
 
     def page(self, number):

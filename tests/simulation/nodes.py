@@ -151,6 +151,7 @@ class WorkerNode(Node):
         self.gate = Gate(page_bytes)
         info = replace(info, id=self.name)
         self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
+        self.core.exporter.long_step = 3
         self.device = Device(config.total_pages, config.page_size, world.algorithm)
         self.depth = depth
         self.host_memory = [None] * host_pages
@@ -188,8 +189,16 @@ class WorkerNode(Node):
             self.device.launch(step, run_now=world.random.random() < 0.3)
             start = max(self.busy_until, self.stuck_until, world.now)
             self.busy_until = start + world.step_seconds * world.random.uniform(0.2, 1 + len(step.chunks))
+            for group in range(1, step.layer_groups):
+                when = start + (self.busy_until - start) * group / step.layer_groups
+                world.at(when, self.do, self._pass_layers, group, step.layer_groups)
             world.at(self.busy_until, self.do, self._land)
         self._flush()
+
+    def _pass_layers(self, done, layers):
+        self.device.run_oldest()
+        self.core.exporter.layers_done(done, layers)
+        self.world.seen["sent ahead"] += bool(self.core.outbox.writes)
 
     def _land(self):
         self.core.step_done(self.device.land(), self.now)

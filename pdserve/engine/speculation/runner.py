@@ -27,7 +27,7 @@ from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.policy import RoundSizes
 from pdserve.engine.step import Accepted, Round, SlotStart, Step, StepChunk, StepResult
 from pdserve.kernels.interface import Batch, Chunk, KernelLimits
-from pdserve.models.decoder import Decoder
+from pdserve.models.decoder import Decoder, Passed
 
 NO_SLOT = -1
 
@@ -109,9 +109,9 @@ class SpeculativeRunner(Runner):
         step = Step(decode_slots=[*range(rows)], decode_positions=[0] * rows, decode_tokens=[0] * rows)
         self.launch(replace(step, round=Round(width, [count] * rows))).result()
 
-    def _execute(self, step: Step) -> LaunchedStep:
+    def _execute(self, step: Step, passed: Passed | None) -> LaunchedStep:
         stop = self._start_stopwatch()
-        launched = self._run_round(step, step.round) if step.round else super()._execute(step)
+        launched = self._run_round(step, step.round) if step.round else super()._execute(step, passed)
         if self._drafter:
             # The drafter writes its pages after the step's last collective. Without one more, the first
             # rank could land the step, and order those pages copied, before another rank had written them.
@@ -126,8 +126,8 @@ class SpeculativeRunner(Runner):
             self._inputs.rewind(shape, self._rejected)
         return written
 
-    def _forward(self, shape: Shape, chunks: list[Chunk] | None = None) -> None:
-        super()._forward(shape, chunks)
+    def _forward(self, shape: Shape, chunks: list[Chunk] | None = None, passed: Passed | None = None) -> None:
+        super()._forward(shape, chunks, passed)
         if self._drafter and (shape.chunks or self._drafter.follows_plain_steps):
             batch = self._inputs.batch(shape, chunks)
             self._drafter.follow(self._inputs.token_ids(shape), batch)
