@@ -23,6 +23,7 @@ from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Job, Logprob, Timings
 from pdserve.common.speculation import SpeculationConfig
+from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -79,7 +80,7 @@ class _EngineBackend:
 
     def run(self) -> None:
         self._engine.enter_thread()
-        deltas: Any = self._engine.generate(self._jobs, self._cancelled)
+        deltas: Any = generate(self._engine, self._jobs, self._cancelled)
         with contextlib.closing(deltas):
             for job_id, delta in deltas:
                 if listener := self._listeners.get(job_id):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
+from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
 
 SETUPS = {
@@ -36,7 +37,7 @@ def main() -> None:
         jobs = [
             Job(str(at), tokens[at : at + options.length], Sampling(1, score_prompt_from=1)) for at in starts
         ]
-        scores = [logprob.value for _, delta in engine.generate(jobs) for logprob in delta.prompt.logprobs]
+        scores = [logprob.value for _, delta in generate(engine, jobs) for logprob in delta.prompt.logprobs]
         print(f"{name:14} {math.exp(-sum(scores) / len(scores)):.3f} over {len(scores)} tokens", flush=True)
 
 

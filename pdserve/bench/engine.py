@@ -12,6 +12,7 @@ import numpy as np
 
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
+from pdserve.engine.batch import generate
 
 if TYPE_CHECKING:
     from pdserve.engine.engine import Engine
@@ -94,7 +95,7 @@ class EngineBench:
     def run(self, row: Row, temperature: float = 0.0, top_p: float = 1.0) -> RowResult:
         engine, counters = self._engine, self._engine.scheduler.counters
         warm_up = Row(min(row.requests, 8), min(row.input, 2048), min(row.output, 8))
-        for _ in engine.generate(self._jobs(warm_up, temperature, top_p)):
+        for _ in generate(engine, self._jobs(warm_up, temperature, top_p)):
             pass
         jobs = self._jobs(row, temperature, top_p)
         engine.scheduler.pool.flush()
@@ -103,7 +104,7 @@ class EngineBench:
         steps, preemptions = counters.steps, counters.preemptions
         self._host_seconds.clear()
         start = time.perf_counter()
-        generated = sum(len(delta.tokens) for _, delta in engine.generate(jobs))
+        generated = sum(len(delta.tokens) for _, delta in generate(engine, jobs))
         seconds = time.perf_counter() - start
         return RowResult(
             self._shape,

@@ -17,6 +17,7 @@ from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
+from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
 from pdserve.engine.speculation.scheduler import SpeculativeScheduler
 
@@ -65,7 +66,7 @@ class _Turn:
         self.replies: dict[str, list[int]] = {job.id: [] for job in jobs}
         self.tokens = 0
         self.waits: list[float] = []  # seconds, for each delta
-        self._deltas = engine.generate(jobs)
+        self._deltas = generate(engine, jobs)
 
     def advance(self) -> bool:
         """Take one delta, if there is another."""
@@ -112,7 +113,7 @@ class SpeculationBench:
                 f"{workload} needs {needed} tokens a request, and there is room for {room}: lower --tokens"
             )
         for engine in self._engines:
-            list(engine.generate([Job("warm-up", batches[0][0].prompt[:8], Sampling(min(8, self._tokens)))]))
+            list(generate(engine, [Job("warm-up", batches[0][0].prompt[:8], Sampling(min(8, self._tokens)))]))
         counters = self._scheduler.counters
         rounds, accepted = counters.draft_rounds, counters.draft_tokens_accepted
         turns: tuple[list[_Turn], list[_Turn]] = ([], [])

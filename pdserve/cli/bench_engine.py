@@ -44,7 +44,7 @@ def bench_engine(
 
     import torch
 
-    from pdserve.engine.engine import choose_device
+    from pdserve.engine.blueprint import choose_device
     from pdserve.worker.ranks import Ranks
 
     device = choose_device(settings)

@@ -55,7 +55,8 @@ def bench_speculation(
     from rich.table import Table
 
     from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
-    from pdserve.engine.engine import Engine, choose_device
+    from pdserve.engine.blueprint import choose_device
+    from pdserve.engine.engine import Engine
 
     device, progress = choose_device(settings), Console(stderr=True)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

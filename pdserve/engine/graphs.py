@@ -1,14 +1,18 @@
 """CUDA graphs for the steps that are too short to hide their own launch time."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from pdserve.engine.inputs import Shape
+from pdserve.kernels.interface import KernelLimits
 
-GRAPH_CHUNKS = 32
+GRAPH_CHUNKS, FULL_GRAPH_CHUNKS = 32, 128
 MIXED_TOKENS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+LAUNCH_WORK = 2e11  # an H100 does this many multiplications while Python launches one layer's kernels
+FULL_GRAPH_CONTEXT = 4096  # beyond it, attention hides the launches, and may be faster outside a graph
+FULL_GRAPH_PADDING = 128
 
 
 def row_buckets(max_sequences: int) -> list[int]:
@@ -22,15 +26,23 @@ def mixed_sizes(max_tokens: int) -> list[int]:
     return [size for size in MIXED_TOKENS if size <= max_tokens]
 
 
+def full_sizes(limits: KernelLimits, layer_parameters: int) -> list[int]:
+    """The token counts of steps that use their whole budget, if the model is so small that those are short."""
+    if limits.max_tokens * layer_parameters > LAUNCH_WORK or limits.prefill_attention == "cudnn":
+        return []
+    sizes = range(limits.max_tokens, limits.max_tokens - limits.max_sequences - 1, -FULL_GRAPH_PADDING)
+    return sorted(size for size in sizes if size > MIXED_TOKENS[-1])
+
+
 def round_up(buckets: list[int], count: int) -> int:
     return buckets[bisect.bisect_left(buckets, count)]
 
 
 class Graphs:
-    def __init__(self, max_tokens: int, max_sequences: int) -> None:
+    def __init__(self, max_tokens: int, max_sequences: int, full: Sequence[int] = ()) -> None:
         self._max_sequences = max_sequences
         self._decode_sizes = row_buckets(max_sequences)
-        self._mixed_sizes = mixed_sizes(max_tokens)
+        self._mixed_sizes = [*mixed_sizes(max_tokens), *full]
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
     @property
@@ -41,16 +53,18 @@ class Graphs:
         ]
         return sorted(shapes, key=lambda shape: -shape.tokens)
 
-    def fit(self, exact: Shape) -> Shape | None:
-        """The smallest graph that holds a step."""
+    def fit(self, exact: Shape, context: int = 0) -> Shape | None:
+        """The smallest graph that holds a step whose longest chunk ends at `context`."""
         if not self._graphs:
             return None
         if not exact.chunks:
             size = round_up(self._decode_sizes, exact.tokens)
             return Shape(size, size, 0)
-        if exact.chunks > GRAPH_CHUNKS or exact.tokens > max(self._mixed_sizes, default=0):
+        if exact.tokens > max(self._mixed_sizes, default=0):
             return None
-        return self._mixed(round_up(self._mixed_sizes, exact.tokens))
+        shape = self._mixed(round_up(self._mixed_sizes, exact.tokens))
+        pays = shape.tokens - exact.tokens < FULL_GRAPH_PADDING and context <= FULL_GRAPH_CONTEXT
+        return shape if exact.chunks <= shape.chunks and (shape.tokens in MIXED_TOKENS or pays) else None
 
     def capture(self, load_padding: Callable[[Shape], object], forward: Callable[[Shape], None]) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -70,4 +84,5 @@ class Graphs:
         self._graphs[shape].replay()
 
     def _mixed(self, tokens: int) -> Shape:
-        return Shape(tokens, min(tokens, self._max_sequences), GRAPH_CHUNKS)
+        chunks = GRAPH_CHUNKS if tokens in MIXED_TOKENS else FULL_GRAPH_CHUNKS
+        return Shape(tokens, min(tokens, self._max_sequences), chunks)

@@ -11,7 +11,7 @@ from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.request import Logprob, Sampling
 from pdserve.engine.adjuster import Adjuster
 from pdserve.engine.grammar import Grammars
-from pdserve.engine.graphs import GRAPH_CHUNKS, Graphs, round_up, row_buckets
+from pdserve.engine.graphs import FULL_GRAPH_CHUNKS, Graphs, full_sizes, round_up, row_buckets
 from pdserve.engine.inputs import Shape, StepInputs, upload
 from pdserve.engine.logprobs import SCORE_ROWS, score
 from pdserve.engine.progress import LayerProgress
@@ -62,14 +62,16 @@ class Runner:
         slots = limits.max_sequences + 1  # the last is for padding
         pages = -(-limits.context_length // page_size)
         self._page_table = torch.full((slots, pages), SCRATCH_PAGE, dtype=torch.int32, device=device)
-        chunks = max(limits.max_sequences, GRAPH_CHUNKS)
+        chunks = max(limits.max_sequences, FULL_GRAPH_CHUNKS)
         self._inputs = StepInputs(limits.max_tokens, limits.max_sequences, chunks, self._page_table)
         self._hidden = model.embedding.new_zeros(limits.max_tokens, model.spec.hidden)
         kinds = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
         self._table = SamplingTable(*(torch.zeros(slots, dtype=kind, device=device) for kind in kinds))
         self._adjuster = Adjuster(limits.max_sequences, model.spec.vocab_size, device, grammars)
         self._alternatives: dict[int, int] = {}  # for the slots that want logprobs
-        self._graphs = Graphs(limits.max_tokens, limits.max_sequences)
+        layer_parameters = model.spec.layer_parameters // (model.spec.layers * model.group.shard.size)
+        self._graphs = Graphs(limits.max_tokens, limits.max_sequences, full_sizes(limits, layer_parameters))
+        self.largest_graph = self._graphs.shapes[0].tokens
         # On a GPU, padding the sampled rows keeps to matmul shapes that start-up has seen.
         self._row_buckets = row_buckets(limits.max_sequences) if device.type == "cuda" else None
         self.pools: list[Tensor] = []  # every tensor that is indexed by page, the model's KV first
@@ -94,7 +96,7 @@ class Runner:
     def _execute(self, step: Step, passed: Passed | None) -> LaunchedStep:
         decodes = len(step.decode_slots)
         exact = Shape(decodes + sum(len(chunk.tokens) for chunk in step.chunks), decodes, len(step.chunks))
-        padded = self._graphs.fit(exact)
+        padded = self._graphs.fit(exact, max((c.position + len(c.tokens) for c in step.chunks), default=0))
         chunks, slots = self._write(step, padded or exact)
         if padded:
             self._graphs.replay(padded)

@@ -26,6 +26,10 @@ class Parts:
     cos_sin: Tensor
     ep_size: int
 
+    def checksum(self) -> str:
+        """Of the weights that all ranks have loaded so far."""
+        return f"{int(self.group.gather(self.loader.checksum[None]).sum()) % 2**64:016x}"
+
     def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
         return Norm(self.loader.tensor(f"{name}.weight", size), eps or self.spec.norm_eps)
 

@@ -17,7 +17,8 @@ from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
 from pdserve.common.peers import Endpoint
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.engine import Engine, choose_device
+from pdserve.engine.blueprint import choose_device
+from pdserve.engine.engine import Engine
 from pdserve.engine.hostpool import HostPool, host_pages
 from pdserve.engine.hosttier import HostTier
 from pdserve.engine.step import Step

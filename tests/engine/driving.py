@@ -5,6 +5,7 @@ from collections import defaultdict
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.common.speculation import SpeculationConfig
+from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
 
 
@@ -22,7 +23,7 @@ def run(engine, prompts, count, **sampling):
     """Each prompt's deltas."""
     jobs = [Job(str(index), prompt, Sampling(count, **sampling)) for index, prompt in enumerate(prompts)]
     deltas = defaultdict(list)
-    for name, delta in engine.generate(jobs):
+    for name, delta in generate(engine, jobs):
         deltas[name].append(delta)
     return [deltas[job.id] for job in jobs]
 

@@ -18,7 +18,7 @@ STUCK_STEP, LONG_STEP = "stuck-step", "long-step"  # one sleeps, the other compu
 PACE = "pace"  # holds the seconds that each step takes at least
 DRAFTS = "drafts"  # gains a line for each chain of drafts
 PAGES = "pages"  # if it exists, it gains a line for each hand-off: its key, its writes and its pages' sums
-POISON = 0  # a worker crashes on a prompt with this token
+POISON = 0  # a worker crashes on a prompt with this token after its first; a GPU's warm-up has it first
 
 
 def _stay(folder, point):
@@ -58,7 +58,7 @@ def _hook_steps(folder):
     launch = Runner.launch
 
     def hooked(runner, step):
-        if any(POISON in start.tokens[: start.prompt_length] for start in step.starts):
+        if any(POISON in start.tokens[1 : start.prompt_length] for start in step.starts):
             raise RuntimeError("a poisonous prompt")
         if (folder / STUCK_STEP).exists():
             (folder / f"{STUCK_STEP}.reached").touch()

@@ -1,6 +1,7 @@
 """Engines that always draft, and a record of what they drafted."""
 
 from pdserve.common.request import Job
+from pdserve.engine.batch import generate
 from tests.engine.driving import start_engine
 from tests.models import random_prompt
 from tests.speculation.conftest import VOCABULARY
@@ -26,7 +27,7 @@ def complete(engine, requests):
     """For each (prompt, sampling): its tokens, their log-probabilities and its ending."""
     jobs = [Job(str(index), *request) for index, request in enumerate(requests)]
     replies = [[[], [], None] for _ in jobs]
-    for name, delta in engine.generate(jobs):
+    for name, delta in generate(engine, jobs):
         reply = replies[int(name)]
         assert reply[2] is None and not delta.failure
         reply[:] = reply[0] + delta.tokens, reply[1] + (delta.logprobs or []), delta.finish

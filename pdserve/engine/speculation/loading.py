@@ -44,5 +44,4 @@ def load_drafter(
         kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
     else:
         drafter, kind = SmallModel(Decoder(parts), target, rows), "STANDALONE"
-    checksum = int(group.gather(loader.checksum[None]).sum()) % 2**64
-    return drafter, f"{kind} (weights {checksum:016x}, {describe_rope(spec.rope)})"
+    return drafter, f"{kind} (weights {parts.checksum()}, {describe_rope(spec.rope)})"

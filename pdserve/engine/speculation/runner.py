@@ -46,7 +46,7 @@ class RoundGraphs(Graphs):
     def shapes(self) -> list[Shape]:
         return sorted(self._shapes, key=lambda shape: -shape.tokens)
 
-    def fit(self, exact: Shape) -> Shape | None:
+    def fit(self, exact: Shape, context: int = 0) -> Shape | None:
         return self.pad(exact) if self._graphs else None
 
     def pad(self, exact: Shape) -> Shape:
