@@ -27,7 +27,7 @@ def mixed_sizes(max_tokens: int) -> list[int]:
 
 
 def full_sizes(limits: KernelLimits, layer_parameters: int) -> list[int]:
-    """The token counts of steps that use their whole budget, if the model is so small that those are short."""
+    """The token counts of steps that use their whole budget, if the model is small enough."""
     if limits.max_tokens * layer_parameters > LAUNCH_WORK or limits.prefill_attention == "cudnn":
         return []
     sizes = range(limits.max_tokens, limits.max_tokens - limits.max_sequences - 1, -FULL_GRAPH_PADDING)

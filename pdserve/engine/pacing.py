@@ -10,6 +10,7 @@ from pdserve.engine.step import Step
 from pdserve.engine.steptime import SMALLEST_SIZE, StepTimes
 
 HEADROOM = 1.03  # for what lies between the device and the client
+LEAST_OVERRUN = 0.12  # a GPU that reaches its power limit slows by this much, with no warning
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
 EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
 UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many steps in a row
@@ -22,6 +23,7 @@ class _Launched(NamedTuple):
     context: int
     chunks: list[tuple[int, int]]
     verifies_drafts: bool
+    allowed: float
 
 
 class Pacer:
@@ -36,15 +38,16 @@ class Pacer:
         self._alone = 0.0  # seconds that such a step took
         self.lost_gap: tuple[float, float] | None = None  # such a step, and the limit that it broke
         self._underfilled = 0
+        self._allowed = 0.0  # seconds for the latest step that was paced
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
 
     def launched(self, step: Step, now: float) -> None:
         chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
         rows, context = len(step.decode_slots), sum(step.decode_positions)
-        self._launched.append(_Launched(now, rows, context, chunks, step.round is not None))
+        self._launched.append(_Launched(now, rows, context, chunks, step.round is not None, self._allowed))
 
     def landed(self, now: float) -> None:
-        at, rows, context, chunks, verifies_drafts = self._launched.popleft()
+        at, rows, context, chunks, verifies_drafts, allowed = self._launched.popleft()
         seconds, is_repeat = now - max(at, self._landed_at), rows == self._landed_rows
         self._landed_at, self._landed_rows = now, None if chunks else rows
         if verifies_drafts or (is_repeat and not chunks):  # a run of like steps would crowd out the others
@@ -54,8 +57,9 @@ class Pacer:
         self.times.learn(rows, context, chunks, seconds, error > max(self._overrun, 0.02) or error < -0.2)
         if not chunks:
             self._alone = seconds
-        elif rows:
-            self._overrun = max(error, self._overrun * FORGETTING)
+        elif rows:  # an error in a step far shorter than allowed says little of those that fill their time
+            weight = min(1.0, seconds / allowed) if allowed else 1.0
+            self._overrun = max(error * weight, self._overrun * FORGETTING)
 
     def tick(self, now: float) -> None:
         scheduler = self._scheduler
@@ -93,9 +97,10 @@ class Pacer:
         if min(alone, self._alone) > limit:
             allowed, self.lost_gap = EFFICIENT * alone, (self._alone, limit)
         else:
-            allowed = min(wish, limit / (HEADROOM + self._overrun))
+            allowed = min(wish, limit / (HEADROOM + max(self._overrun, LEAST_OVERRUN)))
         if allowed == math.inf:
             return most
+        self._allowed = allowed
         tokens = self._largest(rows, context, prompts, allowed)
         tokens = self._explore(tokens, rows, context, prompts[0], allowed) if tokens < most else tokens
         if not tokens and (not rows or self.times.cost is None or min(seq.due for seq in prompts) < now):
