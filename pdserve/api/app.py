@@ -100,7 +100,7 @@ async def _explain(request: Request, error: Exception) -> Response:
     return error_response(Refused(500, "The server failed; its log has the cause."))
 
 
-def _json(body: object) -> Response:
+def json_response(body: object) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
@@ -133,22 +133,22 @@ class _Routes:
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, of several, or of a conversation's prompt."""
-        return _json(await self._handle(request, schemas.TokenizeRequest, tokenizing.tokenize))
+        return json_response(await self._handle(request, schemas.TokenizeRequest, tokenizing.tokenize))
 
     async def detokenize(self, request: Request) -> Response:
         """The text of a list of token ids, or of several."""
-        return _json(await self._handle(request, schemas.DetokenizeRequest, tokenizing.detokenize))
+        return json_response(await self._handle(request, schemas.DetokenizeRequest, tokenizing.detokenize))
 
     async def models(self) -> Response:
         """The served model, in a list."""
-        return _json({"object": "list", "data": [self._listing()]})
+        return json_response({"object": "list", "data": [self._listing()]})
 
     async def model(self, name: str) -> Response:
         """The served model, by name."""
         listing = self._listing()
         if name != listing["id"]:
             raise Refused(404, f"The model served here is {listing['id']}.", "model")
-        return _json(listing)
+        return json_response(listing)
 
     async def model_info(self) -> Response:
         """Where the model came from, and its architecture."""
@@ -162,11 +162,11 @@ class _Routes:
             "context_length",
         )
         named = {field: getattr(card, field) for field in fields}
-        return _json({**named, "served_model_name": card.name, "is_generation": True})
+        return json_response({**named, "served_model_name": card.name, "is_generation": True})
 
     async def tokenizer_info(self) -> Response:
         """The special tokens and the chat template."""
-        return _json(tokenizing.tokenizer_info(self._backend.card))
+        return json_response(tokenizing.tokenizer_info(self._backend.card))
 
     async def health_generate(self, request: Request) -> Response:
         """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
@@ -186,7 +186,7 @@ class _Routes:
             generation.cancel()
         if generation.failed:
             raise Refused(503, generation.failed[1].message)
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     def _listing(self) -> dict[str, Any]:
         card = self._backend.card

@@ -136,7 +136,7 @@ async def wait_until_open(workers: list[WorkerProcess], router: Router, transfer
         for worker in workers:
             if failure := worker.failure():
                 raise UsageError(failure)
-        now, joined = time.monotonic(), router.dispatcher.workers.values()
+        now, joined = time.monotonic(), router.workers.values()
         if len(joined) >= len(workers):
             all_up_at = min(all_up_at, now)
         is_broken = any(one.cannot_reach(other) for one in joined for other in joined)
@@ -149,7 +149,7 @@ async def wait_until_open(workers: list[WorkerProcess], router: Router, transfer
 
 async def keep_running(workers: list[WorkerProcess], router: Router) -> None:
     while not all(worker.given_up for worker in workers):
-        ready_pids = {worker.info.pid for worker in router.dispatcher.ready}
+        ready_pids = {worker.info.pid for worker in router.ready}
         for worker in workers:
             worker.keep_running(ready_pids)
         await asyncio.sleep(0.1)

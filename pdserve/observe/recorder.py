@@ -12,7 +12,8 @@ from pdserve.observe.histogram import Histogram, add_counts
 from pdserve.observe.tally import HISTORY_SLICES, KEPT_EVENTS, Event, Tally, slice_at, stages_ms
 
 if TYPE_CHECKING:
-    from pdserve.router.requests import Note, Request
+    from pdserve.router.outbox import Note
+    from pdserve.router.requests import Request
 
 log = logging.getLogger(__name__)
 

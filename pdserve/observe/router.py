@@ -27,7 +27,8 @@ from pdserve.observe.recorder import Recorder
 from pdserve.observe.tally import Share, Tally
 
 if TYPE_CHECKING:
-    from pdserve.router.requests import Note, Request
+    from pdserve.router.outbox import Note
+    from pdserve.router.requests import Request
     from pdserve.router.service import Router
 
 Siblings = Callable[[str], Awaitable[list[bytes]]]
@@ -71,7 +72,7 @@ class _Observatory:
 
     def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
         self.recorder.observe(ended, gaps, notes)
-        self._meter.sample(self._router.dispatcher.workers.values(), time.monotonic())
+        self._meter.sample(self._router.workers.values(), time.monotonic())
 
     async def share(self, purpose: Purpose, since: int = 0) -> Response:
         if purpose == "metrics" and (self._copying is None or self._copying.done()):
@@ -81,7 +82,7 @@ class _Observatory:
     async def metrics(self) -> Response:
         """Prometheus's text format."""
         share = await self._whole_share("metrics")
-        workers = list(self._router.dispatcher.workers.values())
+        workers = list(self._router.workers.values())
         reports = [(worker.info, worker.status) for worker in workers if worker.status]
         ready = [
             (worker.info, worker.status) for worker in workers if worker.status and worker.state == "ready"
@@ -106,7 +107,7 @@ class _Observatory:
         share = await self._whole_share("status", self._overviews.first_slice_needed(now))
         share.events += self.recorder.worker_events
         router = self._router
-        workers = list(router.dispatcher.workers.values())
+        workers = list(router.workers.values())
         overview = self._overviews.make(self._model(), router.obstacle, share, workers, now)
         return Response(msgspec.json.encode(overview), media_type="application/json")
 
@@ -151,7 +152,7 @@ def observe_router(
     `siblings` gives the body of a GET from each other process of this router, or raises if one is silent.
     """
     observatory = _Observatory(router, config, siblings, slo)
-    router.observers.append(observatory)
+    router.observers.append(observatory.observe)
     page = files("pdserve.observe").joinpath("dashboard.html").read_bytes()
 
     async def dashboard() -> Response:

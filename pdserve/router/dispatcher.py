@@ -6,7 +6,7 @@ a repeated one does nothing, and an assignment that has been dropped is not hear
 that holds a request is lost, the log is submitted again elsewhere: the client sees only a pause. A
 draining worker's requests are given a target in mid-reply, and move with their KV.
 
-After each call, the driver empties `messages`, `deltas`, `notes`, `gaps` and `ended`.
+The roster keeps the workers' states. What both decide goes into the outbox.
 """
 
 import itertools
@@ -17,66 +17,44 @@ from msgspec.structs import replace
 
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
-from pdserve.common.messages import (
-    Cancel,
-    Export,
-    Frame,
-    Import,
-    Output,
-    Ping,
-    Redirect,
-    SetRole,
-    Status,
-    Submit,
-    ToWorker,
-)
-from pdserve.common.peers import Role, WorkerInfo, mismatch
-from pdserve.common.reasons import RoleReason
-from pdserve.common.request import Delta, Failure, Job, Timings
+from pdserve.common.messages import Cancel, Export, Frame, Import, Output, Redirect, Status, Submit
+from pdserve.common.request import Delta, Failure, Job
 from pdserve.common.slo import SloConfig
-from pdserve.router.fleet import Worker, WorkerState, fitting
+from pdserve.router.fleet import Worker, fitting
 from pdserve.router.goals import Goals
+from pdserve.router.outbox import Note, Outbox
 from pdserve.router.placement import Placement, Placer, choose_refuge, choose_target
-from pdserve.router.requests import Assignment, Note, Request
+from pdserve.router.requests import Assignment, Request
 from pdserve.router.roles import RolePlanner
+from pdserve.router.roster import Roster
 from pdserve.router.waiting import WaitingLine
 
-PING_INTERVAL = 0.25
 MOVE_INTERVAL = 0.5  # between attempts to move one request
 
 
 class Dispatcher:
     def __init__(self, name: str, config: RoutingConfig, slo: SloConfig | None = None) -> None:
-        self.workers: dict[str, Worker] = {}
+        self.outbox = Outbox()
         self.requests: dict[str, Request] = {}
-        self.messages: list[tuple[str, ToWorker]] = []  # by worker id
-        self.deltas: list[tuple[str, Delta, Timings]] = []  # by job id
-        self.notes: list[Note] = []
-        self.gaps: list[float] = []  # seconds between a request's tokens
-        self.ended: list[Request] = []
         self.unanswered = 0  # requests with no token yet
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config = config
         self._goals = goals = Goals.of(config, slo or SloConfig())
         self._placer = Placer(name, config, goals)
-        self._roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
+        roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
+        self.roster = Roster(config, roles, self.outbox)
         self.queue = WaitingLine(self._placer)
         self._withholding: dict[Request, None] = {}
         self._numbers = itertools.count(1)
-        self._ping_due = 0.0
-
-    @property
-    def ready(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.state == "ready"]
 
     def start(self, jobs: Sequence[Job], now: float) -> None:
         """Start all of the jobs, or raise Refused and start none."""
-        if not self.ready:
+        if not self.roster.ready:
             raise Refused(503, "No worker is ready.")
         if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
             raise Refused(429, f"{self.unanswered} requests are already waiting: try again shortly.")
         requests = [Request(job, next(self._numbers), now) for job in jobs]
-        longest = max(worker.info.longest_request for worker in self.ready)
+        longest = max(worker.info.longest_request for worker in self.roster.ready)
         for request in requests:
             if request.size > longest:
                 raise Refused(
@@ -96,32 +74,14 @@ class Dispatcher:
             request.ending = ending
             self._close(request)
 
-    def set_role(self, worker: Worker, role: Role | None) -> None:
-        """An operator's order. The role then stays, until None leaves it to adaptive placement again."""
-        self._order_role(worker, role, "by_hand")
-
-    def join(self, info: WorkerInfo, now: float) -> Worker:
-        """Add a worker that the registry lists. It is refused if it differs from those already here."""
-        if info.id in self.workers:
-            return self.workers[info.id]
-        others = (other for other in self.workers.values() if other.state != "refused")
-        problem = next((found for other in others if (found := mismatch(other.info, info))), None)
-        worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
-        if problem:
-            self.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
-        else:
-            self._ping(worker)
-        return worker
-
     def leave(self, worker_id: str, reason: str, now: float) -> None:
-        """Forget a worker whose connection has broken, and move its requests."""
-        if worker := self.workers.pop(worker_id, None):
-            self.notes.append(Note("left", f"worker {worker_id} has left: {reason}", worker_id))
+        """Forget a worker, and move its requests."""
+        if worker := self.roster.remove(worker_id, reason):
             self._evacuate(worker, reason, now)
             self._dispatch(now)
 
     def handle(self, worker_id: str, message: Frame | Status, now: float) -> None:
-        worker = self.workers.get(worker_id)
+        worker = self.roster.workers.get(worker_id)
         if worker is None or worker.state == "refused":
             return
         worker.heard_at = now
@@ -131,32 +91,18 @@ class Dispatcher:
         elif message.id != worker_id:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
-            worker.report(message, now)
-            self.queue.may_move = True
-            if message.role and message.role != worker.info.role:
-                worker.info, self._ping_due = replace(worker.info, role=message.role), now
-                self.notes.append(
-                    Note("role", f"worker {worker_id} is now a {message.role} worker", worker_id)
-                )
-            if message.stalled:
-                self._change(worker, "unresponsive", "its step has stopped making progress", now)
-            else:
-                self._change(worker, "draining" if message.draining else "ready", None, now)
+            self.roster.report(worker, message, now)
+            self._follow_state(worker, now)
         self._dispatch(now)
 
     def tick(self, now: float) -> None:
         self.release_due(now)
-        pinging = now >= self._ping_due
-        if pinging:
-            self._ping_due = now + PING_INTERVAL
-        for worker in [worker for worker in self.workers.values() if worker.state != "refused"]:
-            if now - worker.heard_at > self._config.worker_timeout:
-                self._change(worker, "unresponsive", f"it does not answer at {worker.info.address}", now)
+        for worker in self.roster.time_out(now):
+            self._follow_state(worker, now)
+        for worker in self.roster.workers.values():
             if worker.state == "draining":
                 self._move_off(worker, now)
-            if pinging:
-                self._ping(worker)
-        if pinging:
+        if self.roster.ping_if_due(now):
             self._review(now)
         self._dispatch(now)
 
@@ -169,42 +115,20 @@ class Dispatcher:
         for request in [each for each in self._withholding if now >= self._goals.latest_release(each)]:
             self._release(request, now)
 
-    # Workers
-
-    def _change(self, worker: Worker, state: WorkerState, problem: str | None, now: float) -> None:
-        if state == worker.state or state == "connecting":
-            return
-        worker.state, worker.problem = state, problem
-        text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
-        self.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
-        self.queue.may_move = True
-        self._ping_due = now  # partners link to it at once, and a draining one hears that we know
-        if state == "unresponsive":
-            self._evacuate(worker, problem or state, now)
-
-    def _ping(self, worker: Worker) -> None:
-        is_prefill = worker.info.role == "prefill"
-        partners = (
-            [other.info.ref for other in self.ready if other.info.role == "decode"] if is_prefill else []
-        )
-        changes = worker.index.changes if self._config.policy == "cache_aware" else None
-        ping = Ping(partners, worker.state == "draining", changes, self._roles.name if self._roles else None)
-        self.messages.append((worker.id, ping))
-
     def _review(self, now: float) -> None:
-        ready = self.ready
+        ready = self.roster.ready
         for request in self.queue.stranded(ready, self._config.failover_timeout, now):
             self._fail(request, 503, "No worker is left that can continue the request.")
         self.queue.promote_overdue(now)
         self._placer.forecast.learn(ready)
-        if self._roles and (change := self._roles.decide(ready, now)):
-            self._order_role(*change)
+        self.roster.review_roles(now)
 
-    def _order_role(self, worker: Worker, role: Role | None, reason: RoleReason) -> None:
-        self.messages.append((worker.id, SetRole(role, by_hand=reason == "by_hand")))
-        if role and role != worker.info.role:
-            text = f"worker {worker.id} is asked to take the role {role}: {reason}"
-            self.notes.append(Note("role", text, worker.id, reason=reason))
+    # Taking requests off a worker
+
+    def _follow_state(self, worker: Worker, now: float) -> None:
+        self.queue.may_move = True
+        if worker.state == "unresponsive":
+            self._evacuate(worker, worker.problem or worker.state, now)
 
     def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
         for job_id in sorted(worker.requests):
@@ -220,10 +144,10 @@ class Dispatcher:
             if request.target or now < request.move_due:
                 continue
             request.move_due = now + MOVE_INTERVAL
-            if refuge := choose_refuge(worker, fitting(self.ready, request.size)):
+            if refuge := choose_refuge(worker, fitting(self.roster.ready, request.size)):
                 self._redirect(request, refuge, now)
                 text = f"request {job_id} moves from {worker.id} to {refuge.id}"
-                self.notes.append(Note("moved", text, worker.id, job_id))
+                self.outbox.notes.append(Note("moved", text, worker.id, job_id))
 
     # Placing requests
 
@@ -232,7 +156,7 @@ class Dispatcher:
 
     def _dispatch(self, now: float) -> None:
         if self.queue.may_move:
-            for request, placement in self.queue.place(self.ready, now):
+            for request, placement in self.queue.place(self.roster.ready, now):
                 request.placed_at = request.placed_at or now
                 self._submit(request, placement, now)
 
@@ -259,7 +183,7 @@ class Dispatcher:
         submit = Submit(
             job.id, attempt, tokens, len(job.prompt), sampling, handoff, self._goals.limits(request, now)
         )
-        self.messages.append((worker.id, submit))
+        self.outbox.messages.append((worker.id, submit))
         worker.requests.add(job.id)
         return Assignment(worker, attempt)
 
@@ -269,7 +193,7 @@ class Dispatcher:
         assert source
         export = self._add_target(request, target, now) if target else None
         source.charge(source.prompt_tokens, 0 if export else request.footprint)
-        self.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
+        self.outbox.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
 
     def _drop(self, request: Request, held: Assignment | None, cancel: bool = True) -> None:
         """Stop listening to an assignment. `cancel` is false if its worker has already ended it."""
@@ -278,8 +202,8 @@ class Dispatcher:
         held.charge(0, 0)
         self.queue.may_move = True
         held.worker.requests.discard(request.job.id)
-        if cancel and held.worker.id in self.workers:
-            self.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
+        if cancel and held.worker.id in self.roster.workers:
+            self.outbox.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
         if held is request.source:
             request.source = None
         else:
@@ -309,7 +233,7 @@ class Dispatcher:
         elif output.event == "kept" and request.target and request.target.key == output.detail:
             self._drop(request, request.target)
             held.charge(held.prompt_tokens, request.footprint)
-            self.notes.append(
+            self.outbox.notes.append(
                 Note("kept", f"request {output.request} stays on {worker.id}", worker.id, output.request)
             )
 
@@ -333,9 +257,9 @@ class Dispatcher:
         if request.generated:
             if request.withheld:
                 self._release(request, now)
-            self.gaps.append(gap := now - request.last_token_at)
+            self.outbox.gaps.append(gap := now - request.last_token_at)
             request.longest_gap, request.last_token_at = max(request.longest_gap, gap), now
-            self.deltas.append((request.job.id, delta, request.timings))
+            self.outbox.deltas.append((request.job.id, delta, request.timings))
         else:
             delta.prompt, request.withheld = output.prompt, delta
             request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
@@ -354,7 +278,7 @@ class Dispatcher:
     def _release(self, request: Request, now: float) -> None:
         """Pass the first token on."""
         assert request.withheld
-        self.deltas.append((request.job.id, request.withheld, request.timings))
+        self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
         request.withheld, request.first_token_at, request.last_token_at = None, now, now
         del self._withholding[request]
 
@@ -363,10 +287,12 @@ class Dispatcher:
             return self._retry(request, held.worker, reason)
         self._drop(request, held)
         # A target that is alive and turned the hand-off down would only be chosen again and again.
-        is_gone = held.worker not in self.ready
+        is_gone = held.worker not in self.roster.ready
         self._redirect(
             request,
-            choose_target(request.source.worker, fitting(self.ready, request.size)) if is_gone else None,
+            choose_target(request.source.worker, fitting(self.roster.ready, request.size))
+            if is_gone
+            else None,
             now,
         )
 
@@ -378,14 +304,14 @@ class Dispatcher:
             message = f"The request failed on {request.retries} attempts, the last on {worker.id}: {reason}."
             return self._fail(request, 502, message)
         text = f"request {request.job.id} leaves {worker.id} after {len(request.generated)} tokens: {reason}"
-        self.notes.append(Note("failover", text, worker.id, request.job.id))
+        self.outbox.notes.append(Note("failover", text, worker.id, request.job.id))
         self._enqueue(request)
 
     def _fail(self, request: Request, status: int, message: str) -> None:
         if request.withheld:
-            self.deltas.append((request.job.id, request.withheld, request.timings))
+            self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
         request.ending, request.failure = "failed", Failure(status, message)
-        self.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
+        self.outbox.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
         self._close(request)
 
     def _close(self, request: Request) -> None:
@@ -395,4 +321,4 @@ class Dispatcher:
         self._drop(request, request.target)
         self._withholding.pop(request, None)
         self.unanswered -= not request.generated
-        self.ended.append(self.requests.pop(request.job.id))
+        self.outbox.ended.append(self.requests.pop(request.job.id))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from pdserve.common.messages import StepCost
-from pdserve.router.backlog import prompt_seconds
+from pdserve.router.backlog import Work
 from pdserve.router.fleet import Worker
 from pdserve.router.goals import Goals
 
@@ -17,7 +17,7 @@ LEAST_SPEED = 0.02
 
 class Forecast:
     def __init__(self, goals: Goals) -> None:
-        self._goals = goals
+        self.goals = goals
         self._best: dict[int, StepCost] = {}  # the best informed, for each tensor-parallel size
 
     def learn(self, workers: Iterable[Worker]) -> None:
@@ -31,7 +31,7 @@ class Forecast:
 
     def work(self, worker: Worker, tokens: int, cached: int) -> float:
         """Seconds of steps that a prompt takes."""
-        return prompt_seconds(self.cost(worker), tokens, cached)
+        return Work.of(tokens, cached).seconds(self.cost(worker))
 
     def speed(self, worker: Worker) -> float:
         """The share of its time that is left for prompts."""
@@ -40,7 +40,7 @@ class Forecast:
             return 1.0
         cost = self.cost(worker)
         decoding = cost.key * context + cost.token * rows
-        step = min(self._goals.gap, self._goals.step)
+        step = min(self.goals.gap, self.goals.step)
         if step == math.inf or cost.least > USABLE * step:
             return 1 / (1 + decoding / (cost.token * TRUSTED_TOKENS))
         return max(LEAST_SPEED, USABLE - decoding / step)
@@ -55,7 +55,7 @@ class Forecast:
     def step_share(self, worker: Worker, rows: int, context: int) -> float:
         """How near to the gap limit these decodes would bring its steps: 0 is a lone one, 1 the limit."""
         cost = self.cost(worker)
-        room = USABLE * self._goals.gap - cost.least
+        room = USABLE * self.goals.gap - cost.least
         if room < cost.least / 4 or cost is UNKNOWN_COST:  # the limit cannot be kept at any load
             return 0.0
         return (cost.key * context + max(0.0, cost.token * rows - cost.least) + cost.token * rows / 3) / room

@@ -1,8 +1,8 @@
-"""What a router remembers of a request, and what it reports when things happen."""
+"""What a router remembers of a request."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pdserve.common.request import Delta, Failure, Job, Timings
 from pdserve.router.fleet import Worker
@@ -77,19 +77,14 @@ class Request:
         return len(self.job.prompt) + self.job.sampling.max_tokens
 
     @property
+    def decodes(self) -> bool:
+        """Whether more tokens may follow the one that its prefill gives."""
+        return self.size - self.known > 1
+
+    @property
     def footprint(self) -> int:
         return min(self.size, self.known + GROWTH_TOKENS)
 
     def is_sibling_of(self, other: "Request") -> bool:
         fresh = self.job.sampling.has_siblings and not self.generated and not other.generated
         return fresh and self.size == other.size and self.job.prompt == other.job.prompt
-
-
-class Note(NamedTuple):
-    """Something for the log and the metrics."""
-
-    kind: Literal["ready", "refused", "unresponsive", "draining", "left", "failover", "moved", "kept", "role"]
-    text: str
-    worker: str = ""
-    request: str = ""
-    reason: str = ""  # for a change of role that this router asked for

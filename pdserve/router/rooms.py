@@ -51,7 +51,8 @@ class RoomDispatcher(Dispatcher):
             dial = join_address("127.0.0.1" if job.host.lower() == "localhost" else job.host, job.port)
             handoff = Export(job.key) if self._exports else Import(job.key, dial)
             request.placed_at = now
-            request.source = held = self._assign(request, self.ready[0], next(self._numbers), handoff, now)
+            worker = self.roster.ready[0]
+            request.source = held = self._assign(request, worker, next(self._numbers), handoff, now)
             held.key = job.key
             held.charge(*((request.known, 0) if self._exports else (0, request.footprint)))
         super()._dispatch(now)
@@ -63,13 +64,13 @@ class RoomDispatcher(Dispatcher):
         if request and request.source and request.source.attempt == output.attempt:
             request.source.key = ""  # it still owes its client the first token
         else:
-            self.messages.append((worker.id, Cancel(output.request, output.attempt)))
+            self.outbox.messages.append((worker.id, Cancel(output.request, output.attempt)))
 
     def _log_tokens(self, request: Request, held: Assignment, output: Output, now: float) -> None:
         if self._exports and isinstance(request.job, RoomJob):
             output = replace(output, event=output.event or "length")
             if not held.key:
-                self.messages.append((held.worker.id, Cancel(output.request, output.attempt)))
+                self.outbox.messages.append((held.worker.id, Cancel(output.request, output.attempt)))
         super()._log_tokens(request, held, output, now)
 
 

@@ -7,6 +7,7 @@ from fastapi import Depends, FastAPI, Request, Response
 
 from pdserve import __version__
 from pdserve.api.access import require_admin
+from pdserve.api.app import json_response
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Counters, PageCounts, Status
 from pdserve.registry.directory import Directory
@@ -26,10 +27,6 @@ if TYPE_CHECKING:
     from pdserve.router.member import Siblings
 
 REGISTRY_ROOT = "/registry"  # its routes need the cluster secret, not the API key
-
-
-def _json(body: object) -> Response:
-    return Response(msgspec.json.encode(body), media_type="application/json")
 
 
 def _status(worker: Worker) -> Status:
@@ -92,7 +89,7 @@ def server_info(router: Router, worker: Worker) -> dict[str, Any]:
 
 
 def _only_worker(router: Router) -> Worker:
-    for worker in router.dispatcher.workers.values():
+    for worker in router.workers.values():
         return worker
     raise Refused(503, "The worker is starting or stopping.")
 
@@ -106,18 +103,18 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
         if obstacle := router.obstacle:
             reasons = "; ".join(filter(None, [obstacle, directory.problem]))
             raise Refused(503, f"The {'worker' if is_front else 'cluster'} is not ready: {reasons}.")
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/workers")
     async def workers() -> Response:
         """Every worker's role, state, pages, counters and links."""
-        return _json([describe(worker) for worker in router.dispatcher.workers.values()])
+        return json_response([describe(worker) for worker in router.workers.values()])
 
     @app.post("/workers/{worker_id}/drain", dependencies=[Depends(require_admin)])
     async def drain(worker_id: str) -> Response:
         """Have a worker move its requests elsewhere, with their KV, and exit."""
         router.drain(worker_id)
-        return _json({"status": "draining"})
+        return json_response({"status": "draining"})
 
     @app.post("/workers/{worker_id}/role/{role}", dependencies=[Depends(require_admin)])
     async def set_role(worker_id: str, role: Literal["prefill", "decode", "colocated", "auto"]) -> Response:
@@ -125,17 +122,17 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
         if is_front:
             raise Refused(409, "This is a worker, and the router in front of it decides what it is given.")
         router.set_role(worker_id, None if role == "auto" else role)
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def cluster_info() -> Response:
         """The workers' settings, in SGLang's form."""
         if is_front:
-            return _json(server_info(router, _only_worker(router)))
-        ready = router.dispatcher.ready
+            return json_response(server_info(router, _only_worker(router)))
+        ready = router.ready
         decoding = [worker for worker in ready if worker.info.role != "prefill"]
-        return _json(
+        return json_response(
             {
                 "internal_states": [_internal_state(worker) for worker in decoding],
                 "prefill": [server_info(router, worker) for worker in ready if worker not in decoding],
@@ -146,8 +143,8 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
     @app.get("/v1/loads")
     async def loads() -> Response:
         """Each worker's running requests, queue and KV use."""
-        each = [_load(worker) for worker in router.dispatcher.ready]
-        return _json(
+        each = [_load(worker) for worker in router.ready]
+        return json_response(
             {"aggregate": {"total_tokens": sum(load["num_used_tokens"] for load in each)}, "loads": each}
         )
 
@@ -156,7 +153,7 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
     async def flush_cache() -> Response:
         """Empty every worker's prefix cache. Running requests go on."""
         await router.flush_caches()
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
 
 def add_registry_routes(
@@ -189,19 +186,19 @@ def add_registry_routes(
         directory.renew(info)
         if siblings and not is_private:
             siblings.relay(REGISTER_PATH, {SIGNATURE_HEADER: signature}, body)
-        if info.id not in router.dispatcher.workers:
+        if info.id not in router.workers:
             router.tick()
-        worker = router.dispatcher.workers.get(info.id)
+        worker = router.workers.get(info.id)
         if worker and worker.state in ("refused", "unresponsive"):
             raise Refused(409, worker.problem or worker.state)
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get(REGISTER_PATH, include_in_schema=False)
     async def registered(request: Request) -> Response:
         if request.scope["server"] != private_address:
             raise Refused(404, "The workers are listed at /workers.")
         check_peer(DESCRIBE_PROOF, *origin(request), access)
-        return _json([worker.info for worker in router.dispatcher.ready])
+        return json_response([worker.info for worker in router.ready])
 
     @app.get(DESCRIBE_PATH, include_in_schema=False)
     async def describe_self(request: Request) -> Response:

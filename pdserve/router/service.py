@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -19,22 +19,25 @@ from pdserve.common.request import Job, Timings
 from pdserve.registry.directory import Directory
 from pdserve.router.connection import Connection
 from pdserve.router.dispatcher import Dispatcher
-from pdserve.router.observer import NoteLogger, Observer
+from pdserve.router.fleet import Worker
+from pdserve.router.outbox import Note
 from pdserve.router.readiness import Readiness
+from pdserve.router.requests import Request
 from pdserve.router.spec import RouterSpec
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
-RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
 FLUSH_SECONDS = 10.0
-MAJORITY_SECONDS = 30.0
+
+# Called several times a second, with the requests that have ended, the gaps between tokens, and the notes.
+Observer = Callable[[list[Request], list[float], list[Note]], None]
 
 
 class Router:
     def __init__(self, spec: RouterSpec, directory: Directory, clock: Callable[[], float]) -> None:
         self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo)
-        self.observers: list[Observer] = [NoteLogger()]
+        self.observers: list[Observer] = []
         self._access = spec.access
         self._directory = directory
         self.clock = clock
@@ -48,8 +51,6 @@ class Router:
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
         self._release_at: float | None = None
-        self._first_met_at: float | None = None
-        self._favoured: dict[str, str] | None = None  # a fingerprint
         self._flushes: dict[int, asyncio.Future[None]] = {}
         self._flush_numbers = itertools.count()
 
@@ -59,6 +60,14 @@ class Router:
         return self._obstacle
 
     @property
+    def workers(self) -> dict[str, Worker]:
+        return self.dispatcher.roster.workers
+
+    @property
+    def ready(self) -> list[Worker]:
+        return self.dispatcher.roster.ready
+
+    @property
     def card(self) -> ModelCard:
         if self._card is None:
             raise self._not_ready()
@@ -66,7 +75,7 @@ class Router:
 
     @property
     def longest_request(self) -> int:
-        sizes = (worker.info.longest_request for worker in self.dispatcher.ready)
+        sizes = (worker.info.longest_request for worker in self.ready)
         return max(sizes, default=self.card.context_length)
 
     def check_ready(self) -> None:
@@ -93,15 +102,15 @@ class Router:
 
     def set_role(self, worker_id: str, role: Role | None) -> None:
         self._check_known(worker_id)
-        worker = self.dispatcher.workers[worker_id]
+        worker = self.workers[worker_id]
         if worker.state != "ready":
             raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
-        self.dispatcher.set_role(worker, role)
+        self.dispatcher.roster.set_role(worker, role)
         self._send()
 
     async def flush_caches(self) -> None:
         waits = {}
-        for worker in self.dispatcher.ready:
+        for worker in self.ready:
             number = next(self._flush_numbers)
             waits[number] = self._flushes[number] = asyncio.get_running_loop().create_future()
             self._connections[worker.id].send(Flush(number))
@@ -129,7 +138,7 @@ class Router:
         self._follow_registry(now)
         self.dispatcher.tick(now)
         self._fetch_card()
-        obstacle = self._readiness.obstacle(self.dispatcher.workers.values(), now)
+        obstacle = self._readiness.obstacle(self.workers.values(), now)
         self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
         self._settle()
         self._report()
@@ -140,42 +149,19 @@ class Router:
             raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
 
     def _follow_registry(self, now: float) -> None:
-        listing, workers = self._directory.listing(), self.dispatcher.workers
-        for worker in list(workers.values()):
-            # A worker that answers stays, whatever the registry says: the registry may be the one at fault.
-            if worker.state not in ("ready", "draining") and worker.id not in listing:
-                self.dispatcher.leave(worker.id, "its lease ran out", now)
-            elif worker.state == "refused":
-                if all(other.state == "refused" for other in workers.values()):
-                    self.dispatcher.leave(worker.id, "the workers that it differed from are gone", now)
-            elif now - worker.heard_at > RECONNECT_SECONDS:
-                self.dispatcher.leave(worker.id, "it stayed silent", now)
-        self._follow_majority(listing, now)
+        listing, roster = self._directory.listing(), self.dispatcher.roster
+        for worker_id, reason in roster.leavers(listing, now):
+            self.dispatcher.leave(worker_id, reason, now)
         self._settle()
-        for info in sorted(listing.values(), key=lambda info: info.fingerprint != self._favoured):
-            if info.id not in workers and self.dispatcher.join(info, now).state != "refused":
+        for info in roster.newcomers(listing):
+            if roster.add(info, now).state != "refused":
                 heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
                 self._connections[info.id] = Connection(
                     self._context, info.address, self._access, heard, broken
                 )
 
-    def _follow_majority(self, listing: Mapping[str, WorkerInfo], now: float) -> None:
-        """The first worker that a new router meets may be a stray, which must not shut the others out."""
-        workers = list(self.dispatcher.workers.values())
-        if workers and self._first_met_at is None:
-            self._first_met_at = now
-        if self._first_met_at is None or now - self._first_met_at > MAJORITY_SECONDS:
-            return
-        refused = [w.info.fingerprint for w in workers if w.state == "refused" and w.id in listing]
-        if refused and refused.count(rival := max(refused, key=refused.count)) > sum(
-            w.state != "refused" for w in workers
-        ):
-            self._favoured = rival
-            for worker in workers:
-                self.dispatcher.leave(worker.id, "more workers have another model", now)
-
     def _fetch_card(self) -> None:
-        ready = self.dispatcher.ready
+        ready = self.ready
         if not ready or any(worker.id == self._card_asked for worker in ready):
             return
         if self._card_from and mismatch(self._card_from, ready[0].info):
@@ -186,7 +172,7 @@ class Router:
 
     def _heard(self, worker_id: str, message: ToRouter) -> None:
         if isinstance(message, Card):
-            self._card, self._card_from = message.card, self.dispatcher.workers[worker_id].info
+            self._card, self._card_from = message.card, self.workers[worker_id].info
             self._card_asked = None
         elif isinstance(message, Flushed):
             if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
@@ -202,14 +188,14 @@ class Router:
 
     def _settle(self) -> None:
         """Carry out what the dispatcher has decided."""
-        dispatcher = self.dispatcher
-        for worker_id in self._connections.keys() - dispatcher.workers.keys():
+        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
+        for worker_id in self._connections.keys() - dispatcher.roster.workers.keys():
             self._connections.pop(worker_id).close()
         self._send()
         if (due := dispatcher.release_at) is not None and due != self._release_at:
             self._release_at = due
             asyncio.get_running_loop().call_later(due - self.clock(), self._release, due)
-        deltas, dispatcher.deltas = dispatcher.deltas, []
+        deltas, outbox.deltas = outbox.deltas, []
         for job_id, delta, timings in deltas:
             if listener := self._listeners.get(job_id):
                 self._timings[job_id] = timings
@@ -226,14 +212,17 @@ class Router:
         self._settle()
 
     def _report(self) -> None:
-        dispatcher = self.dispatcher
-        ended, gaps, notes = dispatcher.ended, dispatcher.gaps, dispatcher.notes
-        dispatcher.ended, dispatcher.gaps, dispatcher.notes = [], [], []
-        for observer in self.observers:
-            observer.observe(ended, gaps, notes)
+        outbox = self.dispatcher.outbox
+        ended, gaps, notes = outbox.ended, outbox.gaps, outbox.notes
+        outbox.ended, outbox.gaps, outbox.notes = [], [], []
+        for note in notes:
+            log.info("%s", note.text)
+        for observe in self.observers:
+            observe(ended, gaps, notes)
 
     def _send(self) -> None:
-        messages, self.dispatcher.messages = self.dispatcher.messages, []
+        outbox = self.dispatcher.outbox
+        messages, outbox.messages = outbox.messages, []
         for worker_id, message in messages:
             if connection := self._connections.get(worker_id):
                 connection.send(message)

@@ -16,7 +16,8 @@ from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import PoolMeter
 from pdserve.observe.recorder import Recorder
 from pdserve.router.fleet import Worker
-from pdserve.router.requests import Note, Request
+from pdserve.router.outbox import Note
+from pdserve.router.requests import Request
 
 JOB = "my-id-0123456789ab-0"
 

@@ -98,10 +98,10 @@ class RouterNode(Node):
         world, dispatcher = self.world, self.dispatcher
         for node in world.workers:
             listed = node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
-            known = dispatcher.workers.get(node.name)
+            known = dispatcher.roster.workers.get(node.name)
             if listed and not known:
                 self.sessions[node.name] = Session(self, node)
-                dispatcher.join(node.core.info, self.now)
+                dispatcher.roster.add(node.core.info, self.now)
             elif known and not listed and known.state not in ("ready", "draining"):
                 self.broken(self.sessions[node.name])
         dispatcher.tick(self.now)
@@ -118,19 +118,19 @@ class RouterNode(Node):
 
     def proceed(self):
         dispatcher = self.dispatcher
-        messages, dispatcher.messages = dispatcher.messages, []
+        messages, dispatcher.outbox.messages = dispatcher.outbox.messages, []
         if self.world.receivers_dial:
             self._let_receivers_dial(messages)
         for name, message in messages:
             if session := self.sessions.get(name):
                 session.send(session.worker, message)
-        deltas, dispatcher.deltas = dispatcher.deltas, []
+        deltas, dispatcher.outbox.deltas = dispatcher.outbox.deltas, []
         for job_id, delta, _ in deltas:
             assert job_id in self.replies, f"{job_id} got {delta} after its ending"
             if self.replies[job_id].hear(delta):
                 del self.replies[job_id]
-        while dispatcher.notes:
-            note = dispatcher.notes.pop(0)
+        while dispatcher.outbox.notes:
+            note = dispatcher.outbox.notes.pop(0)
             self.world.note(self.name, note.text, note.kind)
 
     def _let_receivers_dial(self, messages):

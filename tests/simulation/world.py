@@ -223,8 +223,8 @@ class World:
 
     def _change_role(self):
         router, role = self.random.choice(self.routers), self.random.choice(["prefill", "decode", None])
-        if ready := router.dispatcher.ready:
-            router.do(router.dispatcher.set_role, self.random.choice(ready), role)
+        if ready := router.dispatcher.roster.ready:
+            router.do(router.dispatcher.roster.set_role, self.random.choice(ready), role)
 
     def _fault(self):
         random = self.random
@@ -328,7 +328,7 @@ class World:
         unrest = [f"{self._unstarted} things to start"] * bool(self._unstarted)
         for router in self.routers:
             unrest += [f"{job_id} is open on {router.name}" for job_id in router.replies]
-            if router.frozen_at is not None or len(router.dispatcher.ready) != len(self.workers):
+            if router.frozen_at is not None or len(router.dispatcher.roster.ready) != len(self.workers):
                 unrest.append(f"{router.name} does not see every worker ready")
         for node in self.workers:
             core, pages = node.core, node.core.scheduler.pool.counts()
@@ -353,9 +353,9 @@ class World:
             dispatcher = router.dispatcher
             assert not (dispatcher.requests or dispatcher.queue or dispatcher.unanswered)
             assert not dispatcher._withholding
-            self.seen.update(request.urgency.name for request in dispatcher.ended)
-            self.seen.update(request.placed_by for request in dispatcher.ended)
-            for worker in dispatcher.workers.values():
+            self.seen.update(request.urgency.name for request in dispatcher.outbox.ended)
+            self.seen.update(request.placed_by for request in dispatcher.outbox.ended)
+            for worker in dispatcher.roster.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
                 assert not (worker.decodes or worker.backlog._urgent or worker.backlog._deferred)
         for node in self.workers:
@@ -380,7 +380,9 @@ class World:
         for node in self.workers if self.routing.policy == "cache_aware" else ():
             host = node.core.scheduler.prefix.host
             cached = {*node.core.scheduler.pool.keys, *(host.held if host else ())}
-            if any(router.dispatcher.workers[node.name].index._keys != cached for router in self.routers):
+            if any(
+                router.dispatcher.roster.workers[node.name].index._keys != cached for router in self.routers
+            ):
                 return False
         return True
 

@@ -94,7 +94,7 @@ class Cluster:
                 self.workers[core.info.id] = SimulatedWorker(
                     core, setup.profile.steps, timeline, len(self.workers) + 1, self._flush, setup.jump
                 )
-                self.dispatcher.join(core.info, self._now)
+                self.dispatcher.roster.add(core.info, self._now)
         self._tick()
         timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_PATIENCE)
         if timeline.now > LINK_PATIENCE:
@@ -158,7 +158,7 @@ class Cluster:
         return WorkerCore(info, card, scheduler, Gate(page_bytes), page_bytes, setup.handoff)
 
     def _is_linked(self) -> bool:
-        ready = self.dispatcher.ready
+        ready = self.dispatcher.roster.ready
         return len(ready) == len(self.workers) and all(
             source.reaches(target)
             for source in ready
@@ -175,21 +175,21 @@ class Cluster:
         self._timeline.at(self._timeline.now + TICK, self._tick)
 
     def _settle(self, arrived: int, jumped: bool) -> None:
-        dispatcher = self.dispatcher
-        if dispatcher.messages:
-            messages, dispatcher.messages = dispatcher.messages, []
+        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
+        if outbox.messages:
+            messages, outbox.messages = outbox.messages, []
             for worker_id, message in messages:
                 self._send(worker_id, SESSION, message)
         if (due := dispatcher.release_at) is not None and due != self._release_at:
             self._release_at = due
             self._timeline.at(max(round(due * SECOND), self._timeline.now), self._release, due)
-        deltas, dispatcher.deltas = dispatcher.deltas, []
+        deltas, outbox.deltas = outbox.deltas, []
         for job_id, delta, timings in deltas:
             self._listener(job_id, delta, timings, arrived, jumped)
-        for request in dispatcher.ended:
+        for request in outbox.ended:
             self.decisions.update([request.placed_by or "unplaced", *["deferred"] * bool(request.urgency)])
-        self.decisions.update(f"role_{note.reason}" for note in dispatcher.notes if note.reason)
-        for unread in (dispatcher.notes, dispatcher.gaps, dispatcher.ended):
+        self.decisions.update(f"role_{note.reason}" for note in outbox.notes if note.reason)
+        for unread in (outbox.notes, outbox.gaps, outbox.ended):
             unread.clear()
 
     def _release(self, due: float) -> None:
