@@ -20,19 +20,21 @@ class AdminConfig:
 
 
 def call_router(admin: AdminConfig, method: str, path: str) -> Any:
+    """The URL may be the one that clients have, with /v1, or have no http://."""
     from pdserve.registry.calls import CallFailed, call
 
+    url = (admin.url if "://" in admin.url else f"http://{admin.url}").rstrip("/").removesuffix("/v1")
     key = admin.admin_api_key or admin.api_key
     try:
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return json.loads(call(method, admin.url, path, headers).body)
+        return json.loads(call(method, url, path, {"Authorization": f"Bearer {key}"} if key else {}).body)
     except CallFailed as error:
-        remedy = {0: "check --url", 401: "give --admin-api-key", 403: "give --admin-api-key"}.get(
-            error.status
-        )
-        raise UsageError(f"{error}{f' ({remedy})' if remedy else ''}") from None
+        if error.status in (401, 403):
+            remedy = " (give --api-key)" if method == "GET" else " (give --admin-api-key)"
+        else:
+            remedy = " (check --url)" if method == "GET" or not error.status else ""
+        raise UsageError(f"{error}{remedy}") from None
     except ValueError:
-        raise UsageError(f"{admin.url} does not answer as a pdserve router does: check --url") from None
+        raise UsageError(f"{url} does not answer as a pdserve router does: check --url") from None
 
 
 def find_worker(admin: AdminConfig, worker_id: str) -> dict[str, Any] | None:

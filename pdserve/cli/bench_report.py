@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
-from pdserve.cli.bench_serve import JsonFile
+from pdserve.cli.options import JsonFile
 
 
 def bench_report(
-    results: Annotated[list[str], typer.Argument(help="Files written by `bench serve` or `simulate`.")],
+    results: Annotated[
+        list[str], typer.Argument(metavar="FILE", help="Files written by `bench serve` or `simulate`.")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "--out", "-o", help="The page, or a folder for it. PNGs go beside it.")
     ] = Path("report.html"),

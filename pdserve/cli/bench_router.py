@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pdserve.cli.bench_serve import JsonFile
+from pdserve.cli.options import JsonFile
 from pdserve.common.errors import UsageError
 
 

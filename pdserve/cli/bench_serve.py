@@ -1,16 +1,30 @@
 """`pdserve bench serve`: load a server, and report latency, throughput and goodput."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pdserve.bench.load.config import ServerConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
+from pdserve.cli.options import JsonFile as JsonFile
 from pdserve.cli.options import with_settings
 
-JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
+if TYPE_CHECKING:
+    from pdserve.bench.results.format import Result
+
 Label = Annotated[str | None, typer.Option(help="The run's name in reports.")]
+
+
+def deliver(result: "Result", json_file: Path | None) -> None:
+    from pdserve.bench.results.format import write_json
+    from pdserve.bench.results.table import print_result
+
+    if json_file:
+        write_json(json_file, result)
+    print_result(result)
+    if not any(run.summary.completed for run in result.runs):
+        raise typer.Exit(1)
 
 
 @with_settings
@@ -26,10 +40,9 @@ def bench_serve(
     """Load any OpenAI-compatible server, and measure goodput under latency SLOs."""
     from pdserve.bench.load.client import Server
     from pdserve.bench.load.generator import generate_load, prepare
-    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.bench.results.format import check_writable
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
-    from pdserve.bench.results.table import print_result
     from pdserve.bench.workload.source import Workload
 
     check_writable(json_file)
@@ -43,8 +56,4 @@ def bench_serve(
         simulated=False,
         settings={"server": server.name, "model": server.model, "endpoint": target.endpoint},
     )
-    if json_file:
-        write_json(json_file, result)
-    print_result(result)
-    if not any(run.summary.completed for run in result.runs):
-        raise typer.Exit(1)
+    deliver(result, json_file)

@@ -2,8 +2,8 @@
 
 import typer
 
-from pdserve.cli.bench_serve import JsonFile
 from pdserve.cli.bench_transfer import IbDevice
+from pdserve.cli.options import JsonFile
 
 
 def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:

@@ -1,14 +1,12 @@
 """`pdserve drain`"""
 
-import json
 import time
 from typing import Annotated
 
 import typer
 
 from pdserve.cli.admin import POLL_SECONDS, AdminConfig, call_router, find_worker
-from pdserve.cli.bench_serve import JsonFile
-from pdserve.cli.options import with_settings
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.errors import UsageError
 
 
@@ -22,7 +20,7 @@ def drain(
     """Move a worker's requests to other workers, and wait until it has exited."""
     from urllib.parse import quote
 
-    from pdserve.bench.results.format import check_writable, write_bytes
+    from pdserve.bench.results.format import check_writable, write_json
 
     check_writable(json_file)
     began = time.monotonic()
@@ -39,4 +37,4 @@ def drain(
     print(f"{worker_id} has gone, after {seconds:.1f} s")
     if json_file:
         result = {"format": "pdserve.drain", "version": 1, "id": worker_id, "seconds": seconds}
-        write_bytes(json_file, json.dumps(result).encode() + b"\n")
+        write_json(json_file, result)

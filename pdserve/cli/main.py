@@ -15,9 +15,9 @@ from pdserve.cli.bench_router import bench_router
 from pdserve.cli.bench_serve import bench_serve
 from pdserve.cli.bench_speculation import bench_speculation
 from pdserve.cli.bench_transfer import bench_transfer
+from pdserve.cli.command import Command, Group
 from pdserve.cli.doctor import doctor
 from pdserve.cli.drain import drain
-from pdserve.cli.help import GroupedHelp
 from pdserve.cli.plan import plan
 from pdserve.cli.role import role
 from pdserve.cli.router import router
@@ -44,31 +44,32 @@ def _root(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        no_args_is_help=True, rich_markup_mode=None, add_completion=False, pretty_exceptions_enable=False
-    )
-    app.callback()(_root)
-    app.command(cls=GroupedHelp)(up)
-    app.command(cls=GroupedHelp)(worker)
-    app.command(cls=GroupedHelp)(router)
-    bench = typer.Typer(
+        cls=Group,
         no_args_is_help=True,
         rich_markup_mode=None,
-        help="Measure the engine, kernels, transports or a server.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
     )
-    bench.command("engine", cls=GroupedHelp)(bench_engine)
-    bench.command("speculation", cls=GroupedHelp)(bench_speculation)
-    bench.command("kernels", cls=GroupedHelp)(bench_kernels)
-    bench.command("serve", cls=GroupedHelp)(bench_serve)
-    bench.command("router", cls=GroupedHelp)(bench_router)
-    bench.command("report", cls=GroupedHelp)(bench_report)
-    bench.command("profile", cls=GroupedHelp)(bench_profile)
-    bench.command("transfer", cls=GroupedHelp)(bench_transfer)
-    app.command(cls=GroupedHelp)(simulate)
-    app.command(cls=GroupedHelp)(plan)
-    app.command(cls=GroupedHelp)(status)
-    app.command(cls=GroupedHelp)(drain)
-    app.command(cls=GroupedHelp)(role)
-    app.command(cls=GroupedHelp)(doctor)
+    app.callback()(_root)
+    for command in (up, worker, router, status, drain, role, doctor, simulate, plan):
+        app.command(cls=Command)(command)
+    bench = typer.Typer(
+        cls=Group,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        help="Measure a server, the engine, kernels or transports.",
+    )
+    for command in (
+        bench_serve,
+        bench_report,
+        bench_profile,
+        bench_engine,
+        bench_speculation,
+        bench_kernels,
+        bench_transfer,
+        bench_router,
+    ):
+        bench.command(command.__name__.removeprefix("bench_"), cls=Command)(command)
     app.add_typer(bench, name="bench")
     return app
 

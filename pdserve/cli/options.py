@@ -5,6 +5,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,8 @@ from pdserve.cli.sources import CONFIG, FILE_SUFFIX, resolve, variable
 from pdserve.common.settings import Setting
 
 CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
+
+JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
 
 
 def flag(name: str) -> str:

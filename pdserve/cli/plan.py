@@ -8,8 +8,7 @@ import typer
 
 from pdserve.bench.sim.config import Hardware, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
-from pdserve.cli.bench_serve import JsonFile
-from pdserve.cli.options import as_command_line, with_settings
+from pdserve.cli.options import JsonFile, as_command_line, with_settings
 from pdserve.common.config import HostCacheConfig, RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES

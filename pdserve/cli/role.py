@@ -1,14 +1,12 @@
 """`pdserve role`"""
 
-import json
 import time
 from typing import Annotated, Literal
 
 import typer
 
 from pdserve.cli.admin import POLL_SECONDS, AdminConfig, call_router, find_worker
-from pdserve.cli.bench_serve import JsonFile
-from pdserve.cli.options import with_settings
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.errors import UsageError
 
 WAIT_SECONDS = 10.0
@@ -29,7 +27,7 @@ def role(
     """Change a worker's role while it serves. The role then stays until you change it."""
     from urllib.parse import quote
 
-    from pdserve.bench.results.format import check_writable, write_bytes
+    from pdserve.bench.results.format import check_writable, write_json
 
     check_writable(json_file)
     call_router(admin, "POST", f"/workers/{quote(worker_id, safe='')}/role/{wanted}")
@@ -55,4 +53,4 @@ def role(
             "role": worker["role"],
             "pinned": is_pinned,
         }
-        write_bytes(json_file, json.dumps(result).encode() + b"\n")
+        write_json(json_file, result)

@@ -58,7 +58,7 @@ def router(
     ] = None,
 ) -> None:
     """Run the load balancer. Workers register at it or in etcd, or are given as a fixed list."""
-    from pdserve.common.address import join_address, listen_many
+    from pdserve.common.address import WILDCARDS, bare_host, join_address, listen_many
     from pdserve.common.logs import configure_logging
     from pdserve.registry.calls import parse_url
     from pdserve.registry.etcd_client import import_stubs
@@ -80,7 +80,8 @@ def router(
         raise UsageError(f"--registry {registry} looks like etcd: write it with etcd:// in front")
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     configure_logging("router", observe.log_format, observe.log_level)
-    advice = "" if etcd_url or urls else "; give workers that URL as --registry"
+    which = "that URL, with this machine's address," if bare_host(listening.host) in WILDCARDS else "that URL"
+    advice = "" if etcd_url or urls else f"; give workers {which} as --registry"
     log.info("listening on http://%s%s", join_address(listening.host, listeners[0].getsockname()[1]), advice)
     sglang.explain()
     spec = RouterSpec(

@@ -2,12 +2,10 @@
 
 from dataclasses import asdict, replace
 
-import typer
-
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
-from pdserve.cli.bench_serve import JsonFile, Label
-from pdserve.cli.options import with_settings
+from pdserve.cli.bench_serve import Label, deliver
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.config import HostCacheConfig, RoutingConfig
 
 
@@ -26,10 +24,9 @@ def simulate(
     label: Label = None,
 ) -> None:
     """Predict a cluster's goodput without its GPUs: the real scheduling code, on a profile's step times."""
-    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.bench.results.format import check_writable
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
-    from pdserve.bench.results.table import print_result
     from pdserve.bench.sim.cluster import Setup
     from pdserve.bench.sim.parallel import shard_profile
     from pdserve.bench.sim.profile import load_profile
@@ -62,8 +59,4 @@ def simulate(
         result.warnings.append("With one pool missing, the other both prefills and decodes.")
     if routing.adaptive_without and not (goals := Goals.of(routing, limits)).is_adaptive:
         result.warnings.append(f"--adaptive-without has no effect: {goals.describe()}.")
-    if json_file:
-        write_json(json_file, result)
-    print_result(result)
-    if not any(run.summary.completed for run in result.runs):
-        raise typer.Exit(1)
+    deliver(result, json_file)

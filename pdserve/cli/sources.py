@@ -43,7 +43,19 @@ def _commands(command: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
         yield from _commands(child, (*path, name))
 
 
-def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
+def all_options(context: typer.Context) -> dict[tuple[str, ...], Options]:
+    return dict(_commands(context.find_root().command))
+
+
+def own_name(context: typer.Context) -> tuple[str, ...]:
+    return tuple(context.command_path.removeprefix(context.find_root().command_path).split())
+
+
+def complaint(error: typer.BadParameter) -> str:
+    return error.message.removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+
+
+def nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(name, known, 1, cutoff)), None)
 
 
@@ -57,8 +69,8 @@ def _from_environment(ours: Options, known: Collection[str]) -> dict[str, _Given
             given[ours[key].name] = _Given(text.strip(), name)
         elif key in known:
             continue
-        elif nearest := _nearest(key, known, 0.75):
-            raise UsageError(f"the variable {name} is not a setting: did you mean {variable(nearest)}?")
+        elif near := nearest(key, known, 0.75):
+            raise UsageError(f"the variable {name} is not a setting: did you mean {variable(near)}?")
         else:  # an image or a script may have put it there for its own use
             print(f"pdserve: the variable {name} is not a setting, and is ignored", file=sys.stderr)
     return given
@@ -79,7 +91,7 @@ def _from_file(
             wrong = " ".join(section)
             raise UsageError(
                 f"{place} is under `{wrong}`, which is not a command: did you mean "
-                f"`{_nearest(wrong, names, 0)}`? Settings for all commands go at the top level"
+                f"`{nearest(wrong, names, 0)}`? Settings for all commands go at the top level"
             )
         known = {name for options in under if "config" in options for name in options} - {"config"}
         if is_null and (*section, *key.split()) in commands:
@@ -87,7 +99,7 @@ def _from_file(
         if key not in known:
             whose = f" of `pdserve {' '.join(section)}`" if section else ""
             raise UsageError(
-                f"{place}: {key} is not a setting{whose}: did you mean {_nearest(key, known, 0)}?"
+                f"{place}: {key} is not a setting{whose}: did you mean {nearest(key, known, 0)}?"
             )
         if key not in ours or section != here[: len(section)]:
             continue
@@ -109,7 +121,7 @@ def _convert(context: typer.Context, option: Any, given: _Given) -> Any:
     try:
         return option.process_value(context, text)
     except typer.BadParameter as error:
-        raise UsageError(f"{given.origin} is not valid: {error.message}") from None
+        raise UsageError(f"{given.origin} is not valid: {complaint(error)}") from None
 
 
 def _read_secret(path: str, origin: str) -> str:
@@ -123,8 +135,7 @@ def _read_secret(path: str, origin: str) -> str:
 
 def resolve(context: typer.Context, flags: Mapping[str, Any], secrets: Collection[str]) -> dict[str, Any]:
     """Every parameter's value. `flags` holds those from the command line, and the defaults."""
-    commands = dict(_commands(context.find_root().command))
-    here = tuple(context.command_path.removeprefix(context.find_root().command_path).split())
+    commands, here = all_options(context), own_name(context)
     options = {option.name: option for option in commands[here].values()}
     typed = {
         name: _Given(flags[name], option.opts[0])

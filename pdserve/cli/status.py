@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdserve.cli.admin import AdminConfig
-from pdserve.cli.bench_serve import JsonFile
-from pdserve.cli.options import with_settings
+from pdserve.cli.admin import AdminConfig, call_router
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,15 +19,10 @@ def _fetch(admin: AdminConfig) -> "Overview":
     import msgspec
 
     from pdserve.observe.overview import OVERVIEW_VERSION, Overview
-    from pdserve.registry.calls import CallFailed, call
 
-    key = admin.api_key or admin.admin_api_key
     try:
-        answer = call("GET", admin.url, "/status", {"Authorization": f"Bearer {key}"} if key else {})
-        overview = msgspec.json.decode(answer.body, type=Overview)
-    except CallFailed as error:
-        raise UsageError(f"{error} ({'give --api-key' if error.status == 401 else 'check --url'})") from None
-    except msgspec.DecodeError:
+        overview = msgspec.convert(call_router(admin, "GET", "/status"), Overview)
+    except msgspec.ValidationError:
         overview = None
     if overview is None or overview.version != OVERVIEW_VERSION:
         raise UsageError(f"{admin.url} does not answer as a pdserve router of this version does: check --url")

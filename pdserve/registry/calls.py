@@ -11,6 +11,7 @@ from pdserve.common.errors import UsageError
 
 TIMEOUT_SECONDS = 5.0
 MAX_ANSWER_BYTES = 16 << 20
+UNREACHED = "start the {}, with --host 0.0.0.0 if it is on another machine, or check {}"
 
 
 class Answer(NamedTuple):

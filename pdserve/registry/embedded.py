@@ -9,7 +9,7 @@ import msgspec
 from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
-from pdserve.registry.calls import CallFailed, call
+from pdserve.registry.calls import UNREACHED, CallFailed, call
 from pdserve.registry.directory import LEASE_SECONDS, RENEW_SECONDS
 from pdserve.registry.repeater import Repeater
 
@@ -69,6 +69,7 @@ class _Applicant:
                 self._refusal = problem
             elif error.status == 0:
                 self._yield_until = None
+                problem += f" (still trying: {UNREACHED.format('router', '--registry')})"
             return problem
         self._refusal = None
         return None

@@ -32,7 +32,9 @@ def import_stubs() -> tuple[Any, Any]:
         import grpc
         from aetcd import rpc
     except ImportError as error:
-        raise UsageError(f"an etcd registry needs aetcd ({error}): pip install 'pdserve[etcd]'") from None
+        raise UsageError(
+            f"an etcd registry needs aetcd ({error}): in pdserve's clone, pip install '.[etcd]'"
+        ) from None
     return grpc, rpc
 
 

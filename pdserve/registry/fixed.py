@@ -7,7 +7,7 @@ from functools import partial
 from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
-from pdserve.registry.calls import CallFailed, call
+from pdserve.registry.calls import UNREACHED, CallFailed, call
 from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.embedded import SIGNATURE_HEADER
 from pdserve.registry.registration import read_registration
@@ -47,7 +47,11 @@ class FixedDirectory:
             )
             info = read_registration(body, headers.get(SIGNATURE_HEADER, ""), None, self._access)
         except CallFailed as error:
-            return str(error)
+            return (
+                str(error)
+                if error.status
+                else f"{error} (still trying: {UNREACHED.format('worker', 'its URL')})"
+            )
         except Refused as refused:
             return f"the worker at {url} is refused: {refused.message}"
         self._answers[url] = (info, time.monotonic() + LEASE_SECONDS)

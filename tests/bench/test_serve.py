@@ -1,9 +1,12 @@
 """`bench serve` and `bench report` against a server with known delays."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +16,7 @@ import pytest
 from pdserve.bench.load.client import Dialogue
 from pdserve.common.errors import UsageError
 from tests.bench.paced_server import Pace, serving
+from tests.cluster.harness import wait_for
 
 
 @pytest.fixture
@@ -124,6 +128,20 @@ def test_runs_share_no_prompts_with_each_other(serve):
     serve(pace, "--sweep-rates 50,100 --num-requests 2 --shared-prefix-len 32 --output-len 1")
     a, b, c, d = (body["prompt"][:32] for body in pace.bodies)
     assert a == b != c == d
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_ctrl_c_keeps_the_requests_that_had_ended(serve, processes):
+    pace = Pace(faults={3: "hang", 4: "hang"})
+
+    def interrupt():
+        wait_for(lambda: len(pace.bodies) == 5, 60)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    result = serve(pace, f"--concurrency 2 --num-requests 20 --output-len 5 --processes {processes}")
+    assert (result["summary"]["completed"], result["summary"]["failed"]) == (3, 0)
+    assert "interrupted after 3 requests" in result["warnings"][0]
 
 
 def test_the_key_and_extra_fields_are_sent_but_not_saved(serve):

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import itertools
 import multiprocessing
-import resource
 import secrets
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +18,10 @@ from msgspec import Struct
 
 from pdserve.bench.forks import Forks
 from pdserve.bench.load.client import Dialogue, Server
-from pdserve.bench.results.format import Generator, Record, Run, Slo
+from pdserve.bench.results.format import Generator, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import spread, summarise
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.common.address import raise_file_limit
 from pdserve.common.errors import UsageError
 
 LEAD_S = 0.25  # prompts are built this long before they are due
@@ -45,9 +47,7 @@ def prepare(server: Server) -> None:
                         "check --endpoint, --model, --tokenizer and --extra-body"
                     )
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each open request is a socket
+    raise_file_limit()  # each open request is a socket
     uvloop.run(first_contact())
 
 
@@ -66,20 +66,27 @@ def generate_load(
     count = min(
         server.config.processes, schedule.concurrency or schedule.requests, len(schedule.conversations)
     )
+    stop = multiprocessing.RawValue(ctypes.c_bool)  # every process sees it, and returns what it has
+    usual = signal.signal(signal.SIGINT, lambda *_: setattr(stop, "value", True))
     gc.collect()
     gc.freeze()  # a full collection over a long trace would look like a stall of the server
     try:
         origin = time.perf_counter() + LEAD_S + FORK_S * (count - 1)
-        replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, count)
+        replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, stop, count)
         shares = [replay(0, advance).run()] if count == 1 else _in_processes(replay, count, advance)
     finally:
         gc.unfreeze()
+        signal.signal(signal.SIGINT, usual)
     records = [record for share in shares for record in share.records]
+    if stop and not records:
+        raise KeyboardInterrupt
     records.sort(key=lambda record: (record.conversation, record.turn))
     summary = summarise(records, slo)
     run = Run(rate=schedule.rate, concurrency=schedule.concurrency, summary=summary, requests=records)
     lags = [lag for share in shares for lag in share.loop_lags]
     _judge(run, slo, lags, max(share.cpu_share for share in shares))
+    if stop:
+        raise Interrupted(run)
     return run
 
 
@@ -113,11 +120,13 @@ class _Replay:
         schedule: Schedule,
         salt: str,
         origin: float,
+        stop: ctypes.c_bool,
         count: int,
         number: int,
         advance: Callable[[], None],
     ) -> None:
         self._server, self._salt, self._origin, self._advance = server, salt, origin, advance
+        self._stop = stop
         self._waiting = itertools.islice(enumerate(schedule.conversations), number, None, count)
         users = min(schedule.concurrency or 0, len(schedule.conversations))
         self._users = len(range(number, users, count))
@@ -126,7 +135,7 @@ class _Replay:
 
     def run(self) -> _Share:
         began, cpu = time.perf_counter(), time.process_time()
-        uvloop.run(self._send_all())
+        uvloop.run(self._send_until_stopped())
         cpu_share = (time.process_time() - cpu) / (time.perf_counter() - began)
         return _Share(self._records, self._loop_lags, cpu_share)
 
@@ -137,15 +146,18 @@ class _Replay:
         while (wait := moment - self._now()) > 0:
             await asyncio.sleep(wait)
 
+    async def _send_until_stopped(self) -> None:
+        tasks = [asyncio.create_task(self._send_all()), asyncio.create_task(self._take_pulse())]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()  # the loop cancels the other as it closes
+
     async def _send_all(self) -> None:
-        pulse = asyncio.create_task(self._take_pulse())
         async with self._server.connect() as session, asyncio.TaskGroup() as group:
             for _ in range(self._users):
                 group.create_task(self._one_after_another(session))
             for index, conversation in [] if self._users else self._waiting:
                 await self._until(conversation.at - LEAD_S)
                 group.create_task(self._converse(session, index, conversation, conversation.at))
-        pulse.cancel()
 
     async def _one_after_another(self, session: aiohttp.ClientSession) -> None:
         for index, conversation in self._waiting:
@@ -170,7 +182,7 @@ class _Replay:
     async def _take_pulse(self) -> None:
         """A late timer means that tokens were read late too."""
         await self._until(0)
-        while True:
+        while not self._stop:
             expected = self._now() + PULSE_S
             await asyncio.sleep(PULSE_S)
             self._loop_lags.append(max(0.0, self._now() - expected) * 1000)

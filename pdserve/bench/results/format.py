@@ -119,6 +119,13 @@ class Run(Struct, kw_only=True):
     requests: list[Record] = []
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C cut a run short. `run` has the requests that had ended."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
 class Sweep(Struct):
     max_rate: float | None  # the highest rate that met the SLOs, with no failing rate below it
     bracketed: bool  # a higher rate was seen to fail
@@ -163,7 +170,7 @@ def write_bytes(path: Path, data: bytes, mode: str = "wb") -> None:
         raise UsageError(f"cannot write {path} ({error.strerror}): choose another path") from None
 
 
-def write_json(path: Path, value: Struct) -> None:
+def write_json(path: Path, value: object) -> None:
     write_bytes(path, msgspec.json.encode(value) + b"\n")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.bench.results.format import Result, Run, Slo, Sweep
+from pdserve.bench.results.format import Interrupted, Result, Run, Slo, Sweep
 from pdserve.bench.workload.config import GoalConfig, SweepConfig
 from pdserve.bench.workload.shape import Schedule
 from pdserve.bench.workload.source import Workload
@@ -86,23 +86,26 @@ class Experiment:
     def perform(
         self, run: Callable[[Schedule], Run], *, label: str, simulated: bool, settings: dict[str, Any]
     ) -> Result:
-        """An interrupted sweep keeps the runs that it finished."""
-        workload, sweep = self._workload, None
+        """After Ctrl-C, a sweep keeps the runs that it finished, and a single run the requests."""
+        workload, sweep, cut_short = self._workload, None, []
         if self.is_sweep:
             try:
                 self._sweep(run)
             except KeyboardInterrupt:
                 if not self._runs:
                     raise
+                cut_short.append("The sweep was interrupted: the run under way is left out.")
             sweep = conclude(self._runs, self._slo)
             chosen = next((each for each in sweep.runs if each.rate == sweep.max_rate), sweep.runs[0])
         else:
             try:
                 chosen = run(workload.schedule())
-            except KeyboardInterrupt:
-                raise UsageError(
-                    "the run was interrupted, and a part of one is not saved: shorten it"
-                ) from None
+            except Interrupted as interrupted:
+                chosen = interrupted.run
+                cut_short.append(
+                    f"The run was interrupted after {len(chosen.requests)} requests. Those still open are "
+                    "left out, and may have been the slowest."
+                )
         result = Result(
             **msgspec.structs.asdict(chosen),
             simulated=simulated,
@@ -112,7 +115,7 @@ class Experiment:
             settings={**asdict(workload.config), **asdict(workload.load), **settings},
             sweep=sweep,
         )
-        result.warnings = [*chosen.warnings, *self._caveats(chosen, sweep)]
+        result.warnings = [*cut_short, *chosen.warnings, *self._caveats(chosen, sweep)]
         return result
 
     def _sweep(self, run: Callable[[Schedule], Run]) -> None:

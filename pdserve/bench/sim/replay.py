@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pdserve.bench.results.format import Record, Run, Slo
+from pdserve.bench.results.format import Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import TokenClock, summarise
 from pdserve.bench.sim.cluster import Cluster, Setup
 from pdserve.bench.sim.config import Layout
@@ -52,13 +52,20 @@ class Simulation:
         gc.set_threshold(200_000, 50, 1000)  # collections would walk every long prompt again and again
         try:
             self._timeline.run(until=lambda: len(self._records) == total or self._missed > allowed)
+        except KeyboardInterrupt:
+            if self._records:
+                raise Interrupted(self._so_far()) from None
+            raise
         finally:
             gc.set_threshold(*thresholds)
+        return self._so_far()
+
+    def _so_far(self) -> Run:
         records = sorted(self._records, key=lambda record: (record.conversation, record.turn))
         duration = max(1, self._timeline.now - self._opened)
         return Run(
-            rate=schedule.rate,
-            concurrency=schedule.concurrency,
+            rate=self._schedule.rate,
+            concurrency=self._schedule.concurrency,
             summary=summarise(records, self._slo),
             workers=[worker.use(duration) for worker in self._cluster.workers.values()],
             decisions=dict(self._cluster.decisions),

@@ -1,0 +1,118 @@
+"""What all commands share: help as plain text, and one line for a mistake on the command line."""
+
+import re
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from pdserve.cli.sources import all_options, complaint, nearest, own_name
+from pdserve.common.errors import UsageError
+
+# vLLM's names, and those of its serving benchmark and SGLang's.
+OUR_NAMES = {
+    "--max-model-len": "--context-length",
+    "--gpu-memory-utilization": "--mem-fraction-static",
+    "--max-num-seqs": "--max-running-requests",
+    "--max-num-batched-tokens": "--chunked-prefill-size",
+    "--block-size": "--page-size",
+    "--enforce-eager": "--disable-cuda-graph",
+    "--no-enable-prefix-caching": "--disable-radix-cache",
+    "--tokenizer": "--tokenizer-path",
+    "--num-prompts": "--num-requests",
+    "--random-input-len": "--input-len",
+    "--random-output-len": "--output-len",
+    "--max-concurrency": "--concurrency",
+    "--host": "--url",
+    "--port": "--url",
+}
+NO_SPECULATION = (
+    "speculation is not simulated, so leave it out, or measure it with `pdserve bench speculation`"
+)
+ADVICE = {  # by command, and the start of a flag
+    ("simulate", "--speculative"): NO_SPECULATION,
+    ("plan", "--speculative"): NO_SPECULATION,
+    (
+        "up",
+        "--disaggregation-mode",
+    ): "count the workers of each role with --prefill, --decode and --colocated",
+    ("router", "--model"): "a router learns the model from its workers, so give it to `pdserve worker`",
+}
+
+
+class Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Typer would cut each summary short."""
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in self.commands.items()])
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (name := args[0]) not in self.commands:
+            near = "up MODEL" if name == "serve" else nearest(name, self.commands, 0.6)
+            remedy = (
+                f"did you mean `{ctx.command_path} {near}`?" if near else f"give {', '.join(self.commands)}"
+            )
+            raise UsageError(f"`{ctx.command_path}` has no command {name}: {remedy}")
+        return super().resolve_command(ctx, args)
+
+
+class Command(TyperCommand):
+    allow_extra_args = True  # so that they are refused here, in our own words
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Under headings. Typer's tables cut long flags short in a terminal of usual width."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                names = re.sub(r"list\[(.*)\]| range\b", r"\1", record[0])
+                title = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(title, []).append((names, record[1]))
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        see_help = f"see `{ctx.command_path} --help`"
+        try:
+            extra = super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            given: Any = error.param
+            name = given.opts[0] if given.param_type_name == "option" else given.metavar or given.name
+            problem = f"is not valid ({complaint(error)})" if error.message else "is missing"
+            raise UsageError(f"{name} {problem}: {see_help}") from None
+        except Exception as error:
+            if not hasattr(error, "option_name"):  # Typer does not export the classes that have one
+                raise
+            if hasattr(error, "possibilities"):
+                flag = error.option_name
+                remedy = self._instead_of(ctx, flag) or f"leave it out, or {see_help}"
+                raise UsageError(f"`{ctx.command_path}` has no {flag}: {remedy}") from None
+            raise UsageError(f"{str(error).rstrip('.')}: {see_help}") from None
+        if extra:
+            raise UsageError(f"{extra[0]} follows no flag: {self._flag_for(extra[0]) or see_help}")
+        return extra
+
+    @property
+    def _listed(self) -> list[str]:
+        return [name for each in self.params if not getattr(each, "hidden", False) for name in each.opts]
+
+    def _flag_for(self, word: str) -> str | None:
+        if "/" not in word or any(each.param_type_name == "argument" for each in self.params):
+            return None
+        flag = "--url" if "://" in word else "--model-path"
+        return f"did you mean {flag} {word}?" if flag in self._listed else None
+
+    def _instead_of(self, ctx: Any, flag: str) -> str | None:
+        for (command, start), advice in ADVICE.items():
+            if own_name(ctx) == (command,) and flag.startswith(start):
+                return advice
+        if OUR_NAMES.get(flag) in self._listed:
+            return f"use {OUR_NAMES[flag]}"
+        if owners := [
+            " ".join(name) for name, options in all_options(ctx).items() if name and flag[2:] in options
+        ]:
+            return f"leave it out, since it is only for {', '.join(f'`{name}`' for name in owners)}"
+        near = nearest(flag.removeprefix("--"), [name.removeprefix("--") for name in self._listed], 0.75)
+        return near and f"did you mean --{near}?"
