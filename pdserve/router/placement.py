@@ -155,9 +155,11 @@ class _Choice:
         return None
 
     def _whole(self, pool: list[Outlook], reason: PlacementReason | None = None) -> Placement | None:
-        # With deadlines, a wait for room is better spent at the router, which can see it.
+        # With deadlines, a wait for room is better spent at the router, which can see it. But a worker that
+        # has the prefix is worth a wait: passing it over wastes work just when all are full.
         most = 1 if self._goals.is_adaptive else OVERBOOKING
-        roomy = [each for each in pool if each.has_room(most)]
+        usual = min((each.cached for each in pool), default=0) + SHORT_TOKENS
+        roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
             return None
         best = self._placer.pick(
