@@ -7,10 +7,10 @@ from typing import NamedTuple
 from pdserve.engine.scheduler import Scheduler
 from pdserve.engine.sequence import Sequence, State
 from pdserve.engine.step import Step
-from pdserve.engine.steptime import SMALLEST_SIZE, StepTimes
+from pdserve.engine.steptime import SMALLEST_SIZE, Chunks, StepTimes
 
 HEADROOM = 1.03  # for what lies between the device and the client
-LEAST_OVERRUN = 0.12  # a GPU that reaches its power limit slows by this much, with no warning
+LEAST_OVERRUN = 0.2  # a GPU that reaches its power limit slows by nearly this much, with no warning
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
 EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
 UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many steps in a row
@@ -33,6 +33,7 @@ class Pacer:
         self.has_limits = False  # some request has come with them
         self._scheduler = scheduler
         self._launched: deque[_Launched] = deque()
+        self._lessons: deque[tuple[int, int, Chunks, float, bool]] = deque()
         self._landed_at = 0.0
         self._landed_rows: int | None = None  # if the last step had decodes alone
         self._alone = 0.0  # seconds that such a step took
@@ -54,7 +55,8 @@ class Pacer:
             return
         expected = self.times.predict(rows, context, chunks) if chunks else None
         error = min(seconds / expected, WORST_ERROR) - 1 if expected else 0.0
-        self.times.learn(rows, context, chunks, seconds, error > max(self._overrun, 0.02) or error < -0.2)
+        is_surprise = error > max(self._overrun, 0.02) or error < -0.2
+        self._lessons.append((rows, context, chunks, seconds, is_surprise))
         if not chunks:
             self._alone = seconds
         elif rows:  # an error in a step far shorter than allowed says little of those that fill their time
@@ -72,6 +74,8 @@ class Pacer:
 
     def budget(self, now: float) -> int:
         """Prompt tokens for the next step."""
+        while self._lessons:  # only now, so that a fit does not delay the tokens of a step that ran late
+            self.times.learn(*self._lessons.popleft())
         most = self._scheduler.config.chunk_tokens
         if not self.has_limits:
             return most

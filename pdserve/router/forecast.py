@@ -11,7 +11,7 @@ from pdserve.router.goals import Goals
 # Until a worker has reported. Only its proportions matter then: no deadline is judged by it.
 UNKNOWN_COST = StepCost(least=0.0, token=2e-5, key=4e-8, pair=1e-9, widest=0)
 TRUSTED_TOKENS = 512  # steps this large show the true cost of a token
-USABLE = 0.85  # of the gap limit: the rest is headroom, and rounding to step sizes
+USABLE = 0.8  # of the gap limit: the rest is headroom, and rounding to step sizes
 LEAST_SPEED = 0.02
 
 
