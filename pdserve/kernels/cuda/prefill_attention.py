@@ -1,7 +1,7 @@
 """Causal attention for chunks, straight from the pool.
 
-A program rotates and attends one head of a block of queries. When a step has too few blocks to fill the
-GPU, as for a short turn after a long cached prompt, their contexts are cut into parts, and the program
+A program rotates and attends one head of a block of queries. When a few blocks have most of a step's
+keys, as for a short turn after a long cached prompt, their contexts are cut into parts, and the program
 that finishes last merges them.
 """
 
@@ -46,20 +46,25 @@ class PrefillPlan(NamedTuple):
     log_totals: Tensor  # [item, head, query]
 
 
-@triton.jit(do_not_specialize=["chunks", "count", "capacity"])
+@triton.jit(do_not_specialize=["chunks", "count", "capacity", "spare", "resident"])
 def _plan_kernel(
-    chunks, count, items, capacity, arrivals,
-    HEADS: tl.constexpr, SPARE: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr,
+    chunks, count, items, capacity, arrivals, spare, resident,
+    HEADS: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Cuts one chunk into blocks, and places them among all the step's blocks, costliest first."""
     index, lane = tl.program_id(0), tl.arange(0, BLOCK)
     offset, length = tl.load(chunks + index * 4), tl.load(chunks + index * 4 + 1)
     slot, position = tl.load(chunks + index * 4 + 2), tl.load(chunks + index * 4 + 3)
-    blocks = 0
+    blocks, keys = 0, 0
     for base in range(0, count, BLOCK):
         lengths = tl.load(chunks + (base + lane) * 4 + 1, mask=base + lane < count, other=0)
+        positions = tl.load(chunks + (base + lane) * 4 + 3, mask=base + lane < count, other=0)
         blocks += tl.sum(tl.cdiv(lengths, QUERIES))
-    spread = tl.maximum(SPARE // tl.maximum(blocks, 1), 1)  # items for each block
+        keys += tl.sum(tl.cdiv(lengths, QUERIES) * tl.maximum(positions, lengths // 2))
+    spread = tl.maximum(spare // tl.maximum(blocks, 1), 1)  # items for each block
+    # No program should read more than an even share of the keys, or it would run on alone.
+    parts = tl.minimum(position * resident // tl.maximum(keys, 1), position // _SHORTEST_PART)
+    parts = tl.minimum(tl.maximum(parts, 1), spread)
     own = tl.cdiv(length, QUERIES) * spread
     for base in range(0, own, BLOCK):
         block, part, real = (base + lane) // spread, (base + lane) % spread, base + lane < own
@@ -70,7 +75,6 @@ def _plan_kernel(
             others = tl.cdiv(tl.load(chunks + other * 4 + 1), QUERIES)
             beyond = tl.load(chunks + other * 4 + 3) // QUERIES + others
             rank += tl.minimum(tl.maximum(beyond - cost - (other >= index).to(tl.int32), 0), others)
-        parts = tl.minimum(tl.maximum(position // _SHORTEST_PART, 1), spread)
         item = items + (rank * spread + part) * _FIELDS
         tl.store(item, offset + block * QUERIES, mask=real)
         tl.store(
@@ -83,8 +87,8 @@ def _plan_kernel(
     if index == 0:
         for base in range(blocks * spread, capacity, BLOCK):
             tl.store(items + (base + lane) * _FIELDS + 1, 0, mask=base + lane < capacity)
-        for base in range(0, SPARE * HEADS, BLOCK):
-            tl.store(arrivals + base + lane, 0, mask=base + lane < SPARE * HEADS)
+        for base in range(0, spare * HEADS, BLOCK):
+            tl.store(arrivals + base + lane, 0, mask=base + lane < spare * HEADS)
 
 
 @triton.jit
@@ -179,7 +183,8 @@ def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtyp
 
 def plan_chunks(gpu: Gpu, chunks: Tensor, tokens: int, attention: Attention) -> PrefillPlan:
     count, heads = chunks.shape[0], attention.heads
-    spare = max(1, 2 * gpu.processors // heads)
+    resident = max(1, 2 * gpu.processors // heads)  # items that the GPU runs at once
+    spare = resident * (4 if tokens > 2 * _QUERIES else 1)
     capacity = max(tokens // _QUERIES + count, spare)
     plan = PrefillPlan(
         chunks.new_empty((capacity, _FIELDS.value)),
@@ -187,7 +192,9 @@ def plan_chunks(gpu: Gpu, chunks: Tensor, tokens: int, attention: Attention) -> 
         chunks.new_empty((spare, heads, _QUERIES, attention.head_dim), dtype=torch.float32),
         chunks.new_empty((spare, heads, _QUERIES), dtype=torch.float32),
     )
-    _plan_kernel[(count,)](chunks, count, plan.items, capacity, plan.arrivals, heads, spare, _QUERIES, 128)
+    _plan_kernel[(count,)](
+        chunks, count, plan.items, capacity, plan.arrivals, spare, resident, heads, _QUERIES, 128
+    )
     return plan
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.cuda import rowwise
-from pdserve.kernels.cuda.few_tokens import MOST_TOKENS, project_few
+from pdserve.kernels.cuda.few_tokens import MOST_TOKENS, TILES, project_few
 from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.cuda.matmul import choose_tile, matmul, token_counts
 from pdserve.kernels.cuda.matvec import matvec
@@ -84,4 +84,6 @@ class Projections:
             return []
         self._compiled.add(key)
         counts = token_counts(self._gpu, linear, kind == "gated", fewest=MOST_TOKENS + 1)
-        return [x.new_zeros((tokens, x.shape[1])) for tokens in (1, 2, *counts)]
+        return [
+            x.new_zeros((tokens, x.shape[1])) for tokens in (1, *(tile.tokens for tile in TILES), *counts)
+        ]
