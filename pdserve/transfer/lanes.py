@@ -196,8 +196,11 @@ class Lanes:
             if error:
                 threading.Thread(target=done, args=(WriteResult(error),), daemon=True).start()
                 return
-            share = max(-(-sum(span.length for span in spans) // self._lanes), MIN_STRIPE_BYTES)
-            stripes = list(batches(spans, min(share, self._stripe_bytes))) or [[]]
+            size = sum(span.length for span in spans)
+            most = min(max(-(-size // self._lanes), MIN_STRIPE_BYTES), self._stripe_bytes)
+            stripes = (
+                [list(spans)] if size <= most and len(spans) <= MAX_SPANS else list(batches(spans, most))
+            )
             if peer_id not in self._peers:
                 self._peers[peer_id] = _Peer([self._channel(peer_id, peer) for _ in range(self._lanes)])
             self._peers[peer_id].put(_Write(ticket, done, len(stripes)), stripes)
