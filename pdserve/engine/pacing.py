@@ -10,11 +10,12 @@ from pdserve.engine.step import Step
 from pdserve.engine.steptime import SMALLEST_SIZE, Chunks, StepTimes
 
 HEADROOM = 1.03  # for what lies between the device and the client
-LEAST_OVERRUN = 0.2  # a GPU that reaches its power limit slows by nearly this much, with no warning
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
 EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
 UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many steps in a row
 FORGETTING = 0.995  # of an overrun, for each step
+# A GPU that reaches its power limit slows by up to this much with no warning, and will do so again.
+POWER_DIP, DIP_FORGETTING = 0.2, 0.9998
 
 
 class _Launched(NamedTuple):
@@ -41,6 +42,7 @@ class Pacer:
         self._underfilled = 0
         self._allowed = 0.0  # seconds for the latest step that was paced
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
+        self._dip = POWER_DIP  # the same up to that size, with a long memory
 
     def launched(self, step: Step, now: float) -> None:
         chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
@@ -60,8 +62,9 @@ class Pacer:
         if not chunks:
             self._alone = seconds
         elif rows:  # an error in a step far shorter than allowed says little of those that fill their time
-            weight = min(1.0, seconds / allowed) if allowed else 1.0
-            self._overrun = max(error * weight, self._overrun * FORGETTING)
+            error *= min(1.0, seconds / allowed) if allowed else 1.0
+            self._overrun = max(error, self._overrun * FORGETTING)
+            self._dip = max(min(error, POWER_DIP), self._dip * DIP_FORGETTING)
 
     def tick(self, now: float) -> None:
         scheduler = self._scheduler
@@ -101,7 +104,7 @@ class Pacer:
         if min(alone, self._alone) > limit:
             allowed, self.lost_gap = EFFICIENT * alone, (self._alone, limit)
         else:
-            allowed = min(wish, limit / (HEADROOM + max(self._overrun, LEAST_OVERRUN)))
+            allowed = min(wish, limit / (HEADROOM + max(self._overrun, self._dip)))
         if allowed == math.inf:
             return most
         self._allowed = allowed
