@@ -154,3 +154,30 @@ def first_token_seconds(limit, slow_steps):
 @pytest.mark.parametrize(("limit", "slow_steps"), [(0.025, 0), (0.025, 1), (0.025, 5), (0.011, 0)])
 def test_neither_a_slow_start_nor_a_cautious_guess_keeps_chunks_small(limit, slow_steps):
     assert first_token_seconds(limit, slow_steps) < 0.5
+
+
+def paced_steps(slowness):
+    """Milliseconds of 4,000 steps of one decode and endless prompts, under a limit of 25."""
+    steps, limits, now, times = load_profile("h100-8b").steps, Limits(5, 25, 0.025, 0.5), 0.0, []
+    scheduler = Scheduler(SchedulerConfig(400, 64, 8192, 8, 0, False, graph_sizes=tuple(mixed_sizes(8192))))
+    pacer = Pacer(scheduler)
+    pacer.has_limits = True
+    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(5000), 0, limits))
+    for number in range(4000):
+        if number and not scheduler.waiting:
+            scheduler.add(Sequence(Leg(b"", "prompt", number), [2] * 4096, 4096, Sampling(1), now, limits))
+        scheduler.admit(now)
+        pacer.launched(step := scheduler.plan(pacer.budget(now)), now)
+        chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
+        times.append(
+            steps.step_ms(len(step.decode_slots), sum(step.decode_positions), chunks) * slowness(number)
+        )
+        pacer.landed(now := now + times[-1] / 1000)
+        scheduler.apply(StepResult([0] * (len(step.decode_slots) + sum(c.samples for c in step.chunks))))
+    return times
+
+
+def test_the_gap_limit_holds_through_dips_in_power_and_a_steady_device_gets_the_time_back():
+    assert max(paced_steps(lambda number: 1.17 if number % 400 > 395 else 1)) < 25
+    steady = paced_steps(lambda number: 1)
+    assert max(steady[:100]) + 1 < max(steady[-100:]) < 25

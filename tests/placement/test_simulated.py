@@ -56,6 +56,13 @@ def test_a_hot_prefix_spreads_over_the_workers():
     assert result.summary.cached_share > 0.9
 
 
+def test_a_request_waits_for_a_full_worker_that_has_its_prefix():
+    rows = requests((0, 30000, 1, 1), (3, 30000, 300, 1), (3.1, 30000, 300, 1))
+    small = replace(H100, pool=PoolConfig(max_total_tokens=30400))
+    result = run(Layout(colocated=2), rows, Slo(20000, None, 250), small)
+    assert result.requests[2].cached_tokens > 29000
+
+
 def test_a_long_prompt_counts_for_more_than_many_short_ones():
     rows = [(0, 30000, 1)] + [(0.05 + 0.01 * n, 500, 1) for n in range(1, 20)]
     assert computed(run(Layout(prefill=2), requests(*rows))) == [30000, 19 * 500]
@@ -79,7 +86,7 @@ def test_a_prompt_returns_from_the_host_far_sooner_than_it_is_computed():
 def test_chunks_fill_the_time_under_the_gap_limit_and_no_more():
     rows = requests(*[(0.01 * n, 1000, 400) for n in range(30)], *[(2 + n / 2, 8192, 2) for n in range(6)])
     paced = run(Layout(colocated=1), rows, TIGHT)
-    assert 22 < paced.summary.max_gap_ms.max <= 25
+    assert 20 < paced.summary.max_gap_ms.max <= 25  # a new worker leaves room for a dip in power
     assert run(Layout(colocated=1), rows, TIGHT, placement="fixed").summary.max_gap_ms.max > 200
     small = run(Layout(colocated=1, chunked_prefill_size=512), rows, TIGHT, placement="fixed")
     assert paced.requests[-1].ttft_ms < 0.9 * small.requests[-1].ttft_ms
