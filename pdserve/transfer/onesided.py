@@ -8,7 +8,7 @@ reports a failure instead, some bytes may be anywhere on the way, and it never s
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import msgspec
@@ -18,7 +18,7 @@ from pdserve.common.memory import Region
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.lanes import Declined, Lanes, Unsettled, within
 from pdserve.transfer.plan import Span
-from pdserve.transfer.transport import TransportContext, WriteResult
+from pdserve.transfer.transport import TransportContext
 
 STRIPE_BYTES = 1 << 30
 SLOWEST_BYTES_PER_SECOND = 100e6  # neither library shows progress, so a deadline grows with the size
@@ -181,23 +181,11 @@ class OneSidedTransport:
         self._links: weakref.WeakValueDictionary[str, _Link] = weakref.WeakValueDictionary()
         # One lane: each library spreads a batch over its own threads and queue pairs.
         self._lanes = Lanes(context.regions, self._channel, 1, STRIPE_BYTES)
+        self.write, self.forget = self._lanes.write, self._lanes.forget
 
     def _channel(self, peer_id: str, peer: Endpoint) -> _Channel:
         link = self._links.setdefault(peer_id, _Link())
         return _Channel(self._context, self.library, self._closed, link, peer_id, peer)
-
-    def write(
-        self,
-        peer_id: str,
-        peer: Endpoint,
-        ticket: int,
-        spans: Sequence[Span],
-        done: Callable[[WriteResult], None],
-    ) -> None:
-        self._lanes.write(peer_id, peer, ticket, spans, done)
-
-    def forget(self, peer_id: str) -> None:
-        self._lanes.forget(peer_id)
 
     def close(self) -> None:
         if self._closed.is_set():

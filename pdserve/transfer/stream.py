@@ -8,14 +8,13 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import GateClosed
 from pdserve.transfer.lanes import Declined, Lanes
 from pdserve.transfer.plan import Span
-from pdserve.transfer.transport import TransportContext, WriteResult
+from pdserve.transfer.transport import TransportContext
 from pdserve.transfer.wire import Ack, Wire, Write, admit, introduce
 
 log = logging.getLogger(__name__)
@@ -97,21 +96,12 @@ class StreamTransport:
         self._lanes = Lanes(
             context.regions, lambda *peer: _Connection(context, medium, *peer), lanes, stripe_bytes
         )
+        self.write = self._lanes.write
         self._incoming: dict[Wire, threading.Thread] = {}
         self._senders: dict[Wire, str] = {}
         self._closed = False
         self._acceptor = threading.Thread(target=self._accept, name="kv-accept", daemon=True)
         self._acceptor.start()
-
-    def write(
-        self,
-        peer_id: str,
-        peer: Endpoint,
-        ticket: int,
-        spans: Sequence[Span],
-        done: Callable[[WriteResult], None],
-    ) -> None:
-        self._lanes.write(peer_id, peer, ticket, spans, done)
 
     def forget(self, peer_id: str) -> None:
         self._lanes.forget(peer_id)

@@ -16,12 +16,13 @@ import zmq
 
 from pdserve.common.clock import AwakeClock
 from pdserve.common.config import PatienceConfig
-from pdserve.common.messages import Cancel, Frame, Leg, Redirect, Submit, ToWorker
+from pdserve.common.messages import Frame
 from pdserve.engine.hosttier import HostCopy
 from pdserve.engine.runner import LaunchedStep
 from pdserve.engine.step import Step, StepResult
 from pdserve.transfer.outbox import Write
 from pdserve.transfer.transport import Transport, WriteResult
+from pdserve.worker.compiling import GrammarGate
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
 from pdserve.worker.ranks import Ranks
@@ -51,14 +52,12 @@ class WorkerLoop:
         self._mailbox = Mailbox()
         self._launcher = engine.launcher
         self._waiter = ThreadPoolExecutor(1, "wait", engine.enter_thread)
-        self._compiler = ThreadPoolExecutor(2, "grammar")
-        self._compiling: dict[Leg, list[ToWorker]] = {}  # messages held back until a grammar is ready
+        self._grammars = GrammarGate(core, engine.grammars, self._mailbox, self._clock)
         threads = [pool.submit(threading.get_ident).result() for pool in (self._launcher, self._waiter)]
         clocks = [time.pthread_getcpuclockid(thread) for thread in threads]
         self._watchdog = Watchdog(patience.watchdog_timeout, lambda: sum(map(time.clock_gettime, clocks)))
         self._patience = patience
         self._drain_deadline: float | None = None
-        self._copied_at = {True: 0.0, False: 0.0}  # to the host, and from it
         self._running = True
 
     def post(self, call: Callable[[], None]) -> None:
@@ -79,7 +78,8 @@ class WorkerLoop:
             now = self._clock()
             if self._sockets.listener in readable:
                 for session, message in self._sockets.receive():
-                    self._receive(session, message, now)
+                    if not self._grammars.holds(session, message):
+                        core.handle(session, message, now)
             if now >= tick_due:
                 tick_due = now + TICK_SECONDS
                 self._tick(now)
@@ -96,37 +96,16 @@ class WorkerLoop:
         progress = self._engine.runner.progress
         try:
             for layers in progress.follow(step.layer_groups):
-                self._mailbox.post(partial(self._core.exporter.layers_done, layers, progress.layers))
+                self._mailbox.post(self._core.exporter.layers_done, layers, progress.layers)
             outcome = launching.result().result()
         except BaseException as error:
             outcome = error
-        self._mailbox.post(partial(self._landed, outcome))
+        self._mailbox.post(self._landed, outcome)
 
     def _landed(self, outcome: StepResult | BaseException) -> None:
         if isinstance(outcome, BaseException):
             raise outcome  # the device's state is unknown: the worker exits, and routers move its requests
         self._core.step_done(outcome, self._clock())
-
-    def _receive(self, session: bytes, message: ToWorker, now: float) -> None:
-        if isinstance(message, Submit | Redirect | Cancel):
-            leg = Leg(session, message.request, message.attempt)
-            if leg in self._compiling:
-                return self._compiling[leg].append(message)
-            if isinstance(message, Submit) and message.sampling.grammar:
-                self._compiling[leg] = [message]
-                compiling = self._compiler.submit(self._engine.grammars.compile, message.sampling.grammar)
-                compiling.add_done_callback(
-                    lambda done: self._mailbox.post(partial(self._compiled, leg, done))
-                )
-                return
-        self._core.handle(session, message, now)
-
-    def _compiled(self, leg: Leg, done: Future[None]) -> None:
-        held = self._compiling.pop(leg)
-        if error := done.exception():
-            return self._core.outbox.announce(leg, "error", f"the grammar does not compile: {error}")
-        for message in held:
-            self._core.handle(leg.session, message, self._clock())
 
     def _tick(self, now: float) -> None:
         for sender in self._core.importer.suspects:
@@ -138,7 +117,7 @@ class WorkerLoop:
         self._sockets.close_idle(now)
         if core.draining:
             self._drain_deadline = self._drain_deadline or now + self._patience.drain_timeout
-            if (core.drained and not self._compiling) or now > self._drain_deadline:
+            if (core.drained and not self._grammars.held) or now > self._drain_deadline:
                 log.info("exiting with %d requests left", len(core.sequences))
                 self.stop()
 
@@ -155,26 +134,22 @@ class WorkerLoop:
                 transport.forget(peer.id)
         for write in out.writes:
             peer, endpoint = write.route.peer, write.route.endpoint
-            done = partial(self._written, write)
+            done = partial(self._mailbox.post, _written, write)
             self._transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
         for copy in self._core.host_copies():
-            self._ranks.copy(copy.to_host, copy.pairs, partial(self._copied, copy, time.monotonic()))
+            self._ranks.copy(copy.to_host, copy.pairs, partial(self._mailbox.post, _copied, copy))
         for note in out.notes:
             log.info("%s", note)
 
-    def _copied(self, copy: HostCopy, began: float, result: WriteResult) -> None:
-        began, ended = max(began, self._copied_at[copy.to_host]), time.monotonic()  # copies take turns
-        self._copied_at[copy.to_host] = ended
 
-        def report() -> None:
-            if result.error:  # as after a failed step, the device's state is unknown
-                raise RuntimeError(f"copying pages of the host cache failed: {result.error}")
-            copy.report(ended - began)
+def _copied(copy: HostCopy, error: str | None, seconds: float) -> None:
+    if error:  # as after a failed step, the device's state is unknown
+        raise RuntimeError(f"copying pages of the host cache failed: {error}")
+    copy.report(seconds)
 
-        self._mailbox.post(report)
 
-    def _written(self, write: Write, result: WriteResult) -> None:
-        self._mailbox.post(partial(write.report, result.error, result.settled))
+def _written(write: Write, result: WriteResult) -> None:
+    write.report(result.error, result.settled)
 
 
 def _has_exited(pid: int) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 
 class Mailbox:
@@ -10,9 +11,9 @@ class Mailbox:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._calls: deque[Callable[[], None]] = deque()
 
-    def post(self, call: Callable[[], None]) -> None:
+    def post(self, call: Callable[..., None], *arguments: object) -> None:
         """Have the loop make this call. Safe from any thread, and from a signal handler."""
-        self._calls.append(call)
+        self._calls.append(partial(call, *arguments))
         os.eventfd_write(self.fd, 1)
 
     def run(self) -> None:

@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -127,6 +129,7 @@ class Ranks:
 
     def __init__(self, model: ModelConfig, config: EngineConfig, speculation: SpeculationConfig) -> None:
         self._followers: list[Follower] = []
+        self._copied_at = {True: 0.0, False: 0.0}  # to the host, and from it
         if config.tp_size == 1:
             self.engine = Engine(model, config, None, speculation)
             return
@@ -176,9 +179,18 @@ class Ranks:
             follower.open_host_pool(pages)
         scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)
 
-    def copy(self, to_host: bool, pairs: list[tuple[int, int]], done: Done) -> None:
-        """Between the device and the host tier. `done` is called on another thread, once every rank is."""
-        joint = Joint(1 + len(self._followers), done)
+    def copy(
+        self, to_host: bool, pairs: list[tuple[int, int]], done: Callable[[str | None, float], None]
+    ) -> None:
+        """Between the device and the host tier. On another thread, `done` gets any error, and the seconds."""
+        asked = time.monotonic()
+
+        def finished(result: WriteResult) -> None:
+            began = max(asked, self._copied_at[to_host])  # copies take turns
+            self._copied_at[to_host] = time.monotonic()
+            done(result.error, self._copied_at[to_host] - began)
+
+        joint = Joint(1 + len(self._followers), finished)
         self._host.copy(to_host, pairs, lambda error: joint.report(0, WriteResult(error)))
         for follower in self._followers:
             follower.copy(to_host, pairs, partial(joint.report, follower.rank))

@@ -57,10 +57,10 @@ def test_a_hot_prefix_spreads_over_the_workers():
 
 
 def test_a_request_waits_for_a_full_worker_that_has_its_prefix():
-    rows = requests((0, 30000, 1, 1), (3, 30000, 300, 1), (3.1, 30000, 300, 1))
+    rows = requests((0, 16000, 1, 1), (0, 28000, 2000), *[(3 + n / 10, 16000, 300, 1) for n in range(3)])
     small = replace(H100, pool=PoolConfig(max_total_tokens=30400))
     result = run(Layout(colocated=2), rows, Slo(20000, None, 250), small)
-    assert result.requests[2].cached_tokens > 29000
+    assert min(request.cached_tokens for request in result.requests[2:]) > 15000
 
 
 def test_a_long_prompt_counts_for_more_than_many_short_ones():
