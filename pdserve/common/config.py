@@ -126,7 +126,7 @@ class HandoffConfig:
     )
     transfer_timeout: float = setting(10.0, "Seconds of silence that fail a hand-off.", minimum=0.1)
     transfer_layer_groups: int = setting(
-        4, "Between hosts, a long prompt's last chunk leaves in this many parts as its layers end.", minimum=1
+        4, "Between hosts, a long chunk's KV leaves in this many parts, as its layers end.", minimum=1
     )
 
 

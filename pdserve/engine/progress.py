@@ -19,6 +19,7 @@ class LayerProgress:
         if groups == 1:
             yield None
             return
+        groups = min(groups, self.layers)
         ends = {self.layers * group // groups for group in range(1, groups)}
 
         def mark(layers: int) -> None:

@@ -3,8 +3,8 @@
 1. The scheduler admits the sequence: it has its pages and starts computing. We send Offer, and repeat
    it as a sign of life.
 2. The receiver reserves pages and answers with Grant, naming those that it lacks.
-3. Whenever a step completes pages, they are written while the next step computes. The last step has
-   none behind it, so on a link between hosts its pages leave a group of layers at a time.
+3. Whenever a step completes pages, they are written while the next step computes. Between hosts they
+   start sooner, a group of layers at a time, since the last step has none behind it.
 4. The sequence samples one token, which goes straight to the router, and pauses.
 5. Once every write is done we send Commit, and the sequence ends here.
 
@@ -51,7 +51,9 @@ class _Export:
     offer_due: float = 0.0
     grant: Grant | None = None
     next_page: int = 0  # the first that has not been given to the transport
-    sent_ahead: int = 0  # bytes at the start of each page from there on, while the last step runs
+    # While a step runs: the first bytes of each page from there up to `ahead_end` have been given too.
+    sent_ahead: int = 0
+    ahead_end: int = 0
     writing: int = 0
     written: int = 0  # bytes
     undrafted_from: int | None = None  # as the pages were when they left; a drafter may catch up later
@@ -142,16 +144,21 @@ class Exporter:
     def layer_groups(self, step: Step) -> int:
         """For the step that has just been planned."""
         is_long = sum(len(chunk.tokens) for chunk in step.chunks) > self.long_step
-        return self._config.transfer_layer_groups if is_long and self._finishing(-1) else 1
+        return self._config.transfer_layer_groups if is_long and self._to_other_hosts(-1) else 1
 
     def layers_done(self, done: int, layers: int) -> None:
         """The oldest step in flight has stored the KV of its first `done` layers."""
         ready = self._page_bytes[KV_REGION] * done // layers
-        for export in self._finishing(0):
-            if export.route and export.grant and not export.failure and ready > export.sent_ahead:
-                parts = {KV_REGION: range(export.sent_ahead, ready)}
-                self._write(export, export.route, export.grant, len(export.seq.pages), parts)
-                export.sent_ahead = ready
+        for export, tokens in self._to_other_hosts(0):
+            if not export.route or not export.grant or export.failure:
+                continue
+            self._send_pages(export, export.route, export.grant)  # the step before may have only just landed
+            end = self._pages_ready(export, tokens)
+            if end > export.next_page and ready > export.sent_ahead:
+                self._write(
+                    export, export.route, export.grant, end, {KV_REGION: range(export.sent_ahead, ready)}
+                )
+                export.sent_ahead, export.ahead_end = ready, end
 
     def tick(self, now: float) -> None:
         oldest = now - self._config.transfer_timeout
@@ -162,14 +169,19 @@ class Exporter:
             if export.peer and export.peer.id == receiver_id:
                 export.failure = f"{receiver_id} has exited"
 
-    def _finishing(self, age: int) -> list[_Export]:
-        """The exports to other hosts whose last chunk is in that step."""
+    def _to_other_hosts(self, age: int) -> list[tuple[_Export, int]]:
+        """Such exports with a chunk in that step, and where it ends."""
         return [
-            export
+            (export, end)
             for seq, end in self._scheduler.chunk_ends(age)
-            if (export := self._by_seq.get(seq)) and end == export.length and seq.state is State.RUNNING
+            if (export := self._by_seq.get(seq)) and end <= export.length and seq.state is State.RUNNING
             if export.route and not export.route.endpoint.scope
         ]
+
+    def _pages_ready(self, export: _Export, tokens: int) -> int:
+        """A partial page goes only as the last."""
+        size = self._scheduler.config.page_size
+        return tokens // size if tokens < export.length else -(-export.length // size)
 
     def _advance(self, export: _Export, now: float) -> None:
         seq = export.seq
@@ -195,9 +207,8 @@ class Exporter:
                 self._keep(export, f"{lack} in {patience:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
-        page_count = -(-export.length // self._scheduler.config.page_size)
         if (
-            grant.first_page + len(grant.pages) != page_count
+            grant.first_page + len(grant.pages) != self._pages_ready(export, export.length)
             or not all(0 < page <= route.total_pages for page in grant.pages)
             or not export.seq.prompt_length <= grant.known <= export.length
         ):
@@ -205,24 +216,20 @@ class Exporter:
         export.grant, export.next_page = grant, grant.first_page
 
     def _send_pages(self, export: _Export, route: Route, grant: Grant) -> None:
-        seq, end = export.seq, grant.first_page + len(grant.pages)
-        if seq.computed < export.length:  # a partial page goes only as the last
-            end = seq.computed // self._scheduler.config.page_size
-        if end <= export.next_page or (export.sent_ahead and seq.computed < export.length):
-            return
-        if export.undrafted_from is None:
-            export.undrafted_from = seq.undrafted_from
-        parts = {name: range(size) for name, size in self._page_bytes.items()}
-        parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
-        self._write(export, route, grant, end, parts)
-        export.next_page = end
+        ready = self._pages_ready(export, export.seq.computed)
+        while ready > export.next_page and ready >= export.ahead_end:
+            if export.undrafted_from is None:
+                export.undrafted_from = export.seq.undrafted_from
+            parts = {name: range(size) for name, size in self._page_bytes.items()}
+            parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
+            end = export.ahead_end if export.sent_ahead else ready
+            self._write(export, route, grant, end, parts)
+            export.next_page, export.sent_ahead = end, 0
 
     def _write(self, export: _Export, route: Route, grant: Grant, end: int, parts: dict[str, range]) -> None:
         """Those bytes, by region, of each page from the next one up to `end`."""
         targets = grant.pages[export.next_page - grant.first_page : end - grant.first_page]
-        sources = export.seq.pages[export.next_page :][: len(targets)]
-        if not targets:  # the receiver had every page
-            return
+        sources = export.seq.pages[export.next_page : end]
         spans = [
             span
             for name, part in parts.items()

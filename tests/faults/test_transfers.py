@@ -122,12 +122,16 @@ def assert_pages_arrive(rig, flags, ask):
     return [writes for _, writes, _ in prefill.lines(PAGES)]
 
 
-def test_a_long_last_chunk_leaves_while_its_step_runs(rig):
+def test_a_long_chunk_leaves_while_its_step_runs(rig):
     def ask():
         rig.processes[1].pace(0.5)  # time for the grant
-        rig.ask([random_prompt("groups", 1100)], 3)
+        for length in (1100, 1210):
+            rig.ask([random_prompt(length, length)], 3)
 
-    assert assert_pages_arrive(rig, (*over("tcp"), "--chunked-prefill-size", 2048), ask) == [2]  # its layers
+    assert assert_pages_arrive(rig, (*over("tcp"), "--chunked-prefill-size", 1200), ask) == [
+        2,
+        3,
+    ]  # two layers
 
 
 @pytest.mark.gpu
