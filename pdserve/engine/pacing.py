@@ -16,6 +16,7 @@ UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many
 FORGETTING = 0.995  # of an overrun, for each step
 # A GPU that reaches its power limit slows by up to this much with no warning, and will do so again.
 POWER_DIP, DIP_FORGETTING = 0.2, 0.9998
+MEMORY_BOUND = 1.4  # times a lone decode: so short a step waits on memory, which a dip does not slow
 
 
 class _Launched(NamedTuple):
@@ -104,7 +105,8 @@ class Pacer:
         if min(alone, self._alone) > limit:
             allowed, self.lost_gap = EFFICIENT * alone, (self._alone, limit)
         else:
-            allowed = min(wish, limit / (HEADROOM + max(self._overrun, self._dip)))
+            safe = max(limit / (HEADROOM + self._dip), MEMORY_BOUND * least)
+            allowed = min(wish, safe, limit / (HEADROOM + self._overrun))
         if allowed == math.inf:
             return most
         self._allowed = allowed

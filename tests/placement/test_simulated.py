@@ -92,6 +92,11 @@ def test_chunks_fill_the_time_under_the_gap_limit_and_no_more():
     assert paced.requests[-1].ttft_ms < 0.9 * small.requests[-1].ttft_ms
 
 
+def test_a_gap_limit_just_over_a_decode_step_leaves_time_for_prompts():
+    load = traffic(2, num_requests=30, input_len=1024, output_len=256)
+    assert run(Layout(colocated=1), load, Slo(1000, None, 7.5)).summary.attainment == 1
+
+
 def test_a_limit_that_cannot_be_kept_does_not_stop_the_work():
     load = traffic(20, num_requests=60, input_len=2000, output_len=50)
     hopeless, plain = run(Layout(1, 1), load, Slo(1, None, 1)), run(Layout(1, 1), load)
