@@ -62,7 +62,8 @@ class Roster:
 
     def add(self, info: WorkerInfo, now: float) -> Worker:
         """It is refused if it differs from those already here."""
-        problem = next((found for other in self._admitted if (found := mismatch(other.info, info))), None)
+        differs = next((found for other in self._admitted if (found := mismatch(other.info, info))), None)
+        problem = differs and f"{differs}: give every worker the same model and settings"
         worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
         if problem:
             self._outbox.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
@@ -104,7 +105,10 @@ class Roster:
         """Those that have just become unresponsive."""
         for worker in self._admitted:
             if worker.state != "unresponsive" and now - worker.heard_at > self._config.worker_timeout:
-                self._change(worker, "unresponsive", f"it does not answer at {worker.info.address}", now)
+                problem = f"it does not answer at {worker.info.address}"
+                if worker.state == "connecting":
+                    problem += ", and never has: check its --host and --advertise-host, and any firewall"
+                self._change(worker, "unresponsive", problem, now)
                 yield worker
 
     def ping_if_due(self, now: float) -> bool:
