@@ -17,7 +17,8 @@ from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
 from pdserve.common.peers import Endpoint
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.engine import Engine, choose_device
+from pdserve.engine.blueprint import choose_device
+from pdserve.engine.engine import Engine
 from pdserve.engine.hostpool import HostPool, host_pages
 from pdserve.engine.hosttier import HostTier
 from pdserve.engine.step import Step
@@ -187,6 +188,6 @@ class Ranks:
             follower.stop()
 
     def _share(self, step: Step) -> None:
-        unsampled = dataclasses.replace(step, starts=[])  # only the first rank samples
+        theirs = dataclasses.replace(step, starts=[], layer_groups=1)  # the first rank samples and reports
         for follower in self._followers:
-            follower.steps.send(unsampled)
+            follower.steps.send(theirs)
