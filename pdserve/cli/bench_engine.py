@@ -33,10 +33,8 @@ def bench_engine(
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the result here.")] = None,
 ) -> None:
     """Run the standard suite of offline batches on one engine."""
-    from rich.console import Console
-    from rich.table import Table
-
     from pdserve.bench.engine import FORMAT_VERSION, PEER, SUITE, EngineBench, Row
+    from pdserve.bench.results.table import new_table, plain_console
 
     rows = [Row.parse(text) for text in row] if row else list(SUITE)
     if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
@@ -55,7 +53,7 @@ def bench_engine(
         )
     name = model.model_path or shape
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    progress = Console(stderr=True)
+    progress = plain_console(stderr=True)
     started = time.monotonic()
     with progress.status(f"Starting {name} on {card}"):
         ranks = Ranks(replace(model, model_path=name), settings, speculation)
@@ -71,7 +69,8 @@ def bench_engine(
             results.append(bench.run(each, temperature, top_p))
 
     compared = any(result.peer_tok_s for result in results)
-    table = Table("requests x in / out", "unit", title=f"{name}, measured on {card}")
+    print(f"{name}, measured on {card}")
+    table = new_table("requests x in / out", "unit")
     for heading in ("pdserve", "peer", "ratio") if compared else ("pdserve",):
         table.add_column(heading, justify="right")
     for each, result in zip(rows, results, strict=True):
@@ -83,7 +82,7 @@ def bench_engine(
             f"{result.headline:,.0f}",
             *beside,
         )
-    Console(markup=False).print(table)
+    plain_console().print(table)
     pool_gib = sum(pool.nbytes for pool in engine.runner.pools) / 2**30
     print(f"The engine started in {start_up:.1f} s, with a KV pool of {pool_gib:.1f} GiB.")
     if length := engine.scheduler.counters.accept_length:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from pdserve.cli.bench_serve import JsonFile
+from pdserve.cli.options import JsonFile
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:

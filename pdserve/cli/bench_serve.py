@@ -7,8 +7,7 @@ import typer
 
 from pdserve.bench.load.config import ServerConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
-from pdserve.cli.options import JsonFile as JsonFile
-from pdserve.cli.options import with_settings
+from pdserve.cli.options import JsonFile, with_settings
 
 if TYPE_CHECKING:
     from pdserve.bench.results.format import Result

@@ -51,14 +51,13 @@ def bench_speculation(
         raise UsageError(f"cannot write {json_path}: give --json a file in a folder that exists")
 
     import torch
-    from rich.console import Console
-    from rich.table import Table
 
+    from pdserve.bench.results.table import new_table, plain_console
     from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
     from pdserve.engine.blueprint import choose_device
     from pdserve.engine.engine import Engine
 
-    device, progress = choose_device(settings), Console(stderr=True)
+    device, progress = choose_device(settings), plain_console(stderr=True)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if device.type == "cpu":  # overlap gains nothing here, and without it the engines can alternate by step
         settings = replace(settings, disable_overlap_schedule=True)
@@ -75,14 +74,15 @@ def bench_speculation(
             results.append(bench.run(each.value))
 
     name = f"{speculation.speculative_algorithm} with up to {speculation.most_drafts} drafts"
-    table = Table("workload", "unit", title=f"{model.model_path}, {name}, measured on {card}")
+    print(f"{model.model_path}, {name}, measured on {card}")
+    table = new_table("workload", "unit")
     for heading in ("plain", "drafting", "ratio", "tokens a round", "same output"):
         table.add_column(heading, justify="right")
     for result in results:
         length = f"{result.accept_length:.2f}" if result.accept_length else "no rounds"
         figures = f"{result.plain:,.2f}", f"{result.speculative:,.2f}", f"{result.ratio:.3f}"
         table.add_row(result.workload, result.unit, *figures, length, "yes" if result.identical else "no")
-    Console(markup=False).print(table)
+    plain_console().print(table)
     if json_path:
         document = {
             "format": "pdserve.bench.speculation",

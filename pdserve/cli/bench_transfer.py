@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from pdserve.cli.bench_serve import JsonFile
+from pdserve.cli.options import JsonFile
 from pdserve.common.address import is_loopback, join_address, listen
 from pdserve.common.errors import UsageError
 

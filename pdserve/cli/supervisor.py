@@ -103,7 +103,7 @@ class WorkerProcess:
             else:
                 self._start_at = now + delay
                 level = logging.WARNING if self.process.returncode else logging.INFO  # 0 is a drain
-                log.log(level, "%s; starting another in %g s", failure, delay)
+                log.log(level, "%s; starting another %s worker in %g s", failure, self.role, delay)
 
     def _start(self) -> None:
         self.process = subprocess.Popen(

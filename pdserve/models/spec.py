@@ -101,7 +101,7 @@ class ModelSpec:
         if problem := self._indivisible(tp_size, ep_size):
             sizes = [n for n in range(ep_size, self.heads + 1, ep_size) if not self._indivisible(n, ep_size)]
             raise UsageError(
-                f"--tp-size {tp_size} does not divide this model's {problem}: use one of "
+                f"a tensor-parallel size of {tp_size} does not divide this model's {problem}: use one of "
                 f"{', '.join(map(str, sizes))}"
             )
 

@@ -22,6 +22,15 @@ def is_installed(name: str) -> bool:
     return name not in _PACKAGES or any(find_spec(package) for package in _PACKAGES[name])
 
 
+def check_choice(backend: str, ib_device: str | None) -> None:
+    """The mistakes that should not cost a model's load to find."""
+    if not is_installed(backend):
+        remedy = (mooncake if backend == "mooncake" else nixl).INSTALL
+        raise UsageError(f"the transport {backend} is not installed: {remedy}")
+    if ib_device and backend not in ("tcp", "local"):
+        choose_ports(ib_device)
+
+
 def open_transports(backend: str, context: TransportContext) -> dict[str, Transport]:
     """The transports for a `--disaggregation-transfer-backend`, by name, the preferred one first."""
     if backend not in ("auto", *TRANSPORTS):

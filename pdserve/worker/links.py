@@ -106,7 +106,9 @@ class Links:
                 self.drop(link.peer.id)
                 continue
             if now - link.heard_at > self._timeout:
-                self._break(link, f"{link.peer.id} does not answer {self._me.id} at {link.peer.address}")
+                silence = f"{link.peer.id} does not answer {self._me.id} at {link.peer.address}"
+                # No router names a peer that has drained, and its silence is no news.
+                self._break(link, silence, is_news=now - link.wanted_at < self._timeout / 2)
             self._greet(link, now)
 
     def _link(self, peer: WorkerRef, now: float) -> _Link:
@@ -153,8 +155,8 @@ class Links:
             link.route, link.problem = route, None
         link.failures.clear()
 
-    def _break(self, link: _Link, problem: str) -> None:
-        if problem != link.problem:
+    def _break(self, link: _Link, problem: str, is_news: bool = True) -> None:
+        if is_news and problem != link.problem:
             self._outbox.notes.append(problem)
         if link.route:
             self._outbox.forgotten.append(link.peer)

@@ -35,8 +35,7 @@ from pdserve.registry.etcd import announce_in_etcd
 from pdserve.registry.etcd_client import import_stubs
 from pdserve.registry.location import is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
-from pdserve.transfer.catalog import open_transports
-from pdserve.transfer.devices import choose_ports
+from pdserve.transfer.catalog import check_choice, open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.transport import TransportContext
 from pdserve.worker.core import WorkerCore
@@ -140,8 +139,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
     advertised = _advertised_host(config, registry_hosts)
     spec.host_cache.check(settings.disable_radix_cache)
     check_worker_settings(spec.observe, config.host)
-    if handoff.disaggregation_ib_device and handoff.disaggregation_transfer_backend not in ("tcp", "local"):
-        choose_ports(handoff.disaggregation_ib_device)  # a wrong name should not cost a model load to find
+    check_choice(handoff.disaggregation_transfer_backend, handoff.disaggregation_ib_device)
     with ExitStack() as stack:
         if front:
             stack.callback(front.close)
