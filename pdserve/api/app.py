@@ -166,7 +166,7 @@ class _Routes:
 
     async def tokenizer_info(self) -> Response:
         """The special tokens and the chat template."""
-        return json_response(tokenizing.tokenizer_info(self._backend.card))
+        return json_response(tokenizing.tokenizer_info(self._backend.card, self._backend.longest_request))
 
     async def health_generate(self, request: Request) -> Response:
         """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
@@ -196,7 +196,7 @@ class _Routes:
             "created": self._created,
             "owned_by": "pdserve",
             "root": card.model_path,
-            "max_model_len": card.context_length,
+            "max_model_len": self._backend.longest_request,
         }
 
     async def _planner(self, request: Request, rooms: Rooms | None = None) -> Planner:

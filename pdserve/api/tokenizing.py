@@ -40,12 +40,12 @@ def detokenize(body: DetokenizeRequest, planner: Planner) -> dict[str, Any]:
     return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
 
 
-def tokenizer_info(card: ModelCard) -> dict[str, Any]:
+def tokenizer_info(card: ModelCard, longest_request: int) -> dict[str, Any]:
     if card.tokenizer_json is None:
         raise Refused(404, "This model is served without a tokenizer.")
     return {
         **card.special_tokens,
         "chat_template": card.chat_templates.get("default"),
-        "model_max_length": card.context_length,
+        "model_max_length": longest_request,
         "vocab_size": card.vocab_size,
     }

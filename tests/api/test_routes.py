@@ -368,6 +368,13 @@ def test_the_card_arrives_late_and_may_be_replaced(api):
     assert api.http.get("/v1/models/other").status_code == 404
 
 
+def test_every_route_gives_the_length_that_a_small_pool_allows(api, monkeypatch):
+    monkeypatch.setattr(type(api.backend), "longest_request", 96)
+    assert api.client.models.list().data[0].max_model_len == 96
+    assert api.post("/tokenize", prompt="a").json()["max_model_len"] == 96
+    assert api.http.get("/tokenizer_info").json()["model_max_length"] == 96
+
+
 def test_tokenising_and_information_routes(api):
     tokens = api.post("/tokenize", prompt="Hello é<|end|>").json()["tokens"]
     assert tokens == api.ids("Hello é<|end|>")
