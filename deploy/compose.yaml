@@ -45,6 +45,7 @@ services:
     environment:
       <<: *environment
       PDSERVE_API_KEY: ${PDSERVE_API_KEY:-}
+      PDSERVE_SLO_ITL_MS: ${PDSERVE_SLO_ITL_MS:-} # with it, placement is adaptive
       PDSERVE_SLO_TPOT_MS: ${PDSERVE_SLO_TPOT_MS:-50}
       PDSERVE_SLO_TTFT_MS: ${PDSERVE_SLO_TTFT_MS:-1000}
     ports:

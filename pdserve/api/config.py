@@ -29,5 +29,5 @@ class ApiConfig:
         8 << 20, "A stream is cut off once its client is this far behind.", minimum=1024
     )
     stream_stall_timeout: float = setting(
-        60.0, "A stream is cut off once a write has waited this many seconds for its client.", minimum=0.1
+        60.0, "A finished stream is cut off once its client has not read for this many seconds.", minimum=0.1
     )

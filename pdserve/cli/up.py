@@ -77,7 +77,10 @@ def up(
     slo: SloConfig,
     sglang: SglangWorkerFlags,
     name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub name, a folder, 8b or 0.6b.", show_default=False)
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub name, a folder, or a shape such as 8b.", show_default=False
+        ),
     ] = "",
     prefill: Annotated[
         int | None, typer.Option(min=0, help="Prefill workers. Default: 1, or 0 with --colocated.")

@@ -60,7 +60,7 @@ class EngineConfig:
         maximum=1,
     )
     max_total_tokens: int | None = setting(
-        None, "The KV pool's size in tokens. Default: what memory allows.", minimum=1
+        None, "The KV pool's size in tokens. Default: what memory allows, up to 65536 on the CPU.", minimum=1
     )
     page_size: int = setting(64, "Tokens in a KV page.", minimum=1)
     chunked_prefill_size: int | None = setting(
@@ -126,7 +126,7 @@ class HandoffConfig:
     )
     transfer_timeout: float = setting(10.0, "Seconds of silence that fail a hand-off.", minimum=0.1)
     transfer_layer_groups: int = setting(
-        4, "Between hosts, a long chunk's KV leaves in this many parts, as its layers end.", minimum=1
+        4, "A long chunk's KV leaves in this many parts, as its layers end. Not on `local`.", minimum=1
     )
 
 

@@ -3,7 +3,7 @@
 1. The scheduler admits the sequence: it has its pages and starts computing. We send Offer, and repeat
    it as a sign of life.
 2. The receiver reserves pages and answers with Grant, naming those that it lacks.
-3. Whenever a step completes pages, they are written while the next step computes. Between hosts they
+3. Whenever a step completes pages, they are written while the next step computes. Over a network they
    start sooner, a group of layers at a time, since the last step has none behind it.
 4. The sequence samples one token, which goes straight to the router, and pauses.
 5. Once every write is done we send Commit, and the sequence ends here.

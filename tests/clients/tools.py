@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-HOME = Path(os.environ.get("PDSERVE_CLIENT_VENVS") or Path(__file__).parents[2] / ".venv-clients")
+HOME = Path(os.environ.get("CLIENT_VENVS") or Path(__file__).parents[2] / ".venv-clients")
 # The build that this project runs on: where that is a CPU build, no CUDA library is downloaded.
 TORCH = f"torch=={importlib.metadata.version('torch')}"
 # The tools are given local files and one loopback URL, and must look for nothing else.

@@ -74,10 +74,12 @@ def test_compose_needs_a_secret_and_publishes_only_on_loopback():
 
 @pytest.mark.slow
 def test_prometheus_scrapes_the_composed_cluster_and_every_panel_has_data(tiny_model, tmp_path):
-    services = render_compose(PDSERVE_CLUSTER_SECRET=SECRET, MODEL=tiny_model, PDSERVE_API_KEY="key")
+    services = render_compose(
+        PDSERVE_CLUSTER_SECRET=SECRET, MODEL=tiny_model, PDSERVE_API_KEY="key", PDSERVE_SLO_ITL_MS="100"
+    )
     del services["grafana"]
     entrypoints = {"etcd": [], "prometheus": ["prometheus"]}
-    for_the_test = {"PDSERVE_DEVICE": "cpu", "PDSERVE_SLO_ITL_MS": "100", "PDSERVE_PLACEMENT": "fixed"}
+    for_the_test = {"PDSERVE_DEVICE": "cpu", "PDSERVE_PLACEMENT": "fixed"}
     with Network(tmp_path, services).entered() as network:
         for name, service in services.items():
             mounts = dict.fromkeys(service.get("tmpfs", []), tmp_path / f"{name}-memory")

@@ -7,7 +7,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # names
 
-# Any flag of `pdserve router` or `pdserve worker`, without its dashes. A pool's own `settings` win.
+# Flags of `pdserve router` or `pdserve worker`, without their dashes. A pool's own `settings` win.
+# Secrets, and the addresses, ports, model and role that the chart sets, are refused here.
 settings:
   log-format: json
   drain-timeout: 120 # pods get this long to stop, and a little more
