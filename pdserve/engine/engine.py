@@ -24,6 +24,7 @@ from pdserve.engine.speculation.scheduler import SpeculativeScheduler
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
+from pdserve.kernels.vector_math import settle_vector_math
 from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder
 from pdserve.models.group import Group
@@ -92,6 +93,7 @@ class Engine:
             torch.set_num_threads(self._config.cpu_threads)
 
     def _start(self) -> None:
+        settle_vector_math()
         budget = MemoryBudget(self.device, self._config)
         budget.check_weights(self.weight_bytes)
         others = self._reserved() if self._on_gpu else 0  # a process may hold several engines
