@@ -193,8 +193,10 @@ def _answers(port: int, path: str) -> bool:
     return True
 
 
-def measure_pdserve(script: Script, clients: int, seconds: float, processes: int) -> Measurement:
-    (port,), name = _free_ports(1), "pdserve"
+@contextmanager
+def pdserve_router(script: Script, processes: int) -> Iterator[tuple[int, int]]:
+    """The pid and the port of a router over workers that follow the script."""
+    (port,) = _free_ports(1)
     command = [sys.executable, "-m", "pdserve", "router", f"--router-processes={processes}"]
 
     def serve() -> None:
@@ -204,8 +206,13 @@ def measure_pdserve(script: Script, clients: int, seconds: float, processes: int
             script, access, lambda info: announce_over_http(f"http://127.0.0.1:{port}", info, access)
         )
 
-    with _workers(serve), _router(name, command, port, "/health") as pid:
-        return uvloop.run(_load(name, script, pid, port, clients, seconds))
+    with _workers(serve), _router("pdserve", command, port, "/health") as pid:
+        yield pid, port
+
+
+def measure_pdserve(script: Script, clients: int, seconds: float, processes: int) -> Measurement:
+    with pdserve_router(script, processes) as (pid, port):
+        return uvloop.run(_load("pdserve", script, pid, port, clients, seconds))
 
 
 def sglang_version(python: str) -> str | None:
