@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pdserve.engine.graphs import Graphs
+from pdserve.kernels import vector_math
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import quantize_rows
@@ -40,6 +41,21 @@ def test_settings_do_not_change_replies(llama, device, settings):
     assert replies(other, PROMPTS, 40, **SAMPLED) == [replies(plain, [p], 40, **SAMPLED)[0] for p in PROMPTS]
     assert (other.scheduler.counters.preemptions > 0) == ("max_total_tokens" in settings)
     assert other.scheduler.pool.counts().used == 0
+
+
+def test_the_first_cosine_is_too_small_to_be_shared_between_threads(llama, monkeypatch):
+    """The race itself is lost in one start of 200, so this checks the order that prevents it."""
+    sizes, cos = [], torch.cos
+
+    def counted(tensor):
+        sizes.append(tensor.numel())
+        return cos(tensor)
+
+    functions = [counted if function is cos else function for function in vector_math.FUNCTIONS]
+    monkeypatch.setattr(vector_math, "FUNCTIONS", functions)
+    monkeypatch.setattr(torch.Tensor, "cos", counted)
+    start_engine(llama, "cpu")
+    assert sizes[0] == 1 < sizes[-1]
 
 
 @pytest.mark.gpu
