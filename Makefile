@@ -37,6 +37,8 @@ $(VENV)/.serve: pyproject.toml
 	scripts/install $(VENV) .
 	@touch $@
 
+# The tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile pdserve anew.
 $(VENV)/.develop: pyproject.toml
 	scripts/install $(VENV) '.[test,lint]'
+	$(BIN)/python -m compileall -q pdserve
 	@touch $@ $(VENV)/.serve
