@@ -24,6 +24,9 @@ ATTENTION_TILE = 64  # a shorter chunk attends as slowly as one of this length
 CONTEXT, GRAPH_PAIRS, EAGER_PAIRS, EAGER_KEYS, CHUNKS, ROWS, LONE, LONE_ROWS = range(8)
 UNITS = (1e5, 1e7, 1e7, 1e5, 10.0, 100.0, 1.0, 100.0)
 DECODE_WEIGHT = 0.3  # steps of decodes alone have other kernels, so they only hint at a mixed step
+# The weight of a made-up sample in which KV costs nothing. One long reply's context only creeps up, so the
+# fit would put each dip in speed down to it, until no time was left for the bases and any chunk seemed free.
+FREE_CONTEXT_WEIGHT = 0.01
 
 
 def _sizes(graph_sizes: Sequence[int], most: int) -> list[int]:
@@ -107,7 +110,9 @@ class StepTimes:
             # A step that lands just behind a late one looks fast, and must not count for more.
             scale = np.maximum(samples[:, -1], max(np.sort(samples[:, -1])[len(samples) // 2], 1e-5))
             blocks.append(block / scale[:, None] * (1 if column < len(tried) else DECODE_WEIGHT))
-        solution = _solve_nonnegative(np.concatenate(blocks), np.array(self._rates) * UNITS)
+        free_context = np.zeros((1, count + len(tried) + 1))
+        free_context[0, CONTEXT] = FREE_CONTEXT_WEIGHT / scale.min()
+        solution = _solve_nonnegative(np.concatenate([*blocks, free_context]), np.array(self._rates) * UNITS)
         self._rates = (solution[:count] / UNITS).tolist()
         self._spread(
             {index: max(base, 1e-6) for index, base in zip(tried, solution[count:].tolist(), strict=True)}
@@ -117,16 +122,20 @@ class StepTimes:
         """Give the untried sizes the lowest cost that they surely do not exceed."""
         if not bases:
             return
-        rates, token = self._rates, min(base / self.sizes[index] for index, base in bases.items())
-        for index, size in enumerate(self.sizes):
-            guesses = [base * max(1, size / self.sizes[tried]) for tried, base in bases.items()]
-            guesses += [rates[LONE] + size * token] if rates[LONE] and index < max(bases) else []
-            self.bases[index] = bases.get(index) or min(guesses)
+        rates = self._rates
         # Noise can make the fit give a base's time to the other terms, but it cannot hide whole steps.
         whole = min(median(each[-1] / each[-2] for each in self._samples[i]) / self.sizes[i] for i in bases)
+        token = max(min(base / self.sizes[index] for index, base in bases.items()), whole / 2)
+        for index, size in enumerate(self.sizes):
+            guesses = [
+                base + max(0, size - self.sizes[tried]) * max(base / self.sizes[tried], token)
+                for tried, base in bases.items()
+            ]
+            guesses += [rates[LONE] + size * token] if rates[LONE] and index < max(bases) else []
+            self.bases[index] = bases.get(index) or min(guesses)
         self.cost = StepCost(
             least=rates[LONE] or bases[min(bases)] * min(1, ATTENTION_TILE / self.sizes[min(bases)]),
-            token=max(token, whole / 2),
+            token=token,
             key=rates[CONTEXT],
             pair=max(rates[GRAPH_PAIRS], rates[EAGER_PAIRS]),
             widest=self.sizes[max(bases)],

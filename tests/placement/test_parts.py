@@ -156,14 +156,14 @@ def test_neither_a_slow_start_nor_a_cautious_guess_keeps_chunks_small(limit, slo
     assert first_token_seconds(limit, slow_steps) < 0.5
 
 
-def paced_steps(slowness):
-    """Milliseconds of 4,000 steps of one decode and endless prompts, under a limit of 25."""
+def paced_steps(slowness, count=4000):
+    """Milliseconds of steps of one decode and endless prompts, under a limit of 25."""
     steps, limits, now, times = load_profile("h100-8b").steps, Limits(5, 25, 0.025, 0.5), 0.0, []
-    scheduler = Scheduler(SchedulerConfig(400, 64, 8192, 8, 0, False, graph_sizes=tuple(mixed_sizes(8192))))
+    scheduler = Scheduler(SchedulerConfig(500, 64, 8192, 8, 0, False, graph_sizes=tuple(mixed_sizes(8192))))
     pacer = Pacer(scheduler)
     pacer.has_limits = True
-    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(5000), 0, limits))
-    for number in range(4000):
+    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(count + 1), 0, limits))
+    for number in range(count):
         if number and not scheduler.waiting:
             scheduler.add(Sequence(Leg(b"", "prompt", number), [2] * 4096, 4096, Sampling(1), now, limits))
         scheduler.admit(now)
@@ -181,3 +181,13 @@ def test_the_gap_limit_holds_through_dips_in_power_and_a_steady_device_gets_the_
     assert max(paced_steps(lambda number: 1.17 if number % 400 > 395 else 1)) < 25
     steady = paced_steps(lambda number: 1)
     assert max(steady[:100]) + 1 < max(steady[-100:]) < 25
+
+
+@pytest.mark.parametrize(("period", "length"), [(100, 2), (150, 4), (100, 30)])
+def test_dips_are_not_put_down_to_the_growing_context_of_a_long_reply(period, length):
+    jitter = Random(period + length)
+
+    def slowness(number):
+        return (1.17 if number % period >= period - length else 1) * jitter.uniform(0.99, 1.01)
+
+    assert max(paced_steps(slowness, 8000)) < 26
