@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,7 +26,9 @@ def _keyword(name: str, default: object, annotation: object) -> inspect.Paramete
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _options(group: type, field: dataclasses.Field[Any], kind: Any) -> Iterator[inspect.Parameter]:
+def _options(
+    group: type, field: dataclasses.Field[Any], kind: Any, is_unlisted: bool
+) -> Iterator[inspect.Parameter]:
     spec: Setting = field.metadata["setting"]
     panel = (group.__doc__ or "").splitlines()[0]
     option = typer.Option(
@@ -35,7 +37,7 @@ def _options(group: type, field: dataclasses.Field[Any], kind: Any) -> Iterator[
         help=spec.help,
         min=spec.minimum,
         max=spec.maximum,
-        hidden=spec.hidden,
+        hidden=spec.hidden or is_unlisted,
         rich_help_panel=panel,
     )
     yield _keyword(field.name, field.default, Annotated[kind, option])
@@ -45,10 +47,11 @@ def _options(group: type, field: dataclasses.Field[Any], kind: Any) -> Iterator[
         yield _keyword(name, None, Annotated[str | None, option])
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) -> Callable[..., None]:
     """Replace each parameter whose type is a settings dataclass by that class's flags, and add --config.
 
     Fields of one name share a flag. A parameter of the command's own takes the place of a field's flag.
+    `unlisted` names fields that do nothing for this command: they are accepted, and left out of its help.
     """
     parameters = inspect.signature(command).parameters
     groups = {
@@ -62,7 +65,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     for group in groups.values():
         kinds = typing.get_type_hints(group)
         for field in dataclasses.fields(group):
-            for option in _options(group, field, kinds[field.name]):
+            for option in _options(group, field, kinds[field.name], field.name in unlisted):
                 exposed.setdefault(option.name, option)
             if field.metadata["setting"].secret:
                 secrets.add(field.name)

@@ -1,6 +1,7 @@
 """`pdserve router`"""
 
 import logging
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -32,7 +33,7 @@ def _worker_urls(given: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(parse_url(url).geturl().rstrip("/") for url in urls))
 
 
-@with_settings
+@partial(with_settings, unlisted=("watchdog_timeout", "metrics_port", "crash_dump_folder"))
 def router(
     listening: ListenConfig,
     routing: RoutingConfig,

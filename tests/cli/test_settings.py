@@ -154,6 +154,14 @@ def test_every_secret_can_come_from_a_file(settings, tmp_path, name):
         settings(f"router {flag}-file secret")
 
 
+@pytest.mark.parametrize("flag", ["--watchdog-timeout", "--metrics-port", "--crash-dump-folder"])
+def test_a_routers_help_leaves_out_what_only_workers_use(program, settings, capsys, flag):
+    for command, is_listed in [("router", False), ("worker", True), ("up", True)]:
+        program.main([command, "--help"], "pdserve", standalone_mode=False)
+        assert (flag in capsys.readouterr().out) == is_listed
+    assert str(settings(f"router {flag} 7")[flag[2:].replace("-", "_")]).startswith("7")
+
+
 def test_help_imports_nothing_heavy():
     code = (
         "import sys, pdserve.cli.main; print({'torch', 'yaml', 'fastapi', 'zmq', 'grpc'} & set(sys.modules))"
