@@ -1,17 +1,16 @@
 """`pdserve bench engine`"""
 
 import atexit
-import json
 import time
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from pdserve.cli.options import with_settings
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.files import check_writable, write_json
 from pdserve.common.speculation import SpeculationConfig
 
 
@@ -30,15 +29,14 @@ def bench_engine(
     ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, typer.Option(min=0.001, max=1, help="With --temperature.")] = 1.0,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Write the result here.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Run the standard suite of offline batches on one engine."""
     from pdserve.bench.engine import FORMAT_VERSION, PEER, SUITE, EngineBench, Row
-    from pdserve.bench.results.table import new_table, plain_console
+    from pdserve.common.console import new_table, plain_console
 
     rows = [Row.parse(text) for text in row] if row else list(SUITE)
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise UsageError(f"cannot write {json_path}: give --json a file in a folder that exists")
+    check_writable(json_file)
 
     import torch
 
@@ -89,7 +87,7 @@ def bench_engine(
         print(f"A round of drafts gave {length:.2f} tokens on average. Random prompts say little about that.")
     if compared:
         print(f"The peer's figures are from another run: {PEER}.")
-    if json_path:
+    if json_file:
         setup = {**engine.fingerprint, "temperature": temperature, "top_p": top_p, "torch": torch.__version__}
         document = {
             "format": "pdserve.bench.engine",
@@ -99,4 +97,4 @@ def bench_engine(
         }
         document |= {"peer": PEER if compared else None, "rows": [asdict(result) for result in results]}
         document |= {"start_up_seconds": start_up, "kv_pool_gib": pool_gib}
-        json_path.write_text(json.dumps(document, indent=2) + "\n")
+        write_json(json_file, document)

@@ -26,8 +26,8 @@ def bench_kernels(
     json_file: JsonFile = None,
 ) -> None:
     """Time decode and prefill attention on this GPU, beside cuDNN and FlashInfer."""
-    from pdserve.bench.results.format import check_writable, write_json
-    from pdserve.bench.results.table import plain_console
+    from pdserve.common.console import plain_console
+    from pdserve.common.files import check_writable, write_json
 
     check_writable(json_file)
     if kv_cache_dtype != "auto" and shape not in ("8b", "0.6b"):
@@ -59,7 +59,7 @@ def bench_kernels(
 
 
 def _print(report: "Report", note: str) -> None:
-    from pdserve.bench.results.table import new_table, plain_console
+    from pdserve.common.console import new_table, plain_console
 
     console = plain_console()
     console.print(f"The {report.shape} shape with {report.kv_cache_dtype} KV, measured on {report.device}")

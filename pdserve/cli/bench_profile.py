@@ -31,9 +31,10 @@ def bench_profile(
     from msgspec.structs import replace
 
     from pdserve.bench.profiling import fit
-    from pdserve.bench.results.format import check_writable, read_result, write_json
+    from pdserve.bench.results.format import read_result
     from pdserve.bench.sim.config import USUAL_CHUNK
     from pdserve.bench.sim.profile import load_profile
+    from pdserve.common.files import check_writable, write_json
 
     if bool(refit) == bool(model.model_path):
         raise UsageError("give either --model-path, to time a model, or --refit, to reuse a profile's times")
@@ -71,7 +72,7 @@ def _measure(model: ModelConfig, config: EngineConfig) -> "Profile":
 
 def _print(profile: "Profile") -> None:
     from pdserve.bench.results.summary import spread
-    from pdserve.bench.results.table import new_table, plain_console
+    from pdserve.common.console import new_table, plain_console
 
     table = new_table("steps", "timed", "from ms", "to ms", "median error", "p90 error", "worst")
     for name, mixed in (("decodes alone", False), ("with prompt chunks", True)):

@@ -21,7 +21,8 @@ def bench_report(
     """Compare runs on one self-contained HTML page, and in PNGs."""
     from pdserve.bench.report.page import write_report
     from pdserve.bench.report.series import collect, overview, print_overview
-    from pdserve.bench.results.format import read_result, write_json
+    from pdserve.bench.results.format import read_result
+    from pdserve.common.files import write_json
 
     series = collect([(path, read_result(path)) for path in results])
     written = write_report(series, title, output)

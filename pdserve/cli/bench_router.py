@@ -28,9 +28,9 @@ def bench_router(
     from rich.table import Table
 
     from pdserve.bench import router
-    from pdserve.bench.results.format import check_writable, write_json
-    from pdserve.bench.results.table import plain_console
     from pdserve.common.address import raise_file_limit
+    from pdserve.common.console import plain_console
+    from pdserve.common.files import check_writable, write_json
 
     check_writable(json_file)
     python = sglang_python or sys.executable

@@ -16,8 +16,8 @@ Label = Annotated[str | None, typer.Option(help="The run's name in reports.")]
 
 
 def deliver(result: "Result", json_file: Path | None) -> None:
-    from pdserve.bench.results.format import write_json
     from pdserve.bench.results.table import print_result
+    from pdserve.common.files import write_json
 
     if json_file:
         write_json(json_file, result)
@@ -39,10 +39,10 @@ def bench_serve(
     """Load any OpenAI-compatible server, and measure goodput under latency SLOs."""
     from pdserve.bench.load.client import Server
     from pdserve.bench.load.generator import generate_load, prepare
-    from pdserve.bench.results.format import check_writable
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.workload.source import Workload
+    from pdserve.common.files import check_writable
 
     check_writable(json_file)
     workload, slo = Workload(traffic, load), slo_of(limits)

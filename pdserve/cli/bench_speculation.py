@@ -1,16 +1,15 @@
 """`pdserve bench speculation`"""
 
-import json
 from dataclasses import asdict, replace
 from enum import StrEnum, auto
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pdserve.cli.options import with_settings
+from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.files import check_writable, write_json
 from pdserve.common.speculation import SpeculationConfig
 
 GPU_SHARE = 0.46  # for each of the two engines
@@ -39,7 +38,7 @@ def bench_speculation(
     workload: Annotated[list[Workload] | None, typer.Option(help=WORKLOAD_HELP)] = None,
     tokens: Annotated[int, typer.Option(min=4, help="Most tokens in a reply.")] = 256,
     repeats: Annotated[int, typer.Option(min=1, help="Times to run each workload.")] = 3,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Write the result here.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Compare an engine that speculates with one that does not."""
     if not speculation.speculative_algorithm:
@@ -47,13 +46,12 @@ def bench_speculation(
     looks_up = speculation.speculative_algorithm == "NGRAM"
     if looks_up and Workload.ROUND in (workload or []):
         raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise UsageError(f"cannot write {json_path}: give --json a file in a folder that exists")
+    check_writable(json_file)
 
     import torch
 
-    from pdserve.bench.results.table import new_table, plain_console
     from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
+    from pdserve.common.console import new_table, plain_console
     from pdserve.engine.blueprint import choose_device
     from pdserve.engine.engine import Engine
 
@@ -83,7 +81,7 @@ def bench_speculation(
         figures = f"{result.plain:,.2f}", f"{result.speculative:,.2f}", f"{result.ratio:.3f}"
         table.add_row(result.workload, result.unit, *figures, length, "yes" if result.identical else "no")
     plain_console().print(table)
-    if json_path:
+    if json_file:
         document = {
             "format": "pdserve.bench.speculation",
             "version": FORMAT_VERSION,
@@ -91,4 +89,4 @@ def bench_speculation(
             "setup": {**speculative.fingerprint, **asdict(speculation), "torch": torch.__version__},
             "rows": [asdict(result) for result in results],
         }
-        json_path.write_text(json.dumps(document, indent=2) + "\n")
+        write_json(json_file, document)

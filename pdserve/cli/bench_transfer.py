@@ -4,16 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from pdserve.cli.options import JsonFile
+from pdserve.cli.options import IbDevice, JsonFile
 from pdserve.common.address import is_loopback, join_address, listen
 from pdserve.common.errors import UsageError
-
-IbDevice = Annotated[
-    str | None,
-    typer.Option(
-        "--disaggregation-ib-device", help="RDMA device, or a list. Default: the nearest active one."
-    ),
-]
 
 
 def bench_transfer(
@@ -46,10 +39,10 @@ def bench_transfer(
     json_file: JsonFile = None,
 ) -> None:
     """Time each transport beside a plain copy, a plain socket and the bare library."""
-    from pdserve.bench.results.format import check_writable, write_json
-    from pdserve.bench.results.table import new_table, plain_console
     from pdserve.bench.transfer import measure
     from pdserve.bench.transfer_receiver import Place, serve_one_run
+    from pdserve.common.console import new_table, plain_console
+    from pdserve.common.files import check_writable, write_json
 
     place = Place(device, ib_device, cluster_secret.encode() if cluster_secret else None)
     if wait:

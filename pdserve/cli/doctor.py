@@ -2,17 +2,16 @@
 
 import typer
 
-from pdserve.cli.bench_transfer import IbDevice
-from pdserve.cli.options import JsonFile
+from pdserve.cli.options import IbDevice, JsonFile
 
 
 def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:
     """Check GPUs, RDMA devices, GPUDirect, locked memory and each transport. Exits 1 on a problem."""
     from rich.table import Table
 
-    from pdserve.bench.results.format import check_writable, write_json
-    from pdserve.bench.results.table import plain_console
-    from pdserve.bench.transfer_checks import diagnose
+    from pdserve.bench.diagnosis import diagnose
+    from pdserve.common.console import plain_console
+    from pdserve.common.files import check_writable, write_json
 
     check_writable(json_file)
     with plain_console(stderr=True).status("Trying each transport"):

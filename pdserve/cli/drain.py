@@ -20,7 +20,7 @@ def drain(
     """Move a worker's requests to other workers, and wait until it has exited."""
     from urllib.parse import quote
 
-    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.common.files import check_writable, write_json
 
     check_writable(json_file)
     began = time.monotonic()

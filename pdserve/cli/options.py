@@ -16,6 +16,12 @@ from pdserve.common.settings import Setting
 CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
 
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
+IbDevice = Annotated[
+    str | None,
+    typer.Option(
+        "--disaggregation-ib-device", help="RDMA device, or a list. Default: the nearest active one."
+    ),
+]
 
 
 def flag(name: str) -> str:

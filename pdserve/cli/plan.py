@@ -39,7 +39,6 @@ def plan(
 ) -> None:
     """Search fixed splits and co-located chunk sizes in simulation, and print the command to run."""
     began = time.monotonic()
-    from pdserve.bench.results.format import check_writable, write_json
     from pdserve.bench.results.progress import progress_bar
     from pdserve.bench.results.sweep import slo_of
     from pdserve.bench.sim.cluster import Setup
@@ -48,6 +47,7 @@ def plan(
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.verdict import conclude, print_plan
     from pdserve.bench.workload.source import Workload
+    from pdserve.common.files import check_writable, write_json
 
     slo = slo_of(limits)
     if not slo.limits:

@@ -27,7 +27,7 @@ def role(
     """Change a worker's role while it serves. The role then stays until you change it."""
     from urllib.parse import quote
 
-    from pdserve.bench.results.format import check_writable, write_json
+    from pdserve.common.files import check_writable, write_json
 
     check_writable(json_file)
     call_router(admin, "POST", f"/workers/{quote(worker_id, safe='')}/role/{wanted}")

@@ -24,7 +24,6 @@ def simulate(
     label: Label = None,
 ) -> None:
     """Predict a cluster's goodput without its GPUs: the real scheduling code, on a profile's step times."""
-    from pdserve.bench.results.format import check_writable
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.sim.cluster import Setup
@@ -32,6 +31,7 @@ def simulate(
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.replay import Simulation
     from pdserve.bench.workload.source import Workload
+    from pdserve.common.files import check_writable
     from pdserve.router.goals import Goals
 
     check_writable(json_file)

@@ -38,8 +38,8 @@ def status(
     """Show a cluster's workers, throughput, latency and recent events. Exits 1 if it cannot serve."""
     from rich.live import Live
 
-    from pdserve.bench.results.format import check_writable, write_json
-    from pdserve.bench.results.table import plain_console
+    from pdserve.common.console import plain_console
+    from pdserve.common.files import check_writable, write_json
     from pdserve.observe.terminal import render
 
     check_writable(json_file)

@@ -17,6 +17,7 @@ FORGETTING = 0.995  # of an overrun, for each step
 # A GPU that reaches its power limit slows by up to this much with no warning, and will do so again.
 POWER_DIP, DIP_FORGETTING = 0.2, 0.9998
 MEMORY_BOUND = 1.4  # times a lone decode: so short a step waits on memory, which a dip does not slow
+WARNING_SECONDS = 60.0  # between warnings
 
 
 class _Launched(NamedTuple):
@@ -39,7 +40,8 @@ class Pacer:
         self._landed_at = 0.0
         self._landed_rows: int | None = None  # if the last step had decodes alone
         self._alone = 0.0  # seconds that such a step took
-        self.lost_gap: tuple[float, float] | None = None  # such a step, and the limit that it broke
+        self._lost_gap: tuple[float, float] | None = None  # such a step, and the limit that it broke
+        self._warning_due = 0.0
         self._underfilled = 0
         self._allowed = 0.0  # seconds for the latest step that was paced
         self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
@@ -76,6 +78,15 @@ class Pacer:
             if is_waiting and seq.limits and now > seq.arrived_at + seq.limits.latest:
                 scheduler.promote(seq)
 
+    def warnings(self, now: float) -> list[str]:
+        if not self._lost_gap or now < self._warning_due:
+            return []
+        (step, limit), self._lost_gap, self._warning_due = self._lost_gap, None, now + WARNING_SECONDS
+        return [
+            f"decodes alone took {step * 1000:.1f} ms, so the limit of {limit * 1000:g} ms was not kept: "
+            "raise --slo-itl-ms, or add decode workers"
+        ]
+
     def budget(self, now: float) -> int:
         """Prompt tokens for the next step."""
         while self._lessons:  # only now, so that a fit does not delay the tokens of a step that ran late
@@ -103,7 +114,7 @@ class Pacer:
             EFFICIENT * max(alone, least), min(seq.limits.step if seq.limits else math.inf for seq in prompts)
         )
         if min(alone, self._alone) > limit:
-            allowed, self.lost_gap = EFFICIENT * alone, (self._alone, limit)
+            allowed, self._lost_gap = EFFICIENT * alone, (self._alone, limit)
         else:
             safe = max(limit / (HEADROOM + self._dip), MEMORY_BOUND * least)
             allowed = min(wish, safe, limit / (HEADROOM + self._overrun))

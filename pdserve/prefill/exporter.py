@@ -144,12 +144,12 @@ class Exporter:
     def layer_groups(self, step: Step) -> int:
         """For the step that has just been planned."""
         is_long = sum(len(chunk.tokens) for chunk in step.chunks) > self.long_step
-        return self._config.transfer_layer_groups if is_long and self._to_other_hosts(-1) else 1
+        return self._config.transfer_layer_groups if is_long and self._over_network(-1) else 1
 
     def layers_done(self, done: int, layers: int) -> None:
         """The oldest step in flight has stored the KV of its first `done` layers."""
         ready = self._page_bytes[KV_REGION] * done // layers
-        for export, tokens in self._to_other_hosts(0):
+        for export, tokens in self._over_network(0):
             if not export.route or not export.grant or export.failure:
                 continue
             self._send_pages(export, export.route, export.grant)  # the step before may have only just landed
@@ -169,8 +169,8 @@ class Exporter:
             if export.peer and export.peer.id == receiver_id:
                 export.failure = f"{receiver_id} has exited"
 
-    def _to_other_hosts(self, age: int) -> list[tuple[_Export, int]]:
-        """Such exports with a chunk in that step, and where it ends."""
+    def _over_network(self, age: int) -> list[tuple[_Export, int]]:
+        """Exports by any transport but `local` with a chunk in that step, and where it ends."""
         return [
             (export, end)
             for seq, end in self._scheduler.chunk_ends(age)

@@ -3,6 +3,7 @@
 The same object runs in production and in simulation. Its driver calls, in any order, `handle` for
 each message, `step_done` for each landed step, a `report` for each finished write or host copy, and `tick`
 about ten times a second; then `advance`, `plan` while the device has room, `outbox.drain` and `host_copies`.
+A driver that can tell also reports `layers_done` within a step, `stalled`, and `peer_exited` for `suspects`.
 
 What happens to a request is a property of the request: complete it, export it or import it. The
 worker's role only tells routers what to give it.
@@ -38,7 +39,7 @@ from pdserve.common.messages import (
     ToWorker,
     Want,
 )
-from pdserve.common.peers import WorkerInfo
+from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.decode.importer import Importer
 from pdserve.engine.hosttier import HostCopy
 from pdserve.engine.pacing import Pacer
@@ -81,7 +82,6 @@ class WorkerCore:
         self._sequences: dict[Leg, Sequence] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
         self._checked_at_step = 0
-        self._warning_due = 0.0
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -91,6 +91,10 @@ class WorkerCore:
     def drained(self) -> bool:
         """Whether the worker can exit with nobody noticing."""
         return self.draining and not (self._unaware or self.sequences or self.exporter.writing)
+
+    @property
+    def suspects(self) -> set[WorkerRef]:
+        return self.importer.suspects
 
     def drain(self) -> None:
         """Ask every router to move our requests elsewhere."""
@@ -150,6 +154,9 @@ class WorkerCore:
             self.advance(now)  # the budget is free again, so the next prompts can ask for their grants
         return step
 
+    def layers_done(self, done: int, layers: int) -> None:
+        self.exporter.layers_done(done, layers)
+
     def step_done(self, result: StepResult, now: float) -> None:
         self.pacer.landed(now)
         for seq in self.scheduler.apply(result):
@@ -179,12 +186,7 @@ class WorkerCore:
             if seq.state is State.ENDED:
                 self.on_ended(self._sequences.pop(leg))
         self.pacer.tick(now)
-        if self.pacer.lost_gap and now >= self._warning_due:
-            (step, limit), self.pacer.lost_gap, self._warning_due = self.pacer.lost_gap, None, now + 60
-            self.outbox.notes.append(
-                f"decodes alone took {step * 1000:.1f} ms, so the limit of {limit * 1000:g} ms was not kept: "
-                "raise --slo-itl-ms, or add decode workers"
-            )
+        self.outbox.notes += self.pacer.warnings(now)
         self.links.tick(now)
         self.exporter.tick(now)
         self.importer.tick(now)

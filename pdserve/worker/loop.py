@@ -96,7 +96,7 @@ class WorkerLoop:
         progress = self._engine.runner.progress
         try:
             for layers in progress.follow(step.layer_groups):
-                self._mailbox.post(self._core.exporter.layers_done, layers, progress.layers)
+                self._mailbox.post(self._core.layers_done, layers, progress.layers)
             outcome = launching.result().result()
         except BaseException as error:
             outcome = error
@@ -108,7 +108,7 @@ class WorkerLoop:
         self._core.step_done(outcome, self._clock())
 
     def _tick(self, now: float) -> None:
-        for sender in self._core.importer.suspects:
+        for sender in self._core.suspects:
             if sender.machine == self._core.info.machine and _has_exited(sender.pid):
                 self._core.peer_exited(sender.id, now)
         core, scheduler = self._core, self._core.scheduler

@@ -166,7 +166,7 @@ class WorkerNode(Node):
 
     def tick(self):
         core = self.core
-        for sender in sorted(core.importer.suspects, key=lambda ref: ref.id):
+        for sender in sorted(core.suspects, key=lambda ref: ref.id):
             if sender.machine == core.info.machine and not self.world.by_name[sender.id].alive:
                 core.peer_exited(sender.id, self.now)
         core.stalled = self.world.now < self.stuck_until and core.scheduler.steps_in_flight > 0
@@ -197,7 +197,7 @@ class WorkerNode(Node):
 
     def _pass_layers(self, done, layers):
         self.device.run_oldest()
-        self.core.exporter.layers_done(done, layers)
+        self.core.layers_done(done, layers)
         self.world.seen["sent ahead"] += bool(self.core.outbox.writes)
 
     def _land(self):

@@ -84,7 +84,7 @@ def silence_taken_for_exit(monkeypatch):
     tick = WorkerCore.tick
 
     def hasty_tick(core, now):
-        for sender in sorted(core.importer.suspects, key=lambda ref: ref.id):
+        for sender in sorted(core.suspects, key=lambda ref: ref.id):
             core.peer_exited(sender.id, now - 1.5)
         tick(core, now)
 

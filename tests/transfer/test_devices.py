@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pdserve.bench.transfer_checks import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
+from pdserve.bench.diagnosis import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
 from pdserve.bench.transfer_pool import Pool
 from pdserve.common.errors import UsageError
 from pdserve.transfer import catalog

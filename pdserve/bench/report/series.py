@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo, Summary
 from pdserve.bench.results.sweep import conclude
-from pdserve.bench.results.table import RUN_COLUMNS, new_table, plain_console, printable, run_row
+from pdserve.bench.results.table import RUN_COLUMNS, run_row
+from pdserve.common.console import new_table, plain_console, printable
 
 
 @dataclass

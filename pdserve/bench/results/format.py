@@ -1,6 +1,5 @@
 """The result file. `bench serve` and `simulate` write it, and `bench report` reads it."""
 
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -150,28 +149,6 @@ class Result(Run, kw_only=True):
 
 class _Header(Struct):
     version: int
-
-
-def check_writable(path: Path | None) -> None:
-    """Fail before a long run rather than after it."""
-    if path is not None:
-        existed = path.exists()
-        write_bytes(path, b"", mode="ab")
-        if not existed:
-            path.unlink()
-
-
-def write_bytes(path: Path, data: bytes, mode: str = "wb") -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open(mode) as file:
-            file.write(data)
-    except OSError as error:
-        raise UsageError(f"cannot write {path} ({error.strerror}): choose another path") from None
-
-
-def write_json(path: Path, value: object) -> None:
-    write_bytes(path, msgspec.json.encode(value) + b"\n")
 
 
 def read_versioned(path: str, kind: type[T], version: int, description: str) -> T:

@@ -6,8 +6,9 @@ from functools import partial
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pdserve.bench.results.format import Run
-from pdserve.bench.results.table import describe_load, figure, plain_console
+from pdserve.bench.results.table import describe_load, figure
 from pdserve.bench.workload.shape import Schedule
+from pdserve.common.console import plain_console
 
 
 def progress_bar(threaded: bool = True) -> Progress:

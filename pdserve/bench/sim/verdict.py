@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from pdserve.bench.results.format import Slo
-from pdserve.bench.results.table import describe_slo, figure, new_table, plain_console, printable
+from pdserve.bench.results.table import describe_slo, figure
 from pdserve.bench.sim.config import Layout
 from pdserve.bench.sim.planner import TOLERANCE, Bracket, Planner
+from pdserve.common.console import new_table, plain_console, printable
 
 PLAN_VERSION = 1
 
