@@ -1,5 +1,6 @@
 """Features meet: seeded combinations of them, each against a plain co-located worker."""
 
+from itertools import combinations, product
 from random import Random
 
 import pytest
@@ -25,17 +26,46 @@ POOL = 384  # one request fits, so each evicts the last
 NEAR_TIE = 0.05  # fp8 can round the last bit of a sum up to a whole step
 
 
-def draw(seed, count):
-    """Every value of a feature comes up about as often as any other."""
-    random = Random(seed)
-    columns = [random.sample((values * count)[:count], count) for values in FEATURES.values()]
-    return [dict(zip(FEATURES, row, strict=True)) for row in zip(*columns, strict=True)]
+def meetings(drawn):
+    """The pairs of values that meet. Under a grammar nothing is drafted, so a drafter meets only that."""
+    pairs = {frozenset(pair) for pair in combinations(drawn.items(), 2)}
+    if drawn["grammar"]:
+        pairs = {pair for pair in pairs if "drafter" not in dict(pair) or "grammar" in dict(pair)}
+    return pairs
 
 
-def cases(seed, count, mark):
-    for drawn in draw(seed, count):
-        words = (name if value is True else str(value) for name, value in drawn.items() if value)
-        yield pytest.param(drawn, marks=mark, id=f"{seed}-" + "-".join(words).replace(" ", ""))
+def draw(seed):
+    """Until every pair has met, the best of a few random combinations. Features that are on count most."""
+    random, unmet = Random(seed), set(EVERY_MEETING)
+    while unmet:
+        candidates = ({name: random.choice(values) for name, values in FEATURES.items()} for _ in range(50))
+        drawn = max(candidates, key=lambda each: sum(map(worth, meetings(each) & unmet)))
+        unmet -= meetings(drawn)
+        yield drawn
+
+
+def worth(pair):
+    return 3 ** sum(value != FEATURES[name][0] for name, value in pair)
+
+
+def case(drawn, mark):
+    words = (name if value is True else str(value) for name, value in drawn.items() if value)
+    return pytest.param(drawn, marks=mark, id="-".join(words).replace(" ", ""))
+
+
+EVERY_MEETING = {
+    frozenset(zip(names, values, strict=True))
+    for names in combinations(FEATURES, 2)
+    for values in product(*(FEATURES[name] for name in names))
+}
+DRAWN, IN_CI = list(draw(82)), 6
+
+
+def test_ci_draws_every_value_and_has_model_drafters_meet_failover_and_the_host_cache():
+    assert all({each[name] for each in DRAWN[:IN_CI]} == set(values) for name, values in FEATURES.items())
+    met = set().union(*map(meetings, DRAWN[:IN_CI]))
+    for drafter, other in product(("STANDALONE", "EAGLE3"), ("failover", "host")):
+        assert {("drafter", drafter), (other, True)} in met
 
 
 def ask(rig, prompt, has_grammar):
@@ -74,7 +104,9 @@ def expected(model):
     return replies
 
 
-@pytest.mark.parametrize("drawn", [*cases(0, 6, pytest.mark.slow), *cases(1, 36, pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "drawn", [case(each, pytest.mark.slow if n < IN_CI else pytest.mark.soak) for n, each in enumerate(DRAWN)]
+)
 def test_a_combination_gives_the_reply_of_a_plain_worker(drawn, model, expected):
     if not is_installed(drawn["transport"]):
         pytest.skip(f"{drawn['transport']} is not installed")
