@@ -40,6 +40,7 @@ INLINE_BYTES = 2048  # a body this small is planned in less time than a thread t
 GRAMMAR_FIELDS = ("response_format", "json_schema", "regex", "ebnf", "tools")
 HEALTH_TIMEOUT = 20.0
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+WHERE_ROUTES_ARE = "OpenAI's begin with /v1, the live page is /dashboard, and /openapi.json lists all."
 
 
 class _App(FastAPI):
@@ -88,7 +89,9 @@ async def _explain(request: Request, error: Exception) -> Response:
         message = f"{error.detail}."
         if error.status_code in (404, 405):
             asked = f"{request.method} {request.scope['path'][:100]}"
-            message = f"There is no route {asked}. OpenAI's begin with /v1, and /openapi.json lists all."
+            methods = (error.headers or {}).get("Allow")
+            remedy = f"That path takes {methods}." if methods else WHERE_ROUTES_ARE
+            message = f"There is no route {asked}. {remedy}"
         response = error_response(Refused(error.status_code, message))
         response.headers.update(error.headers or {})
         return response

@@ -20,9 +20,9 @@ def bench_engine(
     settings: EngineConfig,
     speculation: SpeculationConfig,
     shape: Annotated[
-        Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
-        typer.Option(help="The built-in shape to run, unless --model-path is given."),
-    ] = "8b",
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla"] | None,
+        typer.Option(help="The built-in shape to run. Default: --model-path, or else 8b."),
+    ] = None,
     row: Annotated[
         list[str] | None,
         typer.Option(help="Run this row, such as 256x1024/256, instead of the suite. Repeatable."),
@@ -49,7 +49,7 @@ def bench_engine(
             "there is no GPU, and the suite takes hours on a CPU: choose small rows, such as --shape 0.6b "
             "--row 4x128/16, or insist with --device cpu"
         )
-    name = model.model_path or shape
+    name = shape or model.model_path or "8b"
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     progress = plain_console(stderr=True)
     started = time.monotonic()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdserve.cli.options import as_command_line, with_settings
+from pdserve.cli.options import RANK_SETTINGS, as_command_line, with_settings
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pdserve.bench.sim.profile import Profile
 
 
-@with_settings
+@partial(with_settings, unlisted=RANK_SETTINGS)
 def bench_profile(
     model: ModelConfig,
     engine: EngineConfig,
@@ -36,7 +36,7 @@ def bench_profile(
     from pdserve.bench.sim.profile import load_profile
     from pdserve.common.files import check_writable, write_json
 
-    if bool(refit) == bool(model.model_path):
+    if not (refit or model.model_path):
         raise UsageError("give either --model-path, to time a model, or --refit, to reuse a profile's times")
     check_writable(json_file)
     light_run = read_result(calibrate) if calibrate else None

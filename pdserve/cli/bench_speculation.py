@@ -2,11 +2,12 @@
 
 from dataclasses import asdict, replace
 from enum import StrEnum, auto
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from pdserve.cli.options import JsonFile, with_settings
+from pdserve.cli.options import RANK_SETTINGS, JsonFile, with_settings
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.files import check_writable, write_json
@@ -30,7 +31,7 @@ WORKLOAD_HELP = (
 )
 
 
-@with_settings
+@partial(with_settings, unlisted=RANK_SETTINGS)
 def bench_speculation(
     model: ModelConfig,
     settings: EngineConfig,

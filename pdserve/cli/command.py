@@ -1,5 +1,6 @@
 """What all commands share: help as plain text, and one line for a mistake on the command line."""
 
+import os
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from pdserve.cli.sources import all_options, complaint, nearest, own_name
 from pdserve.common.errors import UsageError
+from pdserve.models.shapes import SHAPES
 
 # vLLM's names, and those of its serving benchmark and SGLang's.
 OUR_NAMES = {
@@ -29,6 +31,7 @@ OUR_NAMES = {
 NO_SPECULATION = (
     "speculation is not simulated, so leave it out, or measure it with `pdserve bench speculation`"
 )
+ALWAYS_ON = ("--enable-prefix-caching", "--enable-chunked-prefill")
 ADVICE = {  # by command, and the start of a flag
     ("simulate", "--speculative"): NO_SPECULATION,
     ("plan", "--speculative"): NO_SPECULATION,
@@ -45,6 +48,12 @@ class Group(TyperGroup):
         """Typer would cut each summary short."""
         with formatter.section("Commands"):
             formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in self.commands.items()])
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = [name for each in self.get_params(ctx) for name in each.opts]
+        if args and args[0].startswith("-") and args[0] not in known:
+            raise UsageError(f"`{ctx.command_path}` has no {args[0]}: name a command first, or give --help")
+        return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (name := args[0]) not in self.commands:
@@ -99,7 +108,8 @@ class Command(TyperCommand):
         return [name for each in self.params if not getattr(each, "hidden", False) for name in each.opts]
 
     def _flag_for(self, word: str) -> str | None:
-        if "/" not in word or any(each.param_type_name == "argument" for each in self.params):
+        is_model_or_url = "/" in word or word.lower() in SHAPES or os.path.isdir(word)
+        if not is_model_or_url or any(each.param_type_name == "argument" for each in self.params):
             return None
         flag = "--url" if "://" in word else "--model-path"
         return f"did you mean {flag} {word}?" if flag in self._listed else None
@@ -110,6 +120,11 @@ class Command(TyperCommand):
                 return advice
         if OUR_NAMES.get(flag) in self._listed:
             return f"use {OUR_NAMES[flag]}"
+        opposite = re.sub(r"^--(enable|no-disable)-", "--disable-", flag)
+        if opposite in self._listed or flag in ALWAYS_ON:
+            return "it is on by default, so leave it out"
+        if flag.replace("--disable-", "--enable-", 1) in self._listed:
+            return "it is off by default, so leave it out"
         if owners := [
             " ".join(name) for name, options in all_options(ctx).items() if name and flag[2:] in options
         ]:

@@ -4,12 +4,14 @@ The worker registers there as it would anywhere, on a private port.
 """
 
 import logging
+import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 
 from pdserve.common.address import WILDCARDS, HostList, bare_host, join_address, listen, own_address
 from pdserve.common.config import BOOTSTRAP_PORT, WorkerConfig
+from pdserve.common.errors import UsageError
 from pdserve.common.secret import AccessConfig
 from pdserve.router.processes import Child, Orders
 from pdserve.router.spec import FrontSpec, RouterSpec
@@ -29,6 +31,13 @@ def _behind_front(config: WorkerConfig, access: AccessConfig) -> WorkerConfig:
     return config
 
 
+def _public_socket(config: WorkerConfig) -> socket.socket:
+    try:
+        return listen(config.host, config.port, "--port")
+    except UsageError as error:  # most often the port is the router's, which the worker was meant to join
+        raise UsageError(f"{error}. To join a router instead of serving HTTP, give --registry URL") from None
+
+
 class HttpFront:
     def __init__(self, config: WorkerConfig, spec: RouterSpec) -> None:
         HostList(config.allowed_prefill_hosts, "--allowed-prefill-hosts")
@@ -42,10 +51,7 @@ class HttpFront:
                 None if config.role == "colocated" else config.role, config.allowed_prefill_hosts
             ),
         )
-        with (
-            listen(config.host, config.port, "--port") as public,
-            listen("127.0.0.1", 0, "--port") as private,
-        ):
+        with _public_socket(config) as public, listen("127.0.0.1", 0, "--port") as private:
             self._child = Child(Orders(spec, public.fileno(), private.fileno()))
             self.worker_config = replace(inner, registry=f"http://127.0.0.1:{private.getsockname()[1]}")
             address = join_address(config.host, public.getsockname()[1])

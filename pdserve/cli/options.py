@@ -15,6 +15,8 @@ from pdserve.common.settings import Setting
 
 CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
 
+RANK_SETTINGS = ("tp_size", "ep_size", "gpu_id_step")
+
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
 IbDevice = Annotated[
     str | None,

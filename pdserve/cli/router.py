@@ -84,6 +84,10 @@ def router(
     which = "that URL, with this machine's address," if bare_host(listening.host) in WILDCARDS else "that URL"
     advice = "" if etcd_url or urls else f"; give workers {which} as --registry"
     log.info("listening on http://%s%s", join_address(listening.host, listeners[0].getsockname()[1]), advice)
+    if etcd != EtcdConfig() and not etcd_url:
+        log.warning("the --etcd flags have no effect: add --registry etcd://HOST")
+    if registry and not etcd_url:
+        log.info("--registry %s is for workers: a router reads only an etcd:// one", registry)
     sglang.explain()
     spec = RouterSpec(
         routing,

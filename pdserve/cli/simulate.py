@@ -1,6 +1,7 @@
 """`pdserve simulate`: replay a workload against a cluster in virtual time."""
 
 from dataclasses import asdict, replace
+from functools import partial
 
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
@@ -9,7 +10,7 @@ from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.config import HostCacheConfig, RoutingConfig
 
 
-@with_settings
+@partial(with_settings, unlisted=("max_retries", "failover_timeout", "worker_timeout"))
 def simulate(
     layout: Layout,
     hardware: Hardware,

@@ -155,6 +155,8 @@ def resolve(context: typer.Context, flags: Mapping[str, Any], secrets: Collectio
         layer = next((layer for layer in layers if name in layer or filed in layer), {})
         if name in layer and filed in layer:
             raise UsageError(f"both {layer[name].origin} and {layer[filed].origin} are given: keep one")
+        if name in typed and not values[name].strip():  # an unset shell variable must not open the server
+            raise UsageError(f"{typed[name].origin} is empty: give the secret, or leave the flag out")
         if filed in layer:
             values[name] = _read_secret(values[filed], layer[filed].origin)
     return values

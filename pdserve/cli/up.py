@@ -102,6 +102,12 @@ def up(
     from pdserve.router.spec import RouterSpec
 
     modes = _modes(prefill, decode, colocated)
+    own_sizes = {"prefill": prefill_tp_size, "decode": decode_tp_size}
+    for pool, size in own_sizes.items():
+        if size and pool not in modes:
+            raise UsageError(
+                f"--{pool}-tp-size is given, but no {pool} worker: use --tp-size, or add --{pool}"
+            )
     access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
     host_cache.check(engine.disable_radix_cache)
     spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes))
@@ -109,9 +115,7 @@ def up(
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
     url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
-    sizes = [
-        {"prefill": prefill_tp_size, "decode": decode_tp_size}.get(mode) or engine.tp_size for mode in modes
-    ]
+    sizes = [own_sizes.get(mode) or engine.tp_size for mode in modes]
     shares = share_machine(engine, sizes)
     if host_cache.enable_hierarchical_cache:
         host_cache = replace(host_cache, hicache_ranks=sum(sizes))

@@ -77,6 +77,25 @@ class EngineConfig:
         "auto", "auto takes cuDNN for long chunks and Triton for the rest."
     )
 
+    def __post_init__(self) -> None:
+        check_chunk_size(self.chunked_prefill_size)
+        if self.max_total_tokens and self.max_total_tokens < self.page_size:
+            raise UsageError(
+                f"--max-total-tokens {self.max_total_tokens} is less than one page of {self.page_size}: "
+                "raise it"
+            )
+
+    @property
+    def presumes_gpu(self) -> bool:
+        return self.base_gpu_id > 0 or self.prefill_attention_backend != "auto"
+
+
+def check_chunk_size(size: int | None) -> None:
+    if size is not None and size < 1 and size != -1:
+        raise UsageError(
+            f"--chunked-prefill-size {size} makes no sense: give a positive size, or -1 for none"
+        )
+
 
 @dataclass(frozen=True)
 class HostCacheConfig:
@@ -134,8 +153,8 @@ class HandoffConfig:
 class WorkerConfig:
     """Worker"""
 
-    disaggregation_mode: Literal["null", "prefill", "decode"] = setting(
-        "null", "The worker's role; null prefills and decodes in one place."
+    disaggregation_mode: Literal["null", "colocated", "prefill", "decode"] = setting(
+        "null", "The worker's role. null is SGLang's name for colocated, which does both."
     )
     registry: str | None = setting(
         None, "Where to register: a router's http:// URL, or etcd://HOST,HOST/PREFIX. Without it, see --port."

@@ -50,4 +50,5 @@ class AccessConfig:
             if expected and signature
             else f"is set only on the {'router' if expected else 'worker'}"
         )
-        return f"the cluster secret {fault}: give both the same PDSERVE_CLUSTER_SECRET"
+        hint = " (without one, `pdserve up` makes up its own)" if expected else ""
+        return f"the cluster secret {fault}: start both with the same PDSERVE_CLUSTER_SECRET{hint}"

@@ -46,10 +46,6 @@ def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: in
     size = config.chunked_prefill_size
     if size is None:
         return GPU_CHUNK_TOKENS if device.type == "cuda" else CPU_CHUNK_TOKENS
-    if size < 1 and size != -1:
-        raise UsageError(
-            f"--chunked-prefill-size {size} makes no sense: give a positive size, or -1 for none"
-        )
     return context_length if size == -1 else size
 
 

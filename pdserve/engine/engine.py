@@ -57,10 +57,15 @@ class Engine:
         """With several ranks, all build an engine at once; only the first one's scheduler is used."""
         self.group = group or Group()
         if config.tp_size != self.group.shard.size:
-            raise UsageError("tensor parallelism needs a process for each rank: use `pdserve up` or `worker`")
+            raise UsageError(
+                "this runs on one GPU: leave --tp-size out, and give it to `pdserve up`, `worker`, "
+                "`bench engine`, `simulate` or `plan`"
+            )
         self._config, self._speculation = config, speculation or SpeculationConfig()
         self.device = choose_device(config, self.group.shard.rank)
         self._on_gpu = self.device.type == "cuda"
+        if config.device == "auto" and not self._on_gpu and config.presumes_gpu:
+            log.warning("the flags are for a GPU, but torch sees none: check it with `pdserve doctor`")
         self._has_graphs = self._on_gpu and self.group.capturable and not config.disable_cuda_graph
         self._plan = plan = Blueprint(model, config, self._speculation, self.device)
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes

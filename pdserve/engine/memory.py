@@ -68,8 +68,6 @@ class MemoryBudget:
             )
         if wanted is None:
             return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // page_size))
-        if wanted < page_size:
-            raise UsageError(f"--max-total-tokens {wanted} is less than one page of {page_size}: raise it")
         if wanted // page_size > fitting:
             raise UsageError(
                 f"--max-total-tokens {wanted} needs {_gib(wanted // page_size * page_bytes)}; "

@@ -107,6 +107,11 @@ def _tokenizer(folder: Path, vocab_size: int) -> tuple[str, dict[str, str], dict
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises the base class
         raise UsageError(f"{folder / 'tokenizer.json'} is damaged ({error}): fetch it again") from None
+    if (size := tokenizer.get_vocab_size(with_added_tokens=False)) > vocab_size:
+        raise UsageError(
+            f"the tokenizer in {folder} has {size} tokens, but the model only {vocab_size}: name the model's "
+            "own with --tokenizer-path"
+        )
     settings = {
         **read_json(folder / "special_tokens_map.json"),
         **read_json(folder / "tokenizer_config.json"),

@@ -128,8 +128,10 @@ class _Process:
 
     async def run(self, companion: Companion | None) -> None:
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop, number)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            loop.add_signal_handler(signal.SIGHUP, self._stop, signal.SIGHUP)
         if self._seat.has_parent:
             loop.add_reader(sys.stdin.fileno(), self._orphaned)
         gc.freeze()

@@ -224,6 +224,7 @@ def test_every_reply_has_an_id_and_every_error_a_body(small_tokenizer):
             assert (response.json()["error"]["code"], response.headers["x-request-id"]) == (status, "trace-1")
             assert "secret" not in response.text
             assert (f"no route GET {path}" in response.text) == (status != 500)
+            assert ("takes POST" in response.text) == (status == 405)
         made = api.post(GENERATE, {"X-Request-Id": "not sane\t%s"}, text="a").headers["x-request-id"]
         assert made.isalnum() and api.backend.jobs[0].id.startswith(made)
 

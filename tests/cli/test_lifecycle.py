@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,21 @@ def test_a_drain_a_kill_or_a_long_life_is_no_crash_loop(status, served):
         0,
         0.5,
     ]
+
+
+@pytest.mark.parametrize("has_nohup", [False, True])
+def test_a_hang_up_stops_a_router_unless_it_runs_under_nohup(has_nohup):
+    with Cluster() as cluster:
+        usual = signal.signal(signal.SIGHUP, signal.SIG_IGN if has_nohup else signal.SIG_DFL)
+        router = cluster.add_router().popen
+        signal.signal(signal.SIGHUP, usual)
+        wait_for(lambda: cluster.call("/health")[0], START_SECONDS)
+        router.send_signal(signal.SIGHUP)
+        if has_nohup:
+            with pytest.raises(subprocess.TimeoutExpired):
+                router.wait(1)
+        else:
+            assert router.wait(10) == 0
 
 
 def test_drain_names_a_router_that_is_not_there():

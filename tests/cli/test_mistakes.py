@@ -1,10 +1,21 @@
 """A mistake on the command line gets one line, with its cause and its remedy."""
 
+import socket
+
 import pytest
 from typer.testing import CliRunner
 
+from pdserve.api.config import ApiConfig
+from pdserve.cli.front import HttpFront
 from pdserve.cli.main import build_app
+from pdserve.common.config import RoutingConfig, WorkerConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.secret import AccessConfig
+from pdserve.common.slo import SloConfig
+from pdserve.observe.config import ObserveConfig
+from pdserve.router.spec import RouterSpec
+
+SETTINGS = RoutingConfig(), ApiConfig(), AccessConfig(), ObserveConfig(), SloConfig()
 
 
 def run(line):
@@ -26,6 +37,18 @@ def run(line):
         ("worker org/model", "did you mean --model-path org/model"),
         ("up m --dtype bf16", "--dtype is not valid.*bfloat16"),
         ("up m --port", "--port.* requires an argument"),
+        ("worker 8b", "did you mean --model-path 8b"),
+        ("--bogus", "has no --bogus: name a command first"),
+        ("bench --url x serve", "has no --url: name a command first"),
+        ("up m --enable-cuda-graph", "on by default"),
+        ("up m --no-disable-radix-cache", "on by default"),
+        ("up m --enable-prefix-caching", "on by default"),
+        ("up m --disable-hierarchical-cache", "off by default"),
+        ("router --api-key=", "--api-key is empty"),
+        ("router --admin-api-key=", "--admin-api-key is empty"),
+        ("up m --colocated 1 --prefill-tp-size 2", "no prefill worker: use --tp-size"),
+        ("up m --max-total-tokens 10", "less than one page"),
+        ("up m --chunked-prefill-size 0", "give a positive size"),
         ("drain", "ID is missing: see `pdserve drain --help`"),
     ],
 )
@@ -34,6 +57,17 @@ def test_the_cause_and_the_remedy_are_named(line, message):
         run(line)
 
 
-@pytest.mark.parametrize("line", ["--help", "bench --help"])
+@pytest.mark.parametrize("line", ["--help", "bench --help", "-h"])
 def test_no_summary_is_cut_short(line):
-    assert "..." not in run(line).output.partition("Commands:")[2]
+    summaries = run(line).output.partition("Commands:")[2]
+    assert summaries and "..." not in summaries
+
+
+def test_a_worker_that_finds_its_port_taken_is_told_of_the_registry():
+    with socket.create_server(("127.0.0.1", 0)) as router, pytest.raises(UsageError, match="give --registry"):
+        HttpFront(WorkerConfig("colocated", port=router.getsockname()[1]), RouterSpec(*SETTINGS, 1.0))
+
+
+def test_a_shared_model_path_does_not_get_in_the_way_of_a_refit(monkeypatch, tmp_path):
+    monkeypatch.setenv("PDSERVE_MODEL_PATH", "org/model")
+    assert "8b on NVIDIA H100" in run(f"bench profile --refit h100-8b --json {tmp_path}/p.json").output

@@ -39,6 +39,12 @@ def test_a_model_that_cannot_be_served(tmp_path, config, settings, message):
         start_engine(tmp_path, **settings)
 
 
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(tmp_path):
+    edit_config(make_model(tmp_path, tokenizer=True), vocab_size=1000)
+    with pytest.raises(UsageError, match=r"49152 tokens, but the model only 1000: .*--tokenizer-path"):
+        start_engine(tmp_path, skip_tokenizer_init=False)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -11,7 +11,7 @@ from pdserve.bench.sim.profile import Profile
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.bench.sim.worker import SimulatedWorker
 from pdserve.common.card import ModelCard
-from pdserve.common.config import HandoffConfig, HostCacheConfig, RoutingConfig
+from pdserve.common.config import HandoffConfig, HostCacheConfig, RoutingConfig, check_chunk_size
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION
@@ -75,8 +75,7 @@ class Cluster:
     def __init__(
         self, setup: Setup, layout: Layout, slo: SloConfig, timeline: Timeline, listener: Listener
     ) -> None:
-        if layout.chunked_prefill_size < 1 and layout.chunked_prefill_size != -1:
-            raise UsageError("--chunked-prefill-size makes no sense: give a positive size, or -1 for none")
+        check_chunk_size(layout.chunked_prefill_size)
         self.dispatcher = Dispatcher("router", setup.routing, slo)
         self._release_at: float | None = None
         self.decisions = Counter[str]()

@@ -13,7 +13,9 @@ USUAL_CHUNK = 8192
 class Layout:
     """Workers"""
 
-    prefill: int = setting(0, "Prefill workers.", minimum=0, maximum=MAX_WORKERS)
+    prefill: int = setting(
+        0, "Prefill workers. With no count at all, 1 of these and 1 decode.", minimum=0, maximum=MAX_WORKERS
+    )
     decode: int = setting(0, "Decode workers.", minimum=0, maximum=MAX_WORKERS)
     colocated: int = setting(0, "Workers that do both.", minimum=0, maximum=MAX_WORKERS)
     chunked_prefill_size: int = setting(USUAL_CHUNK, "Most prompt tokens in a step; -1 for no limit.")
