@@ -52,7 +52,7 @@ class Case:
             self._workload = Workload(SWINGING, LoadConfig(duration=3 * SWINGING.swing_seconds))
 
     def planned(self) -> tuple[tuple[Layout, float], tuple[Layout, float]]:
-        """The best layout that `pdserve plan` finds, and its best split, each with a guess at its rate."""
+        """The best co-located layout that `pdserve plan` finds, and its best split, with guessed rates."""
         path = self._folder / f"{self.name}-plan.json"
         if not path.exists():
             slo = [f"--slo-ttft-ms={self._slo.ttft_ms}", f"--slo-itl-ms={self._slo.itl_ms}"]
@@ -65,13 +65,15 @@ class Case:
             (Layout(**each["layout"]), each["long_run"] or each["short_run"]) for each in plan["candidates"]
         ]
         guesses = [(layout, GPUS * (run["at_least"] or 0.8 * run["below"])) for layout, run in ranked]
-        best = (Layout(**plan["best"]), GPUS * plan["goodput_per_gpu"]) if plan["best"] else guesses[0]
-        return best, next(guess for guess in guesses if guess[0].prefill)
+        colocated = next(guess for guess in guesses if guess[0].colocated)
+        return colocated, next(guess for guess in guesses if guess[0].prefill)
 
-    def climb(self, layout: Layout, guess: float, floor: float, **flags: object) -> tuple[Layout, float]:
-        """A plan comes from excerpts, so its neighbours get their chance on the whole load."""
+    def climb(
+        self, layout: Layout, guess: float, floor: float, *rivals: Layout, **flags: object
+    ) -> tuple[Layout, float]:
+        """A plan comes from excerpts, so its neighbours and `rivals` get their chance on the whole load."""
         rate, tried = self.goodput(layout, guess, floor, **flags), {layout}
-        while rival := next((each for each in _neighbours(layout) if each not in tried), None):
+        while rival := next((each for each in (*_neighbours(layout), *rivals) if each not in tried), None):
             tried.add(rival)
             bar = _step(rate or floor) + 1
             if self._passes(rival, bar, flags):
@@ -147,7 +149,7 @@ def _neighbours(layout: Layout) -> Iterator[Layout]:
 
 def measure(case: Case, rows: list[str]) -> Iterator[tuple[str, float]]:
     (layout, guess), split = case.planned()
-    layout, best = case.climb(layout, guess, FLOOR * guess, placement="fixed")
+    layout, best = case.climb(layout, guess, FLOOR * guess, split[0], placement="fixed")
     yield f"found by search: {layout.name}", best
     floor, has_prefixes = FLOOR * best, case.name.startswith("mooncake")
     if "random" in rows:

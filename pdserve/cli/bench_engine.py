@@ -88,7 +88,12 @@ def bench_engine(
     if compared:
         print(f"The peer's figures are from another run: {PEER}.")
     if json_file:
-        setup = {**engine.fingerprint, "temperature": temperature, "top_p": top_p, "torch": torch.__version__}
+        setup = {
+            **engine.fingerprint,
+            "temperature": temperature,
+            "top_p": top_p,
+            "torch": str(torch.__version__),
+        }
         document = {
             "format": "pdserve.bench.engine",
             "version": FORMAT_VERSION,

@@ -87,7 +87,7 @@ def bench_speculation(
             "format": "pdserve.bench.speculation",
             "version": FORMAT_VERSION,
             "device": card,
-            "setup": {**speculative.fingerprint, **asdict(speculation), "torch": torch.__version__},
+            "setup": {**speculative.fingerprint, **asdict(speculation), "torch": str(torch.__version__)},
             "rows": [asdict(result) for result in results],
         }
         write_json(json_file, document)

@@ -139,6 +139,14 @@ def test_an_slo_that_an_idle_cluster_misses_needs_no_simulation(plan):
         plan("--gpus 2")
 
 
+@pytest.mark.parametrize("rate", [1, 50])
+def test_an_excerpt_has_both_loads_of_a_slow_swing(rate):
+    swinging = workload(input_len=800, swing_input_len=20, swing_seconds=3600)
+    lengths = [each.turns[0].new_tokens for each in swinging.excerpt(200).schedule(rate).conversations]
+    assert 80 < lengths.count(20) < 120 and lengths.count(20) + lengths.count(800) == 200
+    assert {each.turns[0].new_tokens for each in swinging.schedule(rate).conversations} == {800}
+
+
 def test_an_excerpt_draws_on_the_whole_trace(tmp_path):
     rows = (f'{{"timestamp": {n * 1000}, "input_length": {n + 1}, "output_length": 1}}\n' for n in range(800))
     (tmp_path / "trace").write_text("".join(rows))

@@ -89,6 +89,8 @@ def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[s
         )
     if planner.long.config.trace and planner.long.is_excerpt:
         plan.warnings.append("Part of a trace flatters a cluster: confirm the rate with `pdserve simulate`.")
+    if planner.long.config.swung:
+        plan.warnings.append("Swings were shortened to fit a run: confirm the rate with `pdserve simulate`.")
     _choose(plan)
     if layout := plan.best:
         pools = {"--prefill": layout.prefill, "--decode": layout.decode, "--colocated": layout.colocated}

@@ -61,9 +61,13 @@ class Workload:
         return (len(self._recorded) - 1) / self._recorded[-1].at
 
     def excerpt(self, requests: int) -> "Workload":
-        """A smaller workload like this one. Of a file it takes stretches from all through, end to end."""
+        """A smaller workload like this one. Of a file it takes stretches from all through, end to end.
+
+        Swings are shortened, if need be, so that both of their loads come up.
+        """
         part = copy.copy(self)
         part.config = replace(self.config, num_requests=requests)
+        part.is_excerpt = bool(self.config.swung)
         whole = self._recorded or []
         turns = sum(len(conversation.turns) for conversation in whole)
         if turns > requests:
@@ -91,6 +95,8 @@ class Workload:
                 conversations, _take(_made_up(other), sum(len(c.turns) for c in conversations)), strict=True
             )
             period = self.config.swing_seconds
+            if self.is_excerpt and rate:
+                period = min(period, len(conversations) / rate / 2)
             conversations = [pair[int(at / period) % 2] for pair, at in zip(pairs, times, strict=True)]
         timed = tuple(Conversation(each.turns, at) for each, at in zip(conversations, times, strict=True))
         return Schedule(timed, rate, self.load.concurrency)
