@@ -1,0 +1,37 @@
+"""`pdserve bench engine`, on a small model."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from pdserve.cli.main import build_app
+from pdserve.common.errors import UsageError
+from tests.models import make_model
+
+
+def run(line):
+    return CliRunner().invoke(
+        build_app(), f"bench engine --device cpu {line}".split(), catch_exceptions=False
+    )
+
+
+def test_rows_are_printed_and_saved_in_a_new_folder(tmp_path):
+    model, path = make_model(tmp_path / "model"), tmp_path / "new" / "result.json"
+    output = run(f"--model {model} --skip-tokenizer-init --row 2x8/3 --row 1x20/1 --json {path}").output
+    assert "2x8/3" in output and "input tok/s" in output
+    result = json.loads(path.read_text())
+    assert (result["version"], result["device"], result["setup"]["torch"]) == (1, "CPU", torch.__version__)
+    assert [(row["requests"], row["input"], row["output"]) for row in result["rows"]] == [
+        (2, 8, 3),
+        (1, 20, 1),
+    ]
+    first = result["rows"][0]
+    assert first["input_tok_s"] / first["output_tok_s"] == pytest.approx(8 / 3)
+
+
+def test_the_shape_wins_over_a_shared_model_path(monkeypatch):
+    monkeypatch.setenv("PDSERVE_MODEL_PATH", "/absent")
+    with pytest.raises(UsageError, match="beyond this model's 131072"):
+        run("--shape 8b --context-length 999999 --row 1x4/2")
