@@ -1,6 +1,5 @@
 """The standard suite: offline batches through the scheduler and runner that serve requests."""
 
-import gc
 import re
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pdserve.bench.heap import frozen_heap
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
@@ -99,13 +99,12 @@ class EngineBench:
             pass
         jobs = self._jobs(row, temperature, top_p)
         engine.scheduler.pool.flush()
-        gc.collect()
-        gc.freeze()  # as a worker does
         steps, preemptions = counters.steps, counters.preemptions
         self._host_seconds.clear()
-        start = time.perf_counter()
-        generated = sum(len(delta.tokens) for _, delta in generate(engine, jobs))
-        seconds = time.perf_counter() - start
+        with frozen_heap():
+            start = time.perf_counter()
+            generated = sum(len(delta.tokens) for _, delta in generate(engine, jobs))
+            seconds = time.perf_counter() - start
         return RowResult(
             self._shape,
             *row,

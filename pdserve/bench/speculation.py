@@ -1,7 +1,6 @@
 """The same requests on two engines, one of which speculates. They take turns, so that both meet any noise."""
 
 import ast
-import gc
 import inspect
 import pydoc_data.topics
 import statistics
@@ -14,6 +13,7 @@ import numpy as np
 
 from pdserve.api.templates import ChatTemplates
 from pdserve.api.vocabulary import Vocabulary
+from pdserve.bench.heap import frozen_heap
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
@@ -85,8 +85,8 @@ class SpeculationBench:
         self._engines, self._scheduler = (plain, speculative), speculative.scheduler
         self._tokens, self._repeats = tokens, repeats
         self._random = np.random.default_rng(0)
-        gc.freeze()  # as a worker does
 
+    @frozen_heap()
     def run(self, workload: str) -> Comparison:
         if workload == "round":
             return self._round()

@@ -1,5 +1,6 @@
 """`pdserve bench engine`, on a small model."""
 
+import gc
 import json
 
 import pytest
@@ -29,6 +30,7 @@ def test_rows_are_printed_and_saved_in_a_new_folder(tmp_path):
     ]
     first = result["rows"][0]
     assert first["input_tok_s"] / first["output_tok_s"] == pytest.approx(8 / 3)
+    assert gc.get_freeze_count() == 0  # or Triton ends the output with a list of leaks
 
 
 def test_the_shape_wins_over_a_shared_model_path(monkeypatch):

@@ -1,5 +1,6 @@
 """Flags, the published forms of a head, and what is refused."""
 
+import gc
 import json
 import shutil
 
@@ -137,3 +138,4 @@ def test_the_benchmark_with_a_config_file(models, device, tmp_path):
     rows = json.loads((tmp_path / "r.json").read_text())["rows"]
     assert [row["workload"] for row in rows] == ["round", "miss", "full"]
     assert all(row["identical"] and len(row["turn_ratios"]) == 2 for row in rows) and rows[0]["accept_length"]
+    assert gc.get_freeze_count() == 0

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-import gc
 import itertools
 import multiprocessing
 import secrets
@@ -17,6 +16,7 @@ import uvloop
 from msgspec import Struct
 
 from pdserve.bench.forks import Forks
+from pdserve.bench.heap import frozen_heap
 from pdserve.bench.load.client import Dialogue, Server
 from pdserve.bench.results.format import Generator, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import spread, summarise
@@ -68,14 +68,12 @@ def generate_load(
     )
     stop = multiprocessing.RawValue(ctypes.c_bool)  # every process sees it, and returns what it has
     usual = signal.signal(signal.SIGINT, lambda *_: setattr(stop, "value", True))
-    gc.collect()
-    gc.freeze()  # a full collection over a long trace would look like a stall of the server
     try:
-        origin = time.perf_counter() + LEAD_S + FORK_S * (count - 1)
-        replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, stop, count)
-        shares = [replay(0, advance).run()] if count == 1 else _in_processes(replay, count, advance)
+        with frozen_heap():
+            origin = time.perf_counter() + LEAD_S + FORK_S * (count - 1)
+            replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, stop, count)
+            shares = [replay(0, advance).run()] if count == 1 else _in_processes(replay, count, advance)
     finally:
-        gc.unfreeze()
         signal.signal(signal.SIGINT, usual)
     records = [record for share in shares for record in share.records]
     if stop and not records:
