@@ -1,19 +1,119 @@
-"""Progress bars for the hub's client."""
+"""A model's or a tokenizer's files, from a folder or from one commit of a repository on the hub.
 
-from typing import Any
+Files are asked for by name, because a mirror may serve files but no listings.
+"""
+
+import logging
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+
+from pdserve.common.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+PARALLEL_DOWNLOADS = 8
 
 
-def download_bar() -> Any:
-    """A `tqdm_class` that shows nothing until bytes arrive: a model that is cached loads in silence."""
-    from huggingface_hub.utils.tqdm import tqdm
+class Folder:
+    """Files that are already on this machine, so there is nothing to fetch."""
 
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            if options.get("unit") != "B":  # it counts files, cached or not
-                options["disable"] = True
-            super().__init__(*arguments, **options | {"delay": 0.2})
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
-        def display(self, *arguments: Any, **options: Any) -> Any:
-            return self.n and super().display(*arguments, **options)
+    def fetch(self, names: Iterable[str]) -> None:
+        """Put these files into `path`, leaving out those that the source does not have."""
 
-    return Bar
+    def listed(self, pattern: str) -> list[str]:
+        """The matching names that can be fetched, if the source gives listings."""
+        return []
+
+
+class Snapshot(Folder):
+    """A commit on the hub, and its folder in the hub client's cache."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(path)
+        self._name, self._commit = name, path.name
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = [name for name in names if not (self.path / name).exists()]
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS, "download") as pool:
+            list(pool.map(self._download, missing))
+
+    def listed(self, pattern: str) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            names = list_repo_files(self._name, revision=self._commit)
+        except Exception as error:  # mirrors refuse listings in many ways
+            log.debug("the hub does not list %s: %s", self._name, _reason(error))
+            return []
+        return [name for name in names if fnmatch(name, pattern)]
+
+    def _download(self, file: str) -> None:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            hf_hub_download(self._name, file, revision=self._commit)
+        except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
+            # Only a 404 means that there is no such file. After any other failure, going on would
+            # serve the model without its chat template or its stop tokens.
+            if _status(error) != 404:
+                raise UsageError(
+                    f"{file} of {self._name} could not be fetched from the hub ({_reason(error)}): check the "
+                    "network and the free space in HF_HOME, and set HF_TOKEN for a gated model"
+                ) from None
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error. The hub client wraps those that lack the hub's own error header."""
+    response = getattr(error.__cause__, "response", getattr(error, "response", None))
+    return getattr(response, "status_code", None)
+
+
+def _reason(error: BaseException) -> str:
+    if status := _status(error):
+        return f"HTTP {status}"
+    error = error.__cause__ or error
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def locate(name: str, revision: str | None, what: str, first: str = "config.json") -> Folder:
+    """The folder or hub repository of that name. A repository's commit is the one that `first` comes from."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return Folder(folder)
+    if folder.exists():
+        raise UsageError(f"the {what} {name} is a file: give the folder that holds it")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UsageError(f"the {what} folder {name} does not exist: check the path")
+    import huggingface_hub as hub
+
+    try:
+        # A download would hide that the hub is down, and then each file that is not cached would time out.
+        url = hub.hf_hub_url(name, first, revision=revision)
+        hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return Snapshot(Path(hub.hf_hub_download(name, first, revision=revision)).parent, name)
+    except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
+        reason = _reason(error)
+    cached = hub.try_to_load_from_cache(name, first, revision=revision) if _is_repo_id(name) else None
+    if not isinstance(cached, str):
+        raise UsageError(
+            f"the {what} {name} is not a folder and could not be fetched from the hub ({first}: {reason}): "
+            "check the name, the revision and the network, and set HF_TOKEN for a gated model"
+        )
+    if not hub.constants.HF_HUB_OFFLINE:
+        log.warning("the hub does not answer for %s (%s): using the cached copy", name, reason)
+    return Folder(Path(cached).parent)
+
+
+def _is_repo_id(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pdserve.common.downloads import locate
 from pdserve.common.errors import UsageError
-from pdserve.models.files import WEIGHT_FILES, fetch, read_json
+from pdserve.models.files import fetch_weights, read_json
 from pdserve.models.spec import ModelSpec, base_spec, reading_config
 
 STATE_DICT = "pytorch_model.bin"
@@ -80,24 +81,26 @@ def _describe(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
 
 
 def read_config(name: str, revision: str | None) -> dict[str, Any]:
-    return read_json(fetch(name, revision, ["config.json"], "draft model") / "config.json")
+    return read_json(locate(name, revision, "draft model").path / "config.json")
 
 
 def open_head(
     name: str, revision: str | None, target: ModelSpec, dummy: bool
 ) -> tuple[EagleSpec, Path | None]:
     """The head's shape, and its folder of safetensors or its one state dict."""
-    config = read_config(name, revision)
+    source = locate(name, revision, "head")
+    config = read_json(source.path / "config.json")
     if not config:
         raise UsageError("it has no config.json: give a head in the Hugging Face format")
     with reading_config("head"):
         spec = _describe(config, target)
     if dummy:
         return spec, None
-    folder = fetch(name, revision, WEIGHT_FILES, "head")
+    folder = fetch_weights(source)
     if any(folder.glob("*.safetensors")):
         return spec, folder
-    path = fetch(name, revision, [STATE_DICT], "head") / STATE_DICT
+    source.fetch([STATE_DICT])
+    path = folder / STATE_DICT
     if not path.is_file():
         raise UsageError(f"it has neither safetensors nor {STATE_DICT}: fetch all of its files again")
     return spec, path

@@ -7,22 +7,23 @@ from typing import Any
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config import ModelConfig
-from pdserve.common.downloads import download_bar
+from pdserve.common.downloads import Folder, locate
 from pdserve.common.errors import UsageError
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 
 TEXT_FILES = [
-    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_INDEX = "model.safetensors.index.json"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -31,28 +32,6 @@ class ModelFiles:
     spec: ModelSpec
     card: ModelCard
     weights: Path | None  # None for dummy weights
-
-
-def fetch(name: str, revision: str | None, patterns: list[str], what: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise UsageError(f"the {what} {name} is a file: give the folder that holds it")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UsageError(f"the {what} folder {name} does not exist: check the path")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=download_bar())
-        )
-    except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise UsageError(
-            f"the {what} {name} is not a folder and could not be fetched from the hub ({reason}): "
-            "check the name and the network, and set HF_TOKEN for a gated model"
-        ) from None
 
 
 def _text(path: Path) -> str:
@@ -73,6 +52,25 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f"{path} does not hold a JSON object: mend it or fetch it again")
     return value
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that the checkpoint's index names, or none if it has no index."""
+    index = read_json(folder / WEIGHT_INDEX).get("weight_map") or {}
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise UsageError(f"{folder / WEIGHT_INDEX} does not map tensors to files: fetch it again")
+    return sorted(set(index.values()))
+
+
+def fetch_weights(source: Folder) -> Path:
+    source.fetch([WEIGHT_INDEX])
+    source.fetch(shard_names(source.path) or source.listed("model*.safetensors") or ["model.safetensors"])
+    return source.path
+
+
+def _fetch_text(source: Folder) -> Path:
+    source.fetch(TEXT_FILES)
+    return source.path
 
 
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
@@ -144,11 +142,12 @@ def open_model(config: ModelConfig) -> ModelFiles:
     name = config.model_path
     if not name:
         raise UsageError("no model was given: name one on the hub or in a folder, as MODEL or --model-path")
-    folder = None
+    source = folder = None
     if name.lower() in SHAPES and not Path(name).is_dir():
         settings = SHAPES[name.lower()]
     else:
-        folder = fetch(name, config.revision, TEXT_FILES, "model")
+        source = locate(name, config.revision, "model")
+        folder = _fetch_text(source)
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
@@ -156,9 +155,9 @@ def open_model(config: ModelConfig) -> ModelFiles:
     context_length = _context_length(config, spec)
     generation = read_json(folder / "generation_config.json") if folder else {}
 
-    text_folder = (
-        fetch(config.tokenizer_path, None, TEXT_FILES, "tokenizer") if config.tokenizer_path else folder
-    )
+    text_folder = folder
+    if config.tokenizer_path:
+        text_folder = _fetch_text(locate(config.tokenizer_path, None, "tokenizer", "tokenizer.json"))
     dummy = folder is None or config.load_format == "dummy"
     bare = dummy and not config.tokenizer_path and not (folder and (folder / "tokenizer.json").exists())
     tokenizer_json, templates, special, tokenizer_eos = (
@@ -182,4 +181,4 @@ def open_model(config: ModelConfig) -> ModelFiles:
         chat_templates=templates,
         special_tokens=special,
     )
-    return ModelFiles(spec, card, None if dummy else fetch(name, config.revision, WEIGHT_FILES, "model"))
+    return ModelFiles(spec, card, fetch_weights(source) if source and not dummy else None)

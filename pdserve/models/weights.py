@@ -14,7 +14,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import FP8, quantize_rows
-from pdserve.models.files import read_json
+from pdserve.models.files import shard_names
 
 SUMMED_AT_ONCE = 1 << 22  # summing widens them first
 
@@ -42,10 +42,7 @@ class Source(Protocol):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        index = read_json(folder / "model.safetensors.index.json").get("weight_map")
-        paths = (
-            [folder / name for name in set(index.values())] if index else list(folder.glob("*.safetensors"))
-        )
+        paths = [folder / name for name in shard_names(folder)] or list(folder.glob("*.safetensors"))
         if not paths:
             raise UsageError(
                 f"{folder} has no safetensors weights: convert the checkpoint, or use --load-format dummy"

@@ -4,18 +4,15 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from pdserve.common.downloads import locate
 from pdserve.common.errors import UsageError
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     path = Path(name).expanduser()
     try:
-        if path.is_dir():
-            path /= "tokenizer.json"
-        elif not path.exists():
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(name, "tokenizer.json"))
+        if not path.is_file():
+            path = locate(name, None, "tokenizer", "tokenizer.json").path / "tokenizer.json"
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the tokenizers library raises plain Exception
         raise UsageError(
