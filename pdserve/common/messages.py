@@ -113,6 +113,7 @@ Event = Literal[
     "stop",
     "length",
     "error",  # the request itself is at fault: trying again would not help
+    "failed",  # the model's output was not finite: any worker with these weights would fail too
     "lost",  # this attempt is over; another may succeed
     "handed_off",  # committed under the key in `detail`; this attempt is over
     "kept",  # the hand-off under the key in `detail` is off; this attempt goes on
@@ -157,6 +158,7 @@ class Counters(Struct):
     draft_rounds: int = 0  # times that a request's drafts were verified
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
+    nonfinite_logits: int = 0  # requests that failed on a NaN or an infinity
 
     @property
     def accept_length(self) -> float | None:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pdserve.common.request import Sampling
-from pdserve.engine.grammar import Grammars, Matcher
 from pdserve.engine.inputs import upload
+from pdserve.engine.masks import TokenMasks
 from pdserve.engine.step import SlotStart
 
 IN_PROMPT, GENERATED = 1, 2  # a token's history is IN_PROMPT, if it was, plus GENERATED for each time
@@ -26,18 +26,15 @@ class _Slot:
     sampling: Sampling
     penalised: bool
     generated: int
-    matcher: Matcher | None
 
 
 class Adjuster:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device, grammars: Grammars) -> None:
+    def __init__(self, slots: int, vocab_size: int, device: torch.device, masks: TokenMasks) -> None:
         self._device = device
-        self._grammars = grammars
+        self._masks = masks
         self._slots: dict[int, _Slot] = {}
         self._history = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
         self._bits = torch.arange(32, dtype=torch.int32, device=device)
-        # The last step's constrained rows, and a call that waits for its tokens.
-        self._unread: tuple[list[tuple[int, Matcher]], Callable[[], list[int]]] | None = None
 
     def start(self, start: SlotStart) -> None:
         sampling, generated = start.sampling, start.tokens[start.prompt_length :]
@@ -50,8 +47,7 @@ class Adjuster:
             history[start.tokens[: start.prompt_length]] |= IN_PROMPT
             self._history[start.slot] = upload(history, self._device)
         if penalised or sampling.logit_bias or sampling.grammar or sampling.min_tokens > len(generated):
-            matcher = self._grammars.start(sampling.grammar, generated) if sampling.grammar else None
-            self._slots[start.slot] = _Slot(sampling, penalised, len(generated), matcher)
+            self._slots[start.slot] = _Slot(sampling, penalised, len(generated))
 
     def adjust(
         self, logits: Tensor, slots: list[int], drafts: Tensor | None = None
@@ -60,7 +56,6 @@ class Adjuster:
 
         With `drafts` of [sequence, width], a sequence has a row before each draft and one after the last.
         """
-        self._advance_grammars()
         rows = [row for row, slot in enumerate(slots) if slot in self._slots] if self._slots else []
         if not rows:
             return logits, {}
@@ -70,9 +65,8 @@ class Adjuster:
             adjusted, [(row, slots[row], state.sampling) for row, state in states if state.penalised], drafts
         )
         self._bias(adjusted, states)
-        matchers = [(row, state.matcher) for row, state in states if state.matcher]
-        self._mask(adjusted, matchers)
-        return adjusted, {slots[row]: matcher.error for row, matcher in matchers if matcher.error}
+        constrained = {row: slots[row] for row, state in states if state.sampling.grammar}
+        return adjusted, self._mask(adjusted, constrained) if constrained else {}
 
     def record(self, tokens: Tensor, slots: list[int], wait: Callable[[], list[int]]) -> None:
         """Note a step's samples, which are still on the device."""
@@ -84,8 +78,8 @@ class Adjuster:
         if penalised := [(row, slots[row]) for row, state in states if state.penalised]:
             rows, penalised_slots = upload(np.array(penalised).T.copy(), self._device)
             self._history[penalised_slots, tokens[rows].long()] += GENERATED
-        if matchers := [(row, state.matcher) for row, state in states if state.matcher]:
-            self._unread = (matchers, wait)
+        if constrained := {row: slots[row] for row, state in states if state.sampling.grammar}:
+            self._masks.sampled(constrained, wait)
 
     def record_drafts(self, drafts: Tensor, rejected: Tensor, slots: list[int]) -> None:
         """Count the accepted ones for penalties. Under a grammar or a minimum length there are none."""
@@ -96,14 +90,6 @@ class Adjuster:
             self._history.view(-1).index_add_(
                 0, places.flatten(), (~rejected[rows]).int().flatten() * GENERATED
             )
-
-    def _advance_grammars(self) -> None:
-        # This step's forward pass is already queued, so the device stays busy while we wait.
-        if self._unread:
-            (matchers, wait), self._unread = self._unread, None
-            tokens = wait()
-            for row, matcher in matchers:
-                matcher.advance(tokens[row])
 
     def _penalise(
         self, logits: Tensor, wanted: list[tuple[int, int, Sampling]], drafts: Tensor | None
@@ -122,7 +108,8 @@ class Adjuster:
             history.scatter_add_(1, drafts[rows // (width + 1)].long(), is_before.int() * GENERATED)
         values = values.where(history == 0, torch.where(values > 0, values / repetition, values * repetition))
         counts = history // GENERATED
-        logits[rows] = (values - frequency * counts - presence * (counts > 0)).clamp_(-LARGEST, LARGEST)
+        values = (values - frequency * counts - presence * (counts > 0)).clamp_(-LARGEST, LARGEST)
+        logits[rows] = values + 0 * logits[rows]  # the clamp must not hide a logit that came in infinite
 
     def _bias(self, logits: Tensor, states: list[tuple[int, _Slot]]) -> None:
         biases = {(row, token): bias for row, state in states for token, bias in state.sampling.logit_bias}
@@ -134,10 +121,9 @@ class Adjuster:
             rows, tokens = upload(np.array(list(biases)).T.copy(), self._device)
             logits[rows, tokens] += upload(np.array(list(biases.values()), np.float32), self._device)
 
-    def _mask(self, logits: Tensor, matchers: list[tuple[int, Matcher]]) -> None:
-        if not matchers:
-            return
-        rows = upload(np.array([row for row, _ in matchers]), self._device)
-        words = upload(self._grammars.masks([matcher for _, matcher in matchers]), self._device)
+    def _mask(self, logits: Tensor, slot_of_row: dict[int, int]) -> dict[int, str]:
+        masks, errors = self._masks.take(list(slot_of_row.values()))
+        rows, words = upload(np.array(list(slot_of_row)), self._device), upload(masks, self._device)
         allowed = ((words[..., None] >> self._bits) & 1).flatten(1)[:, : logits.shape[1]]
-        logits[rows] = logits[rows].masked_fill_(allowed == 0, -math.inf)
+        logits[rows] += torch.where(allowed == 0, -math.inf, 0.0)  # added, so that a NaN stays one
+        return errors

@@ -1,5 +1,6 @@
 """The loop for a batch of jobs in this process, with no worker around the engine."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,8 @@ if TYPE_CHECKING:  # they import torch, which takes seconds
     from pdserve.engine.engine import Engine
     from pdserve.engine.runner import LaunchedStep
 
+MASK_WAIT_SECONDS = 0.05
+
 
 def generate(
     engine: "Engine", jobs: Iterable[Job], cancelled: set[str] | None = None
@@ -25,6 +28,8 @@ def generate(
     scheduler, live = engine.scheduler, {job.id: _sequence(engine, job) for job in jobs}
     cancelled = set() if cancelled is None else cancelled
     launched: deque[Future[LaunchedStep]] = deque()
+    mask_is_ready = threading.Event()
+    engine.masks.on_ready = mask_is_ready.set
     for seq in live.values():
         scheduler.add(seq)
     try:
@@ -38,6 +43,9 @@ def generate(
             elif launched:
                 for seq in scheduler.apply(launched.popleft().result().result()):
                     yield seq.leg.request, _delta(seq)
+            else:
+                mask_is_ready.wait(MASK_WAIT_SECONDS)
+                mask_is_ready.clear()
     finally:
         for seq in live.values():
             scheduler.remove(seq)
@@ -55,8 +63,8 @@ def _sequence(engine: "Engine", job: Job) -> Sequence:
 
 
 def _delta(seq: Sequence) -> Delta:
-    if seq.finish == "error":
-        return Delta([], failure=Failure(400, seq.error))
+    if seq.finish in ("error", "failed"):
+        return Delta([], failure=Failure(400 if seq.finish == "error" else 500, seq.error))
     delta = Delta(seq.tokens[-seq.gained :], seq.logprobs[-seq.gained :] or None, finish=seq.finish)
     if seq.report is None:
         delta.prompt = seq.make_report()

@@ -14,6 +14,7 @@ from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.blueprint import Blueprint, Pools, choose_device
 from pdserve.engine.grammar import Grammars
 from pdserve.engine.graphs import mixed_sizes
+from pdserve.engine.masks import TokenMasks
 from pdserve.engine.memory import MemoryBudget, allocate_pool
 from pdserve.engine.runner import Runner
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
@@ -75,6 +76,7 @@ class Engine:
         looks_up_on_cpu = self._speculation.speculative_algorithm == "NGRAM" and not self._on_gpu
         self.depth = 1 if config.disable_overlap_schedule or looks_up_on_cpu else MAX_STEPS_IN_FLIGHT
         self.grammars = Grammars(self.card)
+        self.masks = TokenMasks(self.grammars)
         # cuDNN's plans and cuBLAS's handles belong to a thread, so one thread warms up and launches.
         self.launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
         log.info("loading %s on %s", model.model_path, self.device)
@@ -114,6 +116,7 @@ class Engine:
         log.info("KV pool of %d tokens, %.2f GiB", pages * self.layout.page_size, pages * page_bytes / 2**30)
         self.runner.warm_up(capture_graphs=self._has_graphs)
         self.scheduler = self._make_scheduler(pages)
+        self.scheduler.has_mask = self.masks.is_ready
 
     def _load(self) -> tuple[Decoder, str]:
         """The model, and the checksum of its weights."""
@@ -129,14 +132,14 @@ class Engine:
         """The runner, and its draft model's part of the fingerprint."""
         limits, page_size, drafter, described = self._plan.limits, self.layout.page_size, None, "none"
         if not self._speculation.most_drafts:
-            return Runner(decoder, limits, page_size, self.grammars), described
+            return Runner(decoder, limits, page_size, self.masks), described
         sizes = RoundSizes(self._speculation.most_drafts, limits.max_sequences, limits.max_tokens)
         if draft := self._plan.draft:
             # cuDNN would take seconds more to plan, for a small share of a prompt's work.
             paged = replace(limits, prefill_attention="triton")
             kernels = _kernels(paged, self.device, draft.spec, page_size)
             drafter, described = load_drafter(draft, decoder, kernels, sizes, limits.context_length)
-        return SpeculativeRunner(decoder, limits, page_size, self.grammars, sizes, drafter), described
+        return SpeculativeRunner(decoder, limits, page_size, self.masks, sizes, drafter), described
 
     def _make_scheduler(self, pages: int) -> Scheduler:
         config, plan = self._config, self._plan

@@ -76,6 +76,9 @@ class Grammars:
         """Make `start` cheap. Thread-safe, and slow: call it off the engine's thread. Raises ValueError."""
         self._at_start(grammar)
 
+    def is_compiled(self, grammar: Grammar) -> bool:
+        return grammar in self._compiled
+
     def start(self, grammar: Grammar, generated: Sequence[int]) -> Matcher:
         """A matcher that has seen `generated`."""
         matcher = Matcher(self._at_start(grammar), self._eos_token_ids)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from torch import Tensor
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.request import Logprob, Sampling
 from pdserve.engine.adjuster import Adjuster
-from pdserve.engine.grammar import Grammars
 from pdserve.engine.graphs import FULL_GRAPH_CHUNKS, Graphs, full_sizes, round_up, row_buckets
 from pdserve.engine.inputs import Shape, StepInputs, upload
 from pdserve.engine.logprobs import SCORE_ROWS, score
+from pdserve.engine.masks import TokenMasks
 from pdserve.engine.progress import LayerProgress
 from pdserve.engine.step import SlotStart, Step, StepChunk, StepResult
 from pdserve.kernels.interface import Chunk, KernelLimits, SamplingTable
@@ -29,6 +30,7 @@ class LaunchedStep:
     """A step whose results are on their way to the host. Any thread may wait for it."""
 
     host_tokens: Tensor | None = None
+    nonfinite: list[tuple[list[int], Tensor]] = field(default_factory=list)  # slots, and a flag for each
     done: torch.cuda.Event | None = None
     logprobs: tuple[list[int], LogprobReader] | None = None
     prompt_logprobs: dict[int, list[LogprobReader]] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class LaunchedStep:
 
     def result(self) -> StepResult:
         result = StepResult(self.tokens(), errors=self.errors)
+        for slots, flags in self.nonfinite:
+            result.nonfinite.update(slots[row] for row in np.flatnonzero(flags.numpy()))
         if self.logprobs:
             slots, read = self.logprobs
             result.logprobs = dict(zip(slots, read(), strict=True))
@@ -52,8 +56,15 @@ class LaunchedStep:
         return result
 
 
+def _check_chunks(chunks: list[Chunk], sums: Tensor, result: StepResult) -> None:
+    """`sums` has the sum of the last hidden state of each token in `chunks`."""
+    starts = [chunk.offset - chunks[0].offset for chunk in chunks]
+    finite = np.logical_and.reduceat(np.isfinite(sums.numpy()), starts)
+    result.nonfinite.update(chunks[index].slot for index in np.flatnonzero(~finite))
+
+
 class Runner:
-    def __init__(self, model: Decoder, limits: KernelLimits, page_size: int, grammars: Grammars) -> None:
+    def __init__(self, model: Decoder, limits: KernelLimits, page_size: int, masks: TokenMasks) -> None:
         self.model = model
         self.on_launch: Callable[[Step], None] | None = None  # passes each step to the other ranks
         self._limits = limits
@@ -67,7 +78,7 @@ class Runner:
         self._hidden = model.embedding.new_zeros(limits.max_tokens, model.spec.hidden)
         kinds = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
         self._table = SamplingTable(*(torch.zeros(slots, dtype=kind, device=device) for kind in kinds))
-        self._adjuster = Adjuster(limits.max_sequences, model.spec.vocab_size, device, grammars)
+        self._adjuster = Adjuster(limits.max_sequences, model.spec.vocab_size, device, masks)
         self._alternatives: dict[int, int] = {}  # for the slots that want logprobs
         layer_parameters = model.spec.layer_parameters // (model.spec.layers * model.group.shard.size)
         self._graphs = Graphs(limits.max_tokens, limits.max_sequences, full_sizes(limits, layer_parameters))
@@ -105,6 +116,10 @@ class Runner:
         launched = LaunchedStep()
         if slots:
             self._sample(launched, slots, rows_lead=not chunks)
+        if chunks and self.model.group.leads:
+            # Most prompt tokens get no logits, but a NaN at any of them would spoil the KV that is cached.
+            sums = self._hidden[decodes : exact.tokens].sum(1, dtype=torch.float32)
+            launched.amendments.append(partial(_check_chunks, chunks, sums.to("cpu", non_blocking=True)))
         for chunk, placed in zip(step.chunks, chunks, strict=True):
             if chunk.score_targets:
                 launched.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, placed.offset)
@@ -187,11 +202,13 @@ class Runner:
         if not self.model.group.leads:  # one rank samples, so the ranks can never disagree
             return self.model.group.broadcast(inputs.sampled[:count])
         adjusted, launched.errors = self._adjuster.adjust(logits, slots)
-        tokens = self.model.kernels.sample(
+        drawn = self.model.kernels.sample(
             adjusted, inputs.sample_slots[:count], inputs.sample_positions[:count], self._table
         )
+        tokens = drawn[0]
         self.model.group.broadcast(inputs.sampled[:count].copy_(tokens))
-        launched.host_tokens = tokens[: len(slots)].to("cpu", non_blocking=True)
+        launched.host_tokens, nonfinite = drawn.to("cpu", non_blocking=True)[:, : len(slots)]
+        launched.nonfinite.append((slots, nonfinite))
         self._adjuster.record(tokens, slots, launched.tokens)
         if self._alternatives and (rows := [r for r, slot in enumerate(slots) if slot in self._alternatives]):
             index, scored = upload(np.array(rows), self._device), [slots[row] for row in rows]

@@ -9,6 +9,7 @@ and slot until every step launched for it has landed.
 import bisect
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,11 @@ from pdserve.engine.pool import PagePool
 from pdserve.engine.prefix import PrefixCache
 from pdserve.engine.sequence import Rank, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
+
+NONFINITE = (
+    "The model produced logits that are not finite (NaN or infinity). Its weights may be damaged, "
+    "or overflow in this --dtype."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ def _rank(seq: Sequence) -> Rank:
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
+        # Asked of a sequence with a grammar, which sits out the steps until its next token mask is ready.
+        self.has_mask: Callable[[Sequence], bool] = lambda seq: True
         self.pool = PagePool(config.total_pages)
         self.counters = Counters()
         self.waiting: list[Sequence] = []  # both are in order of rank
@@ -134,6 +142,8 @@ class Scheduler:
             position = seq.planned
             if seq.state is not State.RUNNING or position >= seq.kv_limit:
                 continue
+            if seq.sampling.grammar and not self.has_mask(seq):
+                continue
             if position == len(seq.pages) * page_size and not self._grow(seq):
                 continue
             gap = len(seq.tokens) + seq.pending - position
@@ -175,7 +185,6 @@ class Scheduler:
                 seq.prompt_logprobs += result.prompt_logprobs[chunk.slot]
             token = next(tokens) if chunk.samples else None
             self._land(seq, chunk.position + len(chunk.tokens), token, result, advanced)
-        self.counters.tokens_generated += len(advanced)
         return advanced
 
     def _extend(self, step: Step, decodes: list[Sequence]) -> None:
@@ -187,9 +196,16 @@ class Scheduler:
         seq.in_flight -= 1
         if seq.borrowed:  # it has been copied, and `seq` may need the room
             self.pool.release(seq.borrowed)
-        if seq.state is not State.ENDED:
+        if seq.state is not State.ENDED and seq.slot in result.nonfinite:
+            # It ends before `computed` moves, so this step's KV is never cached or handed off.
+            seq.finish, seq.error = "failed", NONFINITE
+            self.counters.nonfinite_logits += 1
+            advanced.append(seq)
+            self._leave(seq, State.ENDED)
+        elif seq.state is not State.ENDED:
             seq.computed = computed
             if token is not None:
+                self.counters.tokens_generated += 1
                 seq.pending -= 1
                 seq.append(token)
                 advanced.append(seq)

@@ -45,7 +45,7 @@ class Sequence:
     export_at: int | None = None  # it pauses once this many tokens have KV
     import_length: int = 0  # if not 0, admission reserves pages for this much of a peer's KV
 
-    finish: Literal["stop", "length", "error"] | None = None
+    finish: Literal["stop", "length", "error", "failed"] | None = None
     error: str = ""
     logprobs: list[Logprob] = field(default_factory=list)  # of the tokens generated here
     prompt_logprobs: list[Logprob] = field(default_factory=list)

@@ -70,4 +70,5 @@ class StepResult:
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
     accepted: dict[int, Accepted] = field(default_factory=dict)
+    nonfinite: set[int] = field(default_factory=set)  # slots whose logits or hidden states were not finite
     seconds: float = 0.0  # on the device; measured only with speculation

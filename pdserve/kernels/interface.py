@@ -150,7 +150,9 @@ class Kernels(Protocol):
         """Only the KV write of `attend`, for [tokens, 2 * kv_heads * head_dim]; it needs no `prepare`."""
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
-        """One int32 token, always inside the vocabulary, for each row of `logits`, which stays unchanged.
+        """int32 [2, rows]: each row's token, and 1 where its logits have a NaN, +inf or only -inf.
+
+        The token is inside the vocabulary even then. `logits` stays unchanged.
 
         Temperature, then top-k, then top-p of what is left, then min-p; tokens that tie at a cut all
         stay. The winner is the Gumbel maximum under noise that depends only on (seed, position, token).

@@ -14,7 +14,7 @@ class GrammarGate:
     def __init__(
         self, core: WorkerCore, grammars: Grammars, mailbox: Mailbox, clock: Callable[[], float]
     ) -> None:
-        self.held: dict[Leg, list[ToWorker]] = {}
+        self.held: dict[Leg, tuple[Future[None], list[ToWorker]]] = {}
         self._core, self._grammars, self._mailbox, self._clock = core, grammars, mailbox, clock
         self._threads = ThreadPoolExecutor(2, "grammar")
 
@@ -23,16 +23,22 @@ class GrammarGate:
         if not isinstance(message, Submit | Redirect | Cancel):
             return False
         leg = Leg(session, message.request, message.attempt)
+        grammar = message.sampling.grammar if isinstance(message, Submit) else None
         if leg in self.held:
-            self.held[leg].append(message)
-        elif isinstance(message, Submit) and message.sampling.grammar:
-            self.held[leg] = [message]
-            compiling = self._threads.submit(self._grammars.compile, message.sampling.grammar)
+            compiling, messages = self.held[leg]
+            messages.append(message)
+            if isinstance(message, Cancel):
+                compiling.cancel()  # a client that has left must not keep others waiting for these threads
+        elif grammar and not self._grammars.is_compiled(grammar):
+            compiling = self._threads.submit(self._grammars.compile, grammar)
+            self.held[leg] = compiling, [message]
             compiling.add_done_callback(partial(self._mailbox.post, self._release, leg))
         return leg in self.held
 
     def _release(self, leg: Leg, done: Future[None]) -> None:
-        messages = self.held.pop(leg)
+        _, messages = self.held.pop(leg)
+        if done.cancelled():
+            return
         if error := done.exception():
             return self._core.outbox.announce(leg, "error", f"the grammar does not compile: {error}")
         for message in messages:

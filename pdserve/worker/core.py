@@ -161,8 +161,8 @@ class WorkerCore:
         self.pacer.landed(now)
         for seq in self.scheduler.apply(result):
             session, request, attempt = seq.leg
-            if seq.error:
-                self.outbox.announce(seq.leg, "error", seq.error)
+            if seq.finish in ("error", "failed"):
+                self.outbox.announce(seq.leg, seq.finish, seq.error)
                 continue
             tokens, logprobs = seq.tokens[-seq.gained :], seq.logprobs[-seq.gained :] or None
             output = Output(request, attempt, len(seq.tokens) - seq.gained, tokens, logprobs, seq.finish)

@@ -53,6 +53,7 @@ class WorkerLoop:
         self._launcher = engine.launcher
         self._waiter = ThreadPoolExecutor(1, "wait", engine.enter_thread)
         self._grammars = GrammarGate(core, engine.grammars, self._mailbox, self._clock)
+        engine.masks.on_ready = partial(self._mailbox.post, lambda: None)  # wakes the loop to plan a step
         threads = [pool.submit(threading.get_ident).result() for pool in (self._launcher, self._waiter)]
         clocks = [time.pthread_getcpuclockid(thread) for thread in threads]
         self._watchdog = Watchdog(patience.watchdog_timeout, lambda: sum(map(time.clock_gettime, clocks)))

@@ -69,7 +69,7 @@ def test_tokens_equal_the_reference(vocab, dtype, settings):
 def test_greedy_takes_the_lowest_of_equals():
     logits = torch.zeros(1, 9001, device=DEVICE)
     logits[0, [4000, 4001, 9000]] = 1
-    assert kernels().sample(logits, ints([0]), ints([0]), make_table(FEW)).tolist() == [4000]
+    assert kernels().sample(logits, ints([0]), ints([0]), make_table(FEW)).tolist() == [[4000], [0]]
 
 
 @pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])
@@ -78,10 +78,22 @@ def test_rows_with_no_finite_logit_give_a_token(value):
         torch.full((len(FEW), 300), value, dtype=torch.float16, device=DEVICE),
         ints(range(len(FEW))),
     )
-    assert all(0 <= token < 300 for token in kernels().sample(logits, rows, rows, make_table(FEW)).tolist())
+    tokens, nonfinite = kernels().sample(logits, rows, rows, make_table(FEW)).tolist()
+    assert all(0 <= token < 300 for token in tokens) and all(nonfinite)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_one_logit_that_is_not_finite_flags_its_row_alone(value):
+    logits, rows = torch.zeros(len(FEW), 9000, dtype=torch.float16, device=DEVICE), ints(range(len(FEW)))
+    logits[::2, 8500] = value
+    for backend in (kernels(), ReferenceKernels()):
+        tokens, nonfinite = backend.sample(logits, rows, rows, make_table(FEW)).tolist()
+        assert all(0 <= token < 9000 for token in tokens)
+        assert nonfinite == [1 - row % 2 for row in range(len(FEW))]
 
 
 def test_the_only_allowed_token_is_chosen():
     logits = torch.full((len(FEW), 300), -torch.inf, dtype=torch.float16, device=DEVICE)
     logits[:, 299], rows = -5, ints(range(len(FEW)))
-    assert kernels().sample(logits, rows, rows, make_table(FEW)).tolist() == [299] * len(FEW)
+    tokens, nonfinite = kernels().sample(logits, rows, rows, make_table(FEW)).tolist()
+    assert tokens == [299] * len(FEW) and not any(nonfinite)

@@ -12,6 +12,7 @@ from pdserve.engine.step import UNREAD, Accepted, StepResult
 VOCAB_SIZE = 997
 STOP_TOKENS = frozenset(range(30))
 UNSATISFIABLE = 7  # as `top_k`: the third token fails, as under a grammar that allows none
+POISON = VOCAB_SIZE  # a prompt token whose hidden state is not finite; it is never sampled
 
 
 def _kv(before, token):
@@ -41,6 +42,8 @@ class Expected:
             self.kv.append(_kv(self.kv, token))
         first = sampling.score_prompt_from
         self.scores = first and [_score(self.kv[:at], history[at]) for at in range(first, len(history))]
+        if POISON in job.prompt:
+            self.ending = "failed"
         while not self.ending:
             if _fails(sampling, len(self.tokens)):
                 self.ending = "error"
@@ -123,11 +126,13 @@ class Device:
             if token == UNREAD:
                 at, token = at - rejected.get(slot, 0), previous[slot]
             context = self._forward(slot, at, [token])
+            result.nonfinite.update([slot] * (token == POISON))
             self._sample(slot, context, result)
             if step.round and step.round.counts[row]:
                 self._verify(slot, context, step.round.counts[row], result)
         for chunk in step.chunks:
             context = self._forward(chunk.slot, chunk.position, chunk.tokens)
+            result.nonfinite.update([chunk.slot] * (POISON in chunk.tokens))
             if chunk.samples:
                 self._sample(chunk.slot, context, result)
             if chunk.score_targets:

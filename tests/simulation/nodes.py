@@ -12,11 +12,11 @@ from pdserve.engine.hosttier import HostTier
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.worker.core import WorkerCore
-from tests.simulation.model import VOCAB_SIZE, Device
+from tests.simulation.model import POISON, Device
 
 TICK = 0.25
 LEASE = 3.0
-CARD = ModelCard("fake", "fake", None, "fake", [], VOCAB_SIZE, 4096, [], {}, None, {}, {})
+CARD = ModelCard("fake", "fake", None, "fake", [], POISON + 1, 4096, [], {}, None, {}, {})
 
 encode = msgspec.msgpack.Encoder().encode
 decode_for_worker = msgspec.msgpack.Decoder(ToWorker).decode
@@ -152,6 +152,8 @@ class WorkerNode(Node):
         info = replace(info, id=self.name)
         self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
         self.core.exporter.long_step = 3
+        self.core.scheduler.has_mask = self._has_mask
+        self._masks_due = {}
         self.device = Device(config.total_pages, config.page_size, world.algorithm)
         self.depth = depth
         self.host_memory = [None] * host_pages
@@ -194,6 +196,17 @@ class WorkerNode(Node):
                 world.at(when, self.do, self._pass_layers, group, step.layer_groups)
             world.at(self.busy_until, self.do, self._land)
         self._flush()
+
+    def _has_mask(self, seq):
+        """Every grammar here is slow: its mask is begun when the last token has landed."""
+        if seq.pending:
+            return False
+        key = seq, len(seq.tokens)
+        if key not in self._masks_due:
+            self._masks_due[key] = self.world.now + self.world.random.uniform(0, 3 * self.world.step_seconds)
+            self.world.at(self._masks_due[key], self.do, lambda: None)
+            self.world.seen["slow mask"] += 1
+        return self.world.now >= self._masks_due[key]
 
     def _pass_layers(self, done, layers):
         self.device.run_oldest()

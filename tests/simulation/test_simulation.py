@@ -25,7 +25,7 @@ MUST_HAPPEN = [
     *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
     *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
-    *("accepted draft", "sent ahead"),
+    *("accepted draft", "sent ahead", "slow mask"),
 ]
 
 

@@ -11,7 +11,7 @@ from pdserve.common.config import HandoffConfig, RoutingConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
 from pdserve.common.peers import Endpoint, WorkerInfo
-from pdserve.common.request import Job, Sampling
+from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.common.slo import SloConfig
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
@@ -267,6 +267,7 @@ class World:
             score_prompt_from=random.randint(1, length) if random.random() < 0.2 else None,
             priority=random.choice([0, 0, 0, 1]),
             has_siblings=samples > 1,
+            grammar=Grammar("regex", "slow") if random.random() < 0.1 else None,
         )
         return [Job(f"{name}.{n}", prompt, replace(sampling, seed=n)) for n in range(samples)]
 

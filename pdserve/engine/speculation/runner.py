@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from pdserve.common.request import Sampling
-from pdserve.engine.grammar import Grammars
 from pdserve.engine.graphs import Graphs, round_up
 from pdserve.engine.inputs import Shape, upload
 from pdserve.engine.logprobs import score
+from pdserve.engine.masks import TokenMasks
 from pdserve.engine.runner import LaunchedStep, LogprobReader, Runner
 from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.policy import RoundSizes
@@ -59,12 +59,12 @@ class SpeculativeRunner(Runner):
         model: Decoder,
         limits: KernelLimits,
         page_size: int,
-        grammars: Grammars,
+        masks: TokenMasks,
         sizes: RoundSizes,
         drafter: ModelDrafter | None,
     ) -> None:
         """With no drafter, the drafts are the guesses that come with each step."""
-        super().__init__(model, limits, page_size, grammars)
+        super().__init__(model, limits, page_size, masks)
         self._drafter = drafter
         self._rounds = RoundGraphs(sizes)
         ints = self._page_table.new_zeros
@@ -204,16 +204,16 @@ class SpeculativeRunner(Runner):
         return Batch(positions.view(-1), slots.view(-1), self._page_table, self._no_decodes, 0, chunks, None)
 
     def _choose(self, chain: list[Batch], index: int, logits: Tensor) -> Tensor:
-        return self._draw(logits, chain[index].slots, chain[index].positions)
+        return self._draw(logits, chain[index].slots, chain[index].positions)[0]
 
     def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """The tokens after `positions`. One rank samples, so the ranks can never disagree."""
+        """As `Kernels.sample`, after `positions`. One rank samples, so the ranks can never disagree."""
         if self.model.group.leads:
-            tokens = self.model.kernels.sample(logits, slots, positions + 1, self._table)
+            drawn = self.model.kernels.sample(logits, slots, positions + 1, self._table)
         else:
-            tokens = torch.empty_like(slots)
-        self.model.group.broadcast(tokens)
-        return tokens
+            drawn = slots.new_empty(2, len(slots))
+        self.model.group.broadcast(drawn)
+        return drawn
 
     def _accept(self, row_slots: list[int], counts: list[int], shape: Shape) -> LaunchedStep:
         rows, length, launched = shape.chunks, shape.tokens // shape.chunks, LaunchedStep()
@@ -225,7 +225,7 @@ class SpeculativeRunner(Runner):
         ]
         logits = self.model.logits(self._hidden[: shape.tokens])
         adjusted, launched.errors = self._adjuster.adjust(logits, owners, tokens[:, 1:])
-        samples = self._draw(adjusted, slots.view(-1), positions.view(-1)).view(rows, length)
+        samples, nonfinite = self._draw(adjusted, slots.view(-1), positions.view(-1)).view(2, rows, length)
         offered, offsets = self._requests[:rows, 0], self._offsets[:length]
         hits = (samples[:, :-1] == tokens[:, 1:]) & (offsets[1:] <= offered[:, None])
         accepted = hits.cumprod(1).sum(1, keepdim=True)
@@ -237,10 +237,10 @@ class SpeculativeRunner(Runner):
             self._drafter.keep(self._as_batch(final, positions, self._requests[:rows]))
         if not self.model.group.leads:
             return launched
-        launched.host_tokens = last[: len(counts)].to("cpu", non_blocking=True, copy=True)
+        outcome = torch.cat([last[:, None], accepted, nonfinite, samples], 1).to("cpu", non_blocking=True)
+        launched.host_tokens = outcome[: len(counts), 0]
         self._adjuster.record(last, row_slots, launched.tokens)
         self._adjuster.record_drafts(tokens[:, 1:], rejected[:, 1:], row_slots)
-        outcome = torch.cat([accepted, samples], 1).to("cpu", non_blocking=True)
         scored = [row for row, slot in enumerate(owners) if slot in self._alternatives]
         read: LogprobReader = list
         if scored:
@@ -275,7 +275,10 @@ def _add_runs(
     slots: list[int], outcome: Tensor, scored: list[int], read: LogprobReader, result: StepResult
 ) -> None:
     logprobs = dict(zip(scored, read(), strict=True))
-    for row, (slot, (accepted, *samples)) in enumerate(zip(slots, outcome.tolist(), strict=False)):
+    for row, (slot, (_, accepted, *rest)) in enumerate(zip(slots, outcome.tolist(), strict=False)):
+        nonfinite, samples = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        if any(nonfinite[: accepted + 1]):  # what follows a rejected draft is thrown away
+            result.nonfinite.add(slot)
         first = row * len(samples)
         run = result.accepted[slot] = Accepted(samples[:accepted], [])
         if first in logprobs:

@@ -154,7 +154,7 @@ class SpeculativeScheduler(Scheduler):
         self, seq: Sequence, computed: int, token: int | None, result: StepResult, advanced: list[Sequence]
     ) -> None:
         plan, seq.gained = self._plans[0], 1
-        if seq in plan.decodes and seq.state is not State.ENDED:
+        if seq in plan.decodes and seq.state is not State.ENDED and seq.slot not in result.nonfinite:
             assert token is not None
             if candidate := plan.drafting.get(seq):
                 token = self._accept(candidate, token, result)

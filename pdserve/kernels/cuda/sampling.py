@@ -46,8 +46,9 @@ def _gumbel(first, second, token):
 
 @triton.jit
 def _load_logits(row, token, VOCAB: tl.constexpr):
+    """A NaN becomes +inf, so that the row's maximum shows it with no further pass."""
     logit = tl.load(row + token, mask=token < VOCAB, other=float("-inf")).to(tl.float32)
-    return tl.where(logit == logit, tl.minimum(logit, _LARGEST), float("-inf"))
+    return tl.where(logit == logit, logit, float("inf"))
 
 
 @triton.jit
@@ -149,7 +150,8 @@ def _choose_kernel(
     at = index * BLOCKS + tl.minimum(tl.arange(0, LANES), BLOCKS - 1)
     block_peaks, block_winners = tl.load(peaks + at), tl.load(winners + at)
     peak, token = _best(block_peaks, block_winners, VOCAB)
-    if temperature > 0:
+    is_finite = tl.abs(peak) < _LARGEST
+    if (temperature > 0) & is_finite:
         row = logits + index.to(tl.int64) * stride
         inverse = 1.0 / tl.maximum(temperature, 1e-30)
         top_k, top_p, min_p = tl.load(top_ks + slot), tl.load(top_ps + slot), tl.load(min_ps + slot)
@@ -162,8 +164,8 @@ def _choose_kernel(
         if min_p > 0:
             floor = tl.maximum(cut, tl.minimum(peak + temperature * tl.log(min_p), peak))
         candidate = _load_logits(row, token, VOCAB)
-        # The candidate rises each round, and the peak is always kept. A row of -inf ends at once.
-        open_ = (candidate < peak) & (peak > -_LARGEST)
+        # This ends, because the candidate rises each round and the largest logit is always kept.
+        open_ = candidate < peak
         while open_:
             kept = candidate >= floor
             if kept & (top_p < 1):
@@ -175,6 +177,7 @@ def _choose_kernel(
                 open_ = (drawn > candidate) & (drawn < peak)
                 candidate = drawn
     tl.store(out + index, token)
+    tl.store(out + tl.num_programs(0) + index, tl.where(is_finite, 0, 1))
 
 
 def sample(gpu: Gpu, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
@@ -182,10 +185,7 @@ def sample(gpu: Gpu, logits: Tensor, slots: Tensor, positions: Tensor, table: Sa
     block = min(_BLOCK, power_of_two(vocab))
     blocks = ceil_div(vocab, block)
     peaks, scores = (logits.new_empty((rows, blocks), dtype=torch.float32) for _ in range(2))
-    winners, out = (
-        logits.new_empty((rows, blocks), dtype=torch.int32),
-        logits.new_empty(rows, dtype=torch.int32),
-    )
+    winners, out = (logits.new_empty(shape, dtype=torch.int32) for shape in [(rows, blocks), (2, rows)])
     if rows == 0:
         return out
     shared = (logits, logits.stride(0), slots.contiguous(), positions.contiguous(), table.temperature)

@@ -26,8 +26,9 @@ def lowest_kept(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> float
 
 
 def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
-    tokens = logits.argmax(-1).int()
-    rows = (table.temperature[slots] > 0).nonzero().flatten().tolist()
+    peaks, tokens = logits.max(-1)  # a NaN counts as the maximum
+    is_finite = peaks.isfinite()
+    rows = ((table.temperature[slots] > 0) & is_finite).nonzero().flatten().tolist()
     for row in rows:
         slot = int(slots[row])
         values = logits[row].float()
@@ -38,4 +39,4 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTabl
         seed, position = table.seed[slot : slot + 1].cpu().numpy(), positions[row : row + 1].cpu().numpy()
         noise = torch.from_numpy(gumbel(seed, position, len(scaled))[0]).to(scaled.device)
         tokens[row] = (scaled + noise).masked_fill(scaled < floor, -math.inf).argmax()
-    return tokens
+    return torch.stack([tokens, ~is_finite]).int()
