@@ -1,6 +1,7 @@
 """Fixtures that every part's tests share. Clusters start once, and are expensive: reuse them."""
 
 import os
+import sys
 
 import pytest
 
@@ -9,6 +10,9 @@ from tests.models import SMOL, Reference, make_model
 
 # Tests run beside the servers that they start; more threads would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Hundreds of processes import pdserve. Without cached bytecode, each would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 SMALL_PAGES = ("--page-size", "16", "--chunked-prefill-size", "64")
 

@@ -13,6 +13,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.support import launcher
+
 START_SECONDS = 240
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -35,15 +37,18 @@ def wait_for(condition, seconds=30, what="the condition"):
 
 
 class Process:
-    """A `pdserve` command. `prefix` goes before it, and `module` replaces the program."""
+    """A `pdserve` command. `prefix` goes before it, and `module` replaces the program.
 
-    def __init__(self, *arguments, env=None, prefix=(), module="pdserve"):
+    It is forked with its imports done (see `launcher`), unless it has a prefix or is `cold`.
+    """
+
+    def __init__(self, *arguments, env=None, prefix=(), module="pdserve", cold=False):
         self._log = tempfile.NamedTemporaryFile(prefix="pdserve-test-", suffix=".log")  # noqa: SIM115
-        self.popen = subprocess.Popen(
+        self.popen = (subprocess if cold else launcher).Popen(
             [*prefix, sys.executable, "-m", module, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            cwd=Path(__file__).parents[2],
+            cwd=launcher.ROOT,
             env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
         )
         self.pid = self.popen.pid

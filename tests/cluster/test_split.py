@@ -136,7 +136,7 @@ def test_separately_started_workers_share_the_load(tiny_model, tiny_reference):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_stopping_leaves_no_process_and_no_shared_memory(tiny_model, how):
-    with Cluster.up(tiny_model) as cluster:
+    with Cluster.up(tiny_model, cold=True) as cluster:
         cluster.generate(random_prompt("stop", 100), 4)
         up = cluster.processes[0]
         children = psutil.Process(up.pid).children(recursive=True)

@@ -5,7 +5,6 @@ A worker stops at a point for as long as the file of that name exists, and leave
 
 import json
 import os
-import sys
 import threading
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+FOLDER, ONE_SIDED = "HOOKS_FOLDER", "HOOKS_ONE_SIDED"  # the variables through which the rig sets it up
 BEFORE_WRITE, MID_WRITE, AFTER_WRITE = WRITE_POINTS = ("before-write", "mid-write", "after-write")
 STUCK_STEP, LONG_STEP = "stuck-step", "long-step"  # one sleeps, the other computes
 PACE = "pace"  # holds the seconds that each step takes at least
@@ -122,18 +122,18 @@ def _make_one_sided():
     Gate.close = lambda gate, ticket: 0
 
 
-def run(arguments, folder, log, env, one_sided):
+def run():
     from pdserve.cli.main import main
 
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.environ.update(env)
-    _hook_writes(Path(folder))
-    _hook_steps(Path(folder))
-    _hook_drafts(Path(folder))
-    _hook_commits(Path(folder))
-    if one_sided:
+    folder = Path(os.environ[FOLDER])
+    _hook_writes(folder)
+    _hook_steps(folder)
+    _hook_drafts(folder)
+    _hook_commits(folder)
+    if os.environ[ONE_SIDED]:
         _make_one_sided()
-    sys.argv = ["pdserve", *arguments]
     main()
+
+
+if __name__ == "__main__":
+    run()

@@ -2,16 +2,14 @@
 
 import itertools
 import json
-import multiprocessing
 import os
 import signal
-import subprocess
 import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
@@ -21,40 +19,28 @@ from tests.cluster.harness import Cluster, Process, wait_for
 from tests.faults import hooks
 from tests.models import random_prompt
 
-# Each process is forked from one that has imported torch, which is most of a worker's start-up.
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["pdserve.cli.main", "pdserve.worker.serve", "pdserve.router.serve", "pytest"])
-
 USUAL = ("--page-size", 16, "--chunked-prefill-size", 64, "--max-total-tokens", 8192)
 NEAR_TIE = 1e-3
 
 
 class Forked(Process):
-    """Stands in for its own `popen` too."""
+    """A `pdserve` command with the hooks in place."""
 
     def __init__(self, *arguments, env=None, one_sided=False):
-        self._log = tempfile.NamedTemporaryFile(prefix="pdserve-test-", suffix=".log")  # noqa: SIM115
         self._folder = tempfile.TemporaryDirectory(prefix="pdserve-test-")
         self._points = Path(self._folder.name)
         self.arguments, self.options = arguments, {"env": env, "one_sided": one_sided}
-        plan = (list(map(str, arguments)), self._folder.name, self._log.name, env or {}, one_sided)
-        self._child = _forks.Process(target=hooks.run, args=plan)
-        self._child.start()
-        self.pid, self.popen = self._child.pid, self
+        settings = {hooks.FOLDER: self._folder.name, hooks.ONE_SIDED: "1" if one_sided else ""}
+        super().__init__(*arguments, env=settings | (env or {}), module=hooks.__name__)
 
     def poll(self):
-        return self._child.exitcode
+        return self.popen.poll()
 
     def wait(self, seconds=30):
-        self._child.join(seconds)
-        if self.poll() is None:
-            raise subprocess.TimeoutExpired(self.arguments[0], seconds)
-        return self.poll()
+        return self.popen.wait(seconds)
 
     def send_signal(self, number):
-        if self.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+        self.popen.send_signal(number)
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
