@@ -88,6 +88,12 @@ class Ping(Message):
     candidate: Name | None = None  # this router's name, if it wants the lease on changing roles
 
 
+class Refuse(Message):
+    """Sent in place of each Ping to a worker that differs from the others. Answered by a Status."""
+
+    reason: str
+
+
 class SetRole(Message):
     role: Role | None  # None: keep the role, and let the lease's holder change it again
     by_hand: bool = False  # otherwise only the lease's holder is obeyed
@@ -306,5 +312,5 @@ class Envelope(Message):
     body: PeerBody
 
 
-ToWorker = Submit | Redirect | Cancel | Ping | SetRole | Drain | GetCard | Flush | Envelope
+ToWorker = Submit | Redirect | Cancel | Ping | Refuse | SetRole | Drain | GetCard | Flush | Envelope
 ToRouter = Frame | Status | Card | Flushed

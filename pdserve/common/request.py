@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from pdserve.common.card import ModelCard
+
 MAX_TOP_LOGPROBS = 20
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -61,7 +63,13 @@ class PromptReport(Struct, omit_defaults=True):
     logprobs: list[Logprob] | None = None  # for the positions from `score_prompt_from` on
 
 
-class Job(Struct, frozen=True):
+class _Tokenized(Struct, frozen=True, kw_only=True):
+    """A base class only so that the field is keyword-only, and a subclass of Job can add required ones."""
+
+    card: ModelCard | None = None  # the model that it was tokenised for; None: whichever is served
+
+
+class Job(_Tokenized, frozen=True):
     """One sample of one prompt."""
 
     id: str

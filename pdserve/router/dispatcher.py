@@ -6,6 +6,8 @@ a repeated one does nothing, and an assignment that has been dropped is not hear
 that holds a request is lost, the log is submitted again elsewhere: the client sees only a pause. A
 draining worker's requests are given a target in mid-reply, and move with their KV.
 
+A request stays with the weights that it began with. If workers with other weights take over, it fails.
+
 The roster keeps the workers' states. What both decide goes into the outbox.
 """
 
@@ -18,9 +20,11 @@ from msgspec.structs import replace
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Cancel, Export, Frame, Import, Output, Redirect, Status, Submit
+from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job
 from pdserve.common.slo import SloConfig
-from pdserve.router.fleet import Worker, fitting
+from pdserve.router.crashes import CrashBudget
+from pdserve.router.fleet import Worker
 from pdserve.router.goals import Goals
 from pdserve.router.outbox import Note, Outbox
 from pdserve.router.placement import Placement, Placer, choose_refuge, choose_target
@@ -43,17 +47,19 @@ class Dispatcher:
         self._placer = Placer(name, config, goals)
         roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
         self.roster = Roster(config, roles, self.outbox)
-        self.queue = WaitingLine(self._placer)
+        self.queue = WaitingLine(self._placer, config.max_retries)
+        self._serving: WorkerInfo | None = None  # a worker with the fingerprint that all requests began with
         self._withholding: dict[Request, None] = {}
         self._numbers = itertools.count(1)
 
     def start(self, jobs: Sequence[Job], now: float) -> None:
-        """Start all of the jobs, or raise Refused and start none."""
+        """Start all of one HTTP request's jobs, or raise Refused and start none."""
         if not self.roster.ready:
             raise Refused(503, "No worker is ready.")
         if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
             raise Refused(429, f"{self.unanswered} requests are already waiting: try again shortly.")
-        requests = [Request(job, next(self._numbers), now) for job in jobs]
+        budget = CrashBudget(self._config.max_retries) if len(jobs) > 1 else None
+        requests = [Request(job, next(self._numbers), now, budget=budget) for job in jobs]
         longest = max(worker.info.longest_request for worker in self.roster.ready)
         for request in requests:
             if request.size > longest:
@@ -82,15 +88,18 @@ class Dispatcher:
 
     def handle(self, worker_id: str, message: Frame | Status, now: float) -> None:
         worker = self.roster.workers.get(worker_id)
-        if worker is None or worker.state == "refused":
+        if worker is None:
             return
         worker.heard_at = now
+        if worker.state == "refused":
+            return
         if isinstance(message, Frame):
             for output in message.outputs:
                 self._accept(worker, output, now)
         elif message.id != worker_id:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
+            self._check_fingerprint(worker)
             self.roster.report(worker, message, now)
             self._follow_state(worker, now)
         self._dispatch(now)
@@ -125,17 +134,41 @@ class Dispatcher:
 
     # Taking requests off a worker
 
+    def _check_fingerprint(self, worker: Worker) -> None:
+        """The roster admits another fingerprint only after every worker with the old one has left.
+
+        From then on it refuses the old one, so there is nothing for the open requests to wait for.
+        """
+        if self._serving and self._serving.fingerprint != worker.info.fingerprint:
+            message = (
+                "The workers that began this request are gone, and those that replaced them serve another "
+                f"model ({mismatch(self._serving, worker.info)}). Send the request again."
+            )
+            for request in list(self.requests.values()):
+                self._fail(request, 503, message)
+        self._serving = worker.info
+
     def _follow_state(self, worker: Worker, now: float) -> None:
         self.queue.may_move = True
         if worker.state == "unresponsive":
             self._evacuate(worker, worker.problem or worker.state, now)
 
     def _evacuate(self, worker: Worker, reason: str, now: float) -> None:
+        self._count_crash(worker, reason)
         for job_id in sorted(worker.requests):
             request = self.requests[job_id]
             held = request.source if request.source and request.source.worker is worker else request.target
             assert held
             self._lose(request, held, reason, now)
+
+    def _count_crash(self, worker: Worker, reason: str) -> None:
+        """Once for each HTTP request, however many of its jobs the worker held."""
+        budgets = {request.budget for request in self.requests.values() if request.budget}
+        for budget in budgets:
+            budget.count_crash(worker)
+        if spent := {budget for budget in budgets if budget.crashes > self._config.max_retries}:
+            for request in [each for each in self.requests.values() if each.budget in spent]:
+                self._give_up(request, worker, reason)
 
     def _move_off(self, worker: Worker, now: float) -> None:
         """A hand-off that is under way, in either direction, is left to finish first."""
@@ -144,7 +177,7 @@ class Dispatcher:
             if request.target or now < request.move_due:
                 continue
             request.move_due = now + MOVE_INTERVAL
-            if refuge := choose_refuge(worker, fitting(self.roster.ready, request.size)):
+            if refuge := choose_refuge(worker, request.usable(self.roster.ready)):
                 self._redirect(request, refuge, now)
                 text = f"request {job_id} moves from {worker.id} to {refuge.id}"
                 self.outbox.notes.append(Note("moved", text, worker.id, job_id))
@@ -185,7 +218,11 @@ class Dispatcher:
         )
         self.outbox.messages.append((worker.id, submit))
         worker.requests.add(job.id)
-        return Assignment(worker, attempt)
+        if request.budget:
+            request.budget.add(worker)
+        is_last = request.is_on_last_attempt(self._config.max_retries)
+        worker.last_attempts += is_last
+        return Assignment(worker, attempt, is_last_attempt=is_last)
 
     def _redirect(self, request: Request, target: Worker | None, now: float) -> None:
         """The source has the KV: it sends that to `target`, or with None decodes."""
@@ -202,7 +239,11 @@ class Dispatcher:
         held.charge(0, 0)
         self.queue.may_move = True
         held.worker.requests.discard(request.job.id)
-        if cancel and held.worker.id in self.roster.workers:
+        held.worker.last_attempts -= held.is_last_attempt
+        cancel = cancel and held.worker.id in self.roster.workers
+        if request.budget:
+            request.budget.remove(held.worker, cancel)
+        if cancel:
             self.outbox.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
         if held is request.source:
             request.source = None
@@ -290,22 +331,24 @@ class Dispatcher:
         is_gone = held.worker not in self.roster.ready
         self._redirect(
             request,
-            choose_target(request.source.worker, fitting(self.roster.ready, request.size))
-            if is_gone
-            else None,
+            choose_target(request.source.worker, request.usable(self.roster.ready)) if is_gone else None,
             now,
         )
 
     def _retry(self, request: Request, worker: Worker, reason: str) -> None:
         self._drop(request, request.source)
         self._drop(request, request.target)
-        request.retries += not (worker.status and worker.status.draining)
+        request.retries += not worker.is_draining
         if request.retries > self._config.max_retries:
-            message = f"The request failed on {request.retries} attempts, the last on {worker.id}: {reason}."
-            return self._fail(request, 502, message)
+            return self._give_up(request, worker, reason)
         text = f"request {request.job.id} leaves {worker.id} after {len(request.generated)} tokens: {reason}"
         self.outbox.notes.append(Note("failover", text, worker.id, request.job.id))
         self._enqueue(request)
+
+    def _give_up(self, request: Request, worker: Worker, reason: str) -> None:
+        attempts = self._config.max_retries + 1
+        message = f"The request failed on {attempts} attempts, the last on {worker.id}: {reason}."
+        self._fail(request, 502, message)
 
     def _fail(self, request: Request, status: int, message: str) -> None:
         if request.withheld:

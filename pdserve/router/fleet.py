@@ -24,6 +24,7 @@ class Worker:
     prompt_tokens: int = 0  # still to compute
     decode_tokens: int = 0  # that will be held while decoding
     decodes: int = 0  # the requests that hold them
+    last_attempts: int = 0  # jobs here that will fail if this worker crashes
     backlog: Backlog = field(default_factory=Backlog)
     # What the last status showed beyond that share: the work of other routers, and quarantine.
     foreign_prompt_tokens: int = 0
@@ -34,6 +35,11 @@ class Worker:
     @property
     def id(self) -> str:
         return self.info.id
+
+    @property
+    def is_draining(self) -> bool:
+        """It stays true if the worker then stops answering."""
+        return self.status is not None and self.status.draining
 
     @property
     def decode_load(self) -> float:

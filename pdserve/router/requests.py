@@ -5,7 +5,8 @@ from enum import IntEnum
 from typing import Literal
 
 from pdserve.common.request import Delta, Failure, Job, Timings
-from pdserve.router.fleet import Worker
+from pdserve.router.crashes import CrashBudget
+from pdserve.router.fleet import Worker, fitting
 
 GROWTH_TOKENS = 256  # of a reply, counted as decode's room in advance; the rest shows in workers' reports
 
@@ -23,6 +24,7 @@ class Assignment:
     worker: Worker
     attempt: int
     key: str = ""  # of the hand-off that a target waits for
+    is_last_attempt: bool = False
     prompt_tokens: int = 0  # what it adds to its worker's load
     decode_tokens: int = 0
 
@@ -45,6 +47,7 @@ class Request:
     source: Assignment | None = None  # holds the request now
     target: Assignment | None = None  # is to take it over
     retries: int = 0
+    budget: CrashBudget | None = None  # shared with the other jobs of its HTTP request, if it has any
     move_due: float = 0.0  # when next to try moving it off a draining worker
     urgency: Urgency = Urgency.ON_TIME
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, until it is placed
@@ -85,6 +88,15 @@ class Request:
     def footprint(self) -> int:
         return min(self.size, self.known + GROWTH_TOKENS)
 
+    def is_on_last_attempt(self, max_retries: int) -> bool:
+        return 0 < max_retries <= max(self.retries, self.budget.crashes if self.budget else 0)
+
+    def usable(self, workers: list[Worker]) -> list[Worker]:
+        """The workers that can hold it, and that its crash budget allows."""
+        workers = fitting(workers, self.size)
+        return self.budget.usable(workers) if self.budget else workers
+
     def is_sibling_of(self, other: "Request") -> bool:
         fresh = self.job.sampling.has_siblings and not self.generated and not other.generated
-        return fresh and self.size == other.size and self.job.prompt == other.job.prompt
+        alike = self.budget is other.budget and self.size == other.size
+        return fresh and alike and self.job.prompt == other.job.prompt

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from pdserve.common.config import RoutingConfig
-from pdserve.common.messages import Ping, SetRole, Status
+from pdserve.common.messages import Ping, Refuse, SetRole, Status
 from pdserve.common.peers import Role, WorkerInfo, mismatch
 from pdserve.common.reasons import RoleReason
 from pdserve.router.fleet import Worker, WorkerState
@@ -50,9 +50,8 @@ class Roster:
             # A worker that answers stays, whatever the registry says: the registry may be the one at fault.
             if worker.state not in ("ready", "draining") and worker.id not in listing:
                 yield worker.id, "its lease ran out"
-            elif worker.state == "refused":
-                if not self._admitted:
-                    yield worker.id, "the workers that it differed from are gone"
+            elif worker.state == "refused" and not self._admitted:
+                yield worker.id, "the workers that it differed from are gone"
             elif now - worker.heard_at > RECONNECT_SECONDS:
                 yield worker.id, "it stayed silent"
         if rival := self._majority(listing, now):
@@ -67,8 +66,7 @@ class Roster:
         worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
         if problem:
             self._outbox.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
-        else:
-            self._ping(worker)
+        self._ping(worker)
         return worker
 
     def remove(self, worker_id: str, reason: str) -> Worker | None:
@@ -115,7 +113,7 @@ class Roster:
         if now < self._ping_due:
             return False
         self._ping_due = now + PING_INTERVAL
-        for worker in self._admitted:
+        for worker in self.workers.values():
             self._ping(worker)
         return True
 
@@ -128,6 +126,8 @@ class Roster:
         self._ping_due = now  # partners link to it at once, and a draining one hears that we know
 
     def _ping(self, worker: Worker) -> None:
+        if worker.state == "refused":
+            return self._outbox.messages.append((worker.id, Refuse(worker.problem or "")))
         others = self.ready if worker.info.role == "prefill" else []
         partners = [other.info.ref for other in others if other.info.role == "decode"]
         changes = worker.index.changes if self._config.policy == "cache_aware" else None

@@ -3,15 +3,17 @@
 import bisect
 from collections.abc import Iterator
 
+from pdserve.router.crashes import CrashBudget
 from pdserve.router.fleet import Worker, fitting
 from pdserve.router.placement import Placement, Placer
 from pdserve.router.requests import Request, Urgency
 
 
 class WaitingLine:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, max_retries: int) -> None:
         self.may_move = False  # something has happened that could make room; mere tokens do not
         self._placer = placer
+        self._max_retries = max_retries
         self._requests: list[Request] = []  # in order of rank
         self._stranded_since: dict[Request, float] = {}
 
@@ -29,17 +31,26 @@ class WaitingLine:
     def place(self, ready: list[Worker], now: float) -> Iterator[tuple[Request, Placement]]:
         """Take requests out, in order, for as long as there is room. The caller submits each in turn."""
         index, previous, placement = 0, None, None
+        held_back: set[CrashBudget] = set()
         while index < len(self._requests):
             request = self._requests[index]
             # The samples of one prompt go together, so that they share its prefill.
             if placement and previous and request.is_sibling_of(previous):
                 placement = placement._replace(reason="sibling", cached=request.known)
+            elif request.budget in held_back:
+                index += 1
+                continue
             else:
                 workers = fitting(ready, request.size)
                 if not workers and ready:  # too long for those that are left; it must not block the rest
                     index += 1
                     continue
-                placement = self._placer.place(request, workers, now)
+                placement, is_confined = self._choose(request, workers, now)
+                if placement is None and is_confined:  # other workers may have room for other requests
+                    if request.budget:
+                        held_back.add(request.budget)
+                    index += 1
+                    continue
             if placement is None:
                 break
             if placement.is_late and self._may_defer(request):
@@ -62,6 +73,20 @@ class WaitingLine:
         unfit = (request for request in self._requests if request.size > longest)
         self._stranded_since = {request: self._stranded_since.get(request, now) for request in unfit}
         return [request for request, since in self._stranded_since.items() if now - since > seconds]
+
+    def _choose(self, request: Request, workers: list[Worker], now: float) -> tuple[Placement | None, bool]:
+        """A placement if there is room, and whether some of the workers were ruled out."""
+        budget, allowed = request.budget, request.usable(workers)
+        if request.is_on_last_attempt(self._max_retries):
+            # Another request on its last attempt may be the cause of the crashes that both have been through.
+            allowed = [worker for worker in allowed if not worker.last_attempts] or allowed
+        placement = self._placer.place(request, allowed, now)
+        if budget and placement and placement.target:
+            pair = placement.source, placement.target
+            if not budget.allows(pair):  # both are new to the request, and it may add only one
+                allowed = [*budget.in_use(allowed), placement.target]
+                placement = self._placer.place(request, allowed, now)
+        return placement, len(allowed) < len(workers)
 
     def _may_defer(self, request: Request) -> bool:
         is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0

@@ -32,6 +32,7 @@ from pdserve.common.messages import (
     Output,
     Ping,
     Redirect,
+    Refuse,
     Revoke,
     SetRole,
     Status,
@@ -49,6 +50,7 @@ from pdserve.engine.step import Step, StepResult
 from pdserve.prefill.exporter import Exporter
 from pdserve.transfer.gate import Tickets
 from pdserve.transfer.outbox import Outbox
+from pdserve.worker.admission import Admission
 from pdserve.worker.links import Links
 from pdserve.worker.role import RoleKeeper
 
@@ -74,6 +76,7 @@ class WorkerCore:
         self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
         self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
         self.importer = Importer(scheduler, gate, info.endpoints, page_bytes, config, self.outbox)
+        self.admission = Admission()
         self.draining = False
         self.stalled = False  # the driver says when its device is stuck
         self.on_ended: Callable[[Sequence], None] = lambda seq: None  # for metrics; called once for each
@@ -112,6 +115,10 @@ class WorkerCore:
     def handle(self, session: bytes, message: ToWorker, now: float) -> None:
         if isinstance(message, Envelope):
             return self._from_peer(message, now)
+        if isinstance(message, Refuse):  # it opens no session, so a drain does not wait for this router
+            if note := self.admission.refuse(message.reason, now):
+                self.outbox.notes.append(note)
+            return self.outbox.replies.append((session, self.status()))
         self._sessions[session] = now
         match message:
             case Submit():
@@ -123,6 +130,7 @@ class WorkerCore:
                     self._end(seq, now)
                     self.on_ended(seq)
             case Ping():
+                self.admission.admit(now)
                 self._answer(session, message, now)
             case SetRole():
                 if (role := self._role.decide(session, message)) and role != self.info.role:

@@ -3,15 +3,16 @@
 import json
 import time
 from http.client import HTTPException
+from urllib.error import HTTPError
 
 import openai
 import pytest
 
 from tests.api.test_clusters import OPTIONS, SCHEMA, approximately, client_of, complete
-from tests.cluster.harness import free_port, generate_body, wait_for
+from tests.cluster.harness import Cluster, free_port, generate_body, wait_for
 from tests.faults.hooks import LONG_STEP, POISON, STUCK_STEP, WRITE_POINTS
 from tests.faults.rig import prompts_of
-from tests.models import random_prompt
+from tests.models import Reference, make_model, random_prompt
 
 slow = pytest.mark.slow
 PROMPT = random_prompt("failover", 150)
@@ -167,13 +168,43 @@ def test_a_long_step_is_not_taken_for_death(rig):
 
 
 def test_a_poisonous_request_kills_no_more_workers_than_the_cap_allows(rig):
-    workers = rig.start("null", "null", "null", router_flags=("--max-retries", 1))
-    status, reply = rig.call("/generate", generate_body([5, POISON, 6], 10))
-    assert status == 502
-    assert "failed on 2 attempts" in reply["error"]["message"]
+    workers = rig.start(*["null"] * 5, router_flags=("--max-retries", 1))
+    eight = [[5 + number, POISON, 6] for number in range(8)]
+    for prompts, survivors in ((eight, 3), (eight[0], 1)):
+        status, reply = rig.call("/generate", generate_body(prompts, 10))
+        assert status == 502
+        assert "failed on 2 attempts" in reply["error"]["message"]
+        wait_for(lambda left=survivors: [worker.poll() for worker in workers].count(None) == left)
+        rig.ask([PROMPT], 10)
     wait_for(lambda: "reason=The request failed on 2 attempts" in rig.router.log)
-    wait_for(lambda: sorted(worker.poll() or 0 for worker in workers) == [0, 1, 1])
-    rig.ask([PROMPT], 10)
+
+
+def test_a_reply_never_goes_on_with_other_weights_and_a_refused_worker_is_not_ready(rig, tmp_path):
+    probes = Cluster(port=free_port())
+
+    def probe(path):
+        try:
+            with probes.open(path) as response:
+                return response.status, response.read().decode()
+        except HTTPError as error:
+            return error.code, error.read().decode()
+
+    (old,) = rig.start("null")
+    other = make_model(tmp_path, seed=1)
+    new = rig.worker("null", "--model-path", other, "--metrics-port", probes.port)
+    wait_for(lambda: "a router refuses this worker" in new.log, 60, lambda: new.log)
+    status, reason = probe("/health")
+    assert (status, probe("/live")[0]) == (503, 200)
+    assert rig.about(new)["problem"] in reason
+    old.pace(0.02)
+    stream = rig.begin(PROMPT, 3000).reach(5)
+    old.kill()
+    with pytest.raises(AssertionError, match=r"serve another model \(weights is"):
+        stream.finish()
+    rig.check(PROMPT, stream.ids, len(stream.ids))
+    rig.heal()
+    assert rig.generate_all([PROMPT], 5) == [Reference(other).greedy(PROMPT, 5)]
+    wait_for(lambda: probe("/health")[0] == 200)
 
 
 def test_with_no_worker_left_a_request_waits_for_one_and_then_fails(rig):

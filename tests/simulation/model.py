@@ -13,6 +13,7 @@ VOCAB_SIZE = 997
 STOP_TOKENS = frozenset(range(30))
 UNSATISFIABLE = 7  # as `top_k`: the third token fails, as under a grammar that allows none
 POISON = VOCAB_SIZE  # a prompt token whose hidden state is not finite; it is never sampled
+CRASHING = 8  # as `top_k`: it crashes the worker, at a token that its seed chooses
 
 
 def _kv(before, token):
@@ -23,9 +24,9 @@ def _score(context, token):
     return Logprob(-float(hash((token, *context)) % 1_000_003), [])
 
 
-def _sample(context, sampling, history):
+def _sample(context, sampling, history, weights):
     """The history stands for the state of penalties and grammars."""
-    return hash((sampling.seed, sum(history), *context)) % VOCAB_SIZE
+    return hash((sampling.seed, sum(history) + weights, *context)) % VOCAB_SIZE
 
 
 def _fails(sampling, generated):
@@ -35,7 +36,7 @@ def _fails(sampling, generated):
 class Expected:
     """A job's right reply, worked out with no pages at all."""
 
-    def __init__(self, job):
+    def __init__(self, job, weights=0):
         sampling, history = job.sampling, list(job.prompt)
         self.kv, self.tokens, self.logprobs, self.ending = [], [], [], None
         for token in job.prompt:
@@ -48,7 +49,7 @@ class Expected:
             if _fails(sampling, len(self.tokens)):
                 self.ending = "error"
                 break
-            token = _sample(self.kv, sampling, history)
+            token = _sample(self.kv, sampling, history, weights)
             self.logprobs.append(_score(self.kv, token))
             self.tokens.append(token)
             history.append(token)
@@ -81,7 +82,8 @@ class Whims:
 class Device:
     """Knows only what steps tell it, as the runner does. A step runs between its launch and its landing."""
 
-    def __init__(self, pages, page_size, algorithm=None):
+    def __init__(self, pages, page_size, algorithm=None, weights=0):
+        self._weights = weights
         self._algorithm = algorithm
         self._rejected = {}  # drafts by slot, in the latest step only
         self.memory = [-1 - cell for cell in range((pages + 1) * page_size)]
@@ -167,7 +169,7 @@ class Device:
         _, sampling, history, prompt_length = self._starts[slot]
         if _fails(sampling, len(history) - prompt_length):
             result.errors[slot] = "no token is allowed"
-        token = self._sampled[slot] = _sample(context, sampling, history)
+        token = self._sampled[slot] = _sample(context, sampling, history, self._weights)
         history.append(token)
         result.tokens.append(token)
         if sampling.logprobs is not None:

@@ -1,10 +1,13 @@
 """Real worker cores and dispatchers, driven as worker/loop.py and router/service.py drive them."""
 
+import dataclasses
+
 import msgspec
 from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
 from pdserve.common.clock import LONGEST_GAP
+from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
 from pdserve.decode.importer import EXIT_GRACE
@@ -12,7 +15,7 @@ from pdserve.engine.hosttier import HostTier
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.worker.core import WorkerCore
-from tests.simulation.model import POISON, Device
+from tests.simulation.model import CRASHING, POISON, Device
 
 TICK = 0.25
 LEASE = 3.0
@@ -96,14 +99,16 @@ class RouterNode(Node):
 
     def tick(self):
         world, dispatcher = self.world, self.dispatcher
-        for node in world.workers:
-            listed = node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
-            known = dispatcher.roster.workers.get(node.name)
-            if listed and not known:
-                self.sessions[node.name] = Session(self, node)
-                dispatcher.roster.add(node.core.info, self.now)
-            elif known and not listed and known.state not in ("ready", "draining"):
-                self.broken(self.sessions[node.name])
+        listing = {
+            node.name: node.core.info
+            for node in world.workers
+            if node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
+        }
+        for name, _ in dispatcher.roster.leavers(listing, self.now):
+            self.broken(self.sessions[name])
+        for info in dispatcher.roster.newcomers(listing):
+            self.sessions[info.id] = Session(self, world.by_name[info.id])
+            dispatcher.roster.add(info, self.now)
         dispatcher.tick(self.now)
 
     def receive(self, session, data):
@@ -149,12 +154,13 @@ class WorkerNode(Node):
         super().__init__(world, world.new_name(info.role))
         page_bytes = {KV_REGION: config.page_size}
         self.gate = Gate(page_bytes)
-        info = replace(info, id=self.name)
+        info = replace(info, id=self.name, fingerprint={"weights": str(world.weights)})
+        config = dataclasses.replace(config, hash_seed=fingerprint_seed(info.fingerprint))
         self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
         self.core.exporter.long_step = 3
         self.core.scheduler.has_mask = self._has_mask
         self._masks_due = {}
-        self.device = Device(config.total_pages, config.page_size, world.algorithm)
+        self.device = Device(config.total_pages, config.page_size, world.algorithm, world.weights)
         self.depth = depth
         self.host_memory = [None] * host_pages
         if host_pages:
@@ -214,6 +220,11 @@ class WorkerNode(Node):
         self.world.seen["sent ahead"] += bool(self.core.outbox.writes)
 
     def _land(self):
+        for seq in self.core.scheduler.running:
+            is_due = seq.in_flight and len(seq.tokens) - seq.prompt_length >= seq.sampling.seed % 3
+            if seq.sampling.top_k == CRASHING and is_due:
+                self.world.note(self.name, f"is crashed by {seq.leg.request}", "crashed")
+                return self.world.replace(self)
         self.core.step_done(self.device.land(), self.now)
 
     def _flush(self):

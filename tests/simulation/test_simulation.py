@@ -13,6 +13,7 @@ import pytest
 
 from pdserve.decode.importer import Importer
 from pdserve.engine.hosttier import HostTier
+from pdserve.router.crashes import CrashBudget
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
@@ -25,7 +26,7 @@ MUST_HAPPEN = [
     *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
     *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
-    *("accepted draft", "sent ahead", "slow mask"),
+    *("accepted draft", "sent ahead", "slow mask", "refused", "weights gone", "crashed"),
 ]
 
 
@@ -108,6 +109,10 @@ def no_attempt_check_in_the_router(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_accept", accept_any)
 
 
+def no_check_of_the_weights(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_check_fingerprint", lambda dispatcher, worker: None)
+
+
 def no_hold_on_a_page_being_saved(monkeypatch):
     save, saved = HostTier.save, HostTier._saved
 
@@ -130,6 +135,7 @@ def no_hold_on_a_page_being_saved(monkeypatch):
     [
         no_quarantine,
         no_attempt_check_before_a_copy,
+        no_check_of_the_weights,
         pytest.param(no_attempt_check_in_the_router, marks=pytest.mark.slow),
         pytest.param(no_hold_on_a_page_being_saved, marks=pytest.mark.slow),
         pytest.param(silence_taken_for_exit, marks=pytest.mark.slow),
@@ -139,3 +145,16 @@ def test_a_missing_safeguard_shows_as_wrong_output(sabotage, monkeypatch):
     sabotage(monkeypatch)
     monkeypatch.setattr(World, "_check_books", lambda world: None)  # a client must see it, not an audit
     assert any(gives_wrong_output(seed) for seed in range(2000))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage"),
+    [(CrashBudget, "_spare", 100), (Dispatcher, "_count_crash", lambda *_: None)],
+    ids=["no limit on spreading", "no shared count"],
+)
+def test_without_the_crash_budget_one_request_crashes_too_many_workers(owner, name, sabotage, monkeypatch):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match="crashed too many workers"):
+        for world in map(World, SEEDS):
+            if world.weather == "poison":
+                world.run()

@@ -9,18 +9,17 @@ from msgspec.structs import replace
 
 from pdserve.common.config import HandoffConfig, RoutingConfig
 from pdserve.common.errors import Refused
-from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
+from pdserve.common.hashing import extend_page_hashes
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.common.slo import SloConfig
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.speculation.scheduler import SpeculativeScheduler
-from tests.simulation.model import STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
+from tests.simulation.model import CRASHING, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
 from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
-HASH_SEED = fingerprint_seed({})
 STORM = 50_000  # events in half a second
 PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
 
@@ -28,8 +27,8 @@ PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
 class Reply:
     """A client, which checks each piece as it comes."""
 
-    def __init__(self, world, job):
-        self.world, self.job, self.expected = world, job, Expected(job)
+    def __init__(self, world, job, weights):
+        self.world, self.job, self.expected = world, job, Expected(job, weights)
         self.tokens = []
 
     def hear(self, delta):
@@ -41,7 +40,10 @@ class Reply:
             assert delta.logprobs == expected.logprobs[at : len(self.tokens)], f"wrong logprobs: {self.job}"
         if delta.tokens and not at:
             assert delta.prompt.logprobs == expected.scores, f"wrong prompt scores for {self.job}"
-        if delta.failure and delta.failure.status == 502:
+        if delta.failure and "serve another model" in delta.failure.message:
+            assert self.world.weights, f"{self.job.id} failed: {delta.failure}"
+            self.world.note("client", f"{self.job.id} has lost its weights", "weights gone")
+        elif delta.failure and delta.failure.status == 502:
             assert self.world.may_give_up, f"{self.job.id} failed: {delta.failure}"
             self.world.note("client", f"{self.job.id} is given up", "given up")
         elif delta.finish or delta.failure:
@@ -69,6 +71,11 @@ class World:
         stormy = self.weather == "storm"
         self.may_give_up = stormy and random.random() < 0.2
         retries = 1 if self.may_give_up else 1000 * stormy
+        self.weights = 0  # those of the workers that start from now on
+        upgrades = stormy and seed % 10 == 4
+        poisons = self.weather == "calm" and seed % 3 == 0
+        if poisons:
+            self.weather, self.may_give_up, retries = "poison", True, 3
         self.routing = RoutingConfig(
             random.choice([4, 100, 100]),
             retries,
@@ -92,7 +99,7 @@ class World:
 
         self.workers, self.by_name, self._by_address = [], {}, {}
         roles = ["prefill"] * random.randint(1, 2) + ["decode"] * random.randint(1, 2)
-        for role in roles + ["colocated"] * (random.random() < 0.1):
+        for role in roles * (3 if poisons else 1) + ["colocated"] * (random.random() < 0.1):
             self._add_worker(*self._design_worker(role, one_sided=seed % 2 == 1))
         self.routers = [RouterNode(self) for _ in range(random.choice([1, 1, 2, 3]))]
         self._longest = max(node.core.info.longest_request for node in self.workers)
@@ -101,11 +108,16 @@ class World:
         for number, when in enumerate(arrivals):
             self._unstarted += 1
             self.at(when, self._arrive, f"job{number}")
-        for _ in range(0 if self.weather == "calm" else random.randint(1, 6)):
+        for _ in range(0 if self.weather in ("calm", "poison") else random.randint(1, 6)):
             soon = min(0.49, random.expovariate(0.2 / (self.step_seconds + self._latency)))
             self.at(random.choice(arrivals) + soon, self._fault if stormy else self._drain)
         for _ in range(random.choice([0, 0, 1, 4])):
             self.at(random.choice(arrivals) + random.uniform(-0.1, 0.3), self._change_role)
+        if upgrades:
+            self.at(random.choice(arrivals), self._upgrade)
+        if poisons:
+            self._unstarted += 1
+            self.at(random.choice(arrivals), self._poison)
 
     def run(self):
         self._run_until(lambda: self.now > FAULTS_END and self._at_rest())
@@ -178,7 +190,7 @@ class World:
             max_running=random.choice([1, 3, 8, 8]),
             reserved_tokens=random.choice([0, 0, 4]),
             prefix_cache=random.random() < 0.85,
-            hash_seed=HASH_SEED,
+            hash_seed=b"",  # the node sets it from its fingerprint
         )
         address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
         machine = "here" if self._one_machine else address
@@ -216,6 +228,17 @@ class World:
     def _restart(self, *design):
         self._unstarted -= 1
         self._add_worker(*design)
+
+    def _upgrade(self):
+        """Workers are killed one after another. Their successors have other weights."""
+        self.weights += 1
+        for node in self.workers:
+            self.after(self.random.expovariate(2), self.replace, node)
+
+    def _poison(self):
+        sampling = Sampling(6, top_k=CRASHING)
+        prompts = (self.random.choices(range(VOCAB_SIZE), k=9) for _ in range(8))
+        self._start([Job(f"poison.{n}", each, replace(sampling, seed=n)) for n, each in enumerate(prompts)])
 
     def _drain(self):
         node = self.random.choice(self.workers)
@@ -287,8 +310,9 @@ class World:
             jobs = []
         self._unstarted -= 1
         for job in jobs:
+            weights = int(router.dispatcher.roster.ready[0].info.fingerprint["weights"])
             self.note("client", f"{job.id} starts on {router.name}: {len(job.prompt)}, {job.sampling}")
-            router.replies[job.id] = reply = Reply(self, job)
+            router.replies[job.id] = reply = Reply(self, job, weights)
             self._replies.append(reply)
             if not persist and self.random.random() < 0.25:
                 delay = self.random.expovariate(0.2 / (self.step_seconds + self._latency))
@@ -336,6 +360,7 @@ class World:
             if (
                 node.frozen_at is not None
                 or core.draining
+                or core.admission.problem
                 or core.sequences
                 or pages.used
                 or pages.quarantined
@@ -348,7 +373,8 @@ class World:
         return not self._unrest()
 
     def _check_books(self):
-        if self.weather != "storm":
+        assert self.seen["crashed"] <= self.routing.max_retries + 1, "one request crashed too many workers"
+        if self.weather in ("calm", "drains"):
             assert not self.seen["failover"], "a request was computed again though nothing failed"
         for router in self.routers:
             dispatcher = router.dispatcher
@@ -359,6 +385,7 @@ class World:
             for worker in dispatcher.roster.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
                 assert not (worker.decodes or worker.backlog._urgent or worker.backlog._deferred)
+                assert not worker.last_attempts
         for node in self.workers:
             core, scheduler = node.core, node.core.scheduler
             scheduler.pool.check()
@@ -388,9 +415,10 @@ class World:
         return True
 
     def _check_caches(self, reply):
-        hashes, size = [], self._page_size
-        extend_page_hashes(hashes, HASH_SEED, reply.job.prompt + reply.expected.tokens, size)
+        size, tokens = self._page_size, reply.job.prompt + reply.expected.tokens
         for node in self.workers:
+            hashes = []
+            extend_page_hashes(hashes, node.core.scheduler.config.hash_seed, tokens, size)
             for index, page in enumerate(node.core.scheduler.pool.lookup(hashes)):
                 right = reply.expected.kv[index * size : (index + 1) * size]
                 assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"

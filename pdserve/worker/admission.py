@@ -1,0 +1,25 @@
+"""Whether routers use this worker, which is what its readiness probe reports."""
+
+REFUSAL_SECONDS = 2.0  # a router repeats its refusal several times in this period
+
+
+class Admission:
+    """A worker is not ready until a router has admitted it, nor while any router refuses it.
+
+    If it were ready before its first refusal, a rolling update would go on to replace the next good worker.
+    When routers fall silent the last verdict stands, so their restart does not make every worker unready.
+    """
+
+    def __init__(self) -> None:
+        self.problem: str | None = "no router has admitted this worker yet"
+        self._refused_until = 0.0
+
+    def admit(self, now: float) -> None:
+        if now >= self._refused_until:
+            self.problem = None
+
+    def refuse(self, reason: str, now: float) -> str | None:
+        """Returns a line for the log, unless the refusal is only being repeated."""
+        is_news = now >= self._refused_until
+        self.problem, self._refused_until = f"a router refuses this worker: {reason}", now + REFUSAL_SECONDS
+        return self.problem if is_news else None
