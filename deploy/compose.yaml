@@ -26,6 +26,7 @@ x-worker: &worker
     <<: *environment
     HF_TOKEN: ${HF_TOKEN:-}
     PDSERVE_CRASH_DUMP_FOLDER: /cache/crashes
+    PDSERVE_DEVICE: cuda # a worker that cannot use its GPU stops, instead of serving on the CPU
     PDSERVE_METRICS_PORT: "9400"
     PDSERVE_MODEL_PATH: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   volumes:

@@ -64,6 +64,17 @@ def test_pools_share_values_and_override_them():
     assert [name for kind, name in objects if kind == "HorizontalPodAutoscaler"] == ["demo-decode"]
 
 
+def test_a_worker_with_a_gpu_must_use_it():
+    def devices(values):
+        objects = render_chart(values)
+        maps = (objects["ConfigMap", f"demo-{role}"] for role in ("router", "prefill", "decode"))
+        return [yaml.safe_load(each["data"]["pdserve.yaml"]).get("device") for each in maps]
+
+    assert devices({}) == [None, "cuda", "cuda"]
+    assert devices({"decode": {"gpu": {"count": 0}}}) == [None, "cuda", None]
+    assert devices({"prefill": {"settings": {"device": "cpu"}}}) == [None, "cpu", "cuda"]
+
+
 def test_your_own_etcd_and_secret_replace_the_charts():
     own = {"etcd": {"url": "etcd://a:2379,b:2379"}, "secrets": {"existingSecret": "mine"}}
     objects = render_chart(own | {"podMonitor": {"enabled": True, "labels": {"release": "p"}}})

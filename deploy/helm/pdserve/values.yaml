@@ -45,7 +45,7 @@ router:
 # What the pools share. Each of these keys can be set again under prefill, decode or colocated.
 worker:
   settings: {}
-  gpu:
+  gpu: # with a count above 0, `device` defaults to cuda
     resource: nvidia.com/gpu
     count: 1
   rdma:

@@ -27,12 +27,13 @@ image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVers
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
-{{/* A component's --config file. It takes the root, the component's own settings, and those that the chart fixes. */}}
+{{/* A component's --config file. It takes the root, the component's own settings, those that the chart
+fixes, and optionally defaults that any settings override. */}}
 {{- define "pdserve.settings" -}}
 {{- $root := index . 0 -}}
 {{- $registry := $root.Values.etcd.url | default (printf "etcd://%s:2379" (include "pdserve.name" (list $root "etcd"))) -}}
 {{- $fixed := merge (dict "registry" $registry) (index . 2) -}}
-{{- $all := deepCopy $fixed -}}
+{{- $all := merge (deepCopy $fixed) (index (append . dict) 3) -}}
 {{- range $layer := list $root.Values.settings (index . 1) -}}
 {{- range $key, $value := $layer -}}
 {{- $key = replace "_" "-" $key -}}

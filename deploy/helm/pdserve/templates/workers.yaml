@@ -9,7 +9,10 @@
       "transfer-port" 8999
       "metrics-port" 9400
       "crash-dump-folder" "/cache/crashes" }}
-{{- $settings := include "pdserve.settings" (list $ $pool.settings $fixed) }}
+{{- /* A worker that cannot use the GPU that it was given must stop, instead of becoming ready on the CPU. */}}
+{{- $defaults := dict }}
+{{- if and $pool.gpu.resource $pool.gpu.count }}{{ $_ := set $defaults "device" "cuda" }}{{ end }}
+{{- $settings := include "pdserve.settings" (list $ $pool.settings $fixed $defaults) }}
 {{- $devices := dict }}
 {{- range $device := list $pool.gpu $pool.rdma }}
 {{- if and $device.resource $device.count }}{{ $_ := set $devices $device.resource $device.count }}{{ end }}
