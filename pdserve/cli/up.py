@@ -96,8 +96,8 @@ def up(
     from pdserve.cli.supervisor import WorkerProcess, keep_running, share_machine, stop_all, wait_until_open
     from pdserve.common.address import bare_host, join_address, listen_many
     from pdserve.common.logs import configure_logging
-    from pdserve.models.draft_files import open_drafter
-    from pdserve.models.files import open_model
+    from pdserve.models.files import describe_model
+    from pdserve.models.prepare import prepare_weights
     from pdserve.router.serve import serve_router
     from pdserve.router.spec import RouterSpec
 
@@ -119,12 +119,10 @@ def up(
     shares = share_machine(engine, sizes)
     if host_cache.enable_hierarchical_cache:
         host_cache = replace(host_cache, hicache_ranks=sum(sizes))
-    files = open_model(model)  # one download, and one error, for all workers
-    files.spec.check_sizes(max(sizes), engine.ep_size)
-    for share in shares:
-        files.spec.check_sizes(share.tp_size, share.ep_size)
-        open_drafter(speculation, model, files, share.tp_size)
     configure_logging("router", observe.log_format, observe.log_level)
+    files = describe_model(model)
+    files.spec.check_sizes(max(sizes), engine.ep_size)
+    prepare_weights(model, files, shares, speculation)  # one download, and one error, for all workers
     log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
 
     # Our own variables are already in the settings; inherited, they would override the workers' defaults.

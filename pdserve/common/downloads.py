@@ -5,8 +5,9 @@ Files are asked for by name, because a mirror may serve files but no listings.
 
 import logging
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatch
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from pdserve.common.errors import UsageError
@@ -38,15 +39,19 @@ class Snapshot(Folder):
         self._name, self._commit = name, path.name
 
     def fetch(self, names: Iterable[str]) -> None:
-        missing = [name for name in names if not (self.path / name).exists()]
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS, "download") as pool:
-            list(pool.map(self._download, missing))
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache also remembers which files the hub said that this commit lacks.
+        unknown = [n for n in names if try_to_load_from_cache(self._name, n, revision=self._commit) is None]
+        # Unlike an executor, this pool lets Ctrl-C or an error end the process while other downloads run.
+        with ThreadPool(PARALLEL_DOWNLOADS) as pool:
+            list(pool.imap_unordered(self._download, unknown))
 
     def listed(self, pattern: str) -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         try:
-            names = list_repo_files(self._name, revision=self._commit)
+            names = HfApi().list_repo_files(self._name, revision=self._commit)
         except Exception as error:  # mirrors refuse listings in many ways
             log.debug("the hub does not list %s: %s", self._name, _reason(error))
             return []
@@ -98,22 +103,14 @@ def locate(name: str, revision: str | None, what: str, first: str = "config.json
         return Snapshot(Path(hub.hf_hub_download(name, first, revision=revision)).parent, name)
     except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
         reason = _reason(error)
-    cached = hub.try_to_load_from_cache(name, first, revision=revision) if _is_repo_id(name) else None
+    cached = None
+    with suppress(ValueError):  # not a repository's name, as `reason` says
+        cached = hub.try_to_load_from_cache(name, first, revision=revision)
     if not isinstance(cached, str):
         raise UsageError(
             f"the {what} {name} is not a folder and could not be fetched from the hub ({first}: {reason}): "
             "check the name, the revision and the network, and set HF_TOKEN for a gated model"
         )
     if not hub.constants.HF_HUB_OFFLINE:
-        log.warning("the hub does not answer for %s (%s): using the cached copy", name, reason)
+        log.warning("the hub does not serve %s (%s): using the cached copy", name, reason)
     return Folder(Path(cached).parent)
-
-
-def _is_repo_id(name: str) -> bool:
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(name)
-    except ValueError:
-        return False
-    return True

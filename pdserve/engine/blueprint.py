@@ -1,10 +1,13 @@
 """What follows from the settings and the model's files, worked out before any tensor is made."""
 
 import hashlib
+import logging
+from dataclasses import replace
 
 import torch
 
 from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.devices import why_no_gpu
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
 from pdserve.common.memory import KV_REGION
@@ -12,10 +15,12 @@ from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.speculation.loading import draft_pools
 from pdserve.kernels.interface import KernelLimits
 from pdserve.kernels.reference.linear import FP8
-from pdserve.models.draft_files import open_drafter
-from pdserve.models.files import ModelFiles, open_model
-from pdserve.models.rope import describe_rope
+from pdserve.models.files import describe_model
+from pdserve.models.fingerprint import describe_spec
+from pdserve.models.prepare import prepare_weights, serving_dtype, weight_bytes
 from pdserve.models.weights import Precision
+
+log = logging.getLogger(__name__)
 
 GPU_CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 512
 
@@ -27,19 +32,28 @@ def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
         return torch.device("cpu")
     last = config.base_gpu_id + (config.tp_size - 1) * config.gpu_id_step
     if last >= torch.cuda.device_count():
+        cause = None if torch.cuda.is_available() else why_no_gpu(torch.version.cuda)
+        remedy = "check the driver, CUDA_VISIBLE_DEVICES, --base-gpu-id and --tp-size, or use --device cpu"
         raise UsageError(
-            f"GPU {last} was asked for but torch {torch.__version__} sees {torch.cuda.device_count()}: check "
-            "the driver, CUDA_VISIBLE_DEVICES, --base-gpu-id and --tp-size, or use --device cpu"
+            f"GPU {last} was asked for but torch {torch.__version__} sees {torch.cuda.device_count()}: "
+            f"{cause or remedy}"
         )
     return torch.device("cuda", config.base_gpu_id + rank * config.gpu_id_step)
 
 
-def _choose_dtype(config: ModelConfig, files: ModelFiles, device: torch.device) -> torch.dtype:
-    if config.dtype != "auto":
-        return getattr(torch, config.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.float16 if files.spec.stored_dtype == "float16" else torch.bfloat16
+def warn_of_unused_gpu(config: EngineConfig) -> None:
+    """Say why `--device auto` takes the CPU, if the machine or the flags suggest that a GPU was meant."""
+    if config.device != "auto" or torch.cuda.is_available():
+        return
+    cause = why_no_gpu(torch.version.cuda)
+    if not cause and config.presumes_gpu:
+        cause = "the flags are for a GPU, but torch sees none: check it with `pdserve doctor`"
+    if cause:
+        log.warning(
+            "RUNNING ON THE CPU, which is far slower: %s. --device cuda makes this an error, and "
+            "--device cpu silences it",
+            cause,
+        )
 
 
 def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: int) -> int:
@@ -53,11 +67,12 @@ class Blueprint:
     def __init__(
         self, model: ModelConfig, config: EngineConfig, speculation: SpeculationConfig, device: torch.device
     ) -> None:
-        self.files = files = open_model(model)
+        on_gpu = device.type == "cuda"
+        placed = replace(config, device="cuda" if on_gpu else "cpu")
+        self.files = files = describe_model(model)
+        self.draft = draft = prepare_weights(model, files, [placed], speculation)
         spec, context_length = files.spec, files.card.context_length
-        spec.check_sizes(config.tp_size, config.ep_size)
-        self.draft = draft = open_drafter(speculation, model, files, config.tp_size)
-        dtype = _choose_dtype(model, files, device)
+        dtype = getattr(torch, serving_dtype(model, spec, on_gpu))
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
         self.precision = Precision(dtype, bool(model.quantization), spec.scale_block)
         self.pools: Pools = {KV_REGION: (spec.kv_layout(config.page_size, kv_dtype.itemsize), kv_dtype)}
@@ -68,9 +83,7 @@ class Blueprint:
             self.chunk_tokens + sequences, sequences, context_length, config.prefill_attention_backend
         )
         self._is_fp8 = bool(model.quantization) or spec.stored_fp8
-        wide_bytes = (spec.embedding_parameters + (draft.parameters if draft else 0)) * dtype.itemsize
-        layer_bytes = spec.layer_parameters * (1 if self._is_fp8 else dtype.itemsize)
-        self.weight_bytes = (layer_bytes + wide_bytes) // config.tp_size  # of one rank
+        self.weight_bytes = weight_bytes(model, spec, draft, on_gpu) // config.tp_size  # of one rank
 
     def fingerprint(self, weights: str, drafter: str) -> dict[str, str]:
         """What two workers must agree on before they share pages."""
@@ -78,11 +91,8 @@ class Blueprint:
         layout, kv_dtype = self.pools[KV_REGION]
         return {
             "weights": weights,
-            "rope": describe_rope(spec.rope),
-            "norm epsilon": str(spec.norm_eps),
-            "sliding window": str(spec.window or "none"),
-            "attention heads": str(spec.heads),
-            "expert routing": repr(spec.experts.routing) if spec.experts else "none",
+            "expert routing": "none",  # unless the spec has experts
+            **describe_spec(spec),
             "tokenizer": hashlib.sha256(tokenizer.encode()).hexdigest()[:16] if tokenizer else "none",
             "dtype": str(self.precision.dtype).removeprefix("torch."),
             "KV dtype": str(kv_dtype).removeprefix("torch."),

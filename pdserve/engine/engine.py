@@ -11,7 +11,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION, Region
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.blueprint import Blueprint, Pools, choose_device
+from pdserve.engine.blueprint import Blueprint, Pools, choose_device, warn_of_unused_gpu
 from pdserve.engine.grammar import Grammars
 from pdserve.engine.graphs import mixed_sizes
 from pdserve.engine.masks import TokenMasks
@@ -65,8 +65,8 @@ class Engine:
         self._config, self._speculation = config, speculation or SpeculationConfig()
         self.device = choose_device(config, self.group.shard.rank)
         self._on_gpu = self.device.type == "cuda"
-        if config.device == "auto" and not self._on_gpu and config.presumes_gpu:
-            log.warning("the flags are for a GPU, but torch sees none: check it with `pdserve doctor`")
+        if self.group.leads:
+            warn_of_unused_gpu(config)
         self._has_graphs = self._on_gpu and self.group.capturable and not config.disable_cuda_graph
         self._plan = plan = Blueprint(model, config, self._speculation, self.device)
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pdserve.common.config import HostCacheConfig
+from pdserve.common.devices import host_memory
 from pdserve.common.errors import UsageError
-from pdserve.engine.memory import host_memory
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,12 @@
 """Sizing and allocating the KV pool from the memory that is really there."""
 
-import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
 from pdserve.common.config import EngineConfig
+from pdserve.common.devices import gib, host_memory
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
 from pdserve.common.memory import Region, host_region
@@ -16,19 +14,6 @@ from pdserve.common.memory import Region, host_region
 GPU_FRACTION, HOST_FRACTION = 0.92, 0.2
 GPU_HEADROOM = 768 << 20  # for the driver, staging buffers and fragmentation
 HOST_POOL_TOKENS = 1 << 16  # a CPU cannot use more in useful time; --max-total-tokens overrides it
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
-def host_memory() -> tuple[int, int]:
-    """Free and total bytes, within the container's limit if there is one."""
-    memory = psutil.virtual_memory()
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(memory.available, limit), min(memory.total, limit)
-    return memory.available, memory.total
 
 
 @dataclass(frozen=True)
@@ -44,7 +29,7 @@ class MemoryBudget:
         free, _ = self.measure()
         if size > free:
             raise UsageError(
-                f"the weights need {_gib(size)} but {self.device} has {_gib(free)} free: free some memory, "
+                f"the weights need {gib(size)} but {self.device} has {gib(free)} free: free some memory, "
                 "or use a smaller model, a 16-bit --dtype or --quantization fp8"
             )
 
@@ -62,15 +47,15 @@ class MemoryBudget:
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
-                f"no memory is left for KV on {self.device}: {_gib(free)} of {_gib(total)} are free; "
-                f"the model holds {_gib(held)} and works in {_gib(working)}: raise --mem-fraction-static, "
+                f"no memory is left for KV on {self.device}: {gib(free)} of {gib(total)} are free; "
+                f"the model holds {gib(held)} and works in {gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:
             return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // page_size))
         if wanted // page_size > fitting:
             raise UsageError(
-                f"--max-total-tokens {wanted} needs {_gib(wanted // page_size * page_bytes)}; "
+                f"--max-total-tokens {wanted} needs {gib(wanted // page_size * page_bytes)}; "
                 f"{self.device} has room for {fitting * page_size} tokens: lower it, or raise "
                 "--mem-fraction-static"
             )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import stack
@@ -13,6 +14,16 @@ from pdserve.models.spec import ExpertSpec, LatentSpec, ModelSpec
 from pdserve.models.weights import Cut, Loader
 
 LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
+
+
+def _alike(name: str, *linears: Linear) -> tuple[Linear, ...]:
+    """Projections that are about to be joined into one, which has one precision."""
+    if len({linear.scale is None for linear in linears}) > 1:
+        raise UsageError(
+            f"{name} stores some projections in fp8 and others not, but they are computed together: add "
+            "--quantization fp8, or use the 16-bit checkpoint"
+        )
+    return linears
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Parts:
 
     def checksum(self) -> str:
         """Of the weights that all ranks have loaded so far."""
-        return f"{int(self.group.gather(self.loader.checksum[None]).sum()) % 2**64:016x}"
+        return f"{int(self.group.gather(self.loader.checksum.value[None]).sum()) % 2**64:016x}"
 
     def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
         return Norm(self.loader.tensor(f"{name}.weight", size), eps or self.spec.norm_eps)
@@ -40,7 +51,7 @@ class Parts:
         hidden, share = self.spec.hidden, shard.part(width)
         gate, up = (self.loader.linear(name, width, hidden, Cut(share), bias) for name in names[:2])
         down = self.loader.linear(names[2], hidden, width, Cut(columns=share), bias)
-        return self.kernels.join_gate_up(gate, up), down
+        return self.kernels.join_gate_up(*_alike(names[0].rpartition(".")[0], gate, up)), down
 
 
 class Block:
@@ -65,11 +76,12 @@ class GroupedQueryBlock(Block):
             None,
             shard.rank % shard.copies(spec.kv_heads) == 0,
         )
-        self._qkv = stack(
+        projections = (
             loader.linear(f"{name}.q_proj", spec.heads * dim, inputs, Cut(queries), spec.qkv_bias),
             loader.linear(f"{name}.k_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
             loader.linear(f"{name}.v_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
         )
+        self._qkv = stack(*_alike(name, *projections))
         self._output = loader.linear(
             f"{name}.o_proj", spec.hidden, spec.heads * dim, Cut(columns=queries), spec.output_bias
         )
@@ -109,7 +121,7 @@ class LatentBlock(Block):
         if latent.query_rank:
             self._widen_query = parts.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
             query = loader.linear(f"{name}.q_a_proj", inputs, spec.hidden, loader.whole)
-        self._down = stack(compress, query)
+        self._down = stack(*_alike(name, compress, query))
         width = spec.heads * (latent.key_dim + latent.value_dim)
         up = loader.matrix(f"{name}.kv_b_proj", width, latent.rank, Cut(shard.part(width)))
         key_up, value_up = up.view(spec.heads // shard.size, -1, latent.rank).split(
@@ -172,7 +184,7 @@ class ExpertBlock(Block):
             )
             for e in held
         ]
-        gate_up, down = map(_by_expert, zip(*each, strict=True))
+        gate_up, down = (_by_expert(_alike(name, *same)) for same in zip(*each, strict=True))
         bias = None
         if spec.routing.biased:
             bias = loader.tensor(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)

@@ -1,14 +1,23 @@
 """Finding a drafter's files, and checking that they suit the target."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pdserve.common.config import ModelConfig
+from pdserve.common.downloads import Folder
 from pdserve.common.errors import UsageError
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.models.eagle_files import EagleSpec, dummy_head, open_head, read_config
-from pdserve.models.files import ModelFiles, open_model, read_json
+from pdserve.models.eagle_files import (
+    EagleSpec,
+    describe_head,
+    dummy_head,
+    fetch_head,
+    head_weights,
+    read_config,
+)
+from pdserve.models.files import ModelFiles, describe_model, fetch_weights, read_json
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 
@@ -18,8 +27,14 @@ VOCABULARY_PADDING = 1024  # the most by which two models of one tokenizer are t
 @dataclass(frozen=True)
 class DraftFiles:
     spec: ModelSpec
-    weights: Path | None  # None for dummy weights
+    source: Folder | None  # of the weights; None for dummy ones
     eagle: EagleSpec | None = None
+
+    @property
+    def weights(self) -> Path | None:
+        if not self.source:
+            return None
+        return head_weights(self.source.path) if self.eagle else self.source.path
 
     @property
     def parameters(self) -> int:
@@ -31,10 +46,10 @@ class DraftFiles:
         )
 
 
-def open_drafter(
-    config: SpeculationConfig, model: ModelConfig, target: ModelFiles, tp_size: int
+def describe_drafter(
+    config: SpeculationConfig, model: ModelConfig, target: ModelFiles, tp_sizes: Iterable[int]
 ) -> DraftFiles | None:
-    """None if the drafter needs no model."""
+    """None if the drafter needs no model. The weights are left to `fetch_drafter`."""
     if config.speculative_algorithm in (None, "NGRAM"):
         return None
     name, revision = config.speculative_draft_model_path, config.speculative_draft_model_revision
@@ -47,19 +62,25 @@ def open_drafter(
             eagle = dummy_head(target.spec)
             files = DraftFiles(eagle.layer, None, eagle)
         elif config.speculative_algorithm == "EAGLE3":
-            eagle, weights = open_head(name, revision, target.spec, model.load_format == "dummy")
-            files = DraftFiles(eagle.layer, weights, eagle)
+            eagle, source = describe_head(name, revision, target.spec)
+            files = DraftFiles(eagle.layer, None if model.load_format == "dummy" else source, eagle)
         else:
             if name.lower() not in SHAPES and "draft_vocab_size" in read_config(name, revision):
                 raise UsageError("it is a head, and not a whole model: use --speculative-algorithm EAGLE3")
             wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
-            small = open_model(replace(wanted, load_format=model.load_format))
+            small = describe_model(replace(wanted, load_format=model.load_format))
             _check_vocabulary(small, target)
-            files = DraftFiles(small.spec, small.weights)
-        files.spec.check_sizes(tp_size, 1)
+            files = DraftFiles(small.spec, small.source)
+        for size in tp_sizes:
+            files.spec.check_sizes(size, 1)
     except UsageError as error:
         raise UsageError(f"--speculative-draft-model-path {name}: {error}") from None
     return files
+
+
+def fetch_drafter(files: DraftFiles) -> None:
+    if files.source:
+        (fetch_head if files.eagle else fetch_weights)(files.source)
 
 
 def _check_vocabulary(small: ModelFiles, target: ModelFiles) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pdserve.common.downloads import locate
+from pdserve.common.downloads import Folder, locate
 from pdserve.common.errors import UsageError
 from pdserve.models.files import fetch_weights, read_json
 from pdserve.models.spec import ModelSpec, base_spec, reading_config
@@ -84,23 +84,27 @@ def read_config(name: str, revision: str | None) -> dict[str, Any]:
     return read_json(locate(name, revision, "draft model").path / "config.json")
 
 
-def open_head(
-    name: str, revision: str | None, target: ModelSpec, dummy: bool
-) -> tuple[EagleSpec, Path | None]:
-    """The head's shape, and its folder of safetensors or its one state dict."""
+def describe_head(name: str, revision: str | None, target: ModelSpec) -> tuple[EagleSpec, Folder]:
+    """The head's shape, and where its weights come from."""
     source = locate(name, revision, "head")
     config = read_json(source.path / "config.json")
     if not config:
         raise UsageError("it has no config.json: give a head in the Hugging Face format")
     with reading_config("head"):
-        spec = _describe(config, target)
-    if dummy:
-        return spec, None
-    folder = fetch_weights(source)
-    if any(folder.glob("*.safetensors")):
-        return spec, folder
-    source.fetch([STATE_DICT])
-    path = folder / STATE_DICT
-    if not path.is_file():
-        raise UsageError(f"it has neither safetensors nor {STATE_DICT}: fetch all of its files again")
-    return spec, path
+        return _describe(config, target), source
+
+
+def head_weights(folder: Path) -> Path:
+    """The folder if it holds safetensors, or else its one state dict."""
+    return folder if any(folder.glob("*.safetensors")) else folder / STATE_DICT
+
+
+def fetch_head(source: Folder) -> None:
+    fetch_weights(source)
+    if head_weights(source.path) != source.path:
+        source.fetch([STATE_DICT])
+    if not head_weights(source.path).exists():
+        raise UsageError(
+            f"the head in --speculative-draft-model-path has neither safetensors nor {STATE_DICT}: fetch all "
+            "of its files again"
+        )

@@ -20,10 +20,11 @@ TEXT_FILES = [
     "special_tokens_map.json",
     "chat_template.json",
     "chat_template.jinja",
+    # These are the only named templates that a request can select.
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
-WEIGHT_INDEX = "model.safetensors.index.json"
+WHOLE_WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -31,7 +32,11 @@ SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penal
 class ModelFiles:
     spec: ModelSpec
     card: ModelCard
-    weights: Path | None  # None for dummy weights
+    source: Folder | None  # of the weights; None for dummy ones
+
+    @property
+    def weights(self) -> Path | None:
+        return self.source.path if self.source else None
 
 
 def _text(path: Path) -> str:
@@ -62,10 +67,14 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(index.values()))
 
 
-def fetch_weights(source: Folder) -> Path:
+def fetch_weights(source: Folder) -> None:
     source.fetch([WEIGHT_INDEX])
-    source.fetch(shard_names(source.path) or source.listed("model*.safetensors") or ["model.safetensors"])
-    return source.path
+    if shards := shard_names(source.path):
+        source.fetch(shards)
+        return
+    source.fetch([WHOLE_WEIGHTS])
+    if not (source.path / WHOLE_WEIGHTS).exists():  # only a listing can name shards that have no index
+        source.fetch(source.listed("model*.safetensors"))
 
 
 def _fetch_text(source: Folder) -> Path:
@@ -138,7 +147,15 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
 
 
 def open_model(config: ModelConfig) -> ModelFiles:
-    """Find or download everything, checking the small files before fetching the weights."""
+    """Find or download everything, whether or not it would fit this machine."""
+    files = describe_model(config)
+    if files.source:
+        fetch_weights(files.source)
+    return files
+
+
+def describe_model(config: ModelConfig) -> ModelFiles:
+    """Find or download the small files, and check them. The weights are left to `fetch_weights`."""
     name = config.model_path
     if not name:
         raise UsageError("no model was given: name one on the hub or in a folder, as MODEL or --model-path")
@@ -181,4 +198,4 @@ def open_model(config: ModelConfig) -> ModelFiles:
         chat_templates=templates,
         special_tokens=special,
     )
-    return ModelFiles(spec, card, fetch_weights(source) if source and not dummy else None)
+    return ModelFiles(spec, card, None if dummy else source)

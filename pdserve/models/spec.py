@@ -160,12 +160,18 @@ def _is_fp8(config: dict[str, Any]) -> bool:
     plain = all(
         (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
         and scheme.get("strategy") in ("tensor", "channel")
+        and scheme.get("symmetric", True)
         for scheme in schemes
     )
+    if quantization.get("transform_config"):
+        raise UsageError(
+            "this checkpoint's weights are rotated (transform_config), which is not supported: use its "
+            "16-bit version, or plain fp8"
+        )
     if method not in FP8_METHODS or not plain:
         raise UsageError(
-            f"this checkpoint's {method} quantisation is not supported: use its 16-bit version, or fp8 "
-            "with scales by tensor, channel or block"
+            f"this checkpoint's {method} quantisation is not supported: use its 16-bit version, or "
+            "symmetric fp8 with scales by tensor, channel or block"
         )
     return True
 

@@ -15,8 +15,9 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import FP8, quantize_rows
 from pdserve.models.files import shard_names
+from pdserve.models.fingerprint import Checksum
 
-SUMMED_AT_ONCE = 1 << 22  # summing widens them first
+UNSCALED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ class Cut:
 
     rows: range | None = None
     columns: range | None = None
-    counts: bool = True  # in the digest; of the ranks that hold the same part, only one does
+    counts: bool = True  # in the checksum; of the ranks that hold the same part, only one does
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        row, column = (0 if axis is None else axis.start for axis in (self.rows, self.columns))
+        return row, column
 
     def slices(self, dimensions: int) -> tuple[slice, ...]:
         axes = (self.rows, self.columns)[:dimensions]
@@ -133,20 +139,24 @@ class Loader:
         self.device = device
         self.shard = shard
         self.whole = Cut(counts=shard.rank == 0)
-        # Linear in the weights, so the ranks' checksums add up to the same however the model is cut.
-        self.checksum = torch.zeros((), dtype=torch.int64, device=device)
+        self.checksum = Checksum(device)
         self._source = source
         self._precision = precision
 
     def tensor(
         self, name: str, *shape: int, cut: Cut | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self._read(name, shape, cut or self.whole).to(dtype or self._precision.dtype)
+        cut, dtype = cut or self.whole, dtype or self._precision.dtype
+        if len(shape) == 2:  # an embedding, an output head or a router, any of which may be stored in fp8
+            return self._widened(name.removesuffix(".weight"), shape[0], shape[1], cut).to(dtype)
+        tensor = self._read(name, shape, cut)
+        if dtype.is_floating_point and tensor.dtype not in UNSCALED:
+            raise _unsupported(name, tensor)
+        return tensor.to(dtype)
 
     def matrix(self, name: str, outputs: int, inputs: int, cut: Cut) -> Tensor:
         """A projection's weight in the activations' dtype, however it is stored."""
-        weight, scale = self._weight(name, outputs, inputs, cut)
-        return (weight if scale is None else weight.float() * scale[:, None]).to(self._precision.dtype)
+        return self._widened(name, outputs, inputs, cut).to(self._precision.dtype)
 
     def linear(self, name: str, outputs: int, inputs: int, cut: Cut, bias: bool = False) -> Linear:
         weight, scale = self._weight(name, outputs, inputs, cut)
@@ -158,25 +168,54 @@ class Loader:
             weight, scale = quantize_rows(weight)
         return Linear(weight.to(self._precision.dtype) if scale is None else weight, offset, scale)
 
+    def _widened(self, name: str, outputs: int, inputs: int, cut: Cut) -> Tensor:
+        weight, scale = self._weight(name, outputs, inputs, cut)
+        return weight if scale is None else weight.float().mul_(scale[:, None])
+
     def _weight(self, name: str, outputs: int, inputs: int, cut: Cut) -> tuple[Tensor, Tensor | None]:
+        """The weight, and if it is still in fp8, the scale of each row."""
         weight = self._read(f"{name}.weight", (outputs, inputs), cut)
-        if weight.dtype != FP8:
+        if weight.dtype in UNSCALED:
             return weight, None
+        if weight.dtype != FP8:
+            raise _unsupported(f"{name}.weight", weight)
         rows, columns = cut.slices(2)
         if block := self._precision.scale_block:
             grid = (-(-outputs // block[0]), -(-inputs // block[1]))
-            scales = self._source.read(f"{name}.weight_scale_inv", grid).to(self.device)
+            scales = self._scales(f"{name}.weight_scale_inv", grid, cut)
             down, across = (torch.arange(size, device=self.device) for size in (outputs, inputs))
             return weight.float() * scales[down[rows] // block[0]][:, across[columns] // block[1]], None
-        scale = self._source.read(f"{name}.weight_scale", None).float().flatten()
-        if len(scale) not in (1, outputs):
-            raise UsageError(f"{name} has {len(scale)} fp8 scales: expected one, or one for each of its rows")
-        return weight, scale.expand(outputs)[rows].to(self.device, copy=True).contiguous()
+        scale = self._scales(f"{name}.weight_scale", None, cut)
+        if scale.numel() != 1 and scale.shape not in ((outputs,), (outputs, 1)):
+            raise UsageError(
+                f"{name} has fp8 scales of shape {list(scale.shape)}: expected one, or one for each row"
+            )
+        return weight, scale.flatten().expand(outputs)[rows].contiguous()
+
+    def _scales(self, name: str, shape: tuple[int, ...] | None, cut: Cut) -> Tensor:
+        """All the scales of a weight, of which this rank holds `cut`."""
+        if not self._source.has(name):
+            raise UsageError(
+                f"the checkpoint has an fp8 weight but lacks its scale, {name}: fetch all of its files "
+                "again, or use its 16-bit version"
+            )
+        stored = self._source.read(name, shape)
+        if not stored.is_floating_point():
+            raise _unsupported(name, stored)
+        scales = stored.float().to(self.device, copy=True)
+        if cut.counts and cut.origin == (0, 0):  # true of exactly one rank
+            self.checksum.add(name, scales.flatten())
+        return scales
 
     def _read(self, name: str, shape: tuple[int, ...], cut: Cut) -> Tensor:
         tensor = self._source.read(name, shape, cut).to(self.device, copy=True).contiguous()
         if cut.counts:
-            words = tensor.view(-1).view(torch.int16 if tensor.itemsize > 1 else torch.int8)
-            for piece in words.split(SUMMED_AT_ONCE):
-                self.checksum.add_(piece.sum(), alpha=zlib.crc32(name.encode()) | 1)
+            self.checksum.add(name, tensor, *cut.origin)
         return tensor
+
+
+def _unsupported(name: str, tensor: Tensor) -> UsageError:
+    return UsageError(
+        f"{name} is stored as {str(tensor.dtype).removeprefix('torch.')}, which is not supported: use the "
+        "16-bit checkpoint, or one whose matrices are float8_e4m3fn with floating-point scales"
+    )

@@ -24,9 +24,9 @@ from pdserve.engine.engine import Engine
 from pdserve.engine.hostpool import HostPool, host_pages
 from pdserve.engine.hosttier import HostTier
 from pdserve.engine.step import Step
-from pdserve.models.draft_files import open_drafter
-from pdserve.models.files import open_model
+from pdserve.models.files import describe_model
 from pdserve.models.group import connect, open_store
+from pdserve.models.prepare import prepare_weights
 from pdserve.transfer.plan import Span
 from pdserve.transfer.sharded import Done, Joint, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
 from pdserve.transfer.transport import Transport, TransportContext, WriteResult
@@ -134,10 +134,10 @@ class Ranks:
             self.engine = Engine(model, config, None, speculation)
             return
         # Whatever every rank would object to is said once, before any is started.
-        files = open_model(model)
-        files.spec.check_sizes(config.tp_size, config.ep_size)
-        open_drafter(speculation, model, files, config.tp_size)
-        backend = "nccl" if choose_device(config).type == "cuda" and config.gpu_id_step else "gloo"
+        on_gpu = choose_device(config).type == "cuda"
+        placed = dataclasses.replace(config, device="cuda" if on_gpu else "cpu")
+        prepare_weights(model, describe_model(model), [placed], speculation)
+        backend = "nccl" if on_gpu and config.gpu_id_step else "gloo"
         threads = config.cpu_threads or max(1, len(os.sched_getaffinity(0)) // config.tp_size)
         config = dataclasses.replace(config, cpu_threads=threads)
         listener = socket.create_server(("127.0.0.1", 0))

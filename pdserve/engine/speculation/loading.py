@@ -10,7 +10,8 @@ from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder
 from pdserve.models.draft_files import DraftFiles
 from pdserve.models.eagle import EagleHead
-from pdserve.models.rope import cos_sin_table, describe_rope
+from pdserve.models.fingerprint import describe_spec
+from pdserve.models.rope import cos_sin_table
 from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision, StateDict
 
 DRAFT_REGION, FEATURE_REGION = "draft", "features"
@@ -44,4 +45,5 @@ def load_drafter(
         kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
     else:
         drafter, kind = SmallModel(Decoder(parts), target, rows), "STANDALONE"
-    return drafter, f"{kind} (weights {parts.checksum()}, {describe_rope(spec.rope)})"
+    fields = ", ".join(f"{name} {value}" for name, value in describe_spec(files.eagle or spec).items())
+    return drafter, f"{kind} (weights {parts.checksum()}, {fields})"
