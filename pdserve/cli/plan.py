@@ -23,7 +23,10 @@ def plan(
     limits: GoalConfig,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs to divide, --tp-size to a worker.")] = 8,
     model_path: Annotated[
-        str | None, typer.Option("--model-path", "--model", help="The model to name in the command.")
+        str | None,
+        typer.Option(
+            "--model-path", "--model", help="The model to plan for. --profile must be of its shape."
+        ),
     ] = None,
     arrivals: Annotated[
         Literal["auto", "poisson", "bursty", "uniform"],
@@ -42,6 +45,7 @@ def plan(
     from pdserve.bench.results.progress import progress_bar
     from pdserve.bench.results.sweep import slo_of
     from pdserve.bench.sim.cluster import Setup
+    from pdserve.bench.sim.matching import profile_for
     from pdserve.bench.sim.parallel import shard_profile
     from pdserve.bench.sim.planner import Planner
     from pdserve.bench.sim.profile import load_profile
@@ -53,7 +57,8 @@ def plan(
     if not slo.limits:
         raise UsageError("a plan needs an SLO: add --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
     check_writable(json_file)
-    profile = shard_profile(load_profile(hardware.profile), hardware)
+    profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)
+    profile = shard_profile(profile, hardware)
     workload = Workload(traffic, LoadConfig(arrivals=arrivals, burst_cv=burst_cv))
     fixed = RoutingConfig(placement="fixed")
     cores = len(os.sched_getaffinity(0))

@@ -2,12 +2,16 @@
 
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Annotated
+
+import typer
 
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.bench_serve import Label, deliver
 from pdserve.cli.options import JsonFile, with_settings
 from pdserve.common.config import HostCacheConfig, RoutingConfig
+from pdserve.common.console import printable
 
 
 @partial(with_settings, unlisted=("max_retries", "failover_timeout", "worker_timeout"))
@@ -21,6 +25,12 @@ def simulate(
     load: LoadConfig,
     limits: GoalConfig,
     search: SweepConfig,
+    model_path: Annotated[
+        str | None,
+        typer.Option(
+            "--model-path", "--model", help="The model to simulate. --profile must be of its shape."
+        ),
+    ] = None,
     json_file: JsonFile = None,
     label: Label = None,
 ) -> None:
@@ -28,6 +38,7 @@ def simulate(
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.sim.cluster import Setup
+    from pdserve.bench.sim.matching import profile_for
     from pdserve.bench.sim.parallel import shard_profile
     from pdserve.bench.sim.profile import load_profile
     from pdserve.bench.sim.replay import Simulation
@@ -38,14 +49,17 @@ def simulate(
     check_writable(json_file)
     if not layout.workers:
         layout = replace(layout, prefill=1, decode=1)
-    profile = shard_profile(load_profile(hardware.profile), hardware)
+    profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)
+    profile = shard_profile(profile, hardware)
+    goals = Goals.of(routing, limits)
+    placement = "adaptive" if goals.is_adaptive else "fixed"
     setup, slo = Setup(profile, hardware, pool, routing, host=host), slo_of(limits)
     experiment = Experiment(Workload(traffic, load), slo, search)
     result = experiment.perform(
         with_progress(
             lambda schedule, tick: Simulation(setup, layout, slo, tick).run(schedule), experiment.is_sweep
         ),
-        label=label or layout.name,
+        label=label or f"{layout.name}, {placement} placement",
         simulated=True,
         settings={
             **asdict(layout),
@@ -53,11 +67,13 @@ def simulate(
             **asdict(pool),
             **asdict(host),
             **asdict(routing),
+            "placement": placement,
             "model": setup.profile.model,
         },
     )
     if not layout.colocated and not (layout.prefill and layout.decode):
         result.warnings.append("With one pool missing, the other both prefills and decodes.")
-    if routing.adaptive_without and not (goals := Goals.of(routing, limits)).is_adaptive:
+    if routing.adaptive_without and not goals.is_adaptive:
         result.warnings.append(f"--adaptive-without has no effect: {goals.describe()}.")
+    print(printable(f"Step times are those of {profile.model} on {profile.device}; {goals.describe()}."))
     deliver(result, json_file)

@@ -167,7 +167,7 @@ def print_plan(plan: Plan) -> None:
                 )
         table.add_section()
     lines = [
-        f"{plan.workload} on {plan.gpus} x {plan.profile} (simulated)",
+        f"{plan.workload} on {plan.gpus} x {plan.profile}, with fixed placement (simulated)",
         f"Requests/s a GPU at which {plan.slo.attainment * 100:g}% meet: {describe_slo(plan.slo)}",
     ]
     console.print(*map(printable, lines), "", sep="\n", soft_wrap=True)
