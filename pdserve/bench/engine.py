@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -45,13 +45,6 @@ SUITE = (
     Row(4, 32768, 1),
 )
 
-# Another run: output tokens a second, or input tokens where the output is 1.
-PEER = "Mini-SGLang 20fcd7f with FlashInfer 0.6.3, bf16, one H100 80 GB, recorded on 2026-12-25"
-PEER_FIGURES = {
-    "8b": dict(zip(SUITE, (159, 14521, 5682, 1432, 38371, 21060), strict=True)),
-    "0.6b": dict(zip(SUITE, (612, 34648, 16189, 4129, 267799, 75087), strict=True)),
-}
-
 
 @dataclass
 class RowResult:
@@ -65,7 +58,7 @@ class RowResult:
     steps: int
     preemptions: int
     host_ms_per_step: float  # planning, launching and applying; on a GPU the device hides it
-    peer_tok_s: int | None
+    peer_tok_s: int | None  # of the run that the result's `peer` names
 
     @property
     def headline(self) -> float:
@@ -75,10 +68,10 @@ class RowResult:
 class EngineBench:
     """Distinct random prompts, all submitted at once, end-of-sequence ignored, prefill included."""
 
-    def __init__(self, engine: "Engine", shape: str, on_h100: bool) -> None:
+    def __init__(self, engine: "Engine", shape: str, peer: Mapping[Row, int]) -> None:
         self._engine = engine
         self._shape = shape
-        self._peer = PEER_FIGURES.get(shape, {}) if on_h100 else {}
+        self._peer = peer
         self._random = np.random.default_rng(0)
         self._host_seconds: list[float] = []
         for owner, verbs in ((engine.scheduler, ("admit", "plan", "apply")), (engine.runner, ("launch",))):

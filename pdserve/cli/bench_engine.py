@@ -32,7 +32,8 @@ def bench_engine(
     json_file: JsonFile = None,
 ) -> None:
     """Run the standard suite of offline batches on one engine."""
-    from pdserve.bench.engine import FORMAT_VERSION, PEER, SUITE, EngineBench, Row
+    from pdserve.bench.engine import FORMAT_VERSION, SUITE, EngineBench, Row
+    from pdserve.bench.peer import MAX_RUNNING, find_peer
     from pdserve.common.console import new_table, plain_console
 
     rows = [Row.parse(text) for text in row] if row else list(SUITE)
@@ -58,7 +59,13 @@ def bench_engine(
     atexit.register(ranks.close)
     engine = ranks.engine
     start_up = time.monotonic() - started
-    bench = EngineBench(engine, name, "H100" in card)
+    is_standard = (
+        settings.tp_size == 1
+        and settings.max_running_requests == MAX_RUNNING
+        and not (temperature or speculation.speculative_algorithm)
+    )
+    peer_name, figures = (is_standard and find_peer(name, card, engine.fingerprint)) or (None, ())
+    bench = EngineBench(engine, name, dict(zip(SUITE, figures, strict=False)))
     for each in rows:
         bench.check(each)
     results = []
@@ -69,7 +76,7 @@ def bench_engine(
     compared = any(result.peer_tok_s for result in results)
     print(f"{name}, measured on {card}")
     table = new_table("requests x in / out", "unit")
-    for heading in ("pdserve", "peer", "ratio") if compared else ("pdserve",):
+    for heading in ("pdserve", "vLLM", "ratio") if compared else ("pdserve",):
         table.add_column(heading, justify="right")
     for each, result in zip(rows, results, strict=True):
         peer = result.peer_tok_s
@@ -86,7 +93,9 @@ def bench_engine(
     if length := engine.scheduler.counters.accept_length:
         print(f"A round of drafts gave {length:.2f} tokens on average. Random prompts say little about that.")
     if compared:
-        print(f"The peer's figures are from another run: {PEER}.")
+        print(f"vLLM's figures are from another run: {peer_name}.")
+    elif device.type == "cuda":
+        print("There is no recorded run of vLLM with this card, shape, precision, settings and rows.")
     if json_file:
         setup = {
             **engine.fingerprint,
@@ -100,6 +109,6 @@ def bench_engine(
             "device": card,
             "setup": setup,
         }
-        document |= {"peer": PEER if compared else None, "rows": [asdict(result) for result in results]}
+        document |= {"peer": peer_name if compared else None, "rows": [asdict(result) for result in results]}
         document |= {"start_up_seconds": start_up, "kv_pool_gib": pool_gib}
         write_json(json_file, document)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from pdserve.bench import engine, peer
 from pdserve.cli.main import build_app
 from pdserve.common.errors import UsageError
 from tests.models import make_model
@@ -37,3 +38,27 @@ def test_the_shape_wins_over_a_shared_model_path(monkeypatch):
     monkeypatch.setenv("PDSERVE_MODEL_PATH", "/absent")
     with pytest.raises(UsageError, match="beyond this model's 131072"):
         run("--shape 8b --context-length 999999 --row 1x4/2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision", "figure"),
+    [
+        ("", "bf16", 100),
+        ("--quantization fp8 --kv-cache-dtype fp8_e4m3", "fp8 weights and KV", 200),
+        ("--quantization fp8", None, None),
+        ("--kv-cache-dtype fp8_e4m3", None, None),
+        ("--dtype float32", None, None),
+        ("--temperature 0.7", None, None),
+        ("--max-running-requests 8", None, None),
+        ("--speculative-algorithm NGRAM", None, None),
+    ],
+)
+def test_a_run_is_compared_only_with_a_like_run_of_the_peer(tmp_path, monkeypatch, flags, precision, figure):
+    model, path = str(make_model(tmp_path / "model")), tmp_path / "result.json"
+    monkeypatch.setattr(engine, "SUITE", (engine.Row(1, 8, 2),))
+    monkeypatch.setattr(peer, "CARD", "CPU")
+    monkeypatch.setattr(peer, "FIGURES", {(model, "bf16"): (100,), (model, "fp8 weights and KV"): (200,)})
+    output = run(f"--model {model} --skip-tokenizer-init --dtype bfloat16 {flags} --json {path}").output
+    result = json.loads(path.read_text())
+    assert (result["rows"][0]["peer_tok_s"], "vLLM" in output) == (figure, bool(figure))
+    assert result["peer"].startswith(f"vLLM 0.26.0, {precision},") if figure else result["peer"] is None
