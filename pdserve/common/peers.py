@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 2
+HOW_TO_UPGRADE = "upgrade every router and worker to the same release, or move clients to a second cluster"
 
 Role = Literal["prefill", "decode", "colocated"]
 Positive = Annotated[int, Meta(ge=1)]

@@ -38,6 +38,7 @@ WORKER_COUNTERS = {
     "kv_bytes_sent": "KV bytes written to other workers.",
     "kv_bytes_received": "KV bytes of committed hand-offs.",
     "preemptions": "Requests that gave their pages back, to be computed again.",
+    "nonfinite_logits": "Requests that failed because the model's output held a NaN or an infinity.",
     "steps": "Forward passes.",
     "steps_paced": "Steps whose prompt chunks were cut short to keep a limit.",
     "host_pages_saved": "Pages copied to the host cache.",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from pdserve.common.errors import Refused
-from pdserve.common.peers import WorkerInfo
+from pdserve.common.peers import HOW_TO_UPGRADE, WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.registry.calls import UNREACHED, CallFailed, call
 from pdserve.registry.directory import LEASE_SECONDS, RENEW_SECONDS
@@ -65,6 +65,8 @@ class _Applicant:
             call("POST", self._url, REGISTER_PATH, self._headers, self._body)
         except CallFailed as error:
             problem = f"not registered: {error}"
+            if "protocol version is 1 on the router" in problem:  # that release gave no advice
+                problem += f": {HOW_TO_UPGRADE}"
             if error.status == 409:
                 self._refusal = problem
             elif error.status == 0:

@@ -4,7 +4,7 @@ import msgspec
 
 from pdserve.common.address import is_loopback
 from pdserve.common.errors import Refused
-from pdserve.common.peers import PROTOCOL_VERSION, WorkerInfo
+from pdserve.common.peers import HOW_TO_UPGRADE, PROTOCOL_VERSION, WorkerInfo
 from pdserve.common.secret import AccessConfig
 
 
@@ -30,9 +30,8 @@ def read_registration(body: bytes, signature: str, host: str | None, access: Acc
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise Refused(400, f"This is not a registration of protocol {PROTOCOL_VERSION}: {error}.") from None
     if info.protocol != PROTOCOL_VERSION:
-        raise Refused(
-            409, f"protocol version is {PROTOCOL_VERSION} on the router but {info.protocol} on {info.id}"
-        )
+        versions = f"{PROTOCOL_VERSION} on the router but {info.protocol} on {info.id}"
+        raise Refused(409, f"protocol version is {versions}: {HOW_TO_UPGRADE}")
     if host is None:
         check_peer(body, signature, info.address.rpartition(":")[0], access)
     return info

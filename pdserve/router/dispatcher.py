@@ -265,6 +265,8 @@ class Dispatcher:
             self._log_tokens(request, held, output, now)
         elif output.event == "error":
             self._fail(request, 400, output.detail)
+        elif output.event == "failed":  # not retried: every worker has the same weights
+            self._fail(request, 500, output.detail)
         elif output.event == "lost":
             self._lose(request, held, output.detail, now)
         elif output.event == "handed_off":

@@ -11,7 +11,7 @@ class Admission:
     """
 
     def __init__(self) -> None:
-        self.problem: str | None = "no router has admitted this worker yet"
+        self.problem: str | None = "no router has admitted this worker yet: see its log and the routers'"
         self._refused_until = 0.0
 
     def admit(self, now: float) -> None:

@@ -1,6 +1,7 @@
 """Workers that disagree, odd addresses, stray messages and very large events."""
 
 import json
+import math
 import re
 import socket
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ import zmq
 
 from pdserve.common.address import split_address
 from pdserve.common.control import dialling_socket
+from pdserve.common.errors import Refused
 from pdserve.common.messages import (
     Cancel,
     Commit,
@@ -29,12 +31,15 @@ from pdserve.common.messages import (
     ToRouter,
     Withdraw,
 )
-from pdserve.common.peers import WorkerRef
+from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling, Timings
 from pdserve.common.secret import AccessConfig
+from pdserve.registry.registration import read_registration
 from tests.cluster.harness import free_port, generate_body, wait_for
+from tests.engine.test_nonfinite import damaged
 from tests.faults.rig import Rig, prompts_of
 from tests.models import make_model, random_prompt
+from tests.observe.helpers import Metrics
 
 
 @contextmanager
@@ -67,6 +72,24 @@ def test_a_worker_that_differs_is_refused_with_both_values(rig, tmp_path):
         wait_for(lambda odd=odd, about=about: about["problem"] in odd.log)
         rig.ask(prompts_of("beside", 2, 40), 3)
         odd.kill()
+
+
+def test_logits_that_are_not_finite_give_a_500_with_no_retry_and_are_counted(rig, tmp_path):
+    model = damaged(tmp_path, "model.layers.0.mlp.up_proj.weight", (5, 3), math.nan)
+    rig.start("prefill", "decode", flags=("--model-path", model))
+    status, reply = rig.call("/generate", generate_body(random_prompt("nan", 40), 6))
+    assert (status, "not finite" in reply["error"]["message"]) == (500, True)
+    status, reply = rig.call("/health_generate")
+    assert (status, "not finite" in reply["error"]["message"]) == (503, True)
+    wait_for(lambda: Metrics.of(rig)("worker_nonfinite_logits_total") == 2)
+    assert Metrics.of(rig)("failovers_total") == 0
+    rig.check_clean()
+
+
+def test_a_worker_of_the_first_protocol_is_told_how_to_upgrade():
+    old = msgspec.json.encode(WorkerInfo("old", "127.0.0.1:1", "decode", 1, "", {}, 64, 16, 4, 4, protocol=1))
+    with pytest.raises(Refused, match="2 on the router but 1 on old: upgrade every router and worker"):
+        read_registration(old, AccessConfig().sign(old), None, AccessConfig())
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from tests.simulation.world import World
 
 SEEDS = range(500)
 MUST_HAPPEN = [
-    *("stop", "length", "error", "given up", 400, 429, 503),
+    *("stop", "length", "error", "failed", "given up", 400, 429, 503),
     *("cancel WAITING", "cancel RECEIVING", "cancel RUNNING"),
     *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
@@ -156,5 +156,5 @@ def test_without_the_crash_budget_one_request_crashes_too_many_workers(owner, na
     monkeypatch.setattr(owner, name, sabotage)
     with pytest.raises(AssertionError, match="crashed too many workers"):
         for world in map(World, SEEDS):
-            if world.weather == "poison":
+            if world.weather == "crasher":
                 world.run()

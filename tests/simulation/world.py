@@ -16,7 +16,7 @@ from pdserve.common.slo import SloConfig
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.speculation.scheduler import SpeculativeScheduler
-from tests.simulation.model import CRASHING, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
+from tests.simulation.model import CRASHING, POISON, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
 from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
@@ -47,7 +47,7 @@ class Reply:
             assert self.world.may_give_up, f"{self.job.id} failed: {delta.failure}"
             self.world.note("client", f"{self.job.id} is given up", "given up")
         elif delta.finish or delta.failure:
-            ending = delta.finish or ("error" if delta.failure.status == 400 else delta.failure)
+            ending = delta.finish or {400: "error", 500: "failed"}.get(delta.failure.status, delta.failure)
             assert (self.tokens, ending) == (expected.tokens, expected.ending), f"wrong ending: {delta}"
             self.world.note("client", f"{self.job.id} ends with {ending}", ending)
         return bool(delta.finish or delta.failure)
@@ -73,9 +73,9 @@ class World:
         retries = 1 if self.may_give_up else 1000 * stormy
         self.weights = 0  # those of the workers that start from now on
         upgrades = stormy and seed % 10 == 4
-        poisons = self.weather == "calm" and seed % 3 == 0
-        if poisons:
-            self.weather, self.may_give_up, retries = "poison", True, 3
+        has_crasher = self.weather == "calm" and seed % 3 == 0
+        if has_crasher:
+            self.weather, self.may_give_up, retries = "crasher", True, 3
         self.routing = RoutingConfig(
             random.choice([4, 100, 100]),
             retries,
@@ -99,7 +99,7 @@ class World:
 
         self.workers, self.by_name, self._by_address = [], {}, {}
         roles = ["prefill"] * random.randint(1, 2) + ["decode"] * random.randint(1, 2)
-        for role in roles * (3 if poisons else 1) + ["colocated"] * (random.random() < 0.1):
+        for role in roles * (3 if has_crasher else 1) + ["colocated"] * (random.random() < 0.1):
             self._add_worker(*self._design_worker(role, one_sided=seed % 2 == 1))
         self.routers = [RouterNode(self) for _ in range(random.choice([1, 1, 2, 3]))]
         self._longest = max(node.core.info.longest_request for node in self.workers)
@@ -108,16 +108,16 @@ class World:
         for number, when in enumerate(arrivals):
             self._unstarted += 1
             self.at(when, self._arrive, f"job{number}")
-        for _ in range(0 if self.weather in ("calm", "poison") else random.randint(1, 6)):
+        for _ in range(0 if self.weather in ("calm", "crasher") else random.randint(1, 6)):
             soon = min(0.49, random.expovariate(0.2 / (self.step_seconds + self._latency)))
             self.at(random.choice(arrivals) + soon, self._fault if stormy else self._drain)
         for _ in range(random.choice([0, 0, 1, 4])):
             self.at(random.choice(arrivals) + random.uniform(-0.1, 0.3), self._change_role)
         if upgrades:
             self.at(random.choice(arrivals), self._upgrade)
-        if poisons:
+        if has_crasher:
             self._unstarted += 1
-            self.at(random.choice(arrivals), self._poison)
+            self.at(random.choice(arrivals), self._start_crasher)
 
     def run(self):
         self._run_until(lambda: self.now > FAULTS_END and self._at_rest())
@@ -235,10 +235,10 @@ class World:
         for node in self.workers:
             self.after(self.random.expovariate(2), self.replace, node)
 
-    def _poison(self):
+    def _start_crasher(self):
         sampling = Sampling(6, top_k=CRASHING)
         prompts = (self.random.choices(range(VOCAB_SIZE), k=9) for _ in range(8))
-        self._start([Job(f"poison.{n}", each, replace(sampling, seed=n)) for n, each in enumerate(prompts)])
+        self._start([Job(f"crasher.{n}", each, replace(sampling, seed=n)) for n, each in enumerate(prompts)])
 
     def _drain(self):
         node = self.random.choice(self.workers)
@@ -282,6 +282,8 @@ class World:
         length = random.randint(1, size - 1)
         shared = random.choice([0, length, random.randint(0, length)])
         prompt = random.choice(self._prefixes)[:shared] + random.choices(range(VOCAB_SIZE), k=length - shared)
+        if sum(prompt) % 33 == 0:
+            prompt[sum(prompt) % length] = POISON
         sampling = Sampling(
             max_tokens=random.choice([size - length] * 4 + [1, min(2, size - length)]),
             top_k=UNSATISFIABLE * (random.random() < 0.04),
