@@ -64,7 +64,7 @@ def test_a_measured_profile_fits_its_model_under_another_name(pdserve, tmp_path,
     small = "--device cpu --skip-tokenizer-init --context-length 256 --max-running-requests 4"
     pdserve("bench profile --model-path", model, small, flags, name="profile")
     profile = load_profile(str(tmp_path / "profile.json"))
-    assert profile_for(str(model.rename(tmp_path / "moved")), profile, "profile") == profile
+    assert profile_for(str((tmp_path / "model").rename(tmp_path / "moved")), profile, "profile") == profile
 
 
 def test_a_profile_with_no_sizes_serves_only_the_model_that_it_names():
