@@ -17,7 +17,7 @@ class Grammar(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """With these and the tokens so far, any worker continues a request in the same way."""
+    """With these and the tokens so far, any worker can continue a request. Only rounding may differ."""
 
     max_tokens: Annotated[int, Meta(ge=1)]
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
