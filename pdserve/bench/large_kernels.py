@@ -122,18 +122,19 @@ class LatentBench:
         slots = torch.arange(count, dtype=torch.int32, device="cuda")
         positions = torch.full_like(slots, step.cached)
         batch = Batch(positions, slots, table, slots.new_tensor([count]), count, slots.new_empty((0, 4)), [])
-        plan = plan_latent(Gpu.of(slots.device), batch, attention)
+        gpu = Gpu.of(slots.device)
+        plan = plan_latent(gpu, batch, attention)
         absorbed, q = (
             _random(count, heads, rank, deviation=0.3),
             _random(count, heads, key_dim + self._rotated),
         )
         launches: list[Callable[[], object]] = [
-            partial(attend_absorbed, absorbed, q, attention, cache, batch, plan)
+            partial(attend_absorbed, gpu, absorbed, q, attention, cache, batch, plan)
             for cache in self._pool.unbind(1)
         ]
         stored = self._pool[table, 0].flatten(1, -2).float()
         scores = torch.cat([absorbed, q[..., key_dim:]], -1).float() @ stored.mT * attention.scale
-        got = attend_absorbed(absorbed, q, attention, self._pool[:, 0], batch, plan)
+        got = attend_absorbed(gpu, absorbed, q, attention, self._pool[:, 0], batch, plan)
         error, seconds = _error(got, scores.softmax(-1) @ stored[..., :rank]), _time_each(launches)
         rate = 2 * stored.numel() / seconds / 1e12
         self.report.rows.append(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda import long_prefill, rowwise, sampling
-from pdserve.kernels.cuda.decode_attention import DecodePlan, attend_decodes, plan_decodes
+from pdserve.kernels.cuda.decode_attention import DecodePlan, attend_decodes, max_group_size, plan_decodes
 from pdserve.kernels.cuda.experts import ExpertLayers
 from pdserve.kernels.cuda.latent_attention import attend_latent, plan_latent
 from pdserve.kernels.cuda.launch import Gpu
@@ -100,7 +100,7 @@ class CudaKernels:
             self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
         if batch.plan is None and batch.max_decodes:
             batch.plan = plan_latent(self._gpu, batch, attention)
-        return attend_latent(q, compressed, attention, cache, batch, batch.plan)
+        return attend_latent(self._gpu, q, compressed, attention, cache, batch, batch.plan)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         plan = batch.plan = _Plan()
@@ -143,6 +143,7 @@ class CudaKernels:
     def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
         if cache.dtype == torch.float8_e4m3fn:
             self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
+        self._check_group_size(attention, dtype)
         self._cache_dtype = cache.dtype
         self._attend_once(attention, cache, dtype)
         choice = self._limits.prefill_attention
@@ -155,6 +156,15 @@ class CudaKernels:
         if choice == "cudnn" or (choice == "auto" and gains and not obstacle):
             long_prefill.warm_up(self._gpu, self._limits, attention, cache, dtype)
             self._cudnn_bar = bar
+
+    def _check_group_size(self, attention: Attention, dtype: torch.dtype) -> None:
+        group, limit = attention.heads // attention.kv_heads, max_group_size(self._gpu, attention.head_dim, dtype)
+        if group > limit:
+            raise UsageError(
+                f"this GPU's shared memory fits {limit} query heads per KV head at head size "
+                f"{attention.head_dim} in {dtype}, and this model has {group}; "
+                "use a larger --tp-size, or --device cpu"
+            )
 
     def _attend_once(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
         """Compiles the paged kernels with one decode and one chunk, on pages that are not the pool's."""

@@ -200,7 +200,15 @@ def _decode_kernel(
             _merge(partials, log_totals, out, index - part, parts, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK)
 
 
-def choose_tile(attention: Attention, cache_dtype: torch.dtype) -> Tile:
+def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
+    """The most query heads per KV head. Their queries stay in shared memory, beside the keys and values."""
+    fitting = int(0.6 * gpu.shared_memory) // (head_dim * dtype.itemsize)
+    return min(128, 1 << (fitting.bit_length() - 1))
+
+
+def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> Tile:
+    if cache_dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
+        return Tile(16, 4, 2, resident=2)
     if cache_dtype == torch.float32 or attention.head_dim > 128:
         return Tile(32, 4, 2, resident=4)
     if cache_dtype == torch.float8_e4m3fn:
@@ -210,7 +218,7 @@ def choose_tile(attention: Attention, cache_dtype: torch.dtype) -> Tile:
 
 
 def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention, cache_dtype: torch.dtype) -> DecodePlan:
-    return plan_parts(gpu, batch, attention, choose_tile(attention, cache_dtype))
+    return plan_parts(gpu, batch, attention, choose_tile(gpu, attention, cache_dtype))
 
 
 def plan_parts(gpu: Gpu, batch: Batch, attention: Attention, tile: Tile) -> DecodePlan:
@@ -240,7 +248,7 @@ def attend_decodes(
     plan: DecodePlan,
     out: Tensor,
 ) -> None:
-    tile = choose_tile(attention, cache.dtype)
+    tile = choose_tile(gpu, attention, cache.dtype)
     group = attention.heads // attention.kv_heads
     _decode_kernel[(attention.kv_heads, plan.items.shape[0])](
         qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
+from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
 from pdserve.kernels.cuda.rowwise import silu_mul
 from pdserve.kernels.interface import Experts, Linear
 
@@ -222,7 +222,7 @@ class ExpertLayers:
         self._compiled: set[tuple[object, ...]] = set()
 
     def add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
-        roomy = x.dtype != torch.float32 and self._gpu.capability[0] in (9, 10)
+        roomy = x.dtype != torch.float32 and self._gpu.shared_memory >= LARGE_SHARED_MEMORY
         tiles = TILES if roomy else ((1 << 30, MODEST_TILE),)
         if (key := (x.dtype, experts.gate_up.weight.shape)) not in self._compiled:
             self._compiled.add(key)

@@ -5,6 +5,7 @@ never expanded. Decodes are cut into parts as in decode_attention.py; chunks run
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,10 +17,12 @@ from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
 from pdserve.kernels.cuda.paged import NO_SCORE, absorb, load_rotated, storable
 from pdserve.kernels.interface import Attention, Batch, LatentAttention
 
-DECODE_TILE = Tile(keys=32, warps=4, stages=5, resident=2)
-CHUNK_TILE, CHUNK_ROWS = Tile(keys=32, warps=8, stages=3, resident=1), 64
-MODEST_TILE = Tile(keys=16, warps=4, stages=1, resident=2)  # for float32
-MOST_HEADS = 32  # in one decode program
+
+class Tiles(NamedTuple):
+    decode: Tile
+    max_heads: int  # in one decode program
+    chunk: Tile
+    chunk_rows: int
 
 
 @triton.jit(do_not_specialize=["row_stride", "positions", "slots", "page_table", "table_stride"])
@@ -167,18 +170,28 @@ def _chunk_kernel(
     tl.store(out + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :], result, mask=wanted == row)
 
 
-def _heads_a_program(heads: int) -> int:
-    return max(size for size in range(1, MOST_HEADS + 1) if heads % size == 0)
+def choose_tiles(gpu: Gpu, dtype: torch.dtype) -> Tiles:
+    if dtype == torch.float32:
+        tile = Tile(16, 4, 1, resident=2)
+        return Tiles(tile, 16 if gpu.needs_small_tiles else 32, tile, 16)
+    if gpu.needs_small_tiles:
+        return Tiles(Tile(16, 4, 5, resident=1), 32, Tile(32, 8, 3, resident=1), 32)
+    return Tiles(Tile(32, 4, 5, resident=2), 32, Tile(32, 8, 3, resident=1), 64)
+
+
+def _heads_per_program(heads: int, tiles: Tiles) -> int:
+    return max(size for size in range(1, tiles.max_heads + 1) if heads % size == 0)
 
 
 def plan_latent(gpu: Gpu, batch: Batch, attention: LatentAttention) -> DecodePlan:
-    heads, _, rank = attention.key_up.shape
+    (heads, _, rank), tiles = attention.key_up.shape, choose_tiles(gpu, attention.key_up.dtype)
     # To the plan, each set of heads that one program takes is a KV head.
-    as_grouped = Attention(heads, heads // _heads_a_program(heads), rank, attention.cos_sin)
-    return plan_parts(gpu, batch, as_grouped, DECODE_TILE)
+    as_grouped = Attention(heads, heads // _heads_per_program(heads, tiles), rank, attention.cos_sin)
+    return plan_parts(gpu, batch, as_grouped, tiles.decode)
 
 
 def attend_absorbed(
+    gpu: Gpu,
     absorbed: Tensor,
     q: Tensor,
     attention: LatentAttention,
@@ -208,9 +221,9 @@ def attend_absorbed(
         page,
         cache.stride(0),
     )
-    modest = q.dtype == torch.float32
+    tiles = choose_tiles(gpu, attention.key_up.dtype)
     if plan is not None:
-        tile, group = MODEST_TILE if modest else DECODE_TILE, _heads_a_program(heads)
+        tile, group = tiles.decode, _heads_per_program(heads, tiles)
         _decode_kernel[(heads // group, plan.items.shape[0])](
             *common, plan.items, plan.partials, plan.log_totals, group, power_of_two(group),
             min(tile.keys, page), *sizes, num_warps=tile.warps, num_stages=tile.stages,
@@ -219,7 +232,7 @@ def attend_absorbed(
             plan.items, plan.partials, plan.log_totals, out, heads, rank, 16
         )
     if count := batch.chunks.shape[0]:
-        tile, rows = (MODEST_TILE, 16) if modest else (CHUNK_TILE, CHUNK_ROWS)
+        tile, rows = tiles.chunk, tiles.chunk_rows
         _chunk_kernel[(ceil_div(q.shape[0] * heads, rows) + count,)](
             *common, batch.chunks, count, rows, min(tile.keys, page), *sizes,
             num_warps=tile.warps, num_stages=tile.stages,
@@ -228,6 +241,7 @@ def attend_absorbed(
 
 
 def attend_latent(
+    gpu: Gpu,
     q: Tensor,
     compressed: Tensor,
     attention: LatentAttention,
@@ -246,6 +260,6 @@ def attend_latent(
         q.new_empty((tokens, heads, attention.value_up.shape[2])),
     )
     torch.bmm(q[..., :key_dim].transpose(0, 1), attention.key_up, out=absorbed.transpose(0, 1))
-    results = attend_absorbed(absorbed, q, attention, cache, batch, plan)
+    results = attend_absorbed(gpu, absorbed, q, attention, cache, batch, plan)
     torch.bmm(results.transpose(0, 1), attention.value_up, out=out.transpose(0, 1))
     return out.flatten(1)

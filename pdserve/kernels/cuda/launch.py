@@ -13,6 +13,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# The most shared memory that one program may use. Every card from Ampere on has at least the smallest.
+SMALL_SHARED_MEMORY, A100_SHARED_MEMORY, LARGE_SHARED_MEMORY = 99 << 10, 163 << 10, 227 << 10
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -29,6 +32,17 @@ class Gpu:
     @property
     def has_fp8(self) -> bool:
         return self.capability >= (8, 9)
+
+    @property
+    def shared_memory(self) -> int:
+        if self.capability[0] in (9, 10):
+            return LARGE_SHARED_MEMORY
+        return A100_SHARED_MEMORY if self.capability == (8, 0) else SMALL_SHARED_MEMORY
+
+    @property
+    def needs_small_tiles(self) -> bool:
+        """True of the A10, L4, L40S and RTX cards."""
+        return self.shared_memory == SMALL_SHARED_MEMORY
 
     @property
     def is_hopper(self) -> bool:

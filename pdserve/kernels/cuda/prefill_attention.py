@@ -174,6 +174,8 @@ def _prefill_kernel(
 
 
 def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
+        return Tile(16, 4, 1, descriptors=False)
     if dtype == torch.float32 or attention.head_dim > 128:
         return Tile(32, 4, 2, descriptors=False)
     if not gpu.is_hopper:

@@ -1,0 +1,197 @@
+"""The layer shapes and precisions that compile_check.py compiles, run through `CudaKernels` with no data.
+
+Tensors are on torch's meta device, so sizes can be those of real models.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+
+from pdserve.kernels.cuda.backend import CudaKernels
+from pdserve.kernels.cuda.decode_attention import max_group_size
+from pdserve.kernels.interface import (
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Linear,
+    Norm,
+    SamplingTable,
+)
+from pdserve.kernels.routing import Routing
+
+BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+INT32, TOKENS = torch.int32, 128
+
+# These have no tiles to choose and need a few KB at most, so their first worst case is enough.
+UNTILED = ("._plan_kernel", "._store_kernel", "._merge_kernel", "._route_kernel", "._matvec_kernel")
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def make_linear(dtype, *shape, fp8=False, bias=False):
+    rows = shape[:-1]
+    return Linear(
+        empty(FP8 if fp8 else dtype, *shape),
+        empty(dtype, *rows) if bias else None,
+        empty(FP32, *rows) if fp8 else None,
+    )
+
+
+def mixed_batch():
+    positions, slots = empty(INT32, TOKENS), empty(INT32, TOKENS)
+    return Batch(positions, slots, empty(INT32, 257, 512), empty(INT32, 1), 16, empty(INT32, 8, 4), None)
+
+
+@dataclass(frozen=True)
+class GroupedQuery:
+    dtype: torch.dtype
+    head_dim: int
+    group: int = 4
+    page: int = 64
+    fp8: bool = False
+    window: int | None = None
+    norms: bool = False
+    kv_heads: int = 2
+
+    @property
+    def allows_cudnn(self):
+        return self.dtype != FP32 and self.head_dim <= 128 and self.window is None
+
+    def run(self, kernels):
+        CudaKernels.check_supported(self.head_dim, self.page)
+        norm = Norm(empty(self.dtype, self.head_dim), 1e-6) if self.norms else None
+        cos_sin = empty(FP32, 1024, self.head_dim)
+        attention = Attention(
+            self.kv_heads * self.group, self.kv_heads, self.head_dim, cos_sin, norm, norm, self.window
+        )
+        pool = empty(FP8 if self.fp8 else self.dtype, 100, 4, self.kv_heads, 2, self.page, self.head_dim)
+        kernels.warm_up(attention, pool[:, 0], self.dtype)
+
+
+@dataclass(frozen=True)
+class Latent:
+    dtype: torch.dtype
+    heads: int
+    rank: int = 512
+    rope: int = 64
+    page: int = 64
+    fp8: bool = False
+
+    def run(self, kernels):
+        dtype, heads, rank, rope = self.dtype, self.heads, self.rank, self.rope
+        CudaKernels.check_supported(rope, self.page)
+        CudaKernels.check_latent_rank(rank)
+        ups = empty(dtype, heads, 128, rank), empty(dtype, heads, rank, 128)
+        attention = LatentAttention(*ups, Norm(empty(dtype, rank), 1e-6), empty(FP32, 1024, rope), 0.1)
+        pool = empty(FP8 if self.fp8 else dtype, 100, 4, 1, 1, self.page, rank + rope)
+        q, compressed = empty(dtype, TOKENS, heads, 128 + rope), empty(dtype, TOKENS, rank + rope)
+        kernels.attend_latent(q, compressed, attention, pool[:, 0], mixed_batch())
+
+
+@dataclass(frozen=True)
+class Mlp:
+    dtype: torch.dtype
+    hidden: int = 4096
+    inner: int = 14336
+    fp8: bool = False
+    bias: bool = False
+
+    def run(self, kernels):
+        """A layer's first use launches its kernels for every number of tokens."""
+        x, norm = empty(self.dtype, 1, self.hidden), Norm(empty(self.dtype, self.hidden), 1e-6)
+        up, down = (
+            make_linear(self.dtype, *shape, fp8=self.fp8, bias=self.bias)
+            for shape in ((self.inner, self.hidden), (self.hidden, self.inner))
+        )
+        gate_up = kernels.join_gate_up(up, up)
+        kernels.linear_add(kernels.norm_gated_linear(x, norm, gate_up), down, x)
+
+
+@dataclass(frozen=True)
+class Moe:
+    dtype: torch.dtype
+    fp8: bool = False
+    hidden: int = 2048
+    inner: int = 768
+    grouped: bool = False  # DeepSeek-V3's routing
+
+    def run(self, kernels):
+        routing = Routing(256, 8, True, 2.5, 8, 4, biased=True) if self.grouped else Routing(128, 8, True)
+        count, x = routing.experts, empty(self.dtype, TOKENS, self.hidden)
+        up = make_linear(self.dtype, self.inner, self.hidden, fp8=self.fp8)
+        kernels.join_gate_up(up, up)  # loading does this, and it refuses fp8 on older cards
+        gate_up = make_linear(self.dtype, count, 2 * self.inner, self.hidden, fp8=self.fp8)
+        down = make_linear(self.dtype, count, self.hidden, self.inner, fp8=self.fp8)
+        router, bias = empty(self.dtype, count, self.hidden), empty(FP32, count) if self.grouped else None
+        kernels.experts_add(x, Experts(routing, router, bias, range(count), gate_up, down), x)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    dtype: torch.dtype
+    vocab: int = 262144
+
+    def run(self, kernels):
+        table = SamplingTable(*(empty(dtype, 257) for dtype in (FP32, INT32, FP32, FP32, torch.int64)))
+        kernels.sample(empty(self.dtype, 8, self.vocab), empty(INT32, 8), empty(INT32, 8), table)
+
+
+def small_cases(gpu):
+    """Every kernel at sizes that compile quickly, with fp8 where the card has it. These go through ptxas.
+
+    What fails that late is an instruction that a card lacks, which depends on types and not on sizes.
+    """
+    fp8 = gpu.has_fp8
+    return [
+        GroupedQuery(BF16, 32, fp8=fp8, norms=True),
+        Latent(BF16, heads=16, rank=32, rope=32, fp8=fp8),
+        Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
+        Mlp(BF16, hidden=256, inner=256),
+        Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
+        Sampler(BF16, vocab=1000),
+    ]
+
+
+def worst_cases(gpu):
+    """The largest sizes that each choice of tile can meet. Shared memory grows with every one of them.
+
+    float16 takes the same room as bfloat16. Pages of 16 and 64 load keys differently; larger ones as 64 does.
+    """
+
+    def widest(dtype, head_dim, **options):
+        return GroupedQuery(dtype, head_dim, max_group_size(gpu, head_dim, dtype), **options)
+
+    return [
+        widest(BF16, 256, norms=True),
+        widest(BF16, 128, norms=True),
+        widest(FP16, 128, page=16, window=1000),
+        widest(BF16, 128, fp8=True),
+        widest(FP32, 128),
+        widest(FP32, 256, norms=True),
+        widest(FP32, 256, fp8=True),
+        *(Latent(dtype, heads=128, rope=256) for dtype in (BF16, FP32)),
+        Latent(BF16, heads=128, rope=256, fp8=True),
+        Mlp(BF16, hidden=16384, inner=53248),  # Llama-3.1-405B
+        Mlp(BF16, hidden=16384, inner=53248, fp8=True),
+        Moe(BF16),
+        Moe(FP32, fp8=gpu.has_fp8),
+        Sampler(FP32),
+    ]
+
+
+def all_cases(gpu):
+    """A sweep, to confirm after a change of tiles or of Triton that `worst_cases` are still the worst."""
+    for dtype, fp8 in itertools.product((BF16, FP16, FP32), (False, True)):
+        for head_dim, page in itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 256)):
+            yield GroupedQuery(dtype, head_dim, 1, page, fp8, kv_heads=64)
+            yield GroupedQuery(dtype, head_dim, max_group_size(gpu, head_dim, dtype), page, fp8, 1000, True)
+        for heads, rank, rope, page in itertools.product((16, 128), (16, 128, 512), (16, 64, 256), (16, 64)):
+            yield Latent(dtype, heads, rank, rope, page, fp8)
+        for hidden, inner in ((576, 1536), (2048, 6144), (4096, 14336), (16384, 53248)):
+            yield from (Mlp(dtype, hidden, inner, fp8, bias) for bias in (False, True))
+        yield from (Moe(dtype, fp8), Moe(dtype, fp8, 7168, 2048, grouped=True), Moe(dtype, fp8, 2048, 1400))
+        yield Sampler(dtype)
