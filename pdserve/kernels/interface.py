@@ -143,7 +143,8 @@ class Kernels(Protocol):
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and the result [tokens, heads * head_dim].
         `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the
         activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
-        so what a page's last owner left in it cannot poison the next.
+        so what a page's last owner left in it cannot poison the next. A token whose own q, k or v is
+        not finite gets a NaN in its output.
         """
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:

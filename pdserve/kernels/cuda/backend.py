@@ -158,7 +158,10 @@ class CudaKernels:
             self._cudnn_bar = bar
 
     def _check_group_size(self, attention: Attention, dtype: torch.dtype) -> None:
-        group, limit = attention.heads // attention.kv_heads, max_group_size(self._gpu, attention.head_dim, dtype)
+        group, limit = (
+            attention.heads // attention.kv_heads,
+            max_group_size(self._gpu, attention.head_dim, dtype),
+        )
         if group > limit:
             raise UsageError(
                 f"this GPU's shared memory fits {limit} query heads per KV head at head size "

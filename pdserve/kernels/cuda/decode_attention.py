@@ -25,6 +25,7 @@ from pdserve.kernels.cuda.paged import (
     norm_arguments,
     score_scale,
     storable,
+    zero_or_nan,
 )
 from pdserve.kernels.interface import Attention, Batch
 
@@ -169,8 +170,11 @@ def _decode_kernel(
     angles = cos_sin + position.to(tl.int64) * DIM
     q = load_rotated(source + head * DIM, member < GROUP, q_gain, q_eps, angles, DIM)
     new = source + (HEADS + kv_head + tl.zeros([1, 1], tl.int32)) * DIM
-    new_key = storable(load_rotated(new, True, k_gain, k_eps, angles, DIM), cache.dtype.element_ty)
-    new_value = storable(tl.load(new + KV_HEADS * DIM + dim).to(tl.float32), cache.dtype.element_ty)
+    k, v = (
+        load_rotated(new, True, k_gain, k_eps, angles, DIM),
+        tl.load(new + KV_HEADS * DIM + dim).to(tl.float32),
+    )
+    new_key, new_value = storable(k, cache.dtype.element_ty), storable(v, cache.dtype.element_ty)
     # The first part stores the new token and starts its softmax from it, so nothing reads it back.
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
     is_first = tl.full([1, DIM], part, tl.int32) == 0  # newer interpreters refuse a scalar mask
@@ -178,8 +182,8 @@ def _decode_kernel(
     tl.store(target + PAGE * DIM, new_value, mask=is_first)
     q = as_operand(q, qkv.dtype.element_ty, cache.dtype.element_ty)
     peak = tl.where(part == 0, tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, NO_SCORE)
-    total = tl.where(part == 0, tl.full([ROWS], 1.0, tl.float32), 0.0)
-    result = total[:, None] * new_value.to(tl.float32)
+    total = tl.where(part == 0, 1.0 + zero_or_nan(peak), 0.0)
+    result = total[:, None] * (new_value.to(tl.float32) + zero_or_nan(k + v))
 
     for start in range(begin, end, TILE):
         keys, values = load_tile(cache, pages, kv_head, start, end, DIM, PAGE, PAGE_STRIDE, TILE)

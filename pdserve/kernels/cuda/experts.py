@@ -70,8 +70,9 @@ def _route_kernel(
     else:
         scores = tl.sigmoid(row)
         merit = scores + tl.load(bias + lane, mask=real, other=0.0)
-    # A row of NaNs must still choose distinct experts, or the lists would overflow.
-    merit = tl.where(real, tl.where(merit == merit, merit, 0.0), float("-inf"))
+    # A NaN ranks first and becomes the expert's weight, so it reaches the output. Choices stay distinct.
+    scores = tl.where(merit == merit, scores, merit)
+    merit = tl.where(real, tl.where(merit == merit, merit, float("inf")), float("-inf"))
     if TOP_GROUPS < GROUPS:
         merit = _best_groups(merit, lane, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, bias is not None)
     choice = tl.full([BLOCK], -1, tl.int32)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.decode_attention import FIELDS, DecodePlan, Tile, plan_parts
 from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
-from pdserve.kernels.cuda.paged import NO_SCORE, absorb, load_rotated, storable
+from pdserve.kernels.cuda.paged import NO_SCORE, absorb, load_rotated, storable, zero_or_nan
 from pdserve.kernels.interface import Attention, Batch, LatentAttention
 
 
@@ -25,10 +25,12 @@ class Tiles(NamedTuple):
     chunk_rows: int
 
 
-@triton.jit(do_not_specialize=["row_stride", "positions", "slots", "page_table", "table_stride"])
+@triton.jit(
+    do_not_specialize=["row_stride", "q", "q_stride", "positions", "slots", "page_table", "table_stride"]
+)
 def _store_kernel(
-    compressed, row_stride, gain, eps, cos_sin, cache, positions, slots, page_table, table_stride,
-    RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    compressed, row_stride, q, q_stride, gain, eps, cos_sin, cache, positions, slots, page_table,
+    table_stride, RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     token, dim = tl.program_id(0), tl.arange(0, RANK)
     position = tl.load(positions + token)
@@ -41,6 +43,9 @@ def _store_kernel(
     angles = cos_sin + position.to(tl.int64) * ROPE
     key = load_rotated(source + RANK + tl.zeros([1, 1], tl.int32), True, None, 0.0, angles, ROPE)
     tl.store(target + RANK + tl.arange(0, ROPE)[None, :], storable(key, cache.dtype.element_ty))
+    # The cache cannot carry a NaN to the token's output, so its query does.
+    fault = tl.sum(zero_or_nan(x)) + tl.sum(zero_or_nan(key))
+    tl.store(q + token.to(tl.int64) * q_stride, fault, mask=fault != 0)
 
 
 @triton.jit
@@ -251,8 +256,8 @@ def attend_latent(
 ) -> Tensor:
     (heads, key_dim, rank), tokens = attention.key_up.shape, q.shape[0]
     _store_kernel[(tokens,)](
-        compressed, compressed.stride(0), attention.norm.weight, attention.norm.eps, attention.cos_sin, cache,
-        batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
+        compressed, compressed.stride(0), q, q.stride(0), attention.norm.weight, attention.norm.eps,
+        attention.cos_sin, cache, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
         rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
     )  # fmt: skip
     absorbed, out = (

@@ -84,6 +84,12 @@ def is_last_to_arrive(arrivals, parts):
 
 
 @triton.jit
+def zero_or_nan(x):
+    """0 where `x` is finite, and NaN elsewhere."""
+    return 0.0 * x
+
+
+@triton.jit
 def storable(x, dtype: tl.constexpr):
     """float32 `x` as the pool holds it: finite, saturating."""
     largest = 3.3895313892515355e38  # of bfloat16
@@ -96,9 +102,9 @@ def storable(x, dtype: tl.constexpr):
 
 @triton.jit
 def as_operand(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
-    """Queries in the type that the products use. fp8 widens to float16 in one instruction."""
+    """float32 queries in the type that the products use. fp8 widens to float16 in one instruction."""
     if cache_dtype == tl.float8e4nv and dtype != tl.float32:
-        return storable(q.to(tl.float32), tl.float16)
+        return (tl.minimum(tl.maximum(q, -65504.0), 65504.0) + zero_or_nan(q)).to(tl.float16)
     else:
         return q.to(dtype)
 

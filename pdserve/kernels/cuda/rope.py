@@ -5,7 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
-from pdserve.kernels.cuda.paged import geometry, key_address, load_rotated, norm_arguments, storable
+from pdserve.kernels.cuda.paged import (
+    geometry,
+    key_address,
+    load_rotated,
+    norm_arguments,
+    storable,
+    zero_or_nan,
+)
 from pdserve.kernels.interface import Attention, Batch
 
 
@@ -29,6 +36,10 @@ def _store_kernel(
     k = load_rotated(keys, real, gain, eps, cos_sin + position.to(tl.int64) * DIM, DIM)
     tl.store(target, storable(k, cache.dtype.element_ty), mask=real)
     tl.store(target + PAGE * DIM, storable(v, cache.dtype.element_ty), mask=real)
+    if HEADS > 0:  # the cache cannot carry a NaN to the token's output, so its query does
+        fault = zero_or_nan(k + v)
+        queries = qkv + (token * (HEADS + 2 * KV_HEADS) + kv_head) * DIM
+        tl.store(queries + dim, fault, mask=real & (fault != 0))
 
 
 @triton.jit

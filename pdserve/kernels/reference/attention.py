@@ -71,10 +71,12 @@ def _rotate(x: Tensor, plan: Plan) -> Tensor:
     return (x * plan.cos + x.roll(x.shape[-1] // 2, -1) * plan.sin).to(x.dtype)
 
 
-def _store(cache: Tensor, parts: list[Tensor], plan: Plan) -> None:
-    largest = torch.finfo(cache.dtype).max
-    values = torch.stack(parts, 2).nan_to_num_().clamp_(-largest, largest)
-    cache[plan.pages, :, :, plan.offsets] = values.to(cache.dtype)
+def _store(cache: Tensor, parts: list[Tensor], plan: Plan) -> Tensor:
+    """Stores finite values only. Returns [token, 1]: NaN for a token that had any other, else 0."""
+    largest, values = torch.finfo(cache.dtype).max, torch.stack(parts, 2)
+    faults = (0 * values).flatten(1).sum(1, keepdim=True)
+    cache[plan.pages, :, :, plan.offsets] = values.nan_to_num_().clamp_(-largest, largest).to(cache.dtype)
+    return faults
 
 
 def _attend_group(q: Tensor, cache: Tensor, group: Group) -> Tensor:
@@ -96,11 +98,11 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tens
     if attention.q_norm and attention.k_norm:
         q, k = rms_norm(q, attention.q_norm), rms_norm(k, attention.k_norm)
     q = _rotate(q, plan)
-    _store(cache, [_rotate(k, plan), v], plan)
+    faults = _store(cache, [_rotate(k, plan), v], plan)
     out, q = torch.zeros_like(q), q.float()
     for group in plan.groups:
         out[group.rows] = _attend_group(q, cache, group).to(out.dtype)
-    return out.flatten(1)
+    return out.flatten(1) + faults
 
 
 def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
@@ -114,7 +116,7 @@ def attend_latent(
 ) -> Tensor:
     _, key_dim, rank = attention.key_up.shape
     parts = [rms_norm(compressed[:, None, :rank], attention.norm), _rotate(compressed[:, None, rank:], plan)]
-    _store(cache, [torch.cat(parts, -1)], plan)
+    faults = _store(cache, [torch.cat(parts, -1)], plan)
     # Moving the key projection onto the query lets it meet the cached vectors as they are.
     absorbed = torch.einsum("thk,hkr->thr", q[..., :key_dim], attention.key_up)
     queries = torch.cat([absorbed, _rotate(q[..., key_dim:], plan)], -1).float()
@@ -124,4 +126,4 @@ def attend_latent(
         scores = torch.einsum("sqhd,skd->shqk", queries[group.rows], stored) * attention.scale
         weights = scores.masked_fill_(~group.mask, -torch.inf).softmax(-1)
         out[group.rows] = torch.einsum("shqk,skr->sqhr", weights, stored[..., :rank]).to(out.dtype)
-    return torch.einsum("thr,hrv->thv", out, attention.value_up).flatten(1)
+    return torch.einsum("thr,hrv->thv", out, attention.value_up).flatten(1) + faults

@@ -14,6 +14,7 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     routing, logits = experts.routing, F.linear(x.float(), experts.router.float())
     scores = logits.sigmoid() if routing.biased else logits.softmax(-1)
     merit = scores if experts.bias is None else scores + experts.bias
+    scores = scores + 0 * merit  # a NaN in the bias must reach the output
     if routing.top_groups < routing.groups:
         grouped = merit.view(len(x), routing.groups, -1)
         best = grouped.topk(2 if routing.biased else 1).values.sum(-1).topk(routing.top_groups).indices
