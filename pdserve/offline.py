@@ -91,7 +91,8 @@ class LLM:
     """A model loaded in this process. `settings` are the worker's flags, as in `dtype="float32"`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
-        settings = {"max_samples_per_request": sys.maxsize, **settings, "model_path": str(model)}
+        unlimited = dict.fromkeys(("max_samples_per_request", "max_request_tokens"), sys.maxsize)
+        settings = {**unlimited, **settings, "model_path": str(model)}
         configs: list[Any] = []
         for kind in (ModelConfig, EngineConfig, ApiConfig, SpeculationConfig):
             names = [field.name for field in dataclasses.fields(kind) if field.name in settings]
@@ -99,7 +100,7 @@ class LLM:
         if settings:
             raise TypeError(f"LLM has no setting {next(iter(settings))!r}")
         self._engine = Engine(configs[0], configs[1], None, configs[3])
-        self._planner = Planner(Model(self._engine.card), configs[2], self._engine.longest_request, "offline")
+        self._model, self._api = Model(self._engine.card), configs[2]
         self._lock = threading.Lock()
 
     def generate(self, prompts: str | Sequence[Any], params: Params = None, **options: Any) -> list[Output]:
@@ -108,7 +109,7 @@ class LLM:
         `options` apply to every prompt; `params` is more of them, or a list with one mapping for each prompt.
         Raises ValueError, before any work, if a prompt or an option is not usable.
         """
-        with _as_value_error():
+        with self._planning() as planner:
             listed = msgspec.convert(prompts, str | list[TokenId | str | list[TokenId]])
             each = split_prompts(listed, "prompts") if listed != [] else []
             orders = []
@@ -116,7 +117,7 @@ class LLM:
                 wanted = _convert(given, _GenerateOptions)
                 top = wanted.logprobs or 0 if wanted.score_prompt else wanted.logprobs
                 orders.append(make_order(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
-            samples = self._planner.samples(orders)
+            samples = planner.samples(orders)
         self._run(samples)
         return [_output(sample.prompt_index, sample) for sample in samples]
 
@@ -124,9 +125,9 @@ class LLM:
         """Reply to a list of messages, or to a list of such lists, with the options of OpenAI's chat."""
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
-        with _as_value_error():
+        with self._planning() as planner:
             replies = [
-                ChatReply(_convert({**given, "messages": messages}, ChatRequest), self._planner)
+                ChatReply(_convert({**given, "messages": messages}, ChatRequest), planner)
                 for messages, given in zip(
                     conversations, _merged(params, options, len(conversations)), strict=True
                 )
@@ -137,6 +138,14 @@ class LLM:
             for number, reply in enumerate(replies)
             for sample in reply.samples
         ]
+
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[Planner]:
+        planner = Planner(self._model, self._api, self._engine.longest_request, "offline")
+        with _as_value_error():
+            yield planner
+        for grammar in planner.grammars:
+            self._model.grammars.check(grammar)
 
     def _run(self, samples: list[Sample]) -> None:
         backend = _EngineBackend(self._engine)
@@ -195,6 +204,6 @@ def _output(prompt_index: int, sample: Sample, message: dict[str, Any] | None = 
         sample.job.prompt,
         sample.report.cached_tokens,
         sample.logprobs,
-        sample.report.logprobs or [],
+        sample.prompt_logprobs,
         message,
     )

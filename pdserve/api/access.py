@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, and shows its key."""
+"""What every request passes first: it gets an id, shows its key, and is refused if the server is full."""
 
 import hmac
 import re
@@ -12,10 +12,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.reply import error_body
-from pdserve.api.streaming import SERVER_SEND
 from pdserve.common.errors import Refused
 
 RETRY_AFTER_SECONDS = 1
+# Keys of a request's scope.
+SERVER_SEND = "pdserve.send"  # `send` as the server gave it, under no middleware
+AT_LIMIT = "pdserve.at_limit"  # true if the server already has as many requests as it takes
 _SANE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
@@ -47,7 +49,7 @@ async def require_admin(request: Request) -> None:
 
 
 class Gate:
-    """The outermost layer. With an API key set, every path needs it but those under `open_paths`."""
+    """The outermost layer. Paths under `open_paths` need no API key, and are served even when it is full."""
 
     def __init__(self, app: ASGIApp, config: ApiConfig, open_paths: Sequence[str]) -> None:
         self._app = app
@@ -70,12 +72,15 @@ class Gate:
             await send(message)
 
         app = self._app
-        if not self._admits(scope["path"], headers):
+        is_open = f"{scope['path']}/".startswith(self._open_prefixes)
+        if not is_open and not self._has_key(headers):
             app = error_response(Refused(401, "Send a valid API key, as `Authorization: Bearer KEY`."))
+        elif not is_open and scope.get(AT_LIMIT):
+            app = error_response(Refused(503, "The server has too many open requests: try again shortly."))
         await app(scope, receive, send_with_id)
 
-    def _admits(self, path: str, headers: Headers) -> bool:
+    def _has_key(self, headers: Headers) -> bool:
         config = self._config
-        if not config.api_key or f"{path}/".startswith(self._open_prefixes):
+        if not config.api_key:
             return True
         return _shows(headers, config.api_key) or _shows(headers, config.admin_api_key)

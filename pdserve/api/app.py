@@ -1,12 +1,14 @@
 """The HTTP application.
 
-A request is parsed (schemas), planned into jobs (planner) by its route's `Reply` (completions, chat,
-generate), and run (generation) for as long as its client stays (streaming).
+A request is received (bodies), parsed (schemas), planned into jobs (planner) by its route's `Reply`
+(completions, chat, generate), and run (generation) for as long as its client stays (streaming).
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,11 +22,14 @@ from pdserve import __version__
 from pdserve.api import schemas, tokenizing
 from pdserve.api.access import Gate, error_response
 from pdserve.api.backend import Backend
+from pdserve.api.bodies import Bodies
 from pdserve.api.chat import ChatReply
 from pdserve.api.completions import CompletionReply
 from pdserve.api.config import ApiConfig
 from pdserve.api.generate import GenerateReply
 from pdserve.api.generation import Generation
+from pdserve.api.json_size import check_json_size
+from pdserve.api.lanes import Lanes
 from pdserve.api.model import CurrentModel
 from pdserve.api.openapi import describe_bodies
 from pdserve.api.planner import Planner
@@ -37,7 +42,7 @@ Body = TypeVar("Body")
 Result = TypeVar("Result")
 
 INLINE_BYTES = 2048  # a body this small is planned in less time than a thread takes to answer
-GRAMMAR_FIELDS = ("response_format", "json_schema", "regex", "ebnf", "tools")
+TAKE_TOKEN_IDS = (schemas.CompletionRequest, schemas.GenerateRequest, schemas.DetokenizeRequest)
 HEALTH_TIMEOUT = 20.0
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 WHERE_ROUTES_ARE = "OpenAI's begin with /v1, the live page is /dashboard, and /openapi.json lists all."
@@ -107,18 +112,14 @@ def json_response(body: object) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
-def _has_grammar(body: object) -> bool:
-    params = getattr(body, "sampling_params", None)
-    holders = [body, *params] if isinstance(params, list) else [body, params]
-    return any(getattr(holder, name, None) is not None for holder in holders for name in GRAMMAR_FIELDS)
-
-
 class _Routes:
     def __init__(self, backend: Backend, config: ApiConfig, side: Side | None) -> None:
         self._backend = backend
         self._side = side
         self._config = config
         self._model = CurrentModel(backend)
+        self._bodies = Bodies(config)
+        self._lanes = Lanes()
         self._flusher = Flusher()
         self._created = int(time.time())
 
@@ -202,35 +203,39 @@ class _Routes:
             "max_model_len": self._backend.longest_request,
         }
 
-    async def _planner(self, request: Request, rooms: Rooms | None = None) -> Planner:
+    async def _planner(self, request: Request) -> Planner:
         model = await self._model.get()
-        return Planner(model, self._config, self._backend.longest_request, request.state.request_id, rooms)
+        return Planner(model, self._config, self._backend.longest_request, request.state.request_id)
 
     async def _handle(
         self, request: Request, kind: type[Body], work: Callable[[Body, Planner], Result]
     ) -> Result:
-        """Parse the body and do `work` on it: on a thread, if it could hold up other clients' streams."""
-        data = await self._read(request)
+        """Parse the body and do `work` on it, without holding up other clients, while this one stays."""
+        async with self._bodies.receive(request) as received:
+            data, planner = received.data, await self._planner(request)
+            plan = partial(self._plan, data, kind, work, planner)
+            if len(data) <= INLINE_BYTES:
+                result = plan()
+            else:
+                received.watch_client()
+                result = await self._lanes.run(len(data), plan, planner.abandoned)
+            for grammar, param in planner.grammars.items():
+                received.watch_client()
+                try:
+                    await planner.model.grammars.check_async(grammar)
+                except ValueError as error:
+                    raise Refused(400, str(error), param) from None
+            return result
+
+    def _plan(
+        self, data: bytearray, kind: type[Body], work: Callable[[Body, Planner], Result], planner: Planner
+    ) -> Result:
+        check_json_size(data, self._config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
         body = schemas.parse(data, kind)
-        planner = await self._planner(request, Rooms.of(data, self._side))
         try:
-            if len(data) <= INLINE_BYTES and not _has_grammar(body):
-                return work(body, planner)
-            return await asyncio.to_thread(work, body, planner)
+            return work(body, replace(planner, rooms=Rooms.of(data, self._side)))
         except RecursionError:
             raise Refused(400, "The body is nested too deeply.") from None
-
-    async def _read(self, request: Request) -> bytes:
-        limit = self._config.max_request_bytes
-        too_large = Refused(413, f"The body is larger than the limit of {limit} bytes.")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        chunks, size = [], 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                raise too_large
-        return b"".join(chunks)
 
     def _run(self, request: Request, reply: Reply) -> Response:
         with_timings = request.headers.get("x-pdserve-timings") == "1"

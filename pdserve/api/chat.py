@@ -8,7 +8,7 @@ from pdserve.api import reasoning
 from pdserve.api.conversation import render_prompt
 from pdserve.api.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.planner import Order, Planner
-from pdserve.api.reply import event, finite
+from pdserve.api.reply import finite
 from pdserve.api.sample import Sample
 from pdserve.api.schemas import ChatRequest
 from pdserve.api.toolcalls import FORCED, CallPiece
@@ -27,6 +27,11 @@ class ChatReply(OpenAIReply):
         check_best_of(body)
         if body.echo:
             raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
+        if body.input_ids:
+            raise Refused(400, "`input_ids` is not supported here: use /v1/completions.", "input_ids")
+        if body.include_reasoning is False and body.separate_reasoning is False:
+            message = "`include_reasoning: false` cannot leave out reasoning that is not separated."
+            raise Refused(400, message, "include_reasoning")
         if body.top_logprobs and not body.logprobs:
             raise Refused(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         prompt = render_prompt(body, planner)
@@ -53,8 +58,11 @@ class ChatReply(OpenAIReply):
         super().__init__(body, planner, planner.samples([order]))
         inside = reasoning.starts_in_reasoning("" if body.continue_final_message else parser, prompt)
         self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
+        self._shows_reasoning = body.include_reasoning is not False
         self._tools = [tools.parser() for _ in self.samples] if tools else []
         self._introduced = 0  # choices whose role has been streamed
+        if body.return_token_ids:
+            self._said_once["prompt_token_ids"] = self.samples[0].job.prompt
         if reasons or tools:
             self._parse = self._fields
 
@@ -74,12 +82,12 @@ class ChatReply(OpenAIReply):
             delta = {"role": "assistant", **delta}
         return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
 
-    def _introductions(self, sample: Sample) -> bytes:
+    def _introductions(self, sample: Sample) -> list[dict[str, Any]]:
         """The official client fails on a choice that appears before those with lower indexes."""
         skipped = range(self._introduced, sample.index)
         self._introduced = max(self._introduced, sample.index + 1)
         opening = {"logprobs": None, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
-        return b"".join(event(self._chunk({"index": index, **opening})) for index in skipped)
+        return [self._chunk({"index": index, **opening}) for index in skipped]
 
     def _plain_choice(self, piece: Any) -> dict[str, Any]:
         return {"delta": piece if self._parse else {"content": piece}}
@@ -90,7 +98,7 @@ class ChatReply(OpenAIReply):
         last = sample.finish is not None
         if self._reasoning:
             thought, text = self._reasoning[sample.index].feed(text, last)
-            if thought:
+            if thought and self._shows_reasoning:
                 fields["reasoning_content"] = thought
         if self._tools:
             parsed = self._tools[sample.index].feed(text, last)
@@ -118,7 +126,7 @@ class ChatReply(OpenAIReply):
 
     def _scored(self, token: int, value: float) -> dict[str, Any]:
         data = self._vocabulary.token_bytes(token)
-        return {"token": self._vocabulary.label(token), "logprob": finite(value), "bytes": list(data)}
+        return {"token": self._label(token), "logprob": finite(value), "bytes": list(data)}
 
 
 def _call(piece: CallPiece) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class CompletionReply(OpenAIReply):
                 logprobs=body.logprobs,
                 score_prompt_from=1 if body.echo and body.logprobs is not None else None,
                 grammar=grammar,
+                repeats_prompt=bool(body.echo or body.return_token_ids),
             )
             for prompt in prompts
         ]
@@ -54,28 +55,31 @@ class CompletionReply(OpenAIReply):
         """The choice for the tokens from `start` on. The first brings the echoed prompt."""
         echoing = bool(self._echoes) and start == 0
         echo = self._echoes[sample.prompt_index] if echoing else ""
+        choice: dict[str, Any] = {"text": echo + text}
+        if self._with_token_ids and start == 0:
+            choice["prompt_token_ids"] = sample.job.prompt
         if not self._with_logprobs:
-            return {"text": echo + text}
+            return choice
         tokens = sample.tokens[start:]
         scores: Sequence[Logprob | None] = sample.logprobs[start:]
         offsets = self._text_offsets(sample, tokens, len(echo))
         if echoing:
             tokens = sample.job.prompt + tokens
-            scores = [None, *(sample.report.logprobs or ()), *scores]
+            scores = [None, *sample.prompt_logprobs, *scores]
             offsets = self._prompt_offsets(sample.job.prompt, echo) + offsets
-        labels = [self._vocabulary.label(token) for token in tokens]
+        labels = [self._label(token) for token in tokens]
         logprobs = {
             "tokens": labels,
             "token_logprobs": [score and finite(score.value) for score in scores],
             "top_logprobs": [s and self._top(label, s) for label, s in zip(labels, scores, strict=True)],
             "text_offset": offsets,
         }
-        return {"text": echo + text, "logprobs": logprobs}
+        return choice | {"logprobs": logprobs}
 
     def _top(self, label: str, score: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, value in score.top:
-            top.setdefault(self._vocabulary.label(token), finite(value))
+            top.setdefault(self._label(token), finite(value))
         top.setdefault(label, finite(score.value))
         return top
 

@@ -25,9 +25,26 @@ class ApiConfig:
     )
     max_request_bytes: int = setting(16 << 20, "The largest request body.", minimum=1024)
     max_samples_per_request: int = setting(1024, "Most prompts times n in one request.", minimum=1)
+    max_request_tokens: int = setting(1 << 22, "Most tokens in all the prompts of one request.", minimum=1)
     max_stream_backlog_bytes: int = setting(
         8 << 20, "A stream is cut off once its client is this far behind.", minimum=1024
     )
     stream_stall_timeout: float = setting(
-        60.0, "A finished stream is cut off once its client has not read for this many seconds.", minimum=0.1
+        60.0, "A finished reply is cut off once its client has not read for this many seconds.", minimum=0.1
+    )
+    request_read_timeout: float = setting(
+        20.0,
+        "Seconds that a client has for a request's headers, and for each 64 KiB of its body.",
+        minimum=0.1,
+    )
+    keep_alive_timeout: float = setting(  # longer than clients keep idle connections, so they close first
+        75.0, "An idle connection is closed this many seconds after its last reply.", minimum=0.1
+    )
+    max_connections: int = setting(
+        32768, "Most requests that one router process has open. A low file limit lowers it.", minimum=1
+    )
+    max_buffered_bytes: int = setting(
+        256 << 20,
+        "Most bytes of request bodies that one router process holds, and again of replies that are not read.",
+        minimum=1024,
     )

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from pdserve.api.json_size import check_json_size
 from pdserve.api.planner import Planner
-from pdserve.api.schemas import ChatRequest, Message, ToolCall
+from pdserve.api.schemas import UNSUPPORTED_IN_MESSAGES, ChatRequest, Message, ToolCall
 from pdserve.api.toolcalls import HERMES
 from pdserve.api.tools import knows_tools, spell_out_tools, tool_format
 from pdserve.common.errors import Refused
@@ -16,6 +17,7 @@ def render_prompt(body: ChatRequest, planner: Planner) -> str:
     tools = msgspec.to_builtins(body.tools or []) if body.tool_choice != "none" else []
     templates = planner.model.templates
     template = templates.source(bool(tools))
+    _check_arguments_size(body.messages)
     messages = [_for_template(message, "developer" in template) for message in body.messages]
     if not knows_tools(template):
         layout = tool_format(planner.config.tool_call_parser, template) or HERMES
@@ -38,6 +40,12 @@ def render_prompt(body: ChatRequest, planner: Planner) -> str:
     return templates.render(messages, variables, continue_final)
 
 
+def _check_arguments_size(messages: list[Message]) -> None:
+    """Earlier calls' arguments are JSON inside strings, which the check of the body could not see."""
+    given = (call.function.arguments for message in messages for call in message.tool_calls or ())
+    check_json_size(",".join(text for text in given if isinstance(text, str)).encode(errors="replace"))
+
+
 def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
     if effort is None:
         return {}
@@ -47,6 +55,9 @@ def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
 
 
 def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
+    for name in UNSUPPORTED_IN_MESSAGES:
+        if getattr(message, name):
+            raise Refused(400, f"`{name}` in a message is not supported.", "messages")
     content = message.content or ""
     if isinstance(content, list):
         for part in content:
@@ -58,7 +69,7 @@ def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
         "role": "system" if message.role == "developer" and not knows_developer else message.role,
         "content": content,
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning or message.reasoning_content,
         "tool_calls": [_call_for_template(call) for call in message.tool_calls or ()] or None,
         "tool_call_id": message.tool_call_id,
     }

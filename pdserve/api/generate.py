@@ -9,7 +9,8 @@ import msgspec
 from pdserve.api.planner import Order, Planner, Prompt, split_prompts
 from pdserve.api.reply import Reply, error_body, event, finite
 from pdserve.api.sample import Sample
-from pdserve.api.schemas import MISPLACED, GenerateRequest, SamplingParams, refuse_unsupported
+from pdserve.api.schemas import MISPLACED, GenerateRequest, SamplingParams
+from pdserve.api.unsupported import refuse_unsupported
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
@@ -180,7 +181,7 @@ class GenerateReply(Reply):
         start = self._starts[sample.prompt_index]
         tokens = sample.job.prompt[start:] if start >= 0 else []
         # A job that failed in prefill has no scores.
-        pairs = list(zip(tokens, [None, *(sample.report.logprobs or ())], strict=False))
+        pairs = list(zip(tokens, [None, *sample.prompt_logprobs], strict=False))
         fields: dict[str, object] = {
             "input_token_logprobs": [self._entry(token, s.value if s else None) for token, s in pairs]
         }

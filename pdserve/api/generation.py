@@ -6,7 +6,7 @@ from functools import partial
 
 from pdserve.api.backend import Backend
 from pdserve.api.sample import Sample
-from pdserve.common.request import Delta, Failure
+from pdserve.common.request import Delta, Failure, Timings
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +28,33 @@ class Generation:
         self._with_timings = with_timings
         self._on_token = on_token
         self._on_end = on_end
+        # A sample's first event carries the prompt's scores, so its deltas wait until its scorer reports.
+        self._early: dict[Sample, list[Delta]] = {s: [] for s in samples if s.scorer and on_token}
+        self._early_timings: dict[Sample, Timings] = {}
 
     @property
     def is_over(self) -> bool:
         return not self._running
 
     def start(self) -> None:
-        self._backend.start([(sample.job, partial(self._hear, sample)) for sample in self._running.values()])
+        hear = self._hear_in_order if self._early else self._hear
+        self._backend.start([(sample.job, partial(hear, sample)) for sample in self._running.values()])
 
     def cancel(self) -> None:
         while self._running:
             self._backend.cancel(self._running.popitem()[0])
+
+    def _hear_in_order(self, sample: Sample, delta: Delta) -> None:
+        if sample in self._early and delta.failure is None:
+            if self._with_timings and delta.finish:  # the backend forgets them once the job has ended
+                self._early_timings[sample] = self._backend.timings(sample.job.id)
+            return self._early[sample].append(delta)
+        self._hear(sample, delta)
+        if delta.prompt is not None:
+            for sibling in [each for each in self._early if each.scorer is sample]:
+                for early in self._early.pop(sibling):
+                    if sibling.job.id in self._running:
+                        self._hear(sibling, early)
 
     def _hear(self, sample: Sample, delta: Delta) -> None:
         try:
@@ -65,7 +81,7 @@ class Generation:
         if self._running.pop(sample.job.id, None) is None:
             return
         if self._with_timings:
-            sample.timings = self._backend.timings(sample.job.id)
+            sample.timings = self._early_timings.get(sample) or self._backend.timings(sample.job.id)
         if isinstance(sample.matched, str):  # the backend knows nothing of stop strings
             self._backend.cancel(sample.job.id, "stop")
         if self._on_token is not None:

@@ -33,6 +33,10 @@ def format_grammar(body: OpenAIRequest) -> Grammar | None:
     return json_grammar(wanted.json_schema.schema)
 
 
+def _id_label(token: int) -> str:
+    return f"token_id:{token}"
+
+
 class OpenAIReply(Reply):
     id_prefix: str
     whole_object: str
@@ -42,16 +46,18 @@ class OpenAIReply(Reply):
         super().__init__(samples, bool(body.stream))
         self._vocabulary = planner.model.vocabulary
         self._with_token_ids = bool(body.return_token_ids)
+        self._label = _id_label if body.return_tokens_as_token_ids else self._vocabulary.label
         self._with_logprobs = samples[0].job.sampling.logprobs is not None
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
         self._running_usage = bool(options.continuous_usage_stats)
         self._envelope = {
-            "id": body.rid or f"{self.id_prefix}-{planner.request_id}",
+            "id": body.rid or f"{self.id_prefix}-{body.request_id or planner.request_id}",
             "object": self.chunk_object if self.streamed else self.whole_object,
             "created": int(time.time()),
             "model": planner.model.card.name,
         }
+        self._said_once: dict[str, Any] = {}  # fields of the whole body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
         self._parse: Callable[[Sample, str], object] | None = None  # else a token's piece is its text
@@ -70,13 +76,13 @@ class OpenAIReply(Reply):
     def _plain_choice(self, piece: str) -> dict[str, Any]:
         """A chunk's choice that has nothing but the piece."""
 
-    def _introductions(self, sample: Sample) -> bytes:
-        """Events that must come before this sample's."""
-        return b""
+    def _introductions(self, sample: Sample) -> list[dict[str, Any]]:
+        """Chunks that must come before this sample's."""
+        return []
 
     def whole(self) -> object:
         choices = [self._completed(s, self._whole_choice(s), s.tokens) for s in self.samples]
-        body = {**self._envelope, "choices": choices, "usage": self._usage()}
+        body = {**self._envelope, **self._said_once, "choices": choices, "usage": self._usage()}
         if self.samples[0].timings is not None:
             body["timings"] = self.samples[0].timings
         return body
@@ -96,7 +102,10 @@ class OpenAIReply(Reply):
             plain = event(self._chunk(self._completed(sample, self._plain_choice(_SLOT), [])))
             before, _, after = plain.rpartition(self._encode(_SLOT))
             self._frames[sample.index] = before, after
-        return self._introductions(sample) + event(chunk)
+        chunks = [*self._introductions(sample), chunk]
+        chunks[0] |= self._said_once
+        self._said_once = {}
+        return b"".join(map(event, chunks))
 
     def closing_events(self) -> bytes:
         if not self._final_usage:

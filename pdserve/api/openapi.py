@@ -9,6 +9,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from pdserve.api import schemas
+from pdserve.api.unsupported import UNSUPPORTED
 from pdserve.common.request import Timings
 
 Scored = tuple[float | None, int, str | None]  # logprob, token id, text
@@ -61,6 +62,7 @@ class CompletionLogprobs(Struct):
 class CompletionChoice(_Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class Completion(_Envelope):
@@ -97,6 +99,7 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Envelope):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class FinishReason(Struct):
@@ -129,6 +132,7 @@ class Tokenized(Struct):
     tokens: list[int | list[int]]
     count: int | list[int]
     max_model_len: int
+    token_strs: list[str | list[str]] | UnsetType = UNSET
 
 
 class Detokenized(Struct):
@@ -152,10 +156,13 @@ def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
     described, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": s}} for kind, s in zip(kinds, described, strict=True)}
     for component in components.values():
-        for name in schemas.UNSUPPORTED:
+        for name in UNSUPPORTED:
             component.get("properties", {}).pop(name, None)
     for name in schemas.MISPLACED:
         del components["GenerateRequest"]["properties"][name]
+    for name in schemas.UNSUPPORTED_IN_MESSAGES:
+        components["Message"]["properties"].pop(name, None)
+    del components["ChatRequest"]["properties"]["input_ids"]
     del components["SamplingParams"]["properties"]["response_format"]
     shared = page.setdefault("components", {})
     shared.setdefault("schemas", {}).update(components)

@@ -2,8 +2,9 @@
 
 import hashlib
 import secrets
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -12,13 +13,16 @@ from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
 from pdserve.api.rooms import Rooms
 from pdserve.api.sample import Sample
-from pdserve.api.schemas import Options, refuse_unsupported
+from pdserve.api.schemas import Options
+from pdserve.api.unsupported import refuse_unsupported
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.errors import Refused
+from pdserve.common.grammar import check_length, require_tokenizer
 from pdserve.common.request import Grammar, Job, Sampling
 
 Prompt = str | list[int]
 SEED_BITS = 63
+SCAN_ITEMS = 1 << 16
 COLDEST = 1e-5  # dividing logits by less than this overflows, and picks the likeliest token anyway
 
 
@@ -34,6 +38,7 @@ class Order:
     score_prompt_from: int | None = None
     grammar: Grammar | None = None  # from something other than the options
     visible_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see
+    repeats_prompt: bool = False  # each sample's reply holds the prompt
 
 
 def json_grammar(schema: str | dict[str, Any]) -> Grammar:
@@ -44,7 +49,9 @@ def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
     """A text, token ids, or a list of either, as a list of prompts."""
     if isinstance(value, str):
         return [value]
-    kinds = set(map(type, value))
+    kinds: set[type] = set()
+    for start in range(0, len(value), SCAN_ITEMS):  # in slices, between which other threads can run
+        kinds.update(map(type, value[start : start + SCAN_ITEMS]))
     if kinds <= {int}:
         return [value]
     if int in kinds:
@@ -61,6 +68,16 @@ class Planner:
     longest_request: int
     request_id: str
     rooms: Rooms | None = None
+    # The grammars of the planned jobs, each with the field to blame. The caller checks that they compile.
+    grammars: dict[Grammar, str | None] = field(default_factory=dict)
+    abandoned: threading.Event = field(default_factory=threading.Event)  # nobody waits for the plan any more
+
+    def check_tokens(self, count: int, what: str) -> None:
+        """Call it after each prompt, with the total so far. It also ends the work on an abandoned request."""
+        if self.abandoned.is_set():
+            raise Refused(400, "The request was abandoned.")
+        if count > (limit := self.config.max_request_tokens):
+            raise Refused(400, f"The request has more than {limit} {what}: split it into several.")
 
     def check_count(self, samples: int) -> None:
         if samples > (limit := self.config.max_samples_per_request):
@@ -74,24 +91,35 @@ class Planner:
         stem = f"{self.request_id}-{secrets.token_hex(6)}"  # a client may repeat its request id
         vocabulary = self.model.vocabulary
         samples: list[Sample] = []
+        prompt_tokens = repeated = 0
         for prompt_index, order in enumerate(orders):
             options = order.options
             refuse_unsupported(options)
             prompt = self._tokens(order)
             sampling = self._sampling(order, len(prompt), self._grammar(order))
+            prompt_tokens += len(prompt)
+            repeated += _repeated_tokens(order, len(prompt))
+            self.check_tokens(prompt_tokens, "prompt tokens")
+            self.check_tokens(repeated, "prompt tokens and prompt logprobs to return")
             stops = self._stop_strings(options)
             hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
             hidden -= order.visible_tokens
             keep_stop = bool(options.no_stop_trim or options.include_stop_str_in_output)
             for number, seed in enumerate(_seeds(options.seed, options.n or 1)):
                 index = len(samples)
-                job = Job(f"{stem}-{index}", prompt, msgspec.structs.replace(sampling, seed=seed))
+                # Scoring a prompt bypasses the prefix cache, so the first sample does it for all.
+                score_from = None if number else sampling.score_prompt_from
+                own = msgspec.structs.replace(sampling, seed=seed, score_prompt_from=score_from)
+                job = Job(f"{stem}-{index}", prompt, own)
                 if self.rooms:
                     job = self.rooms.place(job, prompt_index, len(orders), number)
+                job = msgspec.structs.replace(job, card=self.model.card)
                 text = Detokenizer(vocabulary, hidden)
                 samples.append(
                     Sample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)
                 )
+                if number and sampling.score_prompt_from:
+                    samples[index].scorer = samples[index - number]
         return samples
 
     def check_token_ids(self, tokens: Sequence[int], param: str) -> None:
@@ -192,11 +220,21 @@ class Planner:
                 400, "Give one of response_format, json_schema, regex, ebnf and forced or strict tools."
             )
         grammar = given[0]
+        param = self.grammars.setdefault(grammar, None if order.grammar else grammar.kind)
         try:
-            self.model.grammars.check(grammar)
+            require_tokenizer(self.model.card)
+            check_length(grammar)
         except ValueError as error:
-            raise Refused(400, str(error), None if order.grammar else grammar.kind) from None
+            raise Refused(400, str(error), param) from None
         return grammar
+
+
+def _repeated_tokens(order: Order, prompt_length: int) -> int:
+    """How many of the prompt's tokens, and of their alternatives, the order's replies will list."""
+    listed = prompt_length if order.repeats_prompt else 0
+    if order.score_prompt_from is not None:
+        listed = max(0, prompt_length - order.score_prompt_from) * (1 + (order.logprobs or 0))
+    return listed * (order.options.n or 1)
 
 
 def _seeds(seed: int | None, count: int) -> list[int]:

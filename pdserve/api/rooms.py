@@ -43,7 +43,7 @@ class Rooms:
     fields: _Fields
 
     @classmethod
-    def of(cls, body: bytes, side: Side | None) -> "Rooms | None":
+    def of(cls, body: bytes | bytearray, side: Side | None) -> "Rooms | None":
         fields = parse(body, _Fields) if side else None
         return cls(side, fields) if side and fields and fields.bootstrap_room is not None else None
 

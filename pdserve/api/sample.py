@@ -25,6 +25,7 @@ class Sample:
         self.index = index  # among all the samples of the request
         self.prompt_index = prompt_index
         self.report = PromptReport()
+        self.scorer: Sample | None = None  # the sibling whose job scores the prompt for this sample too
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
         self.pieces: list[str] = []  # the text that each token set free
@@ -40,6 +41,10 @@ class Sample:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob]:
+        return (self.scorer or self).report.logprobs or []
 
     def add(self, token: int, logprob: Logprob | None, finish: Finish | None) -> str:
         """Take the next token, and return the text that can now be shown. A stop string sets `finish`."""

@@ -1,10 +1,12 @@
 """Request bodies. Null means unset, and unknown fields pass unless `UNSUPPORTED` names them."""
 
+import codecs
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from pdserve.api.unsupported import UNSUPPORTED
 from pdserve.common.errors import Refused
 from pdserve.common.request import MAX_TOP_LOGPROBS
 
@@ -27,26 +29,8 @@ Label = Annotated[str, Meta(max_length=256)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 JsonObject = dict[str, Any]
 
-# Options of other servers that would change the output, each with the values at which it changes nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        (
-            *("suffix", "functions", "audio", "web_search_options", "chat_template", "mm_processor_kwargs"),
-            *("use_beam_search", "bad_words", "allowed_token_ids", "logits_processors", "prompt_embeds"),
-            *("structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice"),
-            *("guided_grammar", "stop_regex", "custom_logit_processor", "custom_params", "lora_path"),
-            *("session_params", "input_embeds", "image_data", "audio_data", "video_data", "cache_salt"),
-            *("token_ids_logprob", "return_hidden_states", "truncate_prompt_tokens", "no_repeat_ngram_size"),
-        ),
-        (False, "", {}),
-    ),
-    "prompt_logprobs": (),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-}
 
+UNSUPPORTED_IN_MESSAGES = ("audio", "function_call", "prefix", "tools")
 
 # The base of bodies whose unsupported options are kept, to be refused by name.
 if TYPE_CHECKING:
@@ -109,7 +93,9 @@ class OpenAIRequest(Options, kw_only=True):
     best_of: int | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     rid: Label | None = None
+    request_id: Label | None = None
 
     def __post_init__(self) -> None:
         if self.max_completion_tokens is not None:
@@ -148,8 +134,14 @@ class Message(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for `reasoning_content`
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    # Kept to be refused.
+    audio: Any = None
+    function_call: Any = None
+    prefix: Any = None
+    tools: Any = None
 
 
 class Function(Struct, omit_defaults=True):
@@ -177,7 +169,10 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     documents: list[JsonObject] | None = None
     reasoning_effort: str | None = None
     separate_reasoning: bool | None = None
+    include_reasoning: bool | None = None
+    # Kept to be refused.
     echo: bool | None = None
+    input_ids: Any = None
 
 
 class SamplingParams(Options, kw_only=True):
@@ -214,7 +209,7 @@ class GenerateRequest(Placed, kw_only=True):
     return_text_in_logprobs: bool | None = None
 
 
-class TokenizeRequest(Struct):
+class TokenizeRequest(Checked, kw_only=True):
     """Give `prompt` or `messages`."""
 
     prompt: str | list[str] | None = None
@@ -223,7 +218,11 @@ class TokenizeRequest(Struct):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    documents: list[JsonObject] | None = None
+    reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(Struct):
@@ -231,10 +230,11 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool | None = None
 
 
-def parse(body: bytes, kind: type[T]) -> T:
+def parse(body: bytes | bytearray, kind: type[T]) -> T:
+    start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
     try:
         # Not strict: other servers take 16.0 for 16, and clients rely on that.
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
+        return msgspec.json.decode(memoryview(body)[start:], type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise invalid(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -250,12 +250,3 @@ def invalid(error: msgspec.ValidationError) -> Refused:
         return Refused(400, f"{str(error)[:300]}.", missing or None)
     param = path.rstrip("`")
     return Refused(400, f"Invalid `{param}`: {problem.partition(' - at ')[0][:300]}.", param)
-
-
-def refuse_unsupported(body: object) -> None:
-    for name, harmless in UNSUPPORTED.items():
-        value = getattr(body, name)
-        if value is None or (isinstance(value, list) and all(each is None for each in value)):
-            continue  # in a batch, each prompt may have its own null
-        if value not in harmless:
-            raise Refused(400, f"`{name}` is not supported.", name)

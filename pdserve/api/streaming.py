@@ -7,22 +7,22 @@ servers the request's own task sends it. Either way, what the client has not yet
 
 import asyncio
 import logging
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pdserve.api.backend import Backend
+from pdserve.api.bodies import disconnection
 from pdserve.api.config import ApiConfig
 from pdserve.api.generation import Generation
 from pdserve.api.reply import Reply
 from pdserve.api.sample import Sample
+from pdserve.api.uvicorn_server import chunked_transport_of, transport_of
 from pdserve.common.errors import Refused
 
 logger = logging.getLogger(__name__)
 
-SERVER_SEND = "pdserve.send"  # the scope's key for `send` as the server gave it, under no middleware
 INLINE_TOKENS = 2048  # larger bodies are written on a thread
 STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -80,7 +80,7 @@ class _EventWriter:
                 transport.write(b"%x\r\n%b\r\n" % (len(data), bytes(data)))
         data.clear()
 
-    async def catch_up(self, send: Send, server_send: Send, timeout: float) -> None:
+    async def catch_up(self, send: Send, scope: Scope, timeout: float) -> None:
         """Send the backlog. From then on write to the connection itself, if the server allows that."""
         if self._transport is not None:
             return self.flush()
@@ -88,8 +88,7 @@ class _EventWriter:
             data, self._backlog = bytes(self._backlog), bytearray()
             async with asyncio.timeout(timeout):
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-        if _of_uvicorn(server_send, "chunked_encoding"):
-            self._transport = _of_uvicorn(server_send, "transport")
+        self._transport = chunked_transport_of(scope)
 
     def _overflow(self) -> None:
         self._limit = -1  # an event has been dropped, so none may follow
@@ -117,7 +116,7 @@ class ReplyResponse(Response):
         on_token = writer.write if writer else None
         generation = Generation(self._backend, reply.samples, self._with_timings, on_token, self._wake.set)
         generation.start()
-        gone = asyncio.create_task(_disconnection(receive))
+        gone = asyncio.create_task(disconnection(receive))
         sending = asyncio.create_task(
             self._stream(generation, writer, scope, send) if writer else self._send_whole(generation, send)
         )
@@ -132,7 +131,7 @@ class ReplyResponse(Response):
                 generation.cancel()
                 sending.cancel()
                 # ASGI can only close a connection, which would wait for ever to flush it.
-                if transport := _of_uvicorn(scope[SERVER_SEND], "transport"):
+                if transport := transport_of(scope):
                     transport.abort()
                     await gone
             elif sending.done():
@@ -147,7 +146,7 @@ class ReplyResponse(Response):
         patience = self._config.stream_stall_timeout
         while True:
             self._wake.clear()
-            await writer.catch_up(send, scope[SERVER_SEND], patience)
+            await writer.catch_up(send, scope, patience)
             if writer.overflowed.done():
                 return  # events were dropped, so this stream must not end as a whole one does
             if generation.is_over:
@@ -163,7 +162,7 @@ class ReplyResponse(Response):
         if generation.failed:
             _, failure = generation.failed
             raise Refused(failure.status, failure.message)
-        size = sum(len(s.tokens) + len(s.report.logprobs or ()) for s in self._reply.samples)
+        size = sum(len(s.tokens) + len(s.prompt_logprobs) for s in self._reply.samples)
         body = self._whole_body() if size <= INLINE_TOKENS else await asyncio.to_thread(self._whole_body)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -171,13 +170,3 @@ class ReplyResponse(Response):
 
     def _whole_body(self) -> bytes:
         return msgspec.json.encode(self._reply.whole())
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def _of_uvicorn(server_send: Send, name: str) -> Any:
-    """An attribute of uvicorn's state for this request; None under any other server."""
-    return getattr(getattr(server_send, "__self__", None), name, None)

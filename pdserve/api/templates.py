@@ -1,5 +1,6 @@
 """Chat templates, rendered as Transformers renders them. They come with the model, so they run sandboxed."""
 
+import io
 import json
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 
 _CUT_HERE = "PDSERVE_CONTINUES_HERE "
+MAX_INDENTED_CHARS = 1 << 20
+MAX_PROMPT_CHARS = 1 << 25
 
 
 class _GenerationTag(Extension):
@@ -31,7 +34,24 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which the models never saw."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    if indent is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    # Indenting a deeply nested value multiplies its size.
+    text = io.StringIO()
+    for piece in json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout).iterencode(value):
+        if text.tell() + len(piece) > MAX_INDENTED_CHARS:
+            raise ValueError(f"a value takes more than {MAX_INDENTED_CHARS} characters as indented JSON")
+        text.write(piece)
+    return text.getvalue()
+
+
+def _render(template: jinja2.Template, context: dict[str, Any]) -> str:
+    text = io.StringIO()
+    for piece in template.generate(context):
+        if text.tell() + len(piece) > MAX_PROMPT_CHARS:
+            raise ValueError(f"they make a prompt of more than {MAX_PROMPT_CHARS} characters")
+        text.write(piece)
+    return text.getvalue()
 
 
 class ChatTemplates:
@@ -72,7 +92,7 @@ class ChatTemplates:
             "messages": messages,
         }
         try:
-            text = self._compiled[name].render(context)
+            text = _render(self._compiled[name], context)
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise Refused(400, f"The chat template rejected the messages: {error}", "messages") from None
         if not continue_final:

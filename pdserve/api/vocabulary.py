@@ -9,6 +9,12 @@ from tokenizers import Tokenizer
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 
+# Tokenising takes about 150 bytes of memory a character, so a long text is first counted slice by slice.
+COUNTED_FROM_CHARS = 1 << 19
+SLICE_CHARS = 1 << 16
+TOKENS_A_CUT = 32  # more than a cut in the middle of a word adds
+MAX_CHARS_A_TOKEN = 16  # on average over a long text; prose and code have 3 to 5
+
 
 def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
@@ -43,14 +49,31 @@ class Vocabulary:
         return self._tokenizer
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """Text that cannot fit in `limit` tokens is refused without the cost of tokenising it."""
-        tokenizer = self.require_tokenizer()
-        if len(text) > limit * self._longest_token:
+        """A text that is far beyond `limit` tokens is refused without the cost of tokenising all of it."""
+        self.require_tokenizer()
+        if self._is_far_beyond(text, limit):
             raise Refused(
-                400, f"A text of {len(text)} characters exceeds the context length of {limit} tokens."
+                400, f"A text of {len(text)} characters is too long for the limit of {limit} tokens."
             )
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
-        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return (
+            self.require_tokenizer().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        )
+
+    def _is_far_beyond(self, text: str, limit: int) -> bool:
+        if len(text) <= COUNTED_FROM_CHARS:
+            return len(text) > limit * self._longest_token
+        if len(text) > limit * MAX_CHARS_A_TOKEN:
+            return True
+        count = 0
+        for start in range(0, len(text), SLICE_CHARS):
+            count += len(self._encode(text[start : start + SLICE_CHARS], False)) - TOKENS_A_CUT
+            if count > limit:
+                return True
+        return False
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         if self._tokenizer is None:
@@ -61,6 +84,10 @@ class Vocabulary:
         """The ids of those names that are single tokens."""
         found = map(self.require_tokenizer().token_to_id, names)
         return frozenset(token for token in found if token is not None)
+
+    def piece(self, token: int) -> str:
+        """A token as the tokenizer's own vocabulary spells it."""
+        return self.require_tokenizer().id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
 
 import msgspec
@@ -11,6 +12,8 @@ import zmq.asyncio
 from pdserve.common.control import dialling_socket
 from pdserve.common.messages import ToRouter, ToWorker
 from pdserve.common.secret import AccessConfig
+
+log = logging.getLogger(__name__)
 
 # A router that has fallen behind catches up, because a client's tokens from one turn share a write.
 MESSAGES_A_TURN = 4
@@ -26,7 +29,11 @@ class Connection:
         on_break: Callable[[str], None],
     ) -> None:
         self._socket = dialling_socket(context, address, 0, access)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        try:
+            self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        except zmq.ZMQError:
+            self._socket.close()
+            raise
         self._on_message = on_message
         self._on_break = on_break
         self._encoder = msgspec.msgpack.Encoder()
@@ -37,6 +44,8 @@ class Connection:
         except zmq.ZMQError:
             self._connected = False  # not an address at all: the worker is reported as not answering
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
+        for task in self._tasks:
+            task.add_done_callback(self._ended)
 
     def send(self, message: ToWorker) -> None:
         if self._connected:
@@ -48,6 +57,12 @@ class Connection:
         self._socket.disable_monitor()
         self._monitor.close(linger=0)
         self._socket.close()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        """Without this, a task that failed would leave a session that is open and deaf."""
+        if not task.cancelled() and (error := task.exception()):
+            log.error("the router failed on a worker's message", exc_info=error)
+            self._on_break(f"the router failed on one of its messages ({error!r})")
 
     async def _read(self) -> None:
         for count in itertools.count(1):

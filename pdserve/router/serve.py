@@ -4,19 +4,17 @@ import asyncio
 import contextlib
 import gc
 import logging
-import math
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import uvicorn
 import uvloop
-from fastapi import FastAPI
 
 from pdserve.api.app import create_app
+from pdserve.api.uvicorn_server import HttpServer
 from pdserve.common.address import raise_file_limit
 from pdserve.common.clock import AwakeClock
 from pdserve.common.logs import configure_logging
@@ -44,6 +42,8 @@ Companion = Callable[[Router], Coroutine[None, None, None]]
 YOUNG_OBJECTS = 20_000  # with Python's own threshold, each frame of tokens would set off a collection
 ORPHAN_SECONDS = 1.2  # for a child's last replies, once its parent has gone
 JOIN_SECONDS = 5.0  # that a replacement may keep connections waiting while it finds the workers
+FEW_CONNECTIONS = 2048
+PRIVATE_CONNECTIONS = 256  # for the other processes of this router, or for a worker behind its own front
 
 
 @dataclass(frozen=True)
@@ -57,36 +57,6 @@ class _Seat:
     ports: Sequence[int] = ()
     has_parent: bool = False
     is_replacement: bool = False
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, drain_timeout: float) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http="httptools",
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                backlog=4096,
-                timeout_keep_alive=75,  # longer than clients keep idle connections, so they close first
-                timeout_graceful_shutdown=math.ceil(drain_timeout),
-                proxy_headers=False,
-            )
-        )
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, before our own clean-up."""
-        yield
-
-    def stop(self, at_once: bool) -> None:
-        """Accept no more connections; unless `at_once`, let the open replies finish."""
-        self.should_exit = True
-        if at_once:
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
 
 
 def _open_directory(spec: RouterSpec, clock: AwakeClock) -> Directory:
@@ -105,6 +75,7 @@ class _Process:
     def __init__(self, spec: RouterSpec, seat: _Seat, children: Children | None) -> None:
         self._seat = seat
         self._children = children
+        self._max_connections = spec.api.max_connections
         clock = AwakeClock()
         self._directory = directory = _open_directory(spec, clock)
         self._siblings: Siblings | None = None
@@ -123,8 +94,8 @@ class _Process:
         private_address = seat.private.getsockname() if seat.private else None
         add_registry_routes(app, router, directory, spec, private_address, siblings)
         observe_router(app, router, spec.observe, siblings.get if siblings else _no_siblings, spec.slo)
-        self._public = _Server(app, spec.drain_timeout)
-        self._private = _Server(app, 1)
+        self._public = HttpServer(app, spec.api, spec.drain_timeout)
+        self._private = HttpServer(app, replace(spec.api, max_connections=PRIVATE_CONNECTIONS), 1)
 
     async def run(self, companion: Companion | None) -> None:
         loop = asyncio.get_running_loop()
@@ -134,11 +105,13 @@ class _Process:
             loop.add_signal_handler(signal.SIGHUP, self._stop, signal.SIGHUP)
         if self._seat.has_parent:
             loop.add_reader(sys.stdin.fileno(), self._orphaned)
+        if (most := self._public.connections.limits()[0]) < FEW_CONNECTIONS and most < self._max_connections:
+            log.warning("the file limit leaves room for only %d requests at once: raise `ulimit -Hn`", most)
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         servers = [asyncio.create_task(self._serve_clients())]
         if self._seat.private:
-            servers.append(asyncio.create_task(self._private.serve([self._seat.private])))
+            servers.append(asyncio.create_task(self._private.serve(self._seat.private)))
         others = [asyncio.create_task(self._router.run())]
         if companion:
             others.append(asyncio.create_task(companion(self._router)))
@@ -161,9 +134,9 @@ class _Process:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(JOIN_SECONDS):
                     await self._learn_of_workers()
-                    while self._router.obstacle and not self._public.should_exit:
+                    while self._router.obstacle and not self._public.is_stopping:
                         await asyncio.sleep(0.05)
-        serving = [self._public.serve([self._seat.public])]
+        serving = [self._public.serve(self._seat.public)]
         await asyncio.gather(*serving, *([self._children.keep_running()] if self._children else []))
 
     async def _learn_of_workers(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
 FLUSH_SECONDS = 10.0
+CONNECT_AGAIN_SECONDS = 1.0
+MAX_SOCKETS = 8192  # a worker's session takes three, and ZeroMQ's default is 1,023
 
 # Called several times a second, with the requests that have ended, the gaps between tokens, and the notes.
 Observer = Callable[[list[Request], list[float], list[Note]], None]
@@ -44,6 +47,8 @@ class Router:
         self._readiness = Readiness(spec.expected_workers)
         self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        self._connect_at = -math.inf
         self._connections: dict[str, Connection] = {}
         self._listeners: dict[str, Listener] = {}
         self._timings: dict[str, Timings] = {}
@@ -84,6 +89,9 @@ class Router:
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self.check_ready()
+        self._fetch_card()  # drops the card if other workers have taken over since the last tick
+        if any(job.card and job.card != self._card for job, _ in jobs):
+            raise Refused(503, "The served model changed while the request was being read. Send it again.")
         self.dispatcher.start([job for job, _ in jobs], self.clock())
         self._listeners.update((job.id, listener) for job, listener in jobs)
         self._send()
@@ -127,11 +135,14 @@ class Router:
             while True:
                 self.tick()
                 await asyncio.sleep(TICK_SECONDS)
+        except Exception as error:
+            log.critical("the router's main task has failed, so this process stops: %r", error)
+            raise
         finally:
             for connection in self._connections.values():
                 connection.close()
             self._connections.clear()
-            self._context.term()
+            self._context.destroy(linger=0)  # `term` would wait for ever for a socket left open
 
     def tick(self) -> None:
         now = self.clock()
@@ -154,11 +165,18 @@ class Router:
             self.dispatcher.leave(worker_id, reason, now)
         self._settle()
         for info in roster.newcomers(listing):
-            if roster.add(info, now).state != "refused":
-                heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
-                self._connections[info.id] = Connection(
-                    self._context, info.address, self._access, heard, broken
-                )
+            if now >= self._connect_at:
+                roster.add(info, now)
+                self._connect(info, now)  # a refused worker is dialled too, to be told why
+
+    def _connect(self, info: WorkerInfo, now: float) -> None:
+        heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
+        try:
+            self._connections[info.id] = Connection(self._context, info.address, self._access, heard, broken)
+        except (zmq.ZMQError, OSError) as error:  # the process has run out of file descriptors
+            log.error("cannot open a session with worker %s, and will try again: %s", info.id, error)
+            self._connect_at = now + CONNECT_AGAIN_SECONDS
+            self.dispatcher.leave(info.id, f"the router could not open a socket ({error})", now)
 
     def _fetch_card(self) -> None:
         ready = self.ready

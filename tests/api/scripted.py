@@ -11,10 +11,13 @@ import httpx2
 import msgspec
 import openai
 import uvicorn
+import uvloop
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pdserve.api.app import create_app
 from pdserve.api.config import ApiConfig
+from pdserve.api.uvicorn_server import HttpServer
+from pdserve.common.address import listen
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 from pdserve.common.request import Delta, Failure, Logprob, PromptReport, Timings
@@ -184,22 +187,34 @@ class Served:
         return connection
 
 
+class OtherServer(uvicorn.Server):
+    """An ASGI server that offers none of what pdserve's own does."""
+
+    def __init__(self, app):
+        super().__init__(uvicorn.Config(app, http="h11", log_config=None, access_log=False))
+
+    async def serve(self, listener):
+        await super().serve([listener])
+
+    def stop(self, at_once):
+        self.should_exit = True
+
+
 @contextlib.contextmanager
 def serve(tokenizer, card, extend=None, http="httptools", **settings):
-    backend = ScriptedBackend(card)
-    app = create_app(backend, ApiConfig(**settings), open_paths=["/open"])
+    backend, config = ScriptedBackend(card), ApiConfig(**settings)
+    app = create_app(backend, config, open_paths=["/open"])
     if extend:
         extend(app)
-    server = uvicorn.Server(
-        uvicorn.Config(app, host="127.0.0.1", port=0, http=http, log_config=None, access_log=False)
-    )
-    thread = threading.Thread(target=server.run, daemon=True)
+    server = HttpServer(app, config, 5) if http == "httptools" else OtherServer(app)
+    listener = listen("127.0.0.1", 0, "--port")
+    served = Served(backend, tokenizer, listener.getsockname()[1])
+    served.server = server
+    thread = threading.Thread(target=uvloop.run, args=[server.serve(listener)], daemon=True)
     thread.start()
-    wait_until(lambda: server.started)
-    served = Served(backend, tokenizer, server.servers[0].sockets[0].getsockname()[1])
     try:
         yield served
     finally:
         served.http.close()
-        server.should_exit = True
+        server.stop(at_once=False)
         thread.join(30)
