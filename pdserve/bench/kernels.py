@@ -14,10 +14,10 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from pdserve.kernels.cuda import long_prefill
+from pdserve.kernels.cuda.attention import cudnn_prefill
+from pdserve.kernels.cuda.attention.rope import rotate_queries
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.launch import Gpu, ceil_div
-from pdserve.kernels.cuda.rope import rotate_queries
 from pdserve.kernels.interface import Attention, Batch, Chunk, KernelLimits, Norm
 from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.models.architectures import parse_spec
@@ -164,8 +164,8 @@ class _Case:
     def gathered(self) -> Launch:
         """One long chunk from the pool through cuDNN, with gather and merge but no rope or KV write."""
         (chunk,) = self.chunks
-        queries = long_prefill.padded_queries(self.gpu, self.qkv, self.attention, chunk)
-        return lambda layer: long_prefill.attend_long(
+        queries = cudnn_prefill.padded_queries(self.gpu, self.qkv, self.attention, chunk)
+        return lambda layer: cudnn_prefill.attend_long(
             self.gpu, queries, self.attention, self.caches[layer], self.table[0], chunk, None
         )
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.bench.kernels import Report, Row, Step, new_report, seconds_of
+from pdserve.kernels.cuda.attention.latent import attend_absorbed, plan_latent
 from pdserve.kernels.cuda.backend import CudaKernels
-from pdserve.kernels.cuda.latent_attention import attend_absorbed, plan_latent
 from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.interface import Batch, Experts, KernelLimits, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.experts import route

@@ -6,14 +6,14 @@ from torch import Tensor
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.backend import ReferenceKernels
 
-BLOCK_ELEMENTS = 1 << 19  # of a weight, widened at a time; they stay in the cache until they are used
-NARROW_ROWS = 3  # up to here, 16-bit products are bound by memory, and so beat widening
+BLOCK_ELEMENTS = 1 << 19  # weights converted to float32 at a time, few enough to stay in the CPU's cache
+NARROW_ROWS = 3  # up to this many tokens a 16-bit matmul is memory-bound, and beats converting
 
 
 class CpuKernels(ReferenceKernels):
     def __init__(self) -> None:
         self._has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        self._widened = torch.empty(BLOCK_ELEMENTS)
+        self._converted = torch.empty(BLOCK_ELEMENTS)
 
     def project(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
@@ -25,14 +25,14 @@ class CpuKernels(ReferenceKernels):
         ):
             return super().project(x, linear)
         # With the weight on the left, BLAS streams it instead of repacking it.
-        out = weight @ x.t() if x.dtype == torch.float32 else self._widening_product(weight, x.float().t())
+        out = weight @ x.t() if x.dtype == torch.float32 else self._float32_matmul(weight, x.float().t())
         if linear.bias is not None:
             out += linear.bias[:, None]
         return out.t().to(x.dtype).contiguous()
 
-    def _widening_product(self, weight: Tensor, columns: Tensor) -> Tensor:
-        """Without hardware for it, torch's 16-bit product is eight times slower than float32's."""
+    def _float32_matmul(self, weight: Tensor, columns: Tensor) -> Tensor:
+        """Multiplies in float32: with no hardware support, torch's 16-bit matmul is 8 times slower."""
         out, rows = torch.empty(len(weight), columns.shape[1]), BLOCK_ELEMENTS // weight.shape[1]
         for block, result in zip(weight.split(rows), out.split(rows), strict=True):
-            torch.mm(self._widened[: block.numel()].view(block.shape).copy_(block), columns, out=result)
+            torch.mm(self._converted[: block.numel()].view(block.shape).copy_(block), columns, out=result)
         return out

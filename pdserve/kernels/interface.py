@@ -1,4 +1,4 @@
-"""The operations that a model is built from, cut so that a back end can fuse inside each."""
+"""The operations that a model is built from. Each is coarse enough for a backend to fuse its steps."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,7 @@ from pdserve.kernels.routing import Routing
 class Linear:
     weight: Tensor  # [out, in]; the activations' dtype, or float8_e4m3fn with `scale`
     bias: Tensor | None = None
-    scale: Tensor | None = None  # [out] float32; fp8 weights meet activations quantised per token
+    scale: Tensor | None = None  # [out] float32; with fp8 weights, activations are quantised per token
 
 
 @dataclass
@@ -30,20 +30,20 @@ class Attention:
     kv_heads: int
     head_dim: int
     cos_sin: Tensor  # [position, head_dim] float32: cosines, then sines; pairs are (i, i + head_dim / 2)
-    q_norm: Norm | None = None  # for each head, before rope
+    q_norm: Norm | None = None  # applied to each head, before RoPE
     k_norm: Norm | None = None
-    window: int | None = None  # a token sees this many positions, its own included
-    first_position: int = 0  # a token sees none before this one but itself; for batches of decodes only
+    window: int | None = None  # sliding window size, counting the token itself
+    first_position: int = 0  # earlier keys are masked, except a token's own; decode-only batches
 
 
 @dataclass
 class LatentAttention:
-    """Every head attends to one cached vector a token: `rank` compressed numbers, then a rotated key."""
+    """Multi-head latent attention (MLA). The cache holds, per token, a latent of `rank` and a RoPE key."""
 
     key_up: Tensor  # [head, key dim, rank]
     value_up: Tensor  # [head, rank, value dim]
-    norm: Norm  # of the compressed part
-    cos_sin: Tensor  # as in Attention, for the rotated part
+    norm: Norm  # of the latent
+    cos_sin: Tensor  # as in Attention, for the RoPE part
     scale: float
 
 
@@ -52,14 +52,14 @@ class Experts:
     routing: Routing
     router: Tensor  # [expert, hidden]
     bias: Tensor | None  # [expert] float32
-    held: range  # the experts below; other ranks answer for the rest
+    held: range  # ids of this rank's experts; other ranks compute the rest
     # With a leading axis for the expert, and no bias. In fp8, only the weights are quantised.
     gate_up: Linear
     down: Linear
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """A prefill chunk: consecutive tokens of one sequence."""
 
     offset: int  # of its first token in the batch
     length: int
@@ -69,7 +69,7 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Batch:
-    """One step's tokens: single tokens first ("decodes"), then chunks, then padding.
+    """One step's tokens: decode tokens first, then prefill chunks, then padding.
 
     All tensors are int32 on the device. Under a CUDA graph their sizes are fixed and their contents
     change, so kernels read counts from them. A padding token has position 0 and a slot whose pages
@@ -84,7 +84,7 @@ class Batch:
     max_decodes: int  # a bound on num_decodes; 0 if there can be none
     chunks: Tensor  # [n, 4] as in Chunk; unused rows come last and have length 0; n is 0 for pure decode
     host_chunks: list[Chunk] | None  # the same chunks, or None under a graph
-    plan: Any = None  # whatever `Kernels.prepare` works out once for all layers
+    plan: Any = None  # attention metadata, built once for all layers by `Kernels.prepare`
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Kernels(Protocol):
         """silu(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`."""
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
-        """Both projections as one, with rows in the order that this back end likes."""
+        """Both projections as one, with rows in the order that this backend needs."""
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         """residual += linear(x), in place."""
@@ -124,14 +124,14 @@ class Kernels(Protocol):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
-        """residual += the weighted sum of each token's chosen experts, as far as they are held here."""
+        """residual += the weighted sum of each token's chosen experts, counting only this rank's experts."""
 
     def attend_latent(
         self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Like `attend`, for q of [tokens, head, key dim + rotated dim]; it needs no `prepare`.
+        """Like `attend`, for q of [tokens, head, key dim + RoPE dim]; it needs no `prepare`.
 
-        `compressed` is [tokens, rank + rotated dim], and `cache` [page, 1, 1, token, rank + rotated dim].
+        `compressed` is [tokens, rank + RoPE dim], and `cache` [page, 1, 1, token, rank + RoPE dim].
         """
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
@@ -143,7 +143,7 @@ class Kernels(Protocol):
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and the result [tokens, heads * head_dim].
         `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the
         activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
-        so what a page's last owner left in it cannot poison the next. A token whose own q, k or v is
+        so stale data in a reused page cannot harm another request. A token whose own q, k or v is
         not finite gets a NaN in its output.
         """
 
@@ -155,9 +155,9 @@ class Kernels(Protocol):
 
         The token is inside the vocabulary even then. `logits` stays unchanged.
 
-        Temperature, then top-k, then top-p of what is left, then min-p; tokens that tie at a cut all
-        stay. The winner is the Gumbel maximum under noise that depends only on (seed, position, token).
+        Temperature, then top-k, then top-p of what is left, then min-p; tokens tied at a cutoff are all
+        kept. Sampling is Gumbel-max, with noise that depends only on (seed, position, token).
         """
 
     def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
-        """Compile and plan whatever attention needs beyond what the runner's warm-up steps reach."""
+        """Compile the attention kernels and cuDNN plans that the runner's warm-up steps would miss."""

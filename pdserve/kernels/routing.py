@@ -1,4 +1,4 @@
-"""How a mixture of experts routes. It has no tensors, so a config is read without torch."""
+"""MoE routing settings. They hold no tensors, so a model's config can be read without torch."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ class Routing:
     top_k: int
     normalise: bool  # the chosen weights are made to sum to 1
     scale: float = 1.0
-    groups: int = 1  # experts form this many equal groups, of which the best `top_groups` may be chosen from
+    groups: int = 1  # grouped top-k: a token chooses only among the best `top_groups` of these groups
     top_groups: int = 1
-    # Scores are sigmoids, choices add a bias, and a group is as good as its best two. Otherwise scores
-    # are a softmax, and a group is as good as its best.
+    # True, as in DeepSeek-V3: sigmoid scores, a correction bias for top-k, and groups ranked by the sum
+    # of their top two. False: softmax scores, and groups ranked by their best.
     biased: bool = False

@@ -2,12 +2,12 @@
 
 import torch
 
-# Those that torch hands to MKL, of the ones that a model, a sampler or a quantiser may call.
+# The functions that torch computes with MKL and that a model, a sampler or a quantiser may call.
 FUNCTIONS = (torch.cos, torch.sin, torch.exp, torch.log, torch.log2, torch.sqrt, torch.tanh, torch.erf)
 
 
 def settle_vector_math() -> None:
-    """Call each function on one element, and so on one thread, before any large tensor meets it.
+    """Make each function's first call on one element, so that it runs on a single thread.
 
     MKL chooses its kernel at the first call. If several threads make that call together, on an Intel CPU
     one may get a kernel that is 1e-4 off, and a rotary table would keep that error for good.

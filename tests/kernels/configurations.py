@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from pdserve.kernels.cuda.attention.decode import max_group_size
 from pdserve.kernels.cuda.backend import CudaKernels
-from pdserve.kernels.cuda.decode_attention import max_group_size
 from pdserve.kernels.interface import (
     Attention,
     Batch,

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from pdserve.common.errors import UsageError
+from pdserve.kernels.cuda.attention.decode import plan_decodes
 from pdserve.kernels.cuda.backend import CudaKernels
-from pdserve.kernels.cuda.decode_attention import plan_decodes
 from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.interface import Batch
 from tests.kernels.cases import (
@@ -60,7 +60,7 @@ def test_a_small_mixed_step(shape):
     check(shape, [0, 64, 530], [(0, 70), (131, 9)], padding=(85, 5, 3))
 
 
-def test_decodes_are_cut_into_parts_that_fit_the_plan():
+def test_decodes_are_split_to_fit_the_plan():
     attention, gpu = Shape(1, 16, FP16, kv_heads=4).attention(1), Gpu(8, (8, 9))
     for lengths in (
         [1],

@@ -67,9 +67,9 @@ def run(x): launched[(1,)](x), called_and_launched[(1,)](x), (kernel := launched
 @pytest.fixture
 def act_as(monkeypatch):
     """Gives the card that is present, or the interpreter, another card's tiles."""
-    processors = Gpu.of(DEVICE).processors
+    num_sms = Gpu.of(DEVICE).num_sms
     torch.manual_seed(0)
-    return lambda capability: monkeypatch.setattr(Gpu, "of", lambda device: Gpu(processors, capability))
+    return lambda capability: monkeypatch.setattr(Gpu, "of", lambda device: Gpu(num_sms, capability))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from pdserve.kernels.cuda import long_prefill
+from pdserve.kernels.cuda.attention import cudnn_prefill
 from pdserve.kernels.interface import Attention, Chunk, KernelLimits, SamplingTable
 from tests.kernels.cases import DEVICE, Shape, ints, kernels, make_batch, make_linear, make_norm, randn
 
@@ -67,27 +67,27 @@ def test_cudnn_is_asked_only_for_planned_shapes(monkeypatch):
 
     def record(queries, kv, causal):
         asked.add((len(queries), kv.shape[1], causal))
-        return long_prefill.Partial(queries, torch.empty(1, len(queries)))
+        return cudnn_prefill.Partial(queries, torch.empty(1, len(queries)))
 
-    monkeypatch.setattr(long_prefill, "dense_attention", record)
-    monkeypatch.setattr(long_prefill, "_merge", lambda merged, other, out: merged)
+    monkeypatch.setattr(cudnn_prefill, "dense_attention", record)
+    monkeypatch.setattr(cudnn_prefill, "_merge", lambda merged, other, out: merged)
     for launch in ("_gather", "rotate_queries"):
-        monkeypatch.setattr(long_prefill, launch, lambda *arguments: None)
+        monkeypatch.setattr(cudnn_prefill, launch, lambda *arguments: None)
     rng, attention, qkv = random.Random(0), Attention(1, 1, 1, None), torch.empty(20000, 3)
     for max_tokens, context in ((8192, 131072), (20000, 40000), (3000, 3500), (8192, 2047)):
         asked.clear()
         for _ in range(400):
             length = rng.randint(1, min(max_tokens, context))
             whole = Chunk(0, length, 0, rng.randint(0, context - length))
-            long, rest = long_prefill.divide([whole], attention, long_prefill.ANY_CHUNK)
+            long, rest = cudnn_prefill.assign_chunks([whole], attention, cudnn_prefill.ANY_CHUNK)
             covered = sorted(
                 (chunk.offset, chunk.position - whole.position, chunk.length) for chunk in long + rest
             )
             assert covered == [(start, start, min(8192, length - start)) for start in range(0, length, 8192)]
             for chunk in long:
-                queries = long_prefill.padded_queries(None, qkv, attention, chunk)
-                long_prefill.attend_long(None, queries, attention, None, None, chunk, None)
-        planned = long_prefill.shapes(KernelLimits(max_tokens, 256, context))
+                queries = cudnn_prefill.padded_queries(None, qkv, attention, chunk)
+                cudnn_prefill.attend_long(None, queries, attention, None, None, chunk, None)
+        planned = cudnn_prefill.shapes(KernelLimits(max_tokens, 256, context))
         assert asked and asked <= planned and len(planned) < 50
 
 
@@ -103,5 +103,7 @@ def test_cudnn_is_asked_only_for_planned_shapes(monkeypatch):
 )
 def test_cudnn_gets_the_chunks_that_repay_it(length, position, cache_dtype, to_cudnn):
     chunks = [Chunk(0, length, 0, position)]
-    divided = long_prefill.divide(chunks, Attention(32, 8, 128, None), long_prefill.bar_for(cache_dtype))
+    divided = cudnn_prefill.assign_chunks(
+        chunks, Attention(32, 8, 128, None), cudnn_prefill.threshold_for(cache_dtype)
+    )
     assert divided == ((chunks, []) if to_cudnn else ([], chunks))

@@ -1,1 +1,1 @@
-"""The GPU back end: Triton kernels, with cuBLAS for matrix products and cuDNN for long prefill."""
+"""The GPU backend: Triton kernels, with cuBLAS for matrix products and cuDNN for long prefill."""

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
-from pdserve.kernels.cuda import long_prefill, rowwise, sampling
-from pdserve.kernels.cuda.decode_attention import DecodePlan, attend_decodes, max_group_size, plan_decodes
-from pdserve.kernels.cuda.experts import ExpertLayers
-from pdserve.kernels.cuda.latent_attention import attend_latent, plan_latent
+from pdserve.kernels.cuda import sampling
+from pdserve.kernels.cuda.attention import cudnn_prefill
+from pdserve.kernels.cuda.attention.decode import DecodePlan, attend_decodes, max_group_size, plan_decodes
+from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent
+from pdserve.kernels.cuda.attention.prefill import PrefillPlan, attend_chunks, plan_chunks
+from pdserve.kernels.cuda.attention.rope import store_kv
 from pdserve.kernels.cuda.launch import Gpu
-from pdserve.kernels.cuda.prefill_attention import PrefillPlan, attend_chunks, plan_chunks
-from pdserve.kernels.cuda.projections import Projections
-from pdserve.kernels.cuda.rope import store_kv
+from pdserve.kernels.cuda.linear import rowwise
+from pdserve.kernels.cuda.linear.projections import Projections
+from pdserve.kernels.cuda.moe.experts import ExpertLayers
 from pdserve.kernels.interface import (
     Attention,
     Batch,
@@ -30,7 +32,7 @@ _HEAD_DIMS = (16, 32, 64, 128, 256)
 
 
 @dataclass
-class _Plan:
+class _AttentionPlan:
     decodes: DecodePlan | None = None
     chunks: PrefillPlan | None = None
     long: list[Chunk] = field(default_factory=list)  # for cuDNN
@@ -44,7 +46,7 @@ class CudaKernels:
     def __init__(self, limits: KernelLimits, device: torch.device) -> None:
         self._limits = limits
         self._gpu = Gpu.of(device)
-        self._cudnn_bar: long_prefill.Bar | None = None  # set once warm_up has planned cuDNN's shapes
+        self._cudnn_threshold: cudnn_prefill.Threshold | None = None  # set once warm_up has planned cuDNN
         self._projections = Projections(self._gpu)
         self._experts = ExpertLayers(self._gpu)
         self._cache_dtype = torch.bfloat16  # until warm_up; it only guides how decodes are split
@@ -75,7 +77,7 @@ class CudaKernels:
         return self._projections.norm_linear(x.contiguous(), norm, gate_up, gated=True)
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
-        """Rows alternate, so that any block of outputs holds whole pairs."""
+        """Rows alternate, so that an output tile holds each gate together with its up."""
         joined = Linear(_interleave(gate.weight, up.weight))
         if gate.bias is not None and up.bias is not None:
             joined.bias = _interleave(gate.bias, up.bias)
@@ -103,12 +105,12 @@ class CudaKernels:
         return attend_latent(self._gpu, q, compressed, attention, cache, batch, batch.plan)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
-        plan = batch.plan = _Plan()
+        plan = batch.plan = _AttentionPlan()
         if batch.max_decodes:
             plan.decodes = plan_decodes(self._gpu, batch, attention, self._cache_dtype)
         chunks, tokens = batch.chunks, batch.positions.shape[0]
-        if batch.host_chunks and self._cudnn_bar is not None:
-            plan.long, rest = long_prefill.divide(batch.host_chunks, attention, self._cudnn_bar)
+        if batch.host_chunks and self._cudnn_threshold is not None:
+            plan.long, rest = cudnn_prefill.assign_chunks(batch.host_chunks, attention, self._cudnn_threshold)
             if plan.long:
                 host = torch.tensor(rest, dtype=torch.int32, pin_memory=chunks.is_cuda)
                 chunks, tokens = host.to(chunks.device, non_blocking=True), sum(c.length for c in rest)
@@ -126,11 +128,11 @@ class CudaKernels:
         if plan.chunks is not None:
             attend_chunks(gpu, qkv, attention, cache, batch.page_table, plan.chunks, out)
         for chunk in plan.long:
-            queries = long_prefill.padded_queries(gpu, qkv, attention, chunk)
+            queries = cudnn_prefill.padded_queries(gpu, qkv, attention, chunk)
             arguments = (gpu, queries, attention, cache, batch.page_table[chunk.slot], chunk)
-            if chunk.length == tokens:  # cuDNN's own result will do, with no copy
-                return long_prefill.attend_long(*arguments, None).flatten(1)
-            long_prefill.attend_long(*arguments, out[chunk.offset : chunk.offset + chunk.length])
+            if chunk.length == tokens:  # the chunk is the whole batch, so skip the copy into `out`
+                return cudnn_prefill.attend_long(*arguments, None).flatten(1)
+            cudnn_prefill.attend_long(*arguments, out[chunk.offset : chunk.offset + chunk.length])
         return out.flatten(1)
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
@@ -147,21 +149,20 @@ class CudaKernels:
         self._cache_dtype = cache.dtype
         self._attend_once(attention, cache, dtype)
         choice = self._limits.prefill_attention
-        obstacle = self._cudnn_obstacle(attention, dtype)
-        if choice == "cudnn" and obstacle:
-            raise UsageError(f"cuDNN attention {obstacle}; use --prefill-attention-backend triton")
-        bar = long_prefill.ANY_CHUNK if choice == "cudnn" else long_prefill.bar_for(cache.dtype)
-        # cuDNN's lead comes from instructions that arrived with Hopper.
-        gains = self._gpu.capability >= (9, 0) and long_prefill.can_pay(self._limits, attention, bar)
-        if choice == "cudnn" or (choice == "auto" and gains and not obstacle):
-            long_prefill.warm_up(self._gpu, self._limits, attention, cache, dtype)
-            self._cudnn_bar = bar
+        unsupported = self._cudnn_unsupported(attention, dtype)
+        if choice == "cudnn" and unsupported:
+            raise UsageError(f"cuDNN attention {unsupported}; use --prefill-attention-backend triton")
+        threshold = cudnn_prefill.ANY_CHUNK if choice == "cudnn" else cudnn_prefill.threshold_for(cache.dtype)
+        # cuDNN is faster only with the instructions that Hopper introduced.
+        faster = cudnn_prefill.is_ever_faster(self._limits, attention, threshold)
+        faster &= self._gpu.capability >= (9, 0)
+        if choice == "cudnn" or (choice == "auto" and faster and not unsupported):
+            cudnn_prefill.warm_up(self._gpu, self._limits, attention, cache, dtype)
+            self._cudnn_threshold = threshold
 
     def _check_group_size(self, attention: Attention, dtype: torch.dtype) -> None:
-        group, limit = (
-            attention.heads // attention.kv_heads,
-            max_group_size(self._gpu, attention.head_dim, dtype),
-        )
+        group = attention.heads // attention.kv_heads
+        limit = max_group_size(self._gpu, attention.head_dim, dtype)
         if group > limit:
             raise UsageError(
                 f"this GPU's shared memory fits {limit} query heads per KV head at head size "
@@ -170,7 +171,7 @@ class CudaKernels:
             )
 
     def _attend_once(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
-        """Compiles the paged kernels with one decode and one chunk, on pages that are not the pool's."""
+        """Compiles the paged kernels by running one decode and one chunk on temporary pages."""
         pages = cache.new_empty_strided((2, *cache.shape[1:]), cache.stride())
         rows = torch.tensor([[0, 0], [0, 1], [1, 0]], dtype=torch.int32, device=cache.device)
         positions, slots, counts = rows
@@ -180,7 +181,7 @@ class CudaKernels:
         self.prepare(batch, attention)
         self.attend(cache.new_zeros((2, width), dtype=dtype), attention, pages, batch)
 
-    def _cudnn_obstacle(self, attention: Attention, dtype: torch.dtype) -> str | None:
+    def _cudnn_unsupported(self, attention: Attention, dtype: torch.dtype) -> str | None:
         if dtype == torch.float32:
             return "needs a 16-bit --dtype"
         if attention.window is not None and attention.window < self._limits.context_length:

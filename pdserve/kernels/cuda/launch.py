@@ -1,4 +1,4 @@
-"""What the kernels know of the GPU, and how one kernel's start overlaps the end of the one before.
+"""The GPU's properties, and programmatic dependent launch (PDL).
 
 From Hopper on, a kernel launched with `launch_pdl` may start while its predecessor still runs. Every
 program of such a kernel calls `await_inputs` before it writes anything, reads what the predecessor
@@ -19,13 +19,13 @@ SMALL_SHARED_MEMORY, A100_SHARED_MEMORY, LARGE_SHARED_MEMORY = 99 << 10, 163 << 
 
 @dataclass(frozen=True)
 class Gpu:
-    processors: int
+    num_sms: int
     capability: tuple[int, int]
 
     @staticmethod
     def of(device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter
-            return Gpu(processors=8, capability=(8, 9))
+            return Gpu(num_sms=8, capability=(8, 9))
         properties = torch.cuda.get_device_properties(device)
         return Gpu(properties.multi_processor_count, (properties.major, properties.minor))
 
@@ -46,12 +46,12 @@ class Gpu:
 
     @property
     def is_hopper(self) -> bool:
-        """The generation whose tensor descriptors and shared memory the largest tiles are cut for."""
+        """The TMA (tensor descriptor) kernels are tuned for Hopper, and used only there."""
         return self.capability == (9, 0)
 
     @cached_property
     def overlap(self) -> dict[str, bool]:
-        """Launch arguments for a kernel that calls `await_inputs`."""
+        """Launch arguments that enable PDL for a kernel that calls `await_inputs`."""
         supported = self.capability >= (9, 0)
         return {"OVERLAP": supported, "launch_pdl": supported}
 
@@ -60,7 +60,7 @@ class Gpu:
 def await_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_wait()
-        # Only now, so that the next kernel's start overlaps this kernel and no earlier one.
+        # After the wait, so that the next kernel can overlap this one but never an earlier one.
         gdc_launch_dependents()
 
 

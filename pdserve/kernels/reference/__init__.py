@@ -1,1 +1,1 @@
-"""Plain-torch operations: the CPU path's base, and the truth that GPU kernels are tested against."""
+"""Plain-torch operations: the base of the CPU backend, and the reference for the GPU kernels' tests."""

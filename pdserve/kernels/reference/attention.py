@@ -1,4 +1,4 @@
-"""Rope, the KV write and causal attention over a paged cache."""
+"""RoPE, the KV write and causal attention over a paged cache."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ QUERY_BLOCK = 512  # bounds the size of a chunk's mask
 
 
 @dataclass
-class Group:
-    """Sequences that attend in one call, with equally many queries each."""
+class SequenceGroup:
+    """Sequences batched into one attention call. All have the same number of queries."""
 
     rows: Tensor  # [sequence, query]: indices into the batch
     pages: Tensor  # [sequence, page]
@@ -23,26 +23,28 @@ class Group:
 
 
 @dataclass
-class Plan:
+class AttentionPlan:
     cos: Tensor
     sin: Tensor
     pages: Tensor  # where each token's KV goes
     offsets: Tensor
-    groups: list[Group]
+    groups: list[SequenceGroup]
 
 
-def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None, first: int) -> Group:
+def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None, first: int) -> SequenceGroup:
     positions = batch.positions[rows]
     page_count = int(positions.max()) // page_size + 1
     pages = batch.page_table[batch.slots[rows[:, 0]], :page_count]
-    age = positions[:, None, :, None] - torch.arange(page_count * page_size, device=rows.device)
-    mask = (age >= 0) & (age < window) if window else age >= 0
+    distance = positions[:, None, :, None] - torch.arange(page_count * page_size, device=rows.device)
+    mask = (distance >= 0) & (distance < window) if window else distance >= 0
     if first:
-        mask[..., :first] = age[..., :first] == 0
-    return Group(rows, pages.long(), mask)
+        mask[..., :first] = distance[..., :first] == 0
+    return SequenceGroup(rows, pages.long(), mask)
 
 
-def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int, first: int = 0) -> Plan:
+def make_plan(
+    batch: Batch, cos_sin: Tensor, window: int | None, page_size: int, first: int = 0
+) -> AttentionPlan:
     lengths, order = (batch.positions[: int(batch.num_decodes)] + 1).sort(descending=True)
     blocks, start = [], 0
     while start < len(order):
@@ -56,9 +58,9 @@ def make_plan(batch: Batch, cos_sin: Tensor, window: int | None, page_size: int,
     return _place(batch, cos_sin, page_size, groups)
 
 
-def _place(batch: Batch, cos_sin: Tensor, page_size: int, groups: list[Group]) -> Plan:
+def _place(batch: Batch, cos_sin: Tensor, page_size: int, groups: list[SequenceGroup]) -> AttentionPlan:
     cos, sin = cos_sin[batch.positions][:, None].chunk(2, -1)
-    return Plan(
+    return AttentionPlan(
         torch.cat([cos, cos], -1),
         torch.cat([-sin, sin], -1),
         batch.page_table[batch.slots, batch.positions // page_size].long(),
@@ -67,19 +69,19 @@ def _place(batch: Batch, cos_sin: Tensor, page_size: int, groups: list[Group]) -
     )
 
 
-def _rotate(x: Tensor, plan: Plan) -> Tensor:
+def _rotate(x: Tensor, plan: AttentionPlan) -> Tensor:
     return (x * plan.cos + x.roll(x.shape[-1] // 2, -1) * plan.sin).to(x.dtype)
 
 
-def _store(cache: Tensor, parts: list[Tensor], plan: Plan) -> Tensor:
-    """Stores finite values only. Returns [token, 1]: NaN for a token that had any other, else 0."""
+def _store(cache: Tensor, parts: list[Tensor], plan: AttentionPlan) -> Tensor:
+    """Stores finite values only. Returns [token, 1]: NaN if the token's KV was not finite, else 0."""
     largest, values = torch.finfo(cache.dtype).max, torch.stack(parts, 2)
     faults = (0 * values).flatten(1).sum(1, keepdim=True)
     cache[plan.pages, :, :, plan.offsets] = values.nan_to_num_().clamp_(-largest, largest).to(cache.dtype)
     return faults
 
 
-def _attend_group(q: Tensor, cache: Tensor, group: Group) -> Tensor:
+def _attend_group(q: Tensor, cache: Tensor, group: SequenceGroup) -> Tensor:
     sequences, queries = group.rows.shape
     kv_heads, dim = cache.shape[1], cache.shape[-1]
     # Gathering along the page axis of this view leaves each head's tokens contiguous, with no second copy.
@@ -92,7 +94,7 @@ def _attend_group(q: Tensor, cache: Tensor, group: Group) -> Tensor:
     return out.transpose(1, 2)
 
 
-def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: Plan) -> Tensor:
+def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan) -> Tensor:
     heads = [attention.heads, attention.kv_heads, attention.kv_heads]
     q, k, v = qkv.view(len(qkv), -1, attention.head_dim).split(heads, 1)
     if attention.q_norm and attention.k_norm:
@@ -112,12 +114,12 @@ def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None
 
 
 def attend_latent(
-    q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, plan: Plan
+    q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, plan: AttentionPlan
 ) -> Tensor:
     _, key_dim, rank = attention.key_up.shape
     parts = [rms_norm(compressed[:, None, :rank], attention.norm), _rotate(compressed[:, None, rank:], plan)]
     faults = _store(cache, [torch.cat(parts, -1)], plan)
-    # Moving the key projection onto the query lets it meet the cached vectors as they are.
+    # Absorbing the key up-projection into the query avoids expanding the cached latents.
     absorbed = torch.einsum("thk,hkr->thr", q[..., :key_dim], attention.key_up)
     queries = torch.cat([absorbed, _rotate(q[..., key_dim:], plan)], -1).float()
     out = torch.zeros_like(absorbed)

@@ -42,7 +42,7 @@ class ReferenceKernels:
         return paged.attend_latent(q, compressed, attention, cache, batch.plan)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
-        batch.plan = None  # it needs the page size, which the first layer's cache brings
+        batch.plan = None  # built in `attend`, because it needs the cache's page size
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         if batch.plan is None:

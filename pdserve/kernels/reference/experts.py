@@ -13,21 +13,21 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """The weights and the ids of each token's experts."""
     routing, logits = experts.routing, F.linear(x.float(), experts.router.float())
     scores = logits.sigmoid() if routing.biased else logits.softmax(-1)
-    merit = scores if experts.bias is None else scores + experts.bias
-    scores = scores + 0 * merit  # a NaN in the bias must reach the output
+    key = scores if experts.bias is None else scores + experts.bias
+    scores = scores + 0 * key  # a NaN in the bias must reach the output
     if routing.top_groups < routing.groups:
-        grouped = merit.view(len(x), routing.groups, -1)
+        grouped = key.view(len(x), routing.groups, -1)
         best = grouped.topk(2 if routing.biased else 1).values.sum(-1).topk(routing.top_groups).indices
-        closed = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
-        merit = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
-    ids = merit.topk(routing.top_k).indices
+        excluded = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
+        key = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
+    ids = key.topk(routing.top_k).indices
     weights = scores.gather(1, ids)
     if routing.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return weights * routing.scale, ids
 
 
-def _one(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
+def _expert_weight(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
     weight = stacked.weight[index]
     return Linear(
         weight if stacked.scale is None else (weight.float() * stacked.scale[index, :, None]).to(dtype)
@@ -43,7 +43,7 @@ def experts_add(
         if expert in experts.held:
             tokens, choice = (ids == expert).nonzero().unbind(1)
             index = expert - experts.held.start
-            gate, up = project(x[tokens], _one(experts.gate_up, index, x.dtype)).chunk(2, -1)
-            out = project(F.silu(gate) * up, _one(experts.down, index, x.dtype))
+            gate, up = project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)).chunk(2, -1)
+            out = project(F.silu(gate) * up, _expert_weight(experts.down, index, x.dtype))
             total.index_add_(0, tokens, out * weights[tokens, choice, None])
     residual += total

@@ -16,7 +16,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """fp8 values, and the float32 scale of each row that restores them."""
+    """fp8 values, and each row's float32 dequantisation scale."""
     wide = x.float()
     scale = wide.abs().amax(-1).clamp(min=1e-12) / FP8_MAX
     return (wide / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale

@@ -1,4 +1,4 @@
-"""RMS norm, gated activation and fp8 quantisation: the passes between matrix products."""
+"""RMS norm, gated activation and fp8 quantisation: the row-wise kernels between matmuls."""
 
 from typing import NamedTuple
 
@@ -35,11 +35,11 @@ def _norm_kernel(x, weight, out, scale, eps, WIDTH: tl.constexpr, BLOCK: tl.cons
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     if weight is not None:
-        gain = tl.load(weight + column, mask=inside, other=0.0)
+        norm_w = tl.load(weight + column, mask=inside, other=0.0)
     await_inputs(OVERLAP)
     row = tl.load(x + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     if weight is not None:
-        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain.to(tl.float32)
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * norm_w.to(tl.float32)
     if scale is not None:
         _store_quantized(row, out + token * WIDTH + column, scale + token, inside)
     else:

@@ -1,4 +1,4 @@
-"""Pieces that the attention kernels share: page addresses, rope, and the running softmax."""
+"""Pieces that the attention kernels share: page addresses, RoPE, and online softmax."""
 
 import math
 
@@ -9,11 +9,11 @@ from torch import Tensor
 from pdserve.kernels.interface import Attention, Norm
 
 # The running maximum before any key. It is finite so that a wholly masked tile gives weights of 0, not NaN.
-NO_SCORE = tl.constexpr(-1e30)
+MIN_SCORE = tl.constexpr(-1e30)
 
 
-def geometry(attention: Attention, cache: Tensor) -> dict[str, int]:
-    """The compile-time sizes that every kernel over the pool takes."""
+def cache_sizes(attention: Attention, cache: Tensor) -> dict[str, int]:
+    """The compile-time sizes that every kernel on the paged KV cache takes."""
     return {
         "KV_HEADS": attention.kv_heads,
         "DIM": attention.head_dim,
@@ -23,7 +23,7 @@ def geometry(attention: Attention, cache: Tensor) -> dict[str, int]:
 
 
 def score_scale(attention: Attention) -> float:
-    """Scores are kept in base 2."""
+    """The softmax scale times log2(e), because the kernels use exp2."""
     return math.log2(math.e) / math.sqrt(attention.head_dim)
 
 
@@ -53,32 +53,31 @@ def load_tile(
     else:
         rows = key_address(cache, pages, kv_head, tl.minimum(start + step, end - 1), DIM, PAGE, PAGE_STRIDE)
     keys = rows[:, None] + tl.arange(0, DIM)[None, :]
-    return tl.load(keys, mask=inside[:, None], other=0.0), tl.load(
-        keys + PAGE * DIM, mask=inside[:, None], other=0.0
-    )
+    k = tl.load(keys, mask=inside[:, None], other=0.0)
+    return k, tl.load(keys + PAGE * DIM, mask=inside[:, None], other=0.0)
 
 
 @triton.jit
-def load_rotated(heads, mask, gain, eps, cos_sin, DIM: tl.constexpr):
+def load_rotated(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
     """Loads the heads that start at `heads` [n, 1], applies their norm if any, and rotates them."""
     HALF: tl.constexpr = DIM // 2
     dim = tl.arange(0, HALF)[None, :]
     low = tl.load(heads + dim, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(heads + HALF + dim, mask=mask, other=0.0).to(tl.float32)
     cos, sin = tl.load(cos_sin + dim), tl.load(cos_sin + HALF + dim)
-    if gain is not None:
+    if norm_w is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low *= inverse * tl.load(gain + dim).to(tl.float32)
-        high *= inverse * tl.load(gain + HALF + dim).to(tl.float32)
+        low *= inverse * tl.load(norm_w + dim).to(tl.float32)
+        high *= inverse * tl.load(norm_w + HALF + dim).to(tl.float32)
     halves = tl.join(low * cos - high * sin, high * cos + low * sin)
     return tl.reshape(tl.permute(halves, 0, 2, 1), [heads.shape[0], DIM])
 
 
 @triton.jit
-def is_last_to_arrive(arrivals, parts):
-    """Announces this program's stores. The last of `parts` programs sees them all, and resets the count."""
-    tl.debug_barrier()  # one thread announces for all
-    last = tl.atomic_add(arrivals, 1, sem="acq_rel") == parts - 1
+def is_last_to_arrive(arrivals, splits):
+    """Marks this split as done. The last of `splits` programs sees all their stores, and resets the count."""
+    tl.debug_barrier()  # every thread's stores must precede the one atomic
+    last = tl.atomic_add(arrivals, 1, sem="acq_rel") == splits - 1
     tl.store(arrivals, 0, mask=last)
     return last
 
@@ -90,8 +89,8 @@ def zero_or_nan(x):
 
 
 @triton.jit
-def storable(x, dtype: tl.constexpr):
-    """float32 `x` as the pool holds it: finite, saturating."""
+def to_cache(x, dtype: tl.constexpr):
+    """Casts float32 to the cache's dtype. NaN becomes 0, and large values saturate."""
     largest = 3.3895313892515355e38  # of bfloat16
     if dtype == tl.float8e4nv:
         largest = 448.0
@@ -101,8 +100,8 @@ def storable(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def as_operand(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
-    """float32 queries in the type that the products use. fp8 widens to float16 in one instruction."""
+def cast_query(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
+    """Casts float32 queries for tl.dot: to float16 with an fp8 cache, which converts to it cheaply."""
     if cache_dtype == tl.float8e4nv and dtype != tl.float32:
         return (tl.minimum(tl.maximum(q, -65504.0), 65504.0) + zero_or_nan(q)).to(tl.float16)
     else:
@@ -110,11 +109,11 @@ def as_operand(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
 
 
 @triton.jit
-def absorb(result, peak, total, scores, values, SCALE: tl.constexpr):
-    """Adds one tile of unscaled scores and its values to a running softmax."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights = tl.exp2(scores * SCALE - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    total = total * fade + tl.sum(weights, 1)
-    result = tl.dot(weights.to(values.dtype), values, result * fade[:, None], input_precision="ieee")
-    return result, new_peak, total
+def softmax_step(acc, row_max, row_sum, scores, values, SCALE: tl.constexpr):
+    """Adds one tile of unscaled scores and its values to an online softmax."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_max[:, None])
+    alpha = tl.exp2(row_max - new_max)
+    row_sum = row_sum * alpha + tl.sum(weights, 1)
+    acc = tl.dot(weights.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
+    return acc, new_max, row_sum

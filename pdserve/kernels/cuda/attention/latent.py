@@ -1,7 +1,7 @@
-"""Attention on the compressed cache. All heads share each cached vector, so they are the rows of a tile.
+"""Multi-head latent attention (MLA). All heads share each cached latent, so heads are the rows of a tile.
 
-The key projection is moved onto the queries and the value projection onto the result, so the cache is
-never expanded. Decodes are cut into parts as in decode_attention.py; chunks run a tile at a time.
+The key up-projection is absorbed into the queries and the value up-projection is applied to the output,
+so the cache is never expanded. Decodes use split-KV as in decode.py; prefill chunks are not split.
 """
 
 import math
@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve.kernels.cuda.decode_attention import FIELDS, DecodePlan, Tile, plan_parts
+from pdserve.kernels.cuda.attention.decode import FIELDS, DecodePlan, DecodeTile, plan_splits
+from pdserve.kernels.cuda.attention.paged import MIN_SCORE, load_rotated, softmax_step, to_cache, zero_or_nan
 from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
-from pdserve.kernels.cuda.paged import NO_SCORE, absorb, load_rotated, storable, zero_or_nan
 from pdserve.kernels.interface import Attention, Batch, LatentAttention
 
 
-class Tiles(NamedTuple):
-    decode: Tile
+class LatentTiles(NamedTuple):
+    decode: DecodeTile
     max_heads: int  # in one decode program
-    chunk: Tile
+    chunk: DecodeTile
     chunk_rows: int
 
 
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     do_not_specialize=["row_stride", "q", "q_stride", "positions", "slots", "page_table", "table_stride"]
 )
 def _store_kernel(
-    compressed, row_stride, q, q_stride, gain, eps, cos_sin, cache, positions, slots, page_table,
+    compressed, row_stride, q, q_stride, norm_w, eps, cos_sin, cache, positions, slots, page_table,
     table_stride, RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
     token, dim = tl.program_id(0), tl.arange(0, RANK)
@@ -38,11 +38,11 @@ def _store_kernel(
     source = compressed + token.to(tl.int64) * row_stride
     target = cache + page.to(tl.int64) * PAGE_STRIDE + position % PAGE * (RANK + ROPE)
     x = tl.load(source + dim).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + eps) * tl.load(gain + dim).to(tl.float32)
-    tl.store(target + dim, storable(x, cache.dtype.element_ty))
+    x *= tl.rsqrt(tl.sum(x * x, 0) / RANK + eps) * tl.load(norm_w + dim).to(tl.float32)
+    tl.store(target + dim, to_cache(x, cache.dtype.element_ty))
     angles = cos_sin + position.to(tl.int64) * ROPE
     key = load_rotated(source + RANK + tl.zeros([1, 1], tl.int32), True, None, 0.0, angles, ROPE)
-    tl.store(target + RANK + tl.arange(0, ROPE)[None, :], storable(key, cache.dtype.element_ty))
+    tl.store(target + RANK + tl.arange(0, ROPE)[None, :], to_cache(key, cache.dtype.element_ty))
     # The cache cannot carry a NaN to the token's output, so its query does.
     fault = tl.sum(zero_or_nan(x)) + tl.sum(zero_or_nan(key))
     tl.store(q + token.to(tl.int64) * q_stride, fault, mask=fault != 0)
@@ -50,15 +50,15 @@ def _store_kernel(
 
 @triton.jit
 def _attend(
-    absorbed, rotated, cache, pages, begin, end, last_seen,
+    absorbed, rotated, cache, pages, begin, end, q_pos,
     SCALE: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
-    """The rows' softmax over the keys from `begin` to `end`; a row sees no key after its `last_seen`."""
+    """Causal attention over the keys from `begin` to `end`, for queries at the positions `q_pos`."""
     ROWS: tl.constexpr = absorbed.shape[0]
     RANK: tl.constexpr = absorbed.shape[1]
     ROPE: tl.constexpr = rotated.shape[1]
-    result = tl.zeros([ROWS, RANK], tl.float32)
-    peak, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, RANK], tl.float32)
+    row_max, row_sum = tl.full([ROWS], MIN_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     step = tl.arange(0, TILE)
     for start in range(begin, end, TILE):
         # A tile lies within one page, and all that a page holds is finite, so loads need no mask.
@@ -68,10 +68,10 @@ def _attend(
         keys = tl.load(rows + RANK + tl.arange(0, ROPE)[None, :]).to(absorbed.dtype)
         scores = tl.dot(absorbed, tl.trans(stored), input_precision="ieee")
         scores = tl.dot(rotated, tl.trans(keys), scores, input_precision="ieee")
-        scores = tl.where(start + step[None, :] <= last_seen, scores, float("-inf"))
-        result, peak, total = absorb(result, peak, total, scores, stored, SCALE)
-    total = tl.maximum(total, 1e-30)  # a part may be empty
-    return result / total[:, None], peak + tl.log2(total)
+        scores = tl.where(start + step[None, :] <= q_pos, scores, float("-inf"))
+        acc, row_max, row_sum = softmax_step(acc, row_max, row_sum, scores, stored, SCALE)
+    row_sum = tl.maximum(row_sum, 1e-30)  # a split may be empty
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
@@ -79,17 +79,16 @@ def _load_queries(
     absorbed, q, q_stride, cos_sin, token, head, position,
     HEADS: tl.constexpr, KEY: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr,
 ):  # fmt: skip
-    wide = tl.load(absorbed + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :])
-    tails = q + token * q_stride + head * (KEY + ROPE) + KEY
-    return wide, load_rotated(tails, True, None, 0.0, cos_sin + position.to(tl.int64) * ROPE, ROPE).to(
-        wide.dtype
-    )
+    q_latent = tl.load(absorbed + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :])
+    q_rope = q + token * q_stride + head * (KEY + ROPE) + KEY
+    rotated = load_rotated(q_rope, True, None, 0.0, cos_sin + position.to(tl.int64) * ROPE, ROPE)
+    return q_latent, rotated.to(q_latent.dtype)
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride"])
 def _decode_kernel(
     absorbed, q, q_stride, cos_sin, cache, out, page_table, table_stride,
-    items, partials, log_totals, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    items, partials, lses, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr,
     TILE: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, SCALE: tl.constexpr,
     RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
 ):  # fmt: skip
@@ -97,49 +96,47 @@ def _decode_kernel(
     group, index = tl.program_id(0), tl.program_id(1)
     item = items + index * FIELDS
     token, slot, position = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
-    part, parts = tl.load(item + 3), tl.load(item + 4)
-    if parts == 0:
+    split, splits = tl.load(item + 3), tl.load(item + 4)
+    if splits == 0:
         return
-    member, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
-    head = group * GROUP + tl.minimum(member, GROUP - 1)
-    wide, rotated = _load_queries(
+    q_row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, RANK)[None, :]
+    head = group * GROUP + tl.minimum(q_row, GROUP - 1)
+    q_latent, rotated = _load_queries(
         absorbed, q, q_stride, cos_sin, token, head, position, HEADS, KEY, RANK, ROPE
     )
     tiles = position // TILE + 1
-    result, log_total = _attend(
-        wide, rotated, cache, page_table + slot.to(tl.int64) * table_stride,
-        tiles * part // parts * TILE, tiles * (part + 1) // parts * TILE, position,
+    acc, lse = _attend(
+        q_latent, rotated, cache, page_table + slot.to(tl.int64) * table_stride,
+        tiles * split // splits * TILE, tiles * (split + 1) // splits * TILE, position,
         SCALE, TILE, PAGE, PAGE_STRIDE,
     )  # fmt: skip
     out += token * (HEADS * RANK)
-    if parts == 1:
-        tl.store(out + head * RANK + dim, result, mask=member < GROUP)
+    if splits == 1:
+        tl.store(out + head * RANK + dim, acc, mask=q_row < GROUP)
     else:
-        tl.store(partials + (index * HEADS + head) * RANK + dim, result, mask=member < GROUP)
-        tl.store(log_totals + index * HEADS + head, log_total[:, None], mask=member < GROUP)
+        tl.store(partials + (index * HEADS + head) * RANK + dim, acc, mask=q_row < GROUP)
+        tl.store(lses + index * HEADS + head, lse[:, None], mask=q_row < GROUP)
 
 
 @triton.jit
-def _merge_kernel(
-    items, partials, log_totals, out, HEADS: tl.constexpr, RANK: tl.constexpr, AT_ONCE: tl.constexpr
-):
-    """The parts are too wide for the last program to merge alone, so each head gets a program."""
+def _merge_kernel(items, partials, lses, out, HEADS: tl.constexpr, RANK: tl.constexpr, UNROLL: tl.constexpr):
+    """Merges splits, with one program per head: latents are too wide to merge inside the decode kernel."""
     first, head, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK)
     item = items + first * FIELDS
-    parts = tl.load(item + 4)
-    if parts <= 1 or tl.load(item + 3) != 0:
+    splits = tl.load(item + 4)
+    if splits <= 1 or tl.load(item + 3) != 0:
         return
-    result, peak, total = tl.zeros([RANK], tl.float32), tl.full([], NO_SCORE, tl.float32), 0.0
-    for base in range(0, parts, AT_ONCE):
-        part = base + tl.arange(0, AT_ONCE)
-        row = (first + part) * HEADS + head
-        logs = tl.load(log_totals + row, mask=part < parts, other=float("-inf"))
-        pieces = tl.load(partials + row[:, None] * RANK + dim, mask=(part < parts)[:, None], other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logs, 0))
-        weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        result = result * fade + tl.sum(pieces * weights[:, None], 0)
-        peak, total = new_peak, total * fade + tl.sum(weights, 0)
-    tl.store(out + (tl.load(item).to(tl.int64) * HEADS + head) * RANK + dim, result / total)
+    acc, row_max, row_sum = tl.zeros([RANK], tl.float32), tl.full([], MIN_SCORE, tl.float32), 0.0
+    for base in range(0, splits, UNROLL):
+        split = base + tl.arange(0, UNROLL)
+        row = (first + split) * HEADS + head
+        split_lse = tl.load(lses + row, mask=split < splits, other=float("-inf"))
+        pieces = tl.load(partials + row[:, None] * RANK + dim, mask=(split < splits)[:, None], other=0.0)
+        new_max = tl.maximum(row_max, tl.max(split_lse, 0))
+        weights, alpha = tl.exp2(split_lse - new_max), tl.exp2(row_max - new_max)
+        acc = acc * alpha + tl.sum(pieces * weights[:, None], 0)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 0)
+    tl.store(out + (tl.load(item).to(tl.int64) * HEADS + head) * RANK + dim, acc / row_sum)
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "chunks", "chunk_count"])
@@ -165,34 +162,34 @@ def _chunk_kernel(
     wanted = (tile - before) * ROWS + tl.arange(0, ROWS)[:, None]
     row = tl.minimum(wanted, length * HEADS - 1)
     token, head, position = (offset + row // HEADS).to(tl.int64), row % HEADS, first + row // HEADS
-    wide, rotated = _load_queries(
+    q_latent, rotated = _load_queries(
         absorbed, q, q_stride, cos_sin, token, head, position, HEADS, KEY, RANK, ROPE
     )
     pages = page_table + slot.to(tl.int64) * table_stride
-    result, _ = _attend(
-        wide, rotated, cache, pages, 0, tl.max(position) + 1, position, SCALE, TILE, PAGE, PAGE_STRIDE
+    acc, _ = _attend(
+        q_latent, rotated, cache, pages, 0, tl.max(position) + 1, position, SCALE, TILE, PAGE, PAGE_STRIDE
     )
-    tl.store(out + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :], result, mask=wanted == row)
+    tl.store(out + (token * HEADS + head) * RANK + tl.arange(0, RANK)[None, :], acc, mask=wanted == row)
 
 
-def choose_tiles(gpu: Gpu, dtype: torch.dtype) -> Tiles:
+def choose_tiles(gpu: Gpu, dtype: torch.dtype) -> LatentTiles:
     if dtype == torch.float32:
-        tile = Tile(16, 4, 1, resident=2)
-        return Tiles(tile, 16 if gpu.needs_small_tiles else 32, tile, 16)
+        tile = DecodeTile(16, 4, 1, per_sm=2)
+        return LatentTiles(tile, 16 if gpu.needs_small_tiles else 32, tile, 16)
     if gpu.needs_small_tiles:
-        return Tiles(Tile(16, 4, 5, resident=1), 32, Tile(32, 8, 3, resident=1), 32)
-    return Tiles(Tile(32, 4, 5, resident=2), 32, Tile(32, 8, 3, resident=1), 64)
+        return LatentTiles(DecodeTile(16, 4, 5, per_sm=1), 32, DecodeTile(32, 8, 3, per_sm=1), 32)
+    return LatentTiles(DecodeTile(32, 4, 5, per_sm=2), 32, DecodeTile(32, 8, 3, per_sm=1), 64)
 
 
-def _heads_per_program(heads: int, tiles: Tiles) -> int:
+def _heads_per_program(heads: int, tiles: LatentTiles) -> int:
     return max(size for size in range(1, tiles.max_heads + 1) if heads % size == 0)
 
 
 def plan_latent(gpu: Gpu, batch: Batch, attention: LatentAttention) -> DecodePlan:
     (heads, _, rank), tiles = attention.key_up.shape, choose_tiles(gpu, attention.key_up.dtype)
-    # To the plan, each set of heads that one program takes is a KV head.
+    # The decode planner sees the heads of one program as one KV head's group.
     as_grouped = Attention(heads, heads // _heads_per_program(heads, tiles), rank, attention.cos_sin)
-    return plan_parts(gpu, batch, as_grouped, tiles.decode)
+    return plan_splits(gpu, batch, as_grouped, tiles.decode)
 
 
 def attend_absorbed(
@@ -204,37 +201,21 @@ def attend_absorbed(
     batch: Batch,
     plan: DecodePlan | None,
 ) -> Tensor:
-    """[token, head, rank] results for queries of the same shape. The rotated part comes from `q`."""
+    """[token, head, rank] results for queries of the same shape. The RoPE part comes from `q`."""
     (heads, key_dim, rank), page = attention.key_up.shape, cache.shape[3]
     out = torch.empty_like(absorbed)
-    common = (
-        absorbed,
-        q,
-        q.stride(0),
-        attention.cos_sin,
-        cache,
-        out,
-        batch.page_table,
-        batch.page_table.stride(0),
-    )
-    sizes = (
-        heads,
-        key_dim,
-        attention.scale * math.log2(math.e),
-        rank,
-        cache.shape[4] - rank,
-        page,
-        cache.stride(0),
-    )
+    table, scale = batch.page_table, attention.scale * math.log2(math.e)
+    common = (absorbed, q, q.stride(0), attention.cos_sin, cache, out, table, table.stride(0))
+    sizes = (heads, key_dim, scale, rank, cache.shape[4] - rank, page, cache.stride(0))
     tiles = choose_tiles(gpu, attention.key_up.dtype)
     if plan is not None:
         tile, group = tiles.decode, _heads_per_program(heads, tiles)
         _decode_kernel[(heads // group, plan.items.shape[0])](
-            *common, plan.items, plan.partials, plan.log_totals, group, power_of_two(group),
+            *common, plan.items, plan.partials, plan.lses, group, power_of_two(group),
             min(tile.keys, page), *sizes, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         _merge_kernel[(plan.items.shape[0], heads)](
-            plan.items, plan.partials, plan.log_totals, out, heads, rank, 16
+            plan.items, plan.partials, plan.lses, out, heads, rank, 16
         )
     if count := batch.chunks.shape[0]:
         tile, rows = tiles.chunk, tiles.chunk_rows
@@ -260,10 +241,8 @@ def attend_latent(
         attention.cos_sin, cache, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
         rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
     )  # fmt: skip
-    absorbed, out = (
-        q.new_empty((tokens, heads, rank)),
-        q.new_empty((tokens, heads, attention.value_up.shape[2])),
-    )
+    absorbed = q.new_empty((tokens, heads, rank))
+    out = q.new_empty((tokens, heads, attention.value_up.shape[2]))
     torch.bmm(q[..., :key_dim].transpose(0, 1), attention.key_up, out=absorbed.transpose(0, 1))
     results = attend_absorbed(gpu, absorbed, q, attention, cache, batch, plan)
     torch.bmm(results.transpose(0, 1), attention.value_up, out=out.transpose(0, 1))

@@ -1,24 +1,24 @@
-"""Head norm, rope and the KV write for the tokens of chunks. The paged kernels rotate their own queries."""
+"""QK norm, RoPE and the KV write for prefill tokens. The paged kernels rotate their own queries."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
-from pdserve.kernels.cuda.paged import (
-    geometry,
+from pdserve.kernels.cuda.attention.paged import (
+    cache_sizes,
     key_address,
     load_rotated,
     norm_arguments,
-    storable,
+    to_cache,
     zero_or_nan,
 )
+from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
 from pdserve.kernels.interface import Attention, Batch
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_decodes", "page_table", "table_stride"])
 def _store_kernel(
-    qkv, cache, positions, slots, num_decodes, page_table, table_stride, cos_sin, gain, eps,
+    qkv, cache, positions, slots, num_decodes, page_table, table_stride, cos_sin, norm_w, eps,
     HEADS: tl.constexpr, KV_BLOCK: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -28,28 +28,28 @@ def _store_kernel(
     if token < decodes:
         return
     kv_head, dim = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, DIM)[None, :]
-    real = kv_head < KV_HEADS
+    valid = kv_head < KV_HEADS
     keys = qkv + (token * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
     pages = page_table + slot.to(tl.int64) * table_stride
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
-    v = tl.load(keys + KV_HEADS * DIM + dim, mask=real, other=0.0).to(tl.float32)
-    k = load_rotated(keys, real, gain, eps, cos_sin + position.to(tl.int64) * DIM, DIM)
-    tl.store(target, storable(k, cache.dtype.element_ty), mask=real)
-    tl.store(target + PAGE * DIM, storable(v, cache.dtype.element_ty), mask=real)
+    v = tl.load(keys + KV_HEADS * DIM + dim, mask=valid, other=0.0).to(tl.float32)
+    k = load_rotated(keys, valid, norm_w, eps, cos_sin + position.to(tl.int64) * DIM, DIM)
+    tl.store(target, to_cache(k, cache.dtype.element_ty), mask=valid)
+    tl.store(target + PAGE * DIM, to_cache(v, cache.dtype.element_ty), mask=valid)
     if HEADS > 0:  # the cache cannot carry a NaN to the token's output, so its query does
         fault = zero_or_nan(k + v)
         queries = qkv + (token * (HEADS + 2 * KV_HEADS) + kv_head) * DIM
-        tl.store(queries + dim, fault, mask=real & (fault != 0))
+        tl.store(queries + dim, fault, mask=valid & (fault != 0))
 
 
 @triton.jit
 def _queries_kernel(
-    qkv, out, cos_sin, gain, eps,
+    qkv, out, cos_sin, norm_w, eps,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.arange(0, BLOCK)[:, None]
     await_inputs(OVERLAP)
-    q = load_rotated(qkv + token * WIDTH + head * DIM, head < HEADS, gain, eps, cos_sin + token * DIM, DIM)
+    q = load_rotated(qkv + token * WIDTH + head * DIM, head < HEADS, norm_w, eps, cos_sin + token * DIM, DIM)
     tl.store(out + (token * HEADS + head) * DIM + tl.arange(0, DIM)[None, :], q, mask=head < HEADS)
 
 
@@ -58,12 +58,12 @@ def store_kv(gpu: Gpu, qkv: Tensor, attention: Attention, cache: Tensor, batch: 
         qkv, cache, batch.positions, batch.slots, batch.num_decodes,
         batch.page_table, batch.page_table.stride(0), attention.cos_sin, *norm_arguments(attention.k_norm),
         attention.heads, power_of_two(attention.kv_heads),
-        num_warps=2, **geometry(attention, cache), **gpu.overlap,
+        num_warps=2, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip
 
 
 def rotate_queries(gpu: Gpu, qkv: Tensor, attention: Attention, position: int, out: Tensor) -> None:
-    """The queries of consecutive tokens from `position` on."""
+    """Applies QK norm and RoPE to the queries of consecutive tokens, starting at `position`."""
     _queries_kernel[(qkv.shape[0],)](
         qkv, out, attention.cos_sin[position:], *norm_arguments(attention.q_norm),
         qkv.shape[1], attention.heads, power_of_two(attention.heads), attention.head_dim, **gpu.overlap,

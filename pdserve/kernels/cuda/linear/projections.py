@@ -1,25 +1,25 @@
-"""The linear layers with what surrounds them: which kernel takes how many tokens."""
+"""Chooses the kernels for a linear layer, by the number of tokens and the weights' dtype."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.cuda import rowwise
-from pdserve.kernels.cuda.few_tokens import MOST_TOKENS, TILES, project_few
 from pdserve.kernels.cuda.launch import Gpu
-from pdserve.kernels.cuda.matmul import choose_tile, matmul, token_counts
-from pdserve.kernels.cuda.matvec import matvec
-from pdserve.kernels.cuda.rowwise import Quantized
+from pdserve.kernels.cuda.linear import rowwise
+from pdserve.kernels.cuda.linear.matmul import choose_tile, matmul, token_counts
+from pdserve.kernels.cuda.linear.matvec import matvec
+from pdserve.kernels.cuda.linear.rowwise import Quantized
+from pdserve.kernels.cuda.linear.small_batch import MAX_TOKENS, TILES, small_batch_linear
 from pdserve.kernels.interface import Linear, Norm
 
 
-def _are_few(x: Tensor) -> bool:
-    return 0 < x.shape[0] <= MOST_TOKENS and x.dtype != torch.float32
+def _is_small_batch(x: Tensor) -> bool:
+    return 0 < x.shape[0] <= MAX_TOKENS and x.dtype != torch.float32
 
 
 def _scaled_product(x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
     assert linear.scale is not None
-    # Scales for each row and column are offered only with a bfloat16 result.
+    # torch supports row-wise scales only with a bfloat16 output.
     fused_bias = linear.bias if dtype == torch.bfloat16 else None
     out = torch._scaled_mm(
         x.values, linear.weight.t(), x.scale, linear.scale[None], fused_bias,
@@ -34,7 +34,7 @@ class Projections:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._compiled: set[tuple[object, ...]] = set()
-        # The last gated activation with its fp8 form, which came from the same pass.
+        # The last gated activation and its fp8 copy, kept so that the down projection need not quantise.
         self._activation: tuple[Tensor, Quantized] | None = None
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, gated: bool) -> Tensor:
@@ -51,8 +51,8 @@ class Projections:
             self._activation = rowwise.activate_and_quantize(gpu, product)
             return self._activation[0]
         x = rowwise.normalize(gpu, x, norm)
-        if _are_few(x):
-            return project_few(gpu, x, linear, x.new_empty(shape), gated=gated)
+        if _is_small_batch(x):
+            return small_batch_linear(gpu, x, linear, x.new_empty(shape), gated=gated)
         if tile := choose_tile(gpu, tokens, linear, gated):
             return matmul(gpu, x, linear.weight, x.new_empty(shape), tile, gated=gated)
         product = F.linear(x, linear.weight, linear.bias)
@@ -68,8 +68,8 @@ class Projections:
         elif linear.scale is not None:
             quantized = activation[1] if activation and activation[0] is x else rowwise.quantize(gpu, x)
             residual += _scaled_product(quantized, linear, x.dtype)
-        elif _are_few(x):
-            project_few(gpu, x, linear, residual, add=True)
+        elif _is_small_batch(x):
+            small_batch_linear(gpu, x, linear, residual, add=True)
         elif tile := choose_tile(gpu, tokens, linear, gated=False):
             matmul(gpu, x, linear.weight, residual, tile, add=True)
         else:
@@ -78,12 +78,12 @@ class Projections:
                 residual += linear.bias
 
     def _first_use(self, kind: str, x: Tensor, linear: Linear) -> list[Tensor]:
-        """Inputs that between them reach every kernel of this layer, or none if it has been seen."""
+        """Warm-up inputs that together launch every kernel for this layer shape; none after its first use."""
         key = (kind, x.dtype, linear.weight.shape, linear.bias is None, linear.scale is None)
         if key in self._compiled:
             return []
         self._compiled.add(key)
-        counts = token_counts(self._gpu, linear, kind == "gated", fewest=MOST_TOKENS + 1)
+        counts = token_counts(self._gpu, linear, kind == "gated", fewest=MAX_TOKENS + 1)
         return [
             x.new_zeros((tokens, x.shape[1])) for tokens in (1, *(tile.tokens for tile in TILES), *counts)
         ]

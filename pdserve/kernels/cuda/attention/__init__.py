@@ -1,0 +1,1 @@
+"""Paged attention: decode, prefill and multi-head latent attention."""

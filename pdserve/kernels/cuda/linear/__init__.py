@@ -1,0 +1,1 @@
+"""Linear layers, with the norms, activations and quantisation around them."""

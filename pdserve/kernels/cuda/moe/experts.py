@@ -1,0 +1,235 @@
+"""A fused MoE layer in four launches, with no sort and no shape that depends on the routing.
+
+Routing appends each (token, top-k index) pair to its expert's list. A program of the grouped matmul finds
+its expert and rows from the lists' lengths, so one captured CUDA graph works for any routing.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
+from pdserve.kernels.cuda.linear.rowwise import silu_mul
+from pdserve.kernels.interface import Experts, Linear
+
+
+class ExpertTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# (most mean tokens per expert, tile). The first two ranges are bound by reading the weights.
+TILES = (
+    (16, ExpertTile(16, 64, 256, 4, 3)),
+    (48, ExpertTile(64, 256, 64, 4, 3)),
+    (1 << 30, ExpertTile(128, 256, 64, 8, 4)),
+)
+SMALL_TILE = ExpertTile(16, 64, 64, 4, 2)  # for float32, and for cards with less shared memory
+
+
+class Assignments(NamedTuple):
+    weights: Tensor  # [pair] float32; 0 if the expert is on another rank
+    counts: Tensor  # [local expert]
+    members: Tensor  # [local expert, token]: the first `counts` of each row are its pairs
+
+
+@triton.jit
+def _best_groups(
+    key, lane, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST_TWO: tl.constexpr
+):
+    """Grouped top-k: sets the ranking `key` to -inf for experts outside the best KEPT groups."""
+    group = lane // SIZE
+    group_key = tl.full(key.shape, float("-inf"), tl.float32)
+    for index in range(GROUPS):
+        members = tl.where(group == index, key, float("-inf"))
+        value, best = tl.max(members, 0, return_indices=True)
+        if BEST_TWO:
+            value += tl.max(tl.where(lane == best, float("-inf"), members), 0)
+        group_key = tl.where(group == index, value, group_key)
+    kept = lane < 0
+    for _ in range(KEPT):
+        kept |= group == tl.argmax(tl.where(kept, float("-inf"), group_key), 0) // SIZE
+    return tl.where(kept, key, float("-inf"))
+
+
+@triton.jit(do_not_specialize=["tokens", "first"])
+def _route_kernel(
+    logits, bias, weights, counts, members, tokens, first, scale,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, LOCAL: tl.constexpr, TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, NORMALISE: tl.constexpr,
+):  # fmt: skip
+    token, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    valid = lane < EXPERTS
+    row = tl.load(logits + token * EXPERTS + lane, mask=valid, other=float("-inf"))
+    if bias is None:
+        scores = tl.exp(row - tl.max(row, 0))
+        scores /= tl.sum(scores, 0)
+        key = scores
+    else:
+        scores = tl.sigmoid(row)
+        key = scores + tl.load(bias + lane, mask=valid, other=0.0)
+    # A NaN ranks first and becomes the expert's weight, so it reaches the output. Choices stay distinct.
+    scores = tl.where(key == key, scores, key)
+    key = tl.where(valid, tl.where(key == key, key, float("inf")), float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        key = _best_groups(key, lane, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, bias is not None)
+    choice = tl.full([BLOCK], -1, tl.int32)
+    for rank in range(TOP_K):
+        choice = tl.where(lane == tl.argmax(tl.where(choice < 0, key, float("-inf")), 0), rank, choice)
+    chosen = choice >= 0
+    if NORMALISE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20
+    pair, expert = token * TOP_K + choice, lane - first
+    local = chosen & (expert >= 0) & (expert < LOCAL)
+    tl.store(weights + pair, tl.where(local, scores * scale, 0.0), mask=chosen)
+    place = tl.atomic_add(counts + expert, 1, mask=local, sem="relaxed")
+    tl.store(members + expert * tokens + place, pair, mask=local)
+
+
+@triton.jit
+def _matmul_tile(
+    x, weight, scale, out, pairs, remaining, expert, tile_n,
+    N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    valid = tl.arange(0, BLOCK_M) < remaining
+    pair = tl.load(pairs + tl.arange(0, BLOCK_M), mask=valid, other=0).to(tl.int64)
+    column, depth = tile_n * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    line = expert.to(tl.int64) * N + column % N
+    inputs = x + (pair // ROW_PAIRS)[:, None] * K + depth
+    weights = weight + line[:, None] * K + depth
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for done in range(0, K, BLOCK_K):
+        if K % BLOCK_K == 0:
+            a, b = tl.load(inputs + done), tl.load(weights + done)
+        else:
+            a = tl.load(inputs + done, mask=done + depth < K, other=0.0)
+            b = tl.load(weights + done, mask=done + depth < K, other=0.0)
+        acc = tl.dot(a, tl.trans(b.to(a.dtype)), acc, input_precision="ieee")
+    if scale is not None:
+        acc *= tl.load(scale + line)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
+        half = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        inside = valid[:, None] & (half < N // 2)
+        tl.store(out + pair[:, None] * (N // 2) + half, silu_mul(gate, up), mask=inside)
+    else:
+        tl.store(out + pair[:, None] * N + column[None, :], acc, mask=valid[:, None] & (column < N))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_kernel(
+    x, weight, scale, out, counts, members, tokens,
+    LOCAL: tl.constexpr, LOCAL_BLOCK: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    ROW_PAIRS: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out[pair] = x[pair // ROW_PAIRS] times its expert's weight."""
+    TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
+    await_inputs(OVERLAP)
+    lane = tl.arange(0, LOCAL_BLOCK)
+    lengths = tl.load(counts + lane, mask=lane < LOCAL, other=0)
+    tiles = tl.cdiv(lengths, BLOCK_M)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32), 0)
+    if expert >= LOCAL:
+        return
+    done = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * BLOCK_M
+    remaining = tl.sum(tl.where(lane == expert, lengths, 0), 0) - done
+    pairs = members + expert * tokens + done
+    # An expert's last tile is half empty on average, which matters when the layer is compute-bound.
+    if BLOCK_M > 64 and remaining <= BLOCK_M // 2:
+        _matmul_tile(
+            x, weight, scale, out, pairs, remaining, expert, tile_n,
+            N, K, ROW_PAIRS, GATED, BLOCK_M // 2, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    else:
+        _matmul_tile(
+            x, weight, scale, out, pairs, remaining, expert, tile_n,
+            N, K, ROW_PAIRS, GATED, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+
+
+@triton.jit
+def _combine_kernel(
+    results, weights, residual,
+    K: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    inside = column < K
+    acc = tl.load(residual + token * K + column, mask=inside).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        weight = tl.load(weights + pair)
+        result = tl.load(results + pair * K + column, mask=inside)
+        acc += tl.where(weight != 0, weight * result, 0.0)  # another rank's pair was never written
+    tl.store(residual + token * K + column, acc, mask=inside)
+
+
+def route(x: Tensor, experts: Experts) -> Assignments:
+    routing, tokens, held = experts.routing, x.shape[0], len(experts.held)
+    if x.is_cuda and x.dtype != torch.float32:
+        logits = torch.mm(x, experts.router.t(), out_dtype=torch.float32)
+    else:
+        logits = x.float() @ experts.router.float().t()
+    assigned = Assignments(
+        logits.new_empty(tokens * routing.top_k),
+        x.new_zeros(held, dtype=torch.int32),
+        x.new_empty((held, tokens), dtype=torch.int32),
+    )
+    _route_kernel[(tokens,)](
+        logits, experts.bias, *assigned, tokens, experts.held.start, routing.scale,
+        routing.experts, power_of_two(routing.experts), held, routing.top_k,
+        routing.groups, routing.top_groups, routing.normalise, num_warps=1,
+    )  # fmt: skip
+    return assigned
+
+
+def _grouped(
+    gpu: Gpu, x: Tensor, linear: Linear, assigned: Assignments, tile: ExpertTile, gated: bool
+) -> Tensor:
+    (held, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
+    out = x.new_empty((pairs, height // 2 if gated else height))
+    tiles = min(pairs, held + pairs // tile.rows)
+    _grouped_kernel[(tiles * ceil_div(height, tile.columns),)](
+        x, linear.weight, linear.scale, out, assigned.counts, assigned.members, assigned.members.shape[1],
+        held, power_of_two(held), height, width, pairs // x.shape[0], gated, *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+    )  # fmt: skip
+    return out
+
+
+def add_experts(gpu: Gpu, x: Tensor, experts: Experts, residual: Tensor, tile: ExpertTile) -> None:
+    assigned = route(x, experts)
+    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, gated=True)
+    results = _grouped(gpu, activated, experts.down, assigned, tile, gated=False)
+    tokens, width = residual.shape
+    _combine_kernel[(tokens, ceil_div(width, 1024))](
+        results, assigned.weights, residual, width, experts.routing.top_k, 1024, **gpu.overlap
+    )
+
+
+class ExpertLayers:
+    """The first use of a layer's shape compiles its kernels for every number of tokens."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._compiled: set[tuple[object, ...]] = set()
+
+    def add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
+        large = x.dtype != torch.float32 and self._gpu.shared_memory >= LARGE_SHARED_MEMORY
+        tiles = TILES if large else ((1 << 30, SMALL_TILE),)
+        if (key := (x.dtype, experts.gate_up.weight.shape)) not in self._compiled:
+            self._compiled.add(key)
+            for _, tile in tiles:
+                add_experts(self._gpu, x[:1], experts, torch.zeros_like(x[:1]), tile)
+        mean_rows = x.shape[0] * experts.routing.top_k / experts.routing.experts
+        add_experts(self._gpu, x, experts, residual, next(tile for most, tile in tiles if mean_rows <= most))
