@@ -48,7 +48,7 @@ def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
 
 
 def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up():
-    assert run(2590).seen["moved"]
+    assert run(22407).seen["moved"]
 
 
 def test_a_seed_replays_in_another_process():
