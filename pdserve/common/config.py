@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.common.errors import UsageError
+from pdserve.common.peers import MAX_RANKS
 from pdserve.common.settings import setting
 
 BOOTSTRAP_PORT = 8998  # where SGLang's routers expect a prefill worker, unless they are told
@@ -42,7 +43,12 @@ class EngineConfig:
         1, "From one rank's GPU to the next. 0 puts all ranks on one, for testing.", minimum=0
     )
     tp_size: int = setting(
-        1, "GPUs, or CPU processes, that share the model.", "--tp", "--tensor-parallel-size", minimum=1
+        1,
+        "GPUs, or CPU processes, that share the model.",
+        "--tp",
+        "--tensor-parallel-size",
+        minimum=1,
+        maximum=MAX_RANKS,
     )
     ep_size: int = setting(
         1,

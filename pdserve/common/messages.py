@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from pdserve.common.card import ModelCard
-from pdserve.common.peers import Role, WorkerInfo, WorkerRef
+from pdserve.common.peers import MAX_RANKS, PROBE_SLOTS, Role, WorkerInfo, WorkerRef
 from pdserve.common.request import Count, Logprob, PromptReport, Sampling, Timings
 
 MAX_MESSAGE_BYTES = 128 << 20  # a model card with the largest tokenizers is about 40 MiB
@@ -18,6 +18,7 @@ MAX_INDEXED_PAGES = 1 << 17  # of one worker's cache, in a router's index
 
 Name = Annotated[str, Meta(max_length=512)]
 Seconds = Annotated[float, Meta(ge=0)]
+ProbeSlot = Annotated[int, Meta(ge=0, lt=PROBE_SLOTS)]
 
 
 class Leg(NamedTuple):
@@ -232,6 +233,20 @@ class Flushed(Message):
 class Hello(Message):
     info: WorkerInfo
     wants_answer: bool
+    probe_slot: ProbeSlot = 0  # where the addressee may write its nonces in this worker's memory
+
+
+class Probe(Message):
+    """Each of my ranks has written its form of this nonce. Answered by Probed."""
+
+    nonce: bytes
+    slot: ProbeSlot
+    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+
+
+class Probed(Message):
+    nonce: bytes
+    problem: Name | None  # None: it arrived on every rank
 
 
 class Gone(Message):
@@ -303,7 +318,9 @@ class Drained(Message):
     ticket: int
 
 
-PeerBody = Hello | Gone | Want | Queued | Offer | Grant | Commit | Withdraw | Revoke | Drained
+PeerBody = (
+    Hello | Probe | Probed | Gone | Want | Queued | Offer | Grant | Commit | Withdraw | Revoke | Drained
+)
 
 
 class Envelope(Message):

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 2
 HOW_TO_UPGRADE = "upgrade every router and worker to the same release, or move clients to a second cluster"
+MAX_RANKS = 128  # of one worker
+PROBE_SLOTS = 1000  # peers that can probe one worker at once
 
 Role = Literal["prefill", "decode", "colocated"]
 Positive = Annotated[int, Meta(ge=1)]

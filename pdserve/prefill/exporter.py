@@ -36,6 +36,9 @@ class Routes(Protocol):
     def route(self, peer: WorkerRef, now: float) -> Route | str | None:
         """The proven route, or why there is none, or None while it is being proved."""
 
+    def trouble(self, peer: WorkerRef, now: float) -> str | None:
+        """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
+
     def doubt(self, peer: WorkerRef) -> None:
         """A write failed: prove the route again."""
 
@@ -187,11 +190,11 @@ class Exporter:
         seq = export.seq
         if export.paused_at is None and seq.computed == export.length:
             export.paused_at = now
-        if export.peer and not export.route:
+        if export.peer:  # asked every time, so that a link which dies ends its hand-offs at once
             route = self._routes.route(export.peer, now)
             if isinstance(route, str):
                 return self._keep(export, route)
-            export.route = route
+            export.route = export.route or route
         if export.route and now >= export.offer_due:
             export.offer_due = now + self._config.transfer_timeout / 10
             offer = Offer(export.key, export.offer, export.length, export.route.endpoint.transport)
@@ -204,7 +207,8 @@ class Exporter:
             patience = self._config.grant_timeout if export.peer else self._config.transfer_timeout
             if now - export.paused_at >= patience:
                 lack = "no room was granted" if export.peer else "no receiver asked for it"
-                self._keep(export, f"{lack} in {patience:g} s")
+                trouble = export.peer and self._routes.trouble(export.peer, now)
+                self._keep(export, trouble or f"{lack} in {patience:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
         if (

@@ -9,7 +9,7 @@ from typing import Protocol
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.transfer.plan import Span
 
-PROBE_TICKET = 0  # always open, for the scratch page alone
+PROBE_TICKET = 0  # always open, for page 0 of each region alone
 
 
 class GateClosed(Exception):

@@ -30,6 +30,16 @@ class Write:
         return sum(span.length for span in self.spans)
 
 
+@dataclass(frozen=True, eq=False)
+class NonceJob:
+    """Work on every rank's probe buffer: store a nonce that we will send, or check one that a peer sent."""
+
+    nonce: bytes
+    offset: int
+    sender_ranks: int | None  # None: store it
+    report: Callable[[str | None], None]  # called on the worker's thread, with any error
+
+
 @dataclass
 class Outbox:
     me: WorkerRef
@@ -37,6 +47,7 @@ class Outbox:
     replies: list[tuple[bytes, ToRouter]] = field(default_factory=list)
     letters: list[tuple[str, Envelope]] = field(default_factory=list)  # by address
     writes: list[Write] = field(default_factory=list)
+    nonce_jobs: list[NonceJob] = field(default_factory=list)
     forgotten: list[WorkerRef] = field(default_factory=list)  # drop connections to these, before writing
     notes: list[str] = field(default_factory=list)  # for the log
 

@@ -16,7 +16,9 @@ from msgspec.structs import replace
 from pdserve.common.layout import KVLayout, Shard
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import Gate
+from pdserve.transfer.outbox import NonceJob
 from pdserve.transfer.plan import Span, plan_ranks
+from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, Compare, ProbeBuffer, Store, derive_nonce
 from pdserve.transfer.transport import Transport, WriteResult
 
 Done = Callable[[WriteResult], None]
@@ -39,11 +41,13 @@ class RankPort(Protocol):
 
     def close(self, ticket: int) -> int: ...
 
+    def probe(self, task: Store | Compare, done: Done) -> None: ...
+
 
 class OwnPort:
-    def __init__(self, transports: dict[str, Transport], gate: Gate) -> None:
+    def __init__(self, transports: dict[str, Transport], gate: Gate, probes: ProbeBuffer) -> None:
         self.endpoints = {name: transport.endpoint for name, transport in transports.items()}
-        self._transports, self._gate = transports, gate
+        self._transports, self._gate, self._probes = transports, gate, probes
 
     def write(self, peer_id: str, peer: Endpoint, ticket: int, spans: list[Span], done: Done) -> None:
         self._transports[peer.transport].write(peer_id, peer, ticket, spans, done)
@@ -56,6 +60,9 @@ class OwnPort:
 
     def close(self, ticket: int) -> int:
         return self._gate.close(ticket)
+
+    def probe(self, task: Store | Compare, done: Done) -> None:
+        self._probes.run(task, done)
 
 
 class ShardedGate:
@@ -95,6 +102,35 @@ class Joint:
                 self._done(WriteResult(self._error, settled=not self._unsettled))
 
 
+def _exchange_kv(layouts: Mapping[str, KVLayout], sender: Shard, receiver: Shard) -> bool:
+    """Only these pairs of ranks are probed: the others may have no path between them, and need none."""
+    return any(
+        plan_ranks(layout, sender, receiver, [Span(name, 0, 0, layout.page_bytes)])
+        for name, layout in layouts.items()
+    )
+
+
+class ShardedNonces:
+    def __init__(self, ports: Sequence[RankPort], layouts: Mapping[str, KVLayout]) -> None:
+        self._ports, self._layouts = ports, layouts
+
+    def run(self, job: NonceJob, done: Callable[[str | None], None]) -> None:
+        """Returns at once. Another thread calls `done` with the first error of any rank."""
+        joint = Joint(len(self._ports), lambda result: done(result.error))
+        for rank, port in enumerate(self._ports):
+            port.probe(self._task(job, Shard(rank, len(self._ports))), partial(joint.report, rank))
+
+    def _task(self, job: NonceJob, ours: Shard) -> Store | Compare:
+        if job.sender_ranks is None:
+            return Store(job.offset, derive_nonce(job.nonce, ours.rank))
+        expected = {
+            rank: derive_nonce(job.nonce, rank)
+            for rank in range(job.sender_ranks)
+            if _exchange_kv(self._layouts, Shard(rank, job.sender_ranks), ours)
+        }
+        return Compare(job.offset, expected, ours.rank)
+
+
 class ShardedTransport:
     def __init__(self, name: str, ports: Sequence[RankPort], layouts: Mapping[str, KVLayout]) -> None:
         self._name, self._ports, self._layouts = name, ports, layouts
@@ -121,11 +157,13 @@ class ShardedTransport:
             port.write(rank_id(peer_id, rank), endpoint, ticket, planned, partial(joint.report, number))
 
     def _plan(self, sender: Shard, receiver: Shard, spans: Sequence[Span]) -> list[Span]:
-        return [
-            planned
-            for region, pages in itertools.groupby(spans, lambda span: span.region)
-            for planned in plan_ranks(self._layouts[region], sender, receiver, list(pages))
-        ]
+        planned: list[Span] = []
+        for region, group in itertools.groupby(spans, lambda span: span.region):
+            if region != PROBE_REGION:
+                planned += plan_ranks(self._layouts[region], sender, receiver, list(group))
+            elif _exchange_kv(self._layouts, sender, receiver):
+                planned += [span._replace(target=span.target + sender.rank * NONCE_BYTES) for span in group]
+        return planned
 
     def forget(self, peer_id: str) -> None:
         for rank in range(self._peer_sizes.pop(peer_id, 1)):

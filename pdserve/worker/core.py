@@ -31,6 +31,8 @@ from pdserve.common.messages import (
     Leg,
     Output,
     Ping,
+    Probe,
+    Probed,
     Redirect,
     Refuse,
     Revoke,
@@ -304,8 +306,8 @@ class WorkerCore:
                 self.outbox.tell(sender, Gone(envelope.receiver))
         elif isinstance(body, Gone):
             self.peer_exited(body.id, now)
-        elif isinstance(body, Hello):
-            self.links.greeted(body, now)
+        elif isinstance(body, Hello | Probe | Probed):
+            self.links.handle(sender, body, now)
         elif isinstance(body, Want | Grant | Revoke):
             self.exporter.handle(sender, body, now)
         else:

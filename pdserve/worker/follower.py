@@ -18,6 +18,7 @@ from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
+from pdserve.transfer.probe import ProbeBuffer
 from pdserve.transfer.sharded import OwnPort
 from pdserve.transfer.transport import TransportContext, WriteResult
 from pdserve.worker.rank_messages import (
@@ -31,6 +32,7 @@ from pdserve.worker.rank_messages import (
     Listen,
     OpenGate,
     OpenHostPool,
+    ProbeTask,
     Send,
     Sent,
     Start,
@@ -51,9 +53,10 @@ def _obey(engine: Engine, control: Channel[Command]) -> None:
 
     listen = control.receive()
     assert isinstance(listen, Listen)
-    gate = Gate({name: region.page_bytes for name, region in engine.regions.items()})
-    context = TransportContext(regions=engine.regions, gate=gate, **listen.context)
-    port = OwnPort(open_transports(listen.backend, context), gate)
+    probes = ProbeBuffer(engine.regions)
+    gate = Gate({name: region.page_bytes for name, region in probes.regions.items()})
+    context = TransportContext(regions=probes.regions, gate=gate, **listen.context)
+    port = OwnPort(open_transports(listen.backend, context), gate, probes)
     control.send(Answer(endpoints=port.endpoints))
     while True:
         match command := control.receive():
@@ -65,6 +68,8 @@ def _obey(engine: Engine, control: Channel[Command]) -> None:
                     command.spans,
                     partial(report, command.number),
                 )
+            case ProbeTask():
+                port.probe(command.task, partial(report, command.number))
             case Forget():
                 port.forget(command.transport, command.peer_id)
             case OpenGate():

@@ -1,17 +1,39 @@
-"""Pairing with other workers: greet, compare fingerprints, choose a transport, and prove it."""
+"""Pairing with other workers: greet, compare fingerprints, choose a transport, and prove it.
 
+A transport that reports no error may still have moved nothing, so a probe has the receiver look:
+
+1. We store a fresh nonce in each rank's probe buffer.
+2. We write it, and a page of scratch, over the transport, to the slot that the peer's Hello gave us.
+3. We send Probe. Each of the peer's ranks reads its slot, and the peer answers with Probed.
+"""
+
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from pdserve.common.memory import SCRATCH_PAGE
-from pdserve.common.messages import Hello, LinkState
-from pdserve.common.peers import Endpoint, WorkerInfo, WorkerRef, mismatch
+from pdserve.common.messages import Hello, LinkState, Probe, Probed
+from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, mismatch
 from pdserve.transfer.gate import PROBE_TICKET
-from pdserve.transfer.outbox import Outbox, Route, Write
-from pdserve.transfer.plan import plan_pages
+from pdserve.transfer.outbox import NonceJob, Outbox, Route, Write
+from pdserve.transfer.plan import Span, plan_pages
+from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
 
 UNUSED_TIMEOUTS = 6  # a link that nobody has asked for during this many time-outs is dropped
+GREETINGS_PER_TIMEOUT = 5
+
+
+@dataclass(eq=False)
+class _Attempt:
+    """One probe of one transport."""
+
+    route: Route
+    fallbacks: list[Endpoint]
+    failures: list[str]  # of the transports that were tried before it
+    probe: Probe
+    written: bool = False
+    reminders: int = 0
 
 
 @dataclass(eq=False)
@@ -20,11 +42,10 @@ class _Link:
     wanted_at: float
     heard_at: float
     greet_at: float = 0.0
-    info: WorkerInfo | None = None
+    hello: Hello | None = None
     route: Route | None = None
     problem: str | None = None
-    probing: bool = False
-    failures: list[str] = field(default_factory=list)
+    attempt: _Attempt | None = None
 
 
 def usable_endpoints(ours: WorkerInfo, theirs: WorkerInfo) -> list[Endpoint]:
@@ -47,8 +68,11 @@ class Links:
         self._timeout = timeout
         self._outbox = outbox
         self._links: dict[str, _Link] = {}
+        self._slots: dict[str, int] = {}  # by peer, the least recently greeted first
+        self._probe_numbers = itertools.count()
+        # A whole page goes with each nonce, since some networks lose only large packets.
         scratch = [SCRATCH_PAGE]
-        self._probe = [
+        self._scratch_spans = [
             s for name, size in page_bytes.items() for s in plan_pages(name, size, scratch, scratch)
         ]
 
@@ -63,10 +87,17 @@ class Links:
         self._greet(link, now)
         return link.route or link.problem
 
+    def trouble(self, peer: WorkerRef, now: float) -> str | None:
+        """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
+        link = self._link(peer, now)
+        if now - link.heard_at > 1.5 * self._timeout / GREETINGS_PER_TIMEOUT:
+            return f"{self._name(link)} has been silent for {now - link.heard_at:.1f} s"
+        return None if link.route else f"{self._name(link)} is still being tested"
+
     def doubt(self, peer: WorkerRef) -> None:
         link = self._links.get(peer.id)
-        if link and link.route and not link.probing:
-            self._prove(link, [link.route.endpoint])
+        if link and link.route and not link.attempt:
+            self._prove(link, [link.route.endpoint], [])
 
     def states(self) -> dict[str, LinkState]:
         return {
@@ -74,27 +105,21 @@ class Links:
             for peer_id, link in self._links.items()
         }
 
-    def greeted(self, hello: Hello, now: float) -> None:
-        if hello.wants_answer:
-            self._outbox.tell(hello.info.ref, Hello(self._me, wants_answer=False))
-        link = self._links.get(hello.info.id)
-        if link is None:
-            return
-        link.heard_at, link.info = now, hello.info
-        if link.route or link.probing:
-            return
-        candidates = usable_endpoints(self._me, hello.info)
-        if problem := mismatch(self._me, hello.info):
-            self._break(link, problem)
-        elif candidates:
-            self._prove(link, candidates)
-        else:
-            ours, theirs = (", ".join(e.transport for e in info.endpoints) for info in (self._me, hello.info))
-            self._break(
-                link,
-                f"no transport joins {self._me.id} ({ours}) and {link.peer.id} ({theirs}): give both the "
-                "same --disaggregation-transfer-backend, and use local only within one host",
+    def handle(self, sender: WorkerRef, message: Hello | Probe | Probed, now: float) -> None:
+        link = self._links.get(sender.id)
+        if isinstance(message, Probe):
+            answer = partial(self._answer, sender, message.nonce)
+            self._outbox.nonce_jobs.append(
+                NonceJob(message.nonce, slot_offset(message.slot), message.ranks, answer)
             )
+        elif isinstance(message, Probed):
+            if link and link.attempt and link.attempt.probe.nonce == message.nonce:
+                self._conclude(link, link.attempt, message.problem)
+        else:
+            if message.wants_answer:
+                self._say_hello(sender, wants_answer=False)
+            elif link:  # only an answer shows that messages pass in both directions
+                self._greeted(link, message, now)
 
     def drop(self, peer_id: str) -> None:
         if link := self._links.pop(peer_id, None):
@@ -106,7 +131,7 @@ class Links:
                 self.drop(link.peer.id)
                 continue
             if now - link.heard_at > self._timeout:
-                silence = f"{link.peer.id} does not answer {self._me.id} at {link.peer.address}"
+                silence = f"{self._name(link)} is down: {link.peer.id} does not answer at {link.peer.address}"
                 # No router names a peer that has drained, and its silence is no news.
                 self._break(link, silence, is_news=now - link.wanted_at < self._timeout / 2)
             self._greet(link, now)
@@ -116,48 +141,101 @@ class Links:
             self._links[peer.id] = _Link(peer, wanted_at=now, heard_at=now)
         return self._links[peer.id]
 
+    def _name(self, link: _Link) -> str:
+        return f"the link from {self._me.id} to {link.peer.id}"
+
     def _greet(self, link: _Link, now: float) -> None:
-        if now >= link.greet_at:
-            link.greet_at = now + self._timeout / 5
-            self._outbox.tell(link.peer, Hello(self._me, wants_answer=True))
-
-    def _prove(self, link: _Link, candidates: list[Endpoint]) -> None:
-        assert link.info
-        link.probing = True
-        route = Route(link.peer, candidates[0], link.info.total_pages)
-        report = partial(self._proved, link, route, candidates[1:], [])
-        self._outbox.writes.append(Write(route, PROBE_TICKET, self._probe, report))
-
-    def _proved(
-        self,
-        link: _Link,
-        route: Route,
-        rest: list[Endpoint],
-        reports: list[bool],
-        error: str | None,
-        settled: bool,
-    ) -> None:
-        reports.append(settled)
-        if len(reports) > 1 or self._links.get(link.peer.id) is not link:
+        if now < link.greet_at:
             return
-        link.probing = False
-        transport = route.endpoint.transport
+        link.greet_at = now + self._timeout / GREETINGS_PER_TIMEOUT
+        self._say_hello(link.peer, wants_answer=True)
+        if (attempt := link.attempt) and attempt.written:  # Probe or Probed may have been lost
+            attempt.reminders += 1
+            self._outbox.tell(link.peer, attempt.probe)
+            if attempt.reminders > GREETINGS_PER_TIMEOUT:
+                self._conclude(link, attempt, "the receiver did not confirm the test write")
+
+    def _say_hello(self, peer: WorkerRef, wants_answer: bool) -> None:
+        slots = self._slots
+        if peer.id in slots or len(slots) == PROBE_SLOTS:
+            slot = slots.pop(peer.id if peer.id in slots else next(iter(slots)))
+        else:
+            slot = len(slots)
+        slots[peer.id] = slot
+        self._outbox.tell(peer, Hello(self._me, wants_answer, slot))
+
+    def _greeted(self, link: _Link, hello: Hello, now: float) -> None:
+        link.heard_at, link.hello = now, hello
+        if link.route or link.attempt:
+            return
+        candidates = usable_endpoints(self._me, hello.info)
+        if problem := mismatch(self._me, hello.info):
+            self._break(link, problem)
+        elif candidates:
+            self._prove(link, candidates, [])
+        else:
+            ours, theirs = (", ".join(e.transport for e in info.endpoints) for info in (self._me, hello.info))
+            self._break(
+                link,
+                f"no transport joins {self._me.id} ({ours}) and {link.peer.id} ({theirs}): give both the "
+                "same --disaggregation-transfer-backend, and use local only within one host",
+            )
+
+    def _prove(self, link: _Link, candidates: list[Endpoint], failures: list[str]) -> None:
+        assert link.hello
+        number = next(self._probe_numbers)
+        # A worker's id is new at every start, so no nonce is ever used twice.
+        probe = Probe(derive_nonce(self._me.id.encode(), number), link.hello.probe_slot, self._me.tp_size)
+        route = Route(link.peer, candidates[0], link.hello.info.total_pages)
+        link.attempt = _Attempt(route, candidates[1:], failures, probe)
+        source = outgoing_offset(number)
+        stored = partial(self._stored, link, link.attempt, source)
+        self._outbox.nonce_jobs.append(NonceJob(probe.nonce, source, None, stored))
+
+    def _is_current(self, link: _Link, attempt: _Attempt) -> bool:
+        return self._links.get(link.peer.id) is link and link.attempt is attempt
+
+    def _stored(self, link: _Link, attempt: _Attempt, source: int, error: str | None) -> None:
+        if not self._is_current(link, attempt):
+            return
         if error:
-            link.failures.append(f"{transport}: {error}")
-            if rest:
-                return self._prove(link, rest)
-            self._break(link, f"{self._me.id} cannot write to {link.peer.id} ({'; '.join(link.failures)})")
+            return self._conclude(link, attempt, error)
+        spans = [
+            *self._scratch_spans,
+            Span(PROBE_REGION, source, slot_offset(attempt.probe.slot), NONCE_BYTES),
+        ]
+        self._outbox.writes.append(
+            Write(attempt.route, PROBE_TICKET, spans, partial(self._written, link, attempt))
+        )
+
+    def _written(self, link: _Link, attempt: _Attempt, error: str | None, settled: bool) -> None:
+        if not self._is_current(link, attempt):
+            return
+        if error:
+            return self._conclude(link, attempt, error)
+        attempt.written = True
+        self._outbox.tell(link.peer, attempt.probe)
+
+    def _answer(self, sender: WorkerRef, nonce: bytes, problem: str | None) -> None:
+        self._outbox.tell(sender, Probed(nonce, problem))
+
+    def _conclude(self, link: _Link, attempt: _Attempt, error: str | None) -> None:
+        assert link.hello
+        link.attempt, endpoint = None, attempt.route.endpoint
+        if error:
+            failures = [*attempt.failures, f"{endpoint.transport}: {error}"]
+            if attempt.fallbacks:
+                return self._prove(link, attempt.fallbacks, failures)
+            self._break(link, f"{self._me.id} cannot write to {link.peer.id} ({'; '.join(failures)})")
         elif not link.route:
-            assert link.info
-            reason = _why(route.endpoint, len(usable_endpoints(self._me, link.info)))
-            tried = f" ({'; '.join(link.failures)})" if link.failures else ""
-            self._outbox.notes.append(f"KV goes to {link.peer.id} over {transport}: {reason}{tried}")
-            link.route, link.problem = route, None
-        link.failures.clear()
+            reason = _why(endpoint, len(usable_endpoints(self._me, link.hello.info)))
+            tried = f" ({'; '.join(attempt.failures)})" if attempt.failures else ""
+            self._outbox.notes.append(f"KV goes to {link.peer.id} over {endpoint.transport}: {reason}{tried}")
+            link.route, link.problem = attempt.route, None
 
     def _break(self, link: _Link, problem: str, is_news: bool = True) -> None:
         if is_news and problem != link.problem:
             self._outbox.notes.append(problem)
-        if link.route:
+        if link.route or link.attempt:
             self._outbox.forgotten.append(link.peer)
-        link.route, link.problem = None, problem
+        link.route, link.attempt, link.problem = None, None, problem

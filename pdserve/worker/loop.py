@@ -137,6 +137,8 @@ class WorkerLoop:
             peer, endpoint = write.route.peer, write.route.endpoint
             done = partial(self._mailbox.post, _written, write)
             self._transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
+        for job in out.nonce_jobs:
+            self._ranks.nonces.run(job, partial(self._mailbox.post, job.report))
         for copy in self._core.host_copies():
             self._ranks.copy(copy.to_host, copy.pairs, partial(self._mailbox.post, _copied, copy))
         for note in out.notes:

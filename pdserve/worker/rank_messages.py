@@ -11,6 +11,7 @@ from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.peers import Endpoint
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.transfer.plan import Span
+from pdserve.transfer.probe import Compare, Store
 from pdserve.transfer.transport import WriteResult
 
 Incoming = TypeVar("Incoming")
@@ -70,6 +71,13 @@ class CopyPages(_Message):
     pairs: list[tuple[int, int]]
 
 
+class ProbeTask(_Message):
+    """Answered by Sent, as a write is."""
+
+    number: int
+    task: Store | Compare
+
+
 class Answer(_Message):
     """To Listen, OpenHostPool, OpenGate and CloseGate, in order."""
 
@@ -86,7 +94,7 @@ class Failed(_Message):
     reason: str
 
 
-Command = Start | Listen | Send | Forget | OpenGate | CloseGate | OpenHostPool | CopyPages
+Command = Start | Listen | Send | Forget | OpenGate | CloseGate | OpenHostPool | CopyPages | ProbeTask
 Report = Answer | Sent | Failed
 
 

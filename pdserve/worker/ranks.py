@@ -28,7 +28,17 @@ from pdserve.models.files import describe_model
 from pdserve.models.group import connect, open_store
 from pdserve.models.prepare import prepare_weights
 from pdserve.transfer.plan import Span
-from pdserve.transfer.sharded import Done, Joint, OwnPort, RankPort, ShardedGate, ShardedTransport, rank_id
+from pdserve.transfer.probe import Compare, ProbeBuffer, Store
+from pdserve.transfer.sharded import (
+    Done,
+    Joint,
+    OwnPort,
+    RankPort,
+    ShardedGate,
+    ShardedNonces,
+    ShardedTransport,
+    rank_id,
+)
 from pdserve.transfer.transport import Transport, TransportContext, WriteResult
 from pdserve.worker.rank_messages import (
     Answer,
@@ -40,6 +50,7 @@ from pdserve.worker.rank_messages import (
     Listen,
     OpenGate,
     OpenHostPool,
+    ProbeTask,
     Report,
     Send,
     Sent,
@@ -91,6 +102,11 @@ class Follower:
 
     def close(self, ticket: int) -> int:
         return self._ask(CloseGate(ticket)).landed
+
+    def probe(self, task: Store | Compare, done: Done) -> None:
+        number = next(self._numbers)
+        self._writes[number] = done
+        self._control.send(ProbeTask(number, task))
 
     def open_host_pool(self, pages: int) -> None:
         self._ask(OpenHostPool(pages))
@@ -157,14 +173,15 @@ class Ranks:
         self.engine.runner.on_launch = self._share
 
     def join(
-        self, backend: str, context: TransportContext, ours: dict[str, Transport]
+        self, backend: str, context: TransportContext, ours: dict[str, Transport], probes: ProbeBuffer
     ) -> tuple[dict[str, Transport], ShardedGate]:
         """Open the other ranks' transports like `ours`. Returns those that all have, and the gate of all."""
         for follower in self._followers:
             follower.listen(backend, context)
-        ports: list[RankPort] = [OwnPort(ours, context.gate), *self._followers]
+        ports: list[RankPort] = [OwnPort(ours, context.gate, probes), *self._followers]
         names = [name for name in ours if all(name in port.endpoints for port in ports)]
         layouts = self.engine.layouts
+        self.nonces = ShardedNonces(ports, layouts)
         return {name: ShardedTransport(name, ports, layouts) for name in names}, ShardedGate(ports, layouts)
 
     def open_host_tier(self, config: HostCacheConfig) -> None:

@@ -37,6 +37,7 @@ from pdserve.registry.location import is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
 from pdserve.transfer.catalog import check_choice, open_transports
 from pdserve.transfer.gate import Gate
+from pdserve.transfer.probe import ProbeBuffer
 from pdserve.transfer.transport import TransportContext
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.loop import WorkerLoop
@@ -145,15 +146,20 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             stack.callback(front.close)
         # Ports first: a taken one should not cost a model load to find.
         sockets = stack.enter_context(
-            closing(ControlSockets(config.host, config.disaggregation_bootstrap_port or 0, access))
+            closing(
+                ControlSockets(
+                    config.host, config.disaggregation_bootstrap_port or 0, access, handoff.transfer_timeout
+                )
+            )
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
         ranks = stack.enter_context(closing(Ranks(spec.model, settings, spec.speculation)))
         engine = ranks.engine
+        probes = ProbeBuffer(engine.regions)
         context = TransportContext(
             worker_id=name,
-            regions=engine.regions,
-            gate=Gate({key: region.page_bytes for key, region in engine.regions.items()}),
+            regions=probes.regions,
+            gate=Gate({key: region.page_bytes for key, region in probes.regions.items()}),
             host=bare_host(config.host),
             advertise_host=advertised,
             port=config.transfer_port,
@@ -164,7 +170,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
         transports = open_transports(handoff.disaggregation_transfer_backend, context)
         for transport in transports.values():
             stack.enter_context(closing(transport))
-        transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports)
+        transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports, probes)
         if spec.host_cache.enable_hierarchical_cache:
             ranks.open_host_tier(spec.host_cache)
         page_bytes = {region: layout.page_bytes for region, layout in engine.layouts.items()}

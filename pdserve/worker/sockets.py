@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
+from pdserve.common.config import HandoffConfig
 from pdserve.common.control import PEER_QUEUE, bind_control, dialling_socket, start_authenticator
 from pdserve.common.messages import Envelope, ToRouter, ToWorker
 from pdserve.common.secret import AccessConfig
@@ -14,10 +15,14 @@ log = logging.getLogger(__name__)
 
 BURST = 256  # messages handled before the loop looks at its steps again
 IDLE_SECONDS = 60.0
+CONNECT_SECONDS = 2.0
 
 
 class ControlSockets:
-    def __init__(self, host: str, port: int, access: AccessConfig) -> None:
+    def __init__(
+        self, host: str, port: int, access: AccessConfig, timeout: float = HandoffConfig.transfer_timeout
+    ) -> None:
+        self._timeout = timeout
         self._access = access
         self._context: zmq.SyncContext = zmq.Context()
         self._authenticator = start_authenticator(self._context, access)
@@ -68,6 +73,10 @@ class ControlSockets:
 
     def _dial(self, address: str) -> zmq.SyncSocket:
         socket = dialling_socket(self._context, address, PEER_QUEUE, self._access)
+        # TCP doubles its wait after each lost packet, so a healed network would stay unused for about as
+        # long as it was cut. With these limits ZeroMQ drops such a connection and keeps dialling afresh.
+        socket.tcp_maxrt = min(int(self._timeout * 1000), 2**31 - 1)
+        socket.connect_timeout = int(CONNECT_SECONDS * 1000)
         try:
             socket.connect(f"tcp://{address}")
         except zmq.ZMQError:

@@ -14,6 +14,7 @@ from pdserve.decode.importer import EXIT_GRACE
 from pdserve.engine.hosttier import HostTier
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
+from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION
 from pdserve.worker.core import WorkerCore
 from tests.simulation.model import CRASHING, POISON, Device
 
@@ -153,9 +154,11 @@ class WorkerNode(Node):
     def __init__(self, world, info, config, depth, host_pages):
         super().__init__(world, world.new_name(info.role))
         page_bytes = {KV_REGION: config.page_size}
-        self.gate = Gate(page_bytes)
         info = replace(info, id=self.name, fingerprint={"weights": str(world.weights)})
         config = dataclasses.replace(config, hash_seed=fingerprint_seed(info.fingerprint))
+        self.gate = Gate({**page_bytes, PROBE_REGION: PROBE_BYTES})
+        self.nonces = {}  # its probe buffer, by offset
+        self.copies_nothing = world.first_copies_nothing and not world.by_name  # and reports success
         self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
         self.core.exporter.long_step = 3
         self.core.scheduler.has_mask = self._has_mask
@@ -236,12 +239,21 @@ class WorkerNode(Node):
             self.world.post(self, address, encode(envelope))
         for write in out.writes:
             Transfer(self, write)
+        for job in out.nonce_jobs:
+            self.world.after(0.001, self.do, self._run_nonce_job, job)
         for text in out.notes:
             self.world.note(self.name, text)
         for copy in self.core.host_copies():
             self.world.after(self.world.random.choice([0.001, 0.05, 0.3]), self.do, self._copy, copy)
             if not copy.to_host and self.world.random.random() < 0.3:
                 self.world.after(0, self.world.cancel_one_of, self)
+
+    def _run_nonce_job(self, job):
+        if job.sender_ranks is None:
+            self.nonces[job.offset] = job.nonce
+        is_missing = self.nonces.get(job.offset) != job.nonce
+        self.world.seen["missing nonce"] += is_missing
+        job.report("the nonce did not arrive" if is_missing else None)
 
     def _copy(self, copy):
         """The bytes move at the last moment, so a page that was let go too soon shows."""
@@ -261,7 +273,11 @@ class Transfer:
         world = self._world = sender.world
         self._sender, self._receiver, self._write = sender, world.by_name[write.route.peer.id], write
         self._one_sided = write.route.endpoint.one_sided
-        self._cells = [(span.source + i, span.target + i) for span in write.spans for i in range(span.length)]
+        self._cells = [
+            (span.region, span.source + i, span.target + i)
+            for span in write.spans
+            for i in range(1 if span.region == PROBE_REGION else span.length)
+        ]
         self._error = None
         self._timed_out = self._over = False
         self._rest_after = world.latency()
@@ -298,8 +314,11 @@ class Transfer:
 
     def _copy(self, cells):
         self._world.seen["late write"] += self._timed_out
-        for source, target in cells:
-            self._receiver.device.memory[target] = self._sender.device.memory[source]
+        for region, source, target in () if self._sender.copies_nothing else cells:
+            if region == PROBE_REGION:
+                self._receiver.nonces[target] = self._sender.nonces[source]
+            else:
+                self._receiver.device.memory[target] = self._sender.device.memory[source]
 
     def _time_out(self):
         if not self._over and not self._timed_out:

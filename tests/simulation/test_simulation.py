@@ -17,6 +17,7 @@ from pdserve.router.crashes import CrashBudget
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
+from pdserve.worker.links import Links
 from tests.simulation.world import World
 
 SEEDS = range(500)
@@ -26,7 +27,7 @@ MUST_HAPPEN = [
     *("kill", "exit", "unresponsive", "failover", "moved", "kept", "preemption", "late write"),
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
     *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
-    *("accepted draft", "sent ahead", "slow mask", "refused", "weights gone", "crashed"),
+    *("accepted draft", "sent ahead", "missing nonce", "slow mask", "refused", "weights gone", "crashed"),
 ]
 
 
@@ -45,10 +46,6 @@ def test_every_reply_is_right_and_every_page_comes_back():
 
 def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
     assert any("has exited" in line and "stays here" in line for seed in SEEDS for line in run(seed).log)
-
-
-def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up():
-    assert run(22407).seen["moved"]
 
 
 def test_a_seed_replays_in_another_process():
@@ -96,6 +93,12 @@ def no_attempt_check_before_a_copy(monkeypatch):
     monkeypatch.setattr(Gate, "close", lambda gate, ticket: gate._permits[ticket].landed)
 
 
+def no_error_taken_for_proof(monkeypatch):
+    monkeypatch.setattr(
+        Links, "_written", lambda links, link, attempt, error, _: links._conclude(link, attempt, error)
+    )
+
+
 def no_attempt_check_in_the_router(monkeypatch):
     accept = Dispatcher._accept
 
@@ -135,6 +138,7 @@ def no_hold_on_a_page_being_saved(monkeypatch):
     [
         no_quarantine,
         no_attempt_check_before_a_copy,
+        no_error_taken_for_proof,
         no_check_of_the_weights,
         pytest.param(no_attempt_check_in_the_router, marks=pytest.mark.slow),
         pytest.param(no_hold_on_a_page_being_saved, marks=pytest.mark.slow),

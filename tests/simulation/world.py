@@ -65,6 +65,7 @@ class World:
         self._replies = []
         self._unstarted = 0
         self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
+        self.first_copies_nothing = seed % 23 == 5
 
         # With cancels alone, or with drains too, no request may need a second attempt.
         self.weather = random.choice(["calm", "drains", "drains", *["storm"] * 7])

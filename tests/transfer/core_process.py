@@ -9,11 +9,13 @@ import msgspec
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
+from pdserve.common.layout import KVLayout
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo
 from pdserve.engine.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
+from pdserve.transfer.sharded import OwnPort, ShardedNonces
 from pdserve.worker.core import WorkerCore
 from tests.transfer.peer_process import Commands, obey
 
@@ -39,7 +41,9 @@ class CoreCommands(Commands):
         card = ModelCard("hash", "hash", None, "hash", [], VOCABULARY, 4096, [], {}, None, {}, {})
         scheduler = Scheduler(SchedulerConfig(pages, PAGE_SIZE, chunk_tokens=50, max_running=4))
         page_bytes = {KV_REGION: self.pool.region.page_bytes}
-        self.core = WorkerCore(info, card, scheduler, self.pool.gate, page_bytes, HandoffConfig())
+        self.core = WorkerCore(info, card, scheduler, self.gate, page_bytes, HandoffConfig())
+        layout = KVLayout(1, 1, PAGE_SIZE, self.pool.region.page_bytes // PAGE_SIZE, 1, parts=1)
+        self.nonces = ShardedNonces([OwnPort({}, self.gate, self.probes)], {KV_REGION: layout})
         self.tables = defaultdict(dict)
         self.finished = queue.SimpleQueue()
         return endpoint
@@ -48,8 +52,8 @@ class CoreCommands(Commands):
         """One pass of a worker's loop, with at most one step. Returns letters, outputs and the status."""
         core = self.core
         while not self.finished.empty():
-            write, result = self.finished.get()
-            write.report(result.error, result.settled)
+            report, *outcome = self.finished.get()
+            report(*outcome)
         for message in messages:
             core.handle(b"router", msgspec.msgpack.decode(bytes.fromhex(message), type=ToWorker), now)
         core.tick(now)
@@ -61,8 +65,10 @@ class CoreCommands(Commands):
         for peer in out.forgotten:
             self.transport.forget(peer.id)
         for write in out.writes:
-            route, done = write.route, lambda result, write=write: self.finished.put((write, result))
+            route, done = write.route, lambda r, w=write: self.finished.put((w.report, r.error, r.settled))
             self.transport.write(route.peer.id, route.endpoint, write.ticket, write.spans, done)
+        for job in out.nonce_jobs:
+            self.nonces.run(job, lambda error, job=job: self.finished.put((job.report, error)))
         letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.letters]
         outputs = [[output.tokens, output.event] for output in out.outputs.get(b"router", [])]
         return letters, outputs, msgspec.to_builtins(core.status())

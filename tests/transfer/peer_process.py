@@ -10,14 +10,19 @@ from pdserve.bench.transfer_pool import Pool
 from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span, plan_pages
+from pdserve.transfer.probe import ProbeBuffer
 from pdserve.transfer.transport import TransportContext
 
 
 class Commands:
     def open(self, transport, worker_id, pages, page_bytes, device, host, **settings):
         self.pool = Pool(pages, page_bytes, device)
-        self.context = TransportContext(worker_id, self.pool.regions, self.pool.gate, host, host, **settings)
+        self.probes = ProbeBuffer(self.pool.regions)
+        regions = self.probes.regions
+        self.gate = Gate({name: region.page_bytes for name, region in regions.items()})
+        self.context = TransportContext(worker_id, regions, self.gate, host, host, **settings)
         self.reported = defaultdict(list)
         return self._open(transport)
 
@@ -41,10 +46,10 @@ class Commands:
         return self.pool.load(number).hex()
 
     def grant(self, ticket, pages):
-        self.pool.gate.open(ticket, pages)
+        self.gate.open(ticket, pages)
 
     def revoke(self, ticket):
-        return self.pool.gate.close(ticket)
+        return self.gate.close(ticket)
 
     def write(self, name, peer_id, endpoint, ticket, sources, targets):
         spans = plan_pages(KV_REGION, self.pool.region.page_bytes, sources, targets)

@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 from pdserve.transfer.catalog import TRANSPORTS, is_installed
+from tests.support import launcher
 
 ROOT = Path(__file__).parents[2]
 # scripts/rdma-guest sets these two.
@@ -92,7 +93,8 @@ class Peer:
         self.transport, self.device = transport, device
         self._numbers = itertools.count(1)
         self._endpoint = None
-        self.process = subprocess.Popen(
+        # The fork server imports torch, which takes a minute in the RDMA guest.
+        self.process = (subprocess if RDMA_DEVICE else launcher).Popen(
             [sys.executable, "-m", self.program],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -217,6 +217,8 @@ class Cluster:
                 self._timeline.at(arrival, self._to_router, name, reply, arrival, False)
         for write in out.writes:
             self._write(worker, self.workers[write.route.peer.id], write)
+        for job in out.nonce_jobs:  # simulated links lose nothing
+            self._timeline.at(self._timeline.now, worker.deliver, job.report, None)
         for host_copy in worker.core.host_copies():
             self._copy(worker, host_copy)
 

@@ -1,0 +1,15 @@
+"""Runs a pdserve command whose KV writes report success and move nothing."""
+
+from pdserve.transfer.lanes import Lanes
+from pdserve.transfer.transport import WriteResult
+
+
+def write_nothing(lanes, peer_id, peer, ticket, spans, done):
+    done(WriteResult())
+
+
+if __name__ == "__main__":
+    from pdserve.cli.main import main
+
+    Lanes.write = write_nothing
+    main()

@@ -1,0 +1,248 @@
+"""Links between real worker cores on a fake clock: with real probe buffers and transports, and with a cut."""
+
+import contextlib
+import queue
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config import HandoffConfig
+from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.memory import KV_REGION, host_region
+from pdserve.common.messages import Export, Import, Ping, Probe, Probed, Submit
+from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef
+from pdserve.common.request import Sampling
+from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.step import StepResult
+from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.gate import Gate
+from pdserve.transfer.probe import ProbeBuffer
+from pdserve.transfer.sharded import OwnPort, ShardedGate, ShardedNonces, ShardedTransport, rank_id
+from pdserve.transfer.transport import TransportContext, WriteResult
+from pdserve.worker.core import WorkerCore
+
+LAYOUTS = {KV_REGION: KVLayout(layers=2, kv_heads=4, page_size=4, head_dim=8, element_bytes=2)}
+CARD = ModelCard("fake", "fake", None, "fake", [], 100, 4096, [], {}, None, {}, {})
+PAGES = 16
+TICK = 0.1
+
+
+class Port(OwnPort):
+    """One rank. Its writes to the (transport, receiving rank) pairs in `lost` move nothing."""
+
+    def __init__(self, name, shard, backend, stack):
+        page_bytes = LAYOUTS[KV_REGION].of(shard).page_bytes
+        self.pool = host_region(PAGES + 1, page_bytes)
+        probes = ProbeBuffer({KV_REGION: self.pool})
+        gate = Gate({name: region.page_bytes for name, region in probes.regions.items()})
+        transports = open_transports(backend, TransportContext(name, probes.regions, gate))
+        for transport in transports.values():
+            stack.callback(transport.close)
+        super().__init__(transports, gate, probes)
+        self.lost, self.written_to = set(), set()
+
+    def write(self, peer_id, peer, ticket, spans, done):
+        self.written_to.add(peer_id)
+        if (peer.transport, peer_id) in self.lost:
+            return done(WriteResult())
+        super().write(peer_id, peer, ticket, spans, done)
+
+
+class Worker:
+    def __init__(self, name, ranks, backend, config, stack):
+        self.name, self.ref = name, WorkerRef(name, name)
+        self.ports = [Port(rank_id(name, rank), Shard(rank, ranks), backend, stack) for rank in range(ranks)]
+        self.transports = {
+            each: ShardedTransport(each, self.ports, LAYOUTS) for each in self.ports[0].endpoints
+        }
+        self.nonces = ShardedNonces(self.ports, LAYOUTS)
+        endpoints = tuple(transport.endpoint for transport in self.transports.values())
+        info = WorkerInfo(name, name, "colocated", 0, "", {}, 4096, 4, PAGES, 4, endpoints, ranks)
+        scheduler = Scheduler(SchedulerConfig(PAGES, 4, chunk_tokens=50, max_running=4))
+        page_bytes = {KV_REGION: LAYOUTS[KV_REGION].page_bytes}
+        self.core = WorkerCore(info, CARD, scheduler, ShardedGate(self.ports, LAYOUTS), page_bytes, config)
+        self.partners, self.log, self.events = [], [], []
+
+    def link(self, peer):
+        return self.core.links.states()[peer.name]
+
+
+class Network:
+    """In each tick every worker takes a turn, and then the writes that they began all finish."""
+
+    def __init__(self, stack):
+        self.now, self.workers = 0.0, {}
+        self.drops = lambda envelope: False
+        self._stack, self._finished = stack, queue.SimpleQueue()
+
+    def add(self, name, ranks=1, backend="tcp", partners=(), **settings):
+        worker = self.workers[name] = Worker(name, ranks, backend, HandoffConfig(**settings), self._stack)
+        worker.partners = [partner.ref for partner in partners]
+        return worker
+
+    def run(self, condition, seconds=5):
+        """The fake seconds until it holds."""
+        began = self.now
+        self._tick()
+        while not condition():
+            assert self.now - began < seconds, [worker.log for worker in self.workers.values()]
+            self._tick()
+        return self.now - began
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        self.run(lambda: self.now >= end, seconds + 1)
+
+    def submit(self, name, prefill, decode):
+        for worker, handoff in (prefill, Export(name, decode.ref)), (decode, Import(name)):
+            worker.events.clear()
+            worker.core.handle(b"r", Submit(name, 1, [7] * 10, 10, Sampling(max_tokens=3), handoff), self.now)
+
+    def _tick(self):
+        self.now += TICK
+        begun = sum(self._turn(worker) for worker in self.workers.values())
+        for worker in self.workers.values():
+            for port in worker.ports:  # as the padding rows of a step do
+                port.pool.buffer[: port.pool.page_bytes] = bytes(port.pool.page_bytes)
+        for _ in range(begun):
+            self._finished.get(timeout=60)()
+
+    def _turn(self, worker):
+        core = worker.core
+        core.handle(b"r", Ping(worker.partners), self.now)
+        core.tick(self.now)
+        core.advance(self.now)
+        if step := core.plan(self.now):
+            rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
+            core.step_done(StepResult([1] * rows), self.now)
+        out = core.outbox.drain()
+        worker.log += out.notes
+        worker.events += [output.event for output in out.outputs.get(b"r", []) if output.event]
+        for address, envelope in out.letters:
+            if not self.drops(envelope):
+                self.workers[address].core.handle(b"peer", envelope, self.now)
+        for write in out.writes:
+            peer, endpoint, done = write.route.peer, write.route.endpoint, partial(self._written, write)
+            worker.transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
+        for job in out.nonce_jobs:
+            worker.nonces.run(job, lambda error, job=job: self._finished.put(partial(job.report, error)))
+        return len(out.writes) + len(out.nonce_jobs)
+
+    def _written(self, write, result):
+        self._finished.put(partial(write.report, result.error, result.settled))
+
+
+@pytest.fixture
+def net():
+    with contextlib.ExitStack() as stack:
+        yield Network(stack)
+
+
+@pytest.mark.parametrize("backend", ["local", "tcp"])
+@pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 2), (1, 4), (4, 2), (8, 2), (2, 8)])
+def test_no_link_is_proved_while_any_pair_of_ranks_moves_nothing(net, backend, senders, receivers):
+    decode = net.add("d", receivers, backend)
+    prefill = net.add("p", senders, backend, [decode])
+    net.run(lambda: prefill.link(decode).transport)
+    pairs = [(rank, peer) for rank, port in enumerate(prefill.ports) for peer in sorted(port.written_to)]
+    assert {peer for _, peer in pairs} == {rank_id("d", rank) for rank in range(receivers)}
+    for rank, peer in pairs:  # the nonce of the last good probe is still in the receiver's memory
+        prefill.ports[rank].lost = {(backend, peer)}
+        prefill.core.links.doubt(decode.ref)
+        net.run(lambda: prefill.link(decode).problem)
+        net.wait(3)
+        link = prefill.link(decode)
+        assert link.transport is None and prefill.log[-1] == link.problem
+        assert f"from rank {rank} to rank {peer[2:] or 0} reported success, but" in link.problem
+        prefill.ports[rank].lost = set()
+        net.run(lambda: prefill.link(decode).transport)
+
+
+def test_a_transport_that_moves_nothing_gives_way_to_the_next(net):
+    decode = net.add("d", backend="auto")
+    prefill = net.add("p", backend="auto", partners=[decode])
+    prefill.ports[0].lost = {("local", "d")}
+    net.run(lambda: prefill.link(decode).transport)
+    assert prefill.link(decode).transport == "tcp"
+    assert "local: the test write" in prefill.log[-1]
+
+
+def test_senders_that_probe_at_once_do_not_disturb_each_other(net):
+    decode = net.add("d", 2)
+    broken, *others = [net.add(f"p{n}", 1 + n % 2, partners=[decode]) for n in range(6)]
+    broken.ports[0].lost = {("tcp", "d/1")}
+    net.run(lambda: broken.link(decode).problem and all(p.link(decode).transport for p in others))
+    assert [len(prefill.log) for prefill in others] == [1] * 5  # each at its first try
+
+
+def test_a_slot_is_given_again_only_after_its_sender_has_long_been_silent(net):
+    decode = net.add("d")
+    steady = net.add("p", partners=[decode])
+    steady.core.links.route(decode.ref, 0)
+    ((_, greeting),) = steady.core.outbox.drain().letters
+    for number in range(2 * PROBE_SLOTS):
+        for sender in (steady.ref, WorkerRef(str(number), "")):
+            decode.core.links.handle(sender, greeting.body, 0)
+    slots = [letter.body.probe_slot for _, letter in decode.core.outbox.drain().letters]
+    assert set(slots[::2]) == {0} and set(slots[1::2]) == set(range(1, PROBE_SLOTS))
+
+
+def test_lost_probe_messages_are_repeated_and_an_unanswered_probe_is_reported(net):
+    decode = net.add("d")
+    prefill = net.add("p", partners=[decode])
+    net.drops = lambda envelope: isinstance(envelope.body, Probed)
+    net.run(lambda: prefill.link(decode).problem, 15)
+    assert "did not confirm" in prefill.link(decode).problem
+    seen = Counter()
+
+    def drop_the_first_of_each(envelope):
+        seen[type(envelope.body)] += 1
+        return type(envelope.body) in (Probe, Probed) and seen[type(envelope.body)] == 1
+
+    net.drops = drop_the_first_of_each
+    net.run(lambda: prefill.link(decode).transport, 8)
+
+
+@pytest.mark.parametrize("deaf", ["p", "d", "pd"])
+def test_hand_offs_are_kept_as_soon_as_a_cut_link_is_known_dead(net, deaf):
+    decode = net.add("d")
+    prefill = net.add("p", partners=[decode])
+    decode.partners = [prefill.ref]  # its own greetings must not pass for answers
+    net.run(lambda: prefill.link(decode).transport)
+    net.drops = lambda envelope: envelope.receiver in deaf
+    net.submit("cut", prefill, decode)
+    net.run(lambda: prefill.link(decode).problem, 10)
+    assert prefill.events == ["kept"]
+    assert "request cut stays here: the link from p to d is down: d does not answer at d" in prefill.log
+    net.wait(40)
+    net.drops = lambda envelope: False
+    net.run(lambda: prefill.link(decode).transport, 3)
+    net.submit("healed", prefill, decode)
+    net.run(lambda: "length" in decode.events)
+    assert prefill.events == ["handed_off"]
+
+
+@pytest.mark.parametrize(("is_cut", "reason"), [(True, "p to d has been silent"), (False, "no room")])
+def test_a_short_grant_timeout_blames_room_only_if_the_link_works(net, is_cut, reason):
+    decode = net.add("d")
+    prefill = net.add("p", partners=[decode], grant_timeout=4)
+    net.run(lambda: prefill.link(decode).transport)
+    net.drops = lambda envelope: is_cut
+    decode.core.scheduler.pool.take([], PAGES)
+    net.submit("waits", prefill, decode)
+    net.run(lambda: prefill.events)
+    assert reason in prefill.log[-1]
+
+
+def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up(net):
+    decode, prefill = net.add("d"), net.add("p")
+    net.submit("drafted", prefill, decode)
+    (sent,), (received,) = prefill.core.sequences, decode.core.sequences
+    sent.undrafted_from = 4
+    net.run(lambda: prefill.core.scheduler.counters.kv_bytes_sent)
+    assert not prefill.events
+    sent.undrafted_from = None
+    net.run(lambda: prefill.events == ["handed_off"])
+    assert received.undrafted_from == 4
