@@ -156,7 +156,7 @@ def launchable_kernels(package):
             if isinstance(node, ast.FunctionDef) and any(_name(d) == "jit" for d in node.decorator_list):
                 kernels.append((module, node.name))
                 called |= {_name(call) for call in ast.walk(node) if isinstance(call, ast.Call)}
-            elif isinstance(node, ast.Subscript):
+            elif isinstance(node, ast.Subscript) and not isinstance(node.value, ast.Call):
                 launched.add(_name(node.value))
     return {f"{module}.{name}" for module, name in kernels if name in launched or name not in called}
 
@@ -172,6 +172,8 @@ def main():
     parser.add_argument("capabilities", nargs="*", type=int, help="such as 89; all six by default")
     parser.add_argument("--all", action="store_true", help="sweep the sizes, to machine code; takes hours")
     arguments = parser.parse_args()
+    # These save time, and change neither the memory needed nor the instructions that ptxas accepts.
+    triton.knobs.compilation.disable_line_info = triton.knobs.nvidia.disable_ptxas_opt = True
     problems, compiled, assembled = [], set(), set()
     for capability in arguments.capabilities or SHARED_MEMORY:
         gpu = card(capability)
