@@ -21,6 +21,7 @@ from pdserve.common.grammar import check_length, require_tokenizer
 from pdserve.common.request import Grammar, Job, Sampling
 
 Prompt = str | list[int]
+LogitBias = tuple[tuple[int, float], ...]
 SEED_BITS = 63
 SCAN_ITEMS = 1 << 16
 COLDEST = 1e-5  # dividing logits by less than this overflows, and picks the likeliest token anyway
@@ -92,11 +93,14 @@ class Planner:
         vocabulary = self.model.vocabulary
         samples: list[Sample] = []
         prompt_tokens = repeated = 0
+        biases: dict[int, LogitBias] = {}  # by the id of the request's mapping, which its prompts share
         for prompt_index, order in enumerate(orders):
             options = order.options
             refuse_unsupported(options)
             prompt = self._tokens(order)
-            sampling = self._sampling(order, len(prompt), self._grammar(order))
+            if (shared := id(options.logit_bias)) not in biases:
+                biases[shared] = self._logit_bias(options)
+            sampling = self._sampling(order, len(prompt), self._grammar(order), biases[shared])
             prompt_tokens += len(prompt)
             repeated += _repeated_tokens(order, len(prompt))
             self.check_tokens(prompt_tokens, "prompt tokens")
@@ -162,7 +166,9 @@ class Planner:
             )
         return max(wanted, 1)
 
-    def _sampling(self, order: Order, prompt_length: int, grammar: Grammar | None) -> Sampling:
+    def _sampling(
+        self, order: Order, prompt_length: int, grammar: Grammar | None, bias: LogitBias
+    ) -> Sampling:
         options, card = order.options, self.model.card
         defaults = card.sampling_defaults if self.config.sampling_defaults == "model" else {}
 
@@ -170,8 +176,6 @@ class Planner:
             value = getattr(options, name)
             return float(defaults.get(name, neutral) if value is None else value)
 
-        bias = options.logit_bias or {}
-        self.check_token_ids(list(bias), "logit_bias")
         self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
         eos = [token for token in card.eos_token_ids if token < card.vocab_size and not options.ignore_eos]
         temperature, top_p, top_k = chosen("temperature", 1), chosen("top_p", 1), int(chosen("top_k", 0))
@@ -188,13 +192,18 @@ class Planner:
             frequency_penalty=options.frequency_penalty or 0.0,
             presence_penalty=options.presence_penalty or 0.0,
             repetition_penalty=chosen("repetition_penalty", 1),
-            logit_bias=tuple(sorted(bias.items())),
+            logit_bias=bias,
             grammar=grammar,
             logprobs=order.logprobs,
             score_prompt_from=score_from if score_from is not None and score_from < prompt_length else None,
             priority=options.priority or 0,
             has_siblings=(options.n or 1) > 1,
         )
+
+    def _logit_bias(self, options: Options) -> LogitBias:
+        bias = options.logit_bias or {}
+        self.check_token_ids(list(bias), "logit_bias")
+        return tuple(sorted(bias.items()))
 
     def _stop_strings(self, options: Options) -> list[str]:
         stops = [

@@ -114,7 +114,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._unanswered:
-            self._unanswered.popleft().body.clear()  # what the route did not read
+            self._unanswered.popleft().body = bytearray()  # what the route did not read
         super().on_response_complete()
         self._unset_keepalive_if_required()  # any byte stops uvicorn's timer, so `Connections` keeps time
         self._report()

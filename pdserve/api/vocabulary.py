@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 
-# Tokenising takes about 150 bytes of memory a character, so a long text is first counted slice by slice.
-COUNTED_FROM_CHARS = 1 << 19
+# Tokenising takes about 150 times a text's size in memory, so a long text is first counted slice by slice.
+COUNTED_FROM_BYTES = 1 << 19
 SLICE_CHARS = 1 << 16
 TOKENS_A_CUT = 32  # more than a cut in the middle of a word adds
 MAX_CHARS_A_TOKEN = 16  # on average over a long text; prose and code have 3 to 5
@@ -64,7 +64,7 @@ class Vocabulary:
         )
 
     def _is_far_beyond(self, text: str, limit: int) -> bool:
-        if len(text) <= COUNTED_FROM_CHARS:
+        if len(text) <= COUNTED_FROM_BYTES and len(text.encode(errors="replace")) <= COUNTED_FROM_BYTES:
             return len(text) > limit * self._longest_token
         if len(text) > limit * MAX_CHARS_A_TOKEN:
             return True

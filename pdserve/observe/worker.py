@@ -5,7 +5,6 @@ The core belongs to the worker's loop. The threads here only post calls to it, a
 
 import logging
 import os
-import socket
 import threading
 import time
 import traceback
@@ -13,7 +12,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -25,6 +23,7 @@ from pdserve.common.messages import Status
 from pdserve.observe import crash, metrics
 from pdserve.observe.config import ObserveConfig
 from pdserve.observe.histogram import Histogram
+from pdserve.observe.probe_server import serve_probes
 from pdserve.observe.tally import stages_ms
 
 if TYPE_CHECKING:
@@ -137,36 +136,6 @@ class _Watch:
 
 
 @contextmanager
-def _serving(listener: socket.socket, watch: _Watch) -> Iterator[None]:
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            status, body = watch.answer(self.path.partition("?")[0])
-            self.send_response(status)
-            self.send_header("Content-Type", metrics.CONTENT_TYPE)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, format: str, *args: object) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, request: object, client_address: object) -> None:
-            log.debug("a probe or scrape was cut short", exc_info=True)
-
-    with Server(("", 0), Handler, bind_and_activate=False) as server:
-        server.socket.close()
-        server.socket = listener
-        threading.Thread(target=server.serve_forever, args=(0.2,), name="metrics", daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
-
-
-@contextmanager
 def _dumping(path: Path, watch: _Watch) -> Iterator[None]:
     stopping = threading.Event()
     writer = threading.Thread(target=watch.keep_dump_fresh, args=(path, stopping), name="dump", daemon=True)
@@ -204,7 +173,7 @@ def observe_worker(
     with ExitStack() as stack:
         if config.metrics_port is not None:
             listener = listen(host, config.metrics_port, "--metrics-port")
-            stack.enter_context(_serving(listener, watch))
+            stack.enter_context(serve_probes(listener, watch.answer))
             log.info("metrics are at http://%s/metrics", join_address(host, listener.getsockname()[1]))
         if config.crash_dump_folder:
             folder = crash.prepare_folder(config.crash_dump_folder)

@@ -48,6 +48,8 @@ class Router:
         self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        # The first socket starts ZeroMQ's threads, which abort the process if no descriptor is free by then.
+        self._context.socket(zmq.PAIR).close()
         self._connect_at = -math.inf
         self._connections: dict[str, Connection] = {}
         self._listeners: dict[str, Listener] = {}

@@ -156,6 +156,23 @@ def test_logprobs_equal_transformers_with_a_cold_and_a_warm_cache(client, tiny_r
             )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_samples_that_echo_with_logprobs_compute_the_prompt_once(split, stream):
+    def computed():
+        return split.counter(None, "prompt_tokens_computed")
+
+    split.wait_clean()
+    prompt, before = random_prompt(f"scored once {stream}", 150), computed()
+    with client_of(split) as client:
+        choices = complete(
+            client, stream, prompt=prompt, n=8, echo=True, logprobs=1, max_tokens=3, ignore_eos=True
+        )
+    assert len({tuple(choice["scores"][:150]) for choice in choices}) == 1
+    assert [len(choice["scores"]) for choice in choices] == [153] * 8
+    wait_for(lambda: computed() - before >= 157)  # each sibling computes the last token again
+    assert computed() - before < 2 * 150
+
+
 def test_chat_uses_the_models_template_and_streams_usage(client, tiny_model, tiny_reference):
     import transformers
 

@@ -1,5 +1,8 @@
 """More requests than there is room for."""
 
+import contextlib
+import resource
+import socket
 import statistics
 import time
 import urllib.error
@@ -34,6 +37,20 @@ def test_the_excess_gets_a_quick_429_and_what_can_never_fit_a_400(rig):
     for prompt, reply in zip(prompts, admitted.result(60)[1], strict=True):
         rig.check(prompt, reply["output_ids"], 5)
     rig.check_clean(512)
+
+
+def test_a_worker_joins_a_router_that_has_more_clients_than_descriptors(rig):
+    rig.router = router = rig.add_router("--request-read-timeout", 600)
+    wait_for(lambda: rig.call("/health")[0], 60, lambda: rig.logs)
+    resource.prlimit(router.pid, resource.RLIMIT_NOFILE, (256, 256))
+    with contextlib.ExitStack() as stack:
+        for _ in range(600):
+            stack.enter_context(socket.create_connection((rig.host, rig.port)))
+        rig.worker("null")
+        rig.heal()
+        rig.ask(prompts_of("flooded", 2, 20), 5)
+        assert router.open_files < 256
+        wait_for(lambda: "replaced by a new one at the limit" in router.log)
 
 
 @pytest.mark.slow
