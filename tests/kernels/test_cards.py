@@ -15,7 +15,7 @@ from tests.kernels.cases import DEVICE, Shape, kernels, on_gpu
 from tests.kernels.compile_check import launchable_kernels
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-A100, L4, H100 = (8, 0), (8, 9), (9, 0)
+A100, L4, H100, B200 = (8, 0), (8, 9), (9, 0), (10, 0)
 
 
 def run_compiler(tmp_path, *arguments):
@@ -78,6 +78,8 @@ def act_as(monkeypatch):
         (L4, 32, 16, 16, FP32, False, ([70], [])),  # two decode programs, where a larger card has one
         (L4, 6, 32, 64, FP16, False, ([0, 150], [(30, 7)])),
         (A100, 12, 32, 64, FP16, False, ([0, 150], [(30, 7)])),
+        (B200, 12, 32, 64, FP16, False, ([], [(30, 7)])),
+        on_gpu(B200, 16, 512, 64, BF16, False, test_latent.LARGE),
         on_gpu(L4, 16, 512, 64, BF16, False, test_latent.LARGE),
         on_gpu(L4, 128, 512, 16, FP16, False, test_latent.LARGE),
         on_gpu(L4, 32, 512, 64, BF16, True, ([5000, 9], [(300, 70)])),

@@ -178,7 +178,8 @@ def choose_tiles(gpu: Gpu, dtype: torch.dtype) -> LatentTiles:
         return LatentTiles(tile, 16 if gpu.needs_small_tiles else 32, tile, 16)
     if gpu.needs_small_tiles:
         return LatentTiles(DecodeTile(16, 4, 5, per_sm=1), 32, DecodeTile(32, 8, 3, per_sm=1), 32)
-    return LatentTiles(DecodeTile(32, 4, 5, per_sm=2), 32, DecodeTile(32, 8, 3, per_sm=1), 64)
+    keys = 16 if gpu.capability[0] == 10 else 32  # on a B200, Triton 3.6 keeps more key tiles in memory
+    return LatentTiles(DecodeTile(32, 4, 5, per_sm=2), 32, DecodeTile(keys, 8, 3, per_sm=1), 64)
 
 
 def _heads_per_program(heads: int, tiles: LatentTiles) -> int:
