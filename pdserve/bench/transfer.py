@@ -48,6 +48,7 @@ from pdserve.transfer.wire import Wire, introduce
 
 PAGE_SIZE = 64
 WARM_UPS = 2
+PAGES_DIFFER = "the pages that arrived differ from those sent"
 
 
 class Row(Struct):
@@ -81,6 +82,7 @@ def measure(
     repeats: int,
     place: Place,
     peer: str | None,
+    receiver_gpu: int | None = None,
 ) -> TransferResult:
     """With no `transports`, every one that both ends have. With no `peer`, a receiver is started here."""
     shape = shape.lower()
@@ -93,7 +95,7 @@ def measure(
     choose_ports(place.ib_device)  # a wrong name must not pass for a missing library
     layout = parse_spec(SHAPES[shape]).kv_layout(PAGE_SIZE, 2)
     try:
-        with _dial(peer) if peer else _own_receiver(place) as control:
+        with _dial(peer) if peer else _own_receiver(place, receiver_gpu) as control:
             run = _Run(control, place, layout.page_bytes, tokens, repeats, place.secret if peer else None)
             result = TransferResult(
                 shape, layout.page_bytes, repeats, run.pool.hardware, run.receiver.hardware, not peer
@@ -127,11 +129,12 @@ def _dial(peer: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _own_receiver(place: Place) -> Iterator[socket.socket]:
+def _own_receiver(place: Place, gpu: int | None) -> Iterator[socket.socket]:
+    gpu = place.gpu if gpu is None else gpu
     with socket.create_server(("127.0.0.1", 0)) as listener:
         control = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as theirs:
-            arguments = [str(theirs.fileno()), place.device, place.ib_device or ""]
+            arguments = [str(theirs.fileno()), place.device, place.ib_device or "", str(gpu)]
             command = [sys.executable, "-m", "pdserve.bench.transfer_receiver", *arguments]
             child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     try:
@@ -158,7 +161,7 @@ class _Run:
         self._pages = {count: -(-count // PAGE_SIZE) for count in tokens}
         self._page_bytes = page_bytes
         self._repeats = repeats
-        self._device = resolve_device(place.device)
+        self._device = resolve_device(place.device, place.gpu)
         self.pool = Pool(max(self._pages.values()), page_bytes, self._device)
         self.pool.fill(0, self.pool.pages)
         self._checksums = dict(zip(self.pool.pages, self.pool.checksums(self.pool.pages), strict=True))
@@ -205,7 +208,7 @@ class _Run:
         self._ask(Order("clear"))
         write()
         if self._ask(Order("checksum", pages=targets)).checksums != [self._checksums[p] for p in sources]:
-            raise _Failed("the pages that arrived differ from those sent")
+            raise _Failed(PAGES_DIFFER)
         ways: dict[str, Callable[[], None]] = {name: write}
         if isinstance(transport, OneSidedTransport):
             ways[f"bare {name}"] = self._bare(transport, theirs, spans)

@@ -13,13 +13,15 @@ from pdserve.transfer.gate import Gate
 _PATTERN_BYTES = 65521  # a prime, so that a block in the wrong place shows
 
 
-def resolve_device(device: str) -> str:
+def resolve_device(device: str, gpu: int = 0) -> str:
     if device == "cpu" or (device == "auto" and not os.path.exists("/dev/nvidiactl")):
         return "cpu"  # without the seconds that importing torch takes
     import torch
 
     if torch.cuda.is_available():
-        return "cuda"
+        if gpu >= (count := torch.cuda.device_count()):
+            raise UsageError(f"there is no GPU {gpu}: this machine has {count}, numbered from 0")
+        return f"cuda:{gpu}"
     if device == "cuda":
         raise UsageError("torch sees no GPU: use --device cpu, or see `pdserve doctor`")
     return "cpu"
@@ -87,7 +89,8 @@ class Pool:
     def _finish(self) -> None:
         import torch
 
-        torch.cuda.synchronize()
+        assert self.region.tensor is not None
+        torch.cuda.synchronize(self.region.tensor.device)
 
 
 def _allocate(pages: int, page_bytes: int, device: str) -> Region:
@@ -101,8 +104,8 @@ def _allocate(pages: int, page_bytes: int, device: str) -> Region:
     import torch
 
     try:
-        tensor = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        tensor = torch.zeros(size, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
         raise too_large from None
-    torch.cuda.synchronize()
+    torch.cuda.synchronize(tensor.device)
     return Region(tensor.data_ptr(), size, page_bytes, tensor=tensor)

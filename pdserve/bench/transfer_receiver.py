@@ -32,6 +32,7 @@ class Place:
     device: str = "auto"
     ib_device: str | None = None
     secret: bytes | None = dataclasses.field(default=None, repr=False)
+    gpu: int = 0
 
 
 class Setup(Struct, tag=True):
@@ -66,7 +67,7 @@ def serve(control: socket.socket, place: Place) -> None:
     admit(wire, NAME, place.secret)
     setup = wire.receive(Setup)
     try:
-        pool = Pool(setup.pages, setup.page_bytes, resolve_device(place.device))
+        pool = Pool(setup.pages, setup.page_bytes, resolve_device(place.device, place.gpu))
     except UsageError as error:
         wire.send(Ack(str(error)))
         raise
@@ -124,6 +125,6 @@ class _Receiver:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sender hangs up, and that ends us
     logging.disable(logging.WARNING)  # the sender has said the same
-    descriptor, device, ib_device = sys.argv[1:]
+    descriptor, device, ib_device, gpu = sys.argv[1:]
     with contextlib.suppress(OSError, UsageError):  # the sender reports them
-        serve(socket.socket(fileno=int(descriptor)), Place(device, ib_device=ib_device or None))
+        serve(socket.socket(fileno=int(descriptor)), Place(device, ib_device=ib_device or None, gpu=int(gpu)))

@@ -24,6 +24,10 @@ def bench_transfer(
     device: Annotated[
         Literal["auto", "cpu", "cuda"], typer.Option(help="Where this end's pool is.")
     ] = "auto",
+    base_gpu_id: Annotated[int, typer.Option(min=0, help="The GPU of this end's pool.")] = 0,
+    receiver_gpu_id: Annotated[
+        int | None, typer.Option(min=0, help="The GPU of a receiver that is started here. Default: the same.")
+    ] = None,
     ib_device: IbDevice = None,
     wait: Annotated[
         bool, typer.Option("--listen", help="Be the receiver of one run from another host.")
@@ -44,7 +48,9 @@ def bench_transfer(
     from pdserve.common.console import new_table, plain_console
     from pdserve.common.files import check_writable, write_json
 
-    place = Place(device, ib_device, cluster_secret.encode() if cluster_secret else None)
+    place = Place(device, ib_device, cluster_secret.encode() if cluster_secret else None, base_gpu_id)
+    if receiver_gpu_id is not None and (wait or peer):
+        raise UsageError("--receiver-gpu-id is for one host: between two, give each end --base-gpu-id")
     if wait:
         if peer or json_file:
             raise UsageError("--peer and --json belong to the sender: leave them out with --listen")
@@ -59,7 +65,7 @@ def bench_transfer(
     except ValueError:
         raise UsageError(f"--tokens takes whole numbers such as 1024,4096, not {tokens!r}") from None
     check_writable(json_file)
-    result = measure(shape, lengths, _items(transport), repeats, place, peer)
+    result = measure(shape, lengths, _items(transport), repeats, place, peer, receiver_gpu_id)
     if json_file:
         write_json(json_file, result)
 

@@ -6,7 +6,7 @@ from pdserve.cli.options import IbDevice, JsonFile
 
 
 def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:
-    """Check GPUs, RDMA devices, GPUDirect, locked memory and each transport. Exits 1 on a problem."""
+    """Check GPUs, Triton's compiler, RDMA, locked memory and each transport. Exits 1 on a problem."""
     from rich.table import Table
 
     from pdserve.bench.diagnosis import diagnose

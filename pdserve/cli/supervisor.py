@@ -1,7 +1,6 @@
 """The worker processes of `pdserve up`: their share of the machine, their output, restarts and end."""
 
 import asyncio
-import ctypes
 import logging
 import math
 import os
@@ -16,6 +15,7 @@ from dataclasses import replace
 from typing import TextIO
 
 from pdserve.common.config import EngineConfig
+from pdserve.common.devices import gpu_memory
 from pdserve.common.errors import ERROR_PREFIX, UsageError
 from pdserve.common.processes import death_with_parent
 from pdserve.router.restarts import MOST_CRASHES, Restarts, describe_exit
@@ -27,22 +27,13 @@ SHARED_GPU_FRACTION = 0.9
 STOP_SECONDS = 5.0
 
 
-def _gpu_count() -> int:
-    """Asked of the driver, since the router's process does not import torch."""
-    try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
-        return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
-
-
 def share_machine(engine: EngineConfig, sizes: list[int]) -> list[EngineConfig]:
     """Settings for workers of these sizes. GPUs are dealt out in turn, and what is shared is divided."""
     threads = engine.cpu_threads or max(1, len(os.sched_getaffinity(0)) // sum(sizes))
     shares = [
         replace(engine, cpu_threads=threads, tp_size=n, ep_size=math.gcd(engine.ep_size, n)) for n in sizes
     ]
-    gpus = 0 if engine.device == "cpu" else _gpu_count() - engine.base_gpu_id
+    gpus = 0 if engine.device == "cpu" else len(gpu_memory()) - engine.base_gpu_id
     if gpus < 1:
         return shares
     dealt: list[list[int]] = []  # each worker's GPU for each rank
@@ -50,6 +41,7 @@ def share_machine(engine: EngineConfig, sizes: list[int]) -> list[EngineConfig]:
         first = dealt[-1][-1] + 1 if dealt else 0
         first = first if first + (size - 1) * engine.gpu_id_step < gpus else 0
         dealt.append([first + rank * engine.gpu_id_step for rank in range(size)])
+    _warn_of_sharing(dealt, gpus, engine.base_gpu_id)
     tenants = Counter(gpu for own in dealt for gpu in own)
     for index, own in enumerate(dealt):
         most = max(tenants[gpu] for gpu in own)
@@ -58,6 +50,27 @@ def share_machine(engine: EngineConfig, sizes: list[int]) -> list[EngineConfig]:
             shares[index], base_gpu_id=engine.base_gpu_id + own[0], mem_fraction_static=fraction
         )
     return shares
+
+
+def _warn_of_sharing(dealt: list[list[int]], gpus: int, base: int) -> None:
+    workers_on = Counter(gpu for own in dealt for gpu in set(own))
+    if not (shared := sorted(base + gpu for gpu, count in workers_on.items() if count > 1)):
+        return
+    remedy = "run one worker with --colocated 1"
+    if gpus >= len(dealt):
+        remedy = f"give each its own with a --tp-size of at most {gpus // len(dealt)}, or {remedy}"
+    elif gpus > 1:
+        remedy = f"start at most {gpus} workers"
+    log.warning(
+        "workers share GPU%s %s, because %d workers need %d GPUs and this machine offers %d. They will "
+        "take turns and divide the memory, so expect no gain from splitting. For speed, %s",
+        "s" * (len(shared) > 1),
+        ", ".join(map(str, shared)),
+        len(dealt),
+        sum(max(own) - min(own) + 1 for own in dealt),
+        gpus,
+        remedy,
+    )
 
 
 class WorkerProcess:

@@ -116,10 +116,10 @@ def up(
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
     url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
     sizes = [own_sizes.get(mode) or engine.tp_size for mode in modes]
+    configure_logging("router", observe.log_format, observe.log_level)
     shares = share_machine(engine, sizes)
     if host_cache.enable_hierarchical_cache:
         host_cache = replace(host_cache, hicache_ranks=sum(sizes))
-    configure_logging("router", observe.log_format, observe.log_level)
     files = describe_model(model)
     files.spec.check_sizes(max(sizes), engine.ep_size)
     prepare_weights(model, files, shares, speculation)  # one download, and one error, for all workers

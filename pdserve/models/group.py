@@ -1,5 +1,6 @@
 """The ranks that hold one model, and their collectives. Alone, a rank has nothing to do in them."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -28,6 +29,8 @@ def open_store(port: int, listener: int | None = None) -> Any:
 def connect(store: Any, shard: Shard, backend: str) -> "Group":
     """Join the other ranks of this host. The group is an object, not torch's global default."""
     if backend == "nccl":
+        # NCCL's sockets authenticate nobody, and by default it opens them on the first outside interface.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
         options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = PATIENCE
         return Group(shard, dist.ProcessGroupNCCL(store, shard.rank, shard.size, options), capturable=True)

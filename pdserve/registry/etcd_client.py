@@ -73,9 +73,8 @@ class EtcdClient:
 
     def has(self, key: bytes, lease: int) -> bool:
         with self._calling() as (channel, options):
-            found = self._rpc.KVStub(channel).Range(
-                self._rpc.RangeRequest(key=key, keys_only=True), **options
-            )
+            # With keys_only, etcd 3.7 would leave the lease out of its answer.
+            found = self._rpc.KVStub(channel).Range(self._rpc.RangeRequest(key=key), **options)
             return any(pair.lease == lease for pair in found.kvs)
 
     def read(self, prefix: bytes) -> tuple[dict[bytes, bytes], int]:

@@ -40,7 +40,7 @@ def open_transports(backend: str, context: TransportContext) -> dict[str, Transp
     if backend == "local":
         return {"local": open_local(context)}
     gpu = gpu_of(context.regions)
-    ports = choose_ports(context.ib_device, *((gpu.pci_address(), gpu.index) if gpu else (None, 0)))
+    ports = choose_ports(context.ib_device, gpu.pci_address() if gpu else None)
     if backend != "auto":
         return {backend: _open_library(backend, context, gpu, ports)}
     tcp = open_tcp(context)

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from pdserve.common.devices import DISPLAY_CLASS, NVIDIA_VENDOR
 from pdserve.common.errors import UsageError
 
 ROOT = Path("/")
@@ -19,6 +20,7 @@ class RdmaPort:
     accessible: bool  # a container may see a device in /sys that it cannot open
     place: Path  # in the PCI tree
     numa_node: str
+    is_efa: bool  # AWS's NIC, which has no ordinary queue pairs and is driven through libfabric
 
     @property
     def problem(self) -> str | None:
@@ -49,24 +51,41 @@ def rdma_ports(root: Path = ROOT) -> list[RdmaPort]:
                 accessible=device.name in openable,
                 place=(device / "device").resolve(),
                 numa_node=_read(device / "device/numa_node"),
+                is_efa=(device / "device/driver").resolve().name == "efa",
             )
         )
     return ports
 
 
-def choose_ports(
-    wanted: str | None, gpu_pci: str | None = None, gpu_index: int = 0, root: Path = ROOT
-) -> list[RdmaPort]:
+def has_peer_memory(root: Path = ROOT) -> bool:
+    """Whether NVIDIA's module for GPUDirect is loaded. Without it, a NIC needs dma-buf."""
+    return any((root / "sys/module" / module).exists() for module in ("nvidia_peermem", "nv_peer_mem"))
+
+
+def choose_ports(wanted: str | None, gpu_pci: str | None = None, root: Path = ROOT) -> list[RdmaPort]:
     """The ports that `--disaggregation-ib-device` names, or else the working one nearest to the GPU."""
     ports = rdma_ports(root)
     names = dict.fromkeys(name.strip() for name in (wanted or "").split(",") if name.strip())
     if names:
         return [_named(name, ports) for name in names]
-    gpu = (root / "sys/bus/pci/devices" / gpu_pci).resolve() if gpu_pci else None
-    ranks = {port: _rank(port, gpu) for port in ports if port.problem is None}
-    best = [port for port, rank in ranks.items() if rank == max(ranks.values())]
-    # GPUs that are equally near to several NICs take different ones.
-    return [best[gpu_index % len(best)]] if best else []
+    working = [port for port in ports if port.problem is None]
+    if not working or not gpu_pci:
+        return _nearest(working, None)[:1]
+    bus = root / "sys/bus/pci/devices"
+    best = _nearest(working, bus / gpu_pci)
+    # GPUs that are equally near to several NICs take them in the order of their PCI addresses. Those are
+    # the host's, whereas every container with one GPU calls it GPU 0.
+    earlier = [gpu for gpu in bus.glob("*") if gpu.name < gpu_pci and _is_gpu(gpu)]
+    return [best[sum(_nearest(working, gpu) == best for gpu in earlier) % len(best)]]
+
+
+def _is_gpu(device: Path) -> bool:
+    return _read(device / "vendor") == NVIDIA_VENDOR and _read(device / "class").startswith(DISPLAY_CLASS)
+
+
+def _nearest(ports: list[RdmaPort], gpu: Path | None) -> list[RdmaPort]:
+    ranks = {port: _rank(port, gpu and gpu.resolve()) for port in ports}
+    return [port for port, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def _named(name: str, ports: list[RdmaPort]) -> RdmaPort:

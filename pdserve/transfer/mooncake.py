@@ -15,7 +15,7 @@ from msgspec import Struct
 from pdserve.common.address import join_address
 from pdserve.common.errors import UsageError
 from pdserve.transfer.cuda import Gpu
-from pdserve.transfer.devices import RdmaPort
+from pdserve.transfer.devices import RdmaPort, has_peer_memory
 from pdserve.transfer.onesided import REGISTRATION_REMEDY, Copy, OneSidedTransport, Target
 from pdserve.transfer.transport import TransportContext
 
@@ -24,6 +24,11 @@ INSTALL = (
     "or mooncake-transfer-engine-non-cuda (no GPU), only one of them; and apt install libibverbs1 "
     "ibverbs-providers libnuma1 libcurl4"
 )
+INSTALL_EFA = (
+    "install AWS's EFA software, and replace the package with mooncake-transfer-engine-efa-cuda13 (CUDA 13), "
+    "mooncake-transfer-engine-efa (CUDA 12) or mooncake-transfer-engine-efa-non-cuda (no GPU)"
+)
+PROTOCOL_VARIABLE = "MOONCAKE_PROTOCOL"  # as in SGLang
 # Once Mooncake's call gives up, nothing more can be learnt of the write. So it waits far longer than
 # our own deadline, though not for ever, because it waits by spinning.
 PATIENCE_SECONDS = 120
@@ -37,13 +42,18 @@ class _Contact(Struct):
 
 
 def open_mooncake(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> OneSidedTransport:
-    if "MC_FORCE_TCP" in os.environ:
+    if "MC_FORCE_TCP" in os.environ or os.environ.get(PROTOCOL_VARIABLE) == "tcp":
         ports = []
     library = Mooncake(context, gpu, ports)
     return OneSidedTransport("mooncake", context, library, gpu.index if gpu else None, rdma=bool(ports))
 
 
-def _configure(context: TransportContext, ports: list[RdmaPort]) -> None:
+def _protocol(ports: list[RdmaPort]) -> str:
+    protocol = os.environ.get(PROTOCOL_VARIABLE) or ("efa" if ports and ports[0].is_efa else "rdma")
+    return "tcp" if protocol == "rdma" and not ports else protocol
+
+
+def _configure(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort], protocol: str) -> None:
     patience = max(PATIENCE_SECONDS, int(4 * context.timeout))
     defaults = {
         "MC_TRANSFER_TIMEOUT": patience,
@@ -56,8 +66,10 @@ def _configure(context: TransportContext, ports: list[RdmaPort]) -> None:
         defaults["MC_USE_IPV6"] = 1
     if ports:
         defaults["MC_IB_PORT"] = ports[0].number
-    else:
+    if protocol == "tcp":
         defaults["MC_FORCE_TCP"] = 1  # the protocol argument alone does not choose
+    if gpu and ports and not has_peer_memory():
+        defaults["WITH_NVIDIA_PEERMEM"] = 0  # Mooncake never turns to dma-buf by itself
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
 
@@ -68,21 +80,27 @@ def _nameplate(worker_id: str) -> bytes:
 
 class Mooncake:
     def __init__(self, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> None:
-        _configure(context, ports)
+        protocol = _protocol(ports)
+        _configure(context, gpu, ports, protocol)
         try:
             module = importlib.import_module("mooncake.engine")
         except ImportError as error:
-            raise UsageError(f"Mooncake cannot be loaded ({error}): {INSTALL}") from None
+            raise UsageError(
+                f"Mooncake cannot be loaded ({error}): {INSTALL_EFA if protocol == 'efa' else INSTALL}"
+            ) from None
         if gpu and not getattr(module, "SUPPORT_CUDA", True):
             raise UsageError(f"this build of Mooncake cannot reach GPU memory: {INSTALL}")
+        # Another build would accept the protocol, use verbs, and crash at the first write.
+        if protocol == "efa" and not getattr(module, "SUPPORT_EFA", False):
+            raise UsageError(f"this build of Mooncake cannot use EFA: {INSTALL_EFA}")
         self._gpu = gpu
         self._timeout = context.timeout
         self.engine: Any = module.TransferEngine()
         host = join_address(context.advertise_host, 0).removesuffix(":0")
         devices = ",".join(port.device for port in ports)
-        if self.engine.initialize(host, "P2PHANDSHAKE", "rdma" if ports else "tcp", devices):
+        if self.engine.initialize(host, "P2PHANDSHAKE", protocol, devices):
             raise UsageError(
-                f"Mooncake cannot start on {devices or 'TCP'} at {host}: check --advertise-host, "
+                f"Mooncake cannot start with {protocol} on {devices or host}: check --advertise-host, "
                 "and see `pdserve doctor`"
             )
         # Our name, then slots to read peers' into: Mooncake itself never checks whom it has reached.

@@ -1,4 +1,4 @@
-"""`nixl`: one-sided writes with NVIDIA's NIXL, over UCX.
+"""`nixl`: one-sided writes with NVIDIA's NIXL, over UCX, or over libfabric on AWS.
 
 This uses NIXL's bindings directly: its Python wrapper gives the progress thread no delay, so that an
 idle agent spins a whole core.
@@ -25,6 +25,7 @@ from pdserve.transfer.transport import TransportContext
 
 BUILDS = ("nixl_cu13", "nixl_cu12")
 INSTALL = "pip install nixl-cu13 (CUDA 13) or nixl-cu12 (CUDA 12, or no GPU)"
+BACKEND_VARIABLE = "SGLANG_DISAGGREGATION_NIXL_BACKEND"
 PROGRESS_DELAY_MICROSECONDS = 100_000  # traffic wakes the thread sooner
 SHORTEST_SLEEP = 1e-4  # the kernel's timers make a shorter one about this long
 
@@ -73,6 +74,8 @@ class Nixl:
         devices = ",".join(f"{port.device}:{port.number}" for port in ports) or _interface(context)
         if devices:
             os.environ.setdefault("UCX_NET_DEVICES", devices)
+        # On an EFA device, UCX would fall back to TCP.
+        backend = os.environ.get(BACKEND_VARIABLE) or ("LIBFABRIC" if ports and ports[0].is_efa else "UCX")
         self.bindings = bindings = _bindings()
         self._gpu = gpu
         self.bind()
@@ -83,12 +86,13 @@ class Nixl:
         config.pthrDelay = PROGRESS_DELAY_MICROSECONDS
         try:
             self.agent: Any = bindings.nixlAgent(context.worker_id, config)
-            self.agent.createBackend("UCX", {})
+            self.agent.createBackend(backend, {})
         except Exception as error:
-            raise UsageError(
-                f"NIXL cannot start on {os.environ.get('UCX_NET_DEVICES', 'this machine')} ({error}): "
-                "see `pdserve doctor`"
-            ) from None
+            remedy = "see `pdserve doctor`"
+            if backend == "LIBFABRIC":
+                remedy = "install AWS's EFA software and libhwloc, with libfabric on LD_LIBRARY_PATH"
+            where = os.environ.get("UCX_NET_DEVICES", "this machine")
+            raise UsageError(f"NIXL cannot start {backend} on {where} ({error}): {remedy}") from None
         self._index = gpu.index if gpu else None
         self._registered = bindings.nixlRegDList(
             self._kind(self._index),

@@ -23,7 +23,7 @@ from pdserve.transfer.transport import TransportContext
 STRIPE_BYTES = 1 << 30
 SLOWEST_BYTES_PER_SECOND = 100e6  # neither library shows progress, so a deadline grows with the size
 WATCH_SECONDS = 3600.0
-REGISTRATION_REMEDY = "raise `ulimit -l`, and for a GPU load nvidia-peermem; `pdserve doctor` checks both"
+REGISTRATION_REMEDY = "raise `ulimit -l`; a GPU needs nvidia-peermem or dma-buf; `pdserve doctor` checks both"
 
 Copy = tuple[int, int, int]  # our address, the peer's address, length
 

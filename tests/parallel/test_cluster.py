@@ -33,6 +33,12 @@ def assert_split_output(cluster, reference, prompts=PROMPTS):
     assert cluster.counter("decode", "prompt_tokens_computed") == 0
 
 
+def listening_hosts(process):
+    family = [process, *process.children(recursive=True)]
+    sockets = [each for member in family for each in member.net_connections("tcp") if each.status == "LISTEN"]
+    return {each.laddr.ip.removeprefix("::ffff:") for each in sockets}
+
+
 def sizes(prefill, decode):
     return "--prefill-tp-size", prefill, "--decode-tp-size", decode
 
@@ -41,6 +47,7 @@ def test_unequal_sizes_with_logprobs_and_sampling(two_heads):
     reference, prompt = Reference(two_heads), PROMPTS[-1]
     with Cluster.up(two_heads, *BARE, *sizes(2, 1)) as cluster:
         assert_split_output(cluster, reference)
+        assert listening_hosts(psutil.Process(cluster.workers("prefill")[0]["pid"])) == {"127.0.0.1"}
         body = generate_body(prompt, 6, temperature=1, frequency_penalty=1)
         meta = cluster.call("/generate", body | {"return_logprob": True, "logprob_start_len": 0})[1][
             "meta_info"
@@ -151,6 +158,7 @@ def test_nccl_collectives_are_captured_in_graphs(two_heads):
     group.sum = lambda tensor: (captured.append(torch.cuda.is_current_stream_capturing()), reduce(tensor))[1]
     engine = start_engine(two_heads, "cuda", group=group)
     assert any(captured)
+    assert listening_hosts(psutil.Process()) <= {"127.0.0.1", "::1"}
     captured.clear()
     assert replies(engine, PROMPTS[:2], 12) == [
         Reference(two_heads).greedy(prompt, 12) for prompt in PROMPTS[:2]

@@ -94,7 +94,22 @@ def test_the_large_shapes_have_their_models_sizes(shape, billions):
     ],
 )
 def test_up_deals_out_gpus(monkeypatch, gpus, sizes, expected):
-    monkeypatch.setattr(supervisor, "_gpu_count", lambda: gpus)
+    monkeypatch.setattr(supervisor, "gpu_memory", lambda: [80 << 30] * gpus)
     shares = supervisor.share_machine(EngineConfig(), sizes)
     assert [(share.base_gpu_id, share.mem_fraction_static) for share in shares] == expected
     assert [share.tp_size for share in shares] == sizes
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sizes", "words"),
+    [
+        (8, [8, 8], ["GPUs 0, 1, 2, 3, 4, 5, 6, 7", "need 16 GPUs", "--tp-size of at most 4"]),
+        (2, [1, 1, 1], ["GPU 0,", "at most 2 workers"]),
+        (1, [1, 1], ["GPU 0,", "--colocated 1"]),
+        (8, [4, 4], []),
+    ],
+)
+def test_up_says_when_workers_share_gpus(monkeypatch, caplog, gpus, sizes, words):
+    monkeypatch.setattr(supervisor, "gpu_memory", lambda: [80 << 30] * gpus)
+    supervisor.share_machine(EngineConfig(), sizes)
+    assert bool(caplog.text) == bool(words) and all(each in caplog.text for each in words)

@@ -247,3 +247,29 @@ def test_serving_outlives_etcd_and_the_list_heals(tiny_model, tiny_reference):
         assert cluster.generate(prompt, 8) == tiny_reference.greedy(prompt, 8)
         wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
         assert "Traceback" not in cluster.logs
+
+
+def test_a_record_is_written_once_even_if_keys_only_ranges_omit_the_lease(etcd, monkeypatch):
+    """etcd 3.7 answers so. An older one is made to, here."""
+    _, rpc = import_stubs()
+    real_stub, calls = rpc.KVStub, []
+
+    def stub_of_3_7(channel):
+        stub = real_stub(channel)
+        real_range, real_put = stub.Range, stub.Put
+
+        def ranged(request, **options):
+            answer = real_range(request, **options)
+            for pair in answer.kvs if request.keys_only else ():
+                pair.ClearField("lease")
+            calls.append("range")
+            return answer
+
+        stub.Range = ranged
+        stub.Put = lambda request, **options: (calls.append("put"), real_put(request, **options))[1]
+        return stub
+
+    monkeypatch.setattr(rpc, "KVStub", stub_of_3_7)
+    with announce(f"{etcd.url}/once", "steady"):
+        wait_for(lambda: calls.count("range") >= 3)
+    assert calls.count("put") == 1

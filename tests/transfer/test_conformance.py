@@ -28,7 +28,7 @@ SHORT_TIMEOUT = 5 if RDMA_DEVICE else 0.7
 
 @pytest.fixture(scope="module", params=EACH_DEVICE)
 def device(request):
-    if request.param == "cuda" and resolve_device("auto") != "cuda":
+    if request.param == "cuda" and resolve_device("auto") == "cpu":
         pytest.skip("needs a CUDA device")
     return request.param
 

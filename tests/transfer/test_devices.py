@@ -1,21 +1,27 @@
 """Choosing NICs and transports, and doctor's findings, on a made-up /sys."""
 
+import os
 import resource
 import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
+from pdserve.bench import diagnosis
 from pdserve.bench.diagnosis import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
 from pdserve.bench.transfer_pool import Pool
 from pdserve.common.errors import UsageError
-from pdserve.transfer import catalog
-from pdserve.transfer.devices import choose_ports, rdma_ports
+from pdserve.transfer import catalog, mooncake, nixl
+from pdserve.transfer.devices import choose_ports, has_peer_memory, rdma_ports
 from pdserve.transfer.transport import TransportContext
 
 GPUS = {
     "0000:03:00.0": ("pci0/switch-a", 0),
     "0000:13:00.0": ("pci0/switch-b", 0),
     "0000:83:00.0": ("pci9", 1),
+    "0000:85:00.0": ("pci9", 1),
+    "0000:87:00.0": ("pci9", 1),
 }
 
 
@@ -46,6 +52,8 @@ def root(tmp_path):
     for address, (place, numa) in GPUS.items():
         put(tmp_path / "sys/devices" / place / address / "numa_node", numa)
         link(tmp_path / "sys/bus/pci/devices" / address, tmp_path / "sys/devices" / place / address)
+        put(tmp_path / "sys/devices" / place / address / "vendor", "0x10de")
+        put(tmp_path / "sys/devices" / place / address / "class", "0x030200")
     add_nic(tmp_path, "mlx5_0", "pci0/switch-b", 0, state="1: DOWN")
     add_nic(tmp_path, "mlx5_1", "pci0/switch-a", 0, rate=25)
     add_nic(tmp_path, "mlx5_2", "pci0/switch-a", 0)
@@ -60,21 +68,22 @@ def names(ports):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "index", "expected"),
+    ("gpu", "expected"),
     [
-        ("0000:03:00.0", 0, "mlx5_2"),  # the faster of two on its switch
-        ("0000:13:00.0", 1, "mlx5_2"),  # its own is down
-        ("0000:83:00.0", 2, "mlx5_3"),  # the same NUMA node
-        ("0000:83:00.0", 3, "mlx5_4"),
-        (None, 0, "mlx5_2"),
+        ("0000:03:00.0", "mlx5_2"),  # the faster of two on its switch
+        ("0000:13:00.0", "mlx5_2"),  # its own is down
+        ("0000:83:00.0", "mlx5_3"),  # the same NUMA node
+        ("0000:85:00.0", "mlx5_4"),  # it ties with the one before, though each is GPU 0 in its own pod
+        ("0000:87:00.0", "mlx5_3"),
+        (None, "mlx5_2"),
     ],
 )
-def test_a_gpu_takes_its_nearest_working_nic(root, gpu, index, expected):
-    assert names(choose_ports(None, gpu, index, root)) == [expected]
+def test_a_gpu_takes_its_nearest_working_nic(root, gpu, expected):
+    assert names(choose_ports(None, gpu, root)) == [expected]
 
 
 def test_a_list_of_names_is_taken_as_given(root):
-    assert names(choose_ports(" mlx5_4, mlx5_1:1,mlx5_4,", "0000:03:00.0", 0, root)) == ["mlx5_4", "mlx5_1"]
+    assert names(choose_ports(" mlx5_4, mlx5_1:1,mlx5_4,", "0000:03:00.0", root)) == ["mlx5_4", "mlx5_1"]
 
 
 @pytest.mark.parametrize(
@@ -143,3 +152,100 @@ def test_auto_says_why_a_nic_stays_unused(root, monkeypatch, no_libraries, netwo
 def test_a_named_transport_never_falls_back(no_libraries, backend, remedy):
     with pytest.raises(UsageError, match=remedy):
         open_and_close(backend)
+
+
+@pytest.fixture
+def recorders(monkeypatch, root):
+    """Stand-ins for both libraries, to see what we ask of them for hardware that is not here."""
+    engine, bindings = MagicMock(SUPPORT_EFA=False), MagicMock()
+    calls = engine.TransferEngine()
+    calls.initialize.return_value = calls.register_memory.return_value = calls.get_rpc_port.return_value = 0
+    bindings.nixlAgent().getLocalMD.return_value = b""
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setitem(sys.modules, "mooncake.engine", engine)
+    monkeypatch.setattr(nixl, "_bindings", lambda: bindings)
+    monkeypatch.setattr(mooncake, "has_peer_memory", lambda: has_peer_memory(root))
+    return engine, bindings.nixlAgent()
+
+
+def open_on(opener, root):
+    pool = Pool(1, 4096, "cpu")
+    opener(
+        TransportContext("w", pool.regions, pool.gate), MagicMock(index=0), choose_ports("mlx5_2", root=root)
+    )
+
+
+@pytest.mark.parametrize(
+    ("is_loaded", "given", "expected"), [(False, None, "0"), (True, None, None), (False, "1", "1")]
+)
+def test_mooncake_is_told_to_use_dma_buf_without_the_peer_memory_module(
+    recorders, root, is_loaded, given, expected
+):
+    if is_loaded:
+        put(root / "sys/module/nvidia_peermem/version")
+    if given:
+        os.environ["WITH_NVIDIA_PEERMEM"] = given
+    open_on(mooncake.open_mooncake, root)
+    assert os.environ.get("WITH_NVIDIA_PEERMEM") == expected
+
+
+@pytest.mark.parametrize("chosen_by", ["the device", "the variables"])
+def test_both_libraries_are_given_efas_protocol(recorders, root, chosen_by):
+    engine, agent = recorders
+
+    def protocols():
+        open_on(mooncake.open_mooncake, root)
+        open_on(nixl.open_nixl, root)
+        return engine.TransferEngine().initialize.call_args.args[2], agent.createBackend.call_args.args[0]
+
+    assert protocols() == ("rdma", "UCX")
+    if chosen_by == "the device":
+        link(root / "sys/class/infiniband/mlx5_2/device/driver", root / "sys/bus/pci/drivers/efa")
+    else:
+        os.environ.update(MOONCAKE_PROTOCOL="efa", SGLANG_DISAGGREGATION_NIXL_BACKEND="LIBFABRIC")
+    with pytest.raises(UsageError, match="mooncake-transfer-engine-efa-cuda13"):
+        protocols()
+    engine.SUPPORT_EFA = True
+    assert protocols() == ("efa", "LIBFABRIC")
+
+
+def test_doctor_copies_between_different_cards(monkeypatch):
+    tried = []
+
+    def trial(flags):
+        name, _, sender, receiver = (flag.partition("=")[2] for flag in flags)
+        tried.append((name, int(sender), int(receiver)))
+        if tried[-1] == ("local", 1, 2):
+            raise UsageError(f"local failed: {diagnosis.PAGES_DIFFER}")
+        return SimpleNamespace(rows=[])
+
+    monkeypatch.setattr(diagnosis, "_trial", trial)
+    monkeypatch.setattr(diagnosis, "is_installed", lambda name: name != "mooncake")
+    everyone = {0, 1, 2}
+    checks = {c.subject: c for c in diagnosis.check_transports([{0, 1}, everyone, everyone], None, False)}
+    assert tried == [("local", 0, 2), ("nixl", 0, 2), ("tcp", 0, 2), ("local", 0, 1), ("local", 1, 2)]
+    assert checks["local, GPU 1 to 2"].status == "problem" and "ACS" in checks["local, GPU 1 to 2"].remedy
+    assert checks["local, GPU 2 to 0"].status == "absent"
+    tried.clear()
+    diagnosis.check_transports([{0}], None, False)
+    assert tried == [("local", 0, 0), ("nixl", 0, 0), ("tcp", 0, 0)]
+
+
+def test_doctor_names_what_triton_lacks(monkeypatch, tmp_path):
+    def finding():
+        check = diagnosis.check_compiler(has_gpu=True)
+        assert check.status == "problem" and "apt install gcc" in check.remedy
+        assert diagnosis.check_compiler(has_gpu=False).status == "absent"
+        return check.detail
+
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert "no gcc or clang" in finding()
+    put(tmp_path / "gcc", "#!/bin/sh\necho 'fatal error: stdlib.h: No such file' >&2; exit 1")
+    (tmp_path / "gcc").chmod(0o755)
+    assert f"no {tmp_path}/Python.h" in finding()
+    put(tmp_path / "Python.h")
+    assert "stdlib.h" in finding()
+    put(tmp_path / "gcc", "#!/bin/sh")
+    assert diagnosis.check_compiler(has_gpu=True).status == "ok"
