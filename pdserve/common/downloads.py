@@ -4,6 +4,8 @@ Files are asked for by name, because a mirror may serve files but no listings.
 """
 
 import logging
+import multiprocessing
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -15,6 +17,7 @@ from pdserve.common.errors import UsageError
 log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 8
+PROGRESS_SECONDS = 10.0
 
 
 class Folder:
@@ -45,7 +48,14 @@ class Snapshot(Folder):
         unknown = [n for n in names if try_to_load_from_cache(self._name, n, revision=self._commit) is None]
         # Unlike an executor, this pool lets Ctrl-C or an error end the process while other downloads run.
         with ThreadPool(PARALLEL_DOWNLOADS) as pool:
-            list(pool.imap_unordered(self._download, unknown))
+            results, done = pool.imap_unordered(self._download, unknown), 0
+            while done < len(unknown):
+                try:
+                    results.next(PROGRESS_SECONDS)
+                    done += 1
+                except multiprocessing.TimeoutError:
+                    if not sys.stderr.isatty():  # on a terminal, the hub client draws bars
+                        log.info("downloading %s: %d of %d files are done", self._name, done, len(unknown))
 
     def listed(self, pattern: str) -> list[str]:
         from huggingface_hub import HfApi

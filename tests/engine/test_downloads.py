@@ -1,5 +1,6 @@
 """Models, drafters and tokenizers come from a hub that gives no listings."""
 
+import logging
 import os
 import shutil
 import signal
@@ -14,10 +15,11 @@ import torch
 from safetensors.torch import load_file
 
 from pdserve.bench.workload.tokenizer import load_tokenizer
+from pdserve.common import downloads
 from pdserve.common.config import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.files import WEIGHT_INDEX, open_model, shard_names
-from tests.cluster.harness import Process, free_port
+from tests.cluster.harness import Process, free_port, wait_for
 from tests.engine.driving import start_engine
 from tests.engine.hub import Hub
 from tests.models import Reference, edit_config, make_model
@@ -63,6 +65,17 @@ def test_shards_come_in_parallel_and_from_one_commit(hub, sharded, tmp_path):
     assert weight_downloads(hub) == shards
     assert hub.branches[NAME, "main"] != commit
     assert bare(revision=commit).weights.name == commit
+
+
+def test_a_long_download_reports_progress_in_the_log(hub, sharded, monkeypatch, caplog):
+    monkeypatch.setattr(downloads, "PROGRESS_SECONDS", 0.02)
+    caplog.set_level(logging.INFO, downloads.log.name)
+    hub.publish(NAME, sharded)
+    shards = shard_names(sharded)
+    line = f"downloading {NAME}: {len(shards) - 1} of {len(shards)} files are done"
+    hub.before_download = lambda file: file == shards[0] and wait_for(lambda: line in caplog.text)
+    bare()
+    assert line in caplog.text
 
 
 def test_text_files_and_no_others(hub, tiny_model, tmp_path):
@@ -152,6 +165,7 @@ def test_a_model_that_cannot_be_served_costs_no_download(hub, tmp_path):
 
 def fetcher():
     code = f"""
+from pdserve.common import downloads
 from pdserve.common.config import ModelConfig
 from pdserve.models.files import open_model
 print(open_model(ModelConfig({NAME!r}, skip_tokenizer_init=True)).weights)"""
