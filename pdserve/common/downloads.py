@@ -105,11 +105,12 @@ def locate(name: str, revision: str | None, what: str, first: str = "config.json
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UsageError(f"the {what} folder {name} does not exist: check the path")
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     try:
         # A download would hide that the hub is down, and then each file that is not cached would time out.
         url = hub.hf_hub_url(name, first, revision=revision)
-        hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Snapshot(Path(hub.hf_hub_download(name, first, revision=revision)).parent, name)
     except Exception as error:  # the hub client raises HTTP, validation and OS errors alike
         reason = _reason(error)
@@ -121,6 +122,6 @@ def locate(name: str, revision: str | None, what: str, first: str = "config.json
             f"the {what} {name} is not a folder and could not be fetched from the hub ({first}: {reason}): "
             "check the name, the revision and the network, and set HF_TOKEN for a gated model"
         )
-    if not hub.constants.HF_HUB_OFFLINE:
+    if not constants.HF_HUB_OFFLINE:
         log.warning("the hub does not serve %s (%s): using the cached copy", name, reason)
     return Folder(Path(cached).parent)

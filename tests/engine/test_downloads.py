@@ -9,9 +9,9 @@ import sys
 import threading
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from pdserve.bench.workload.tokenizer import load_tokenizer
@@ -36,7 +36,7 @@ def sharded(tmp_path_factory):
 @pytest.fixture
 def hub(tmp_path, monkeypatch, tiny_model):
     """An empty cache, and a hub that this process and its children use. `tiny_model` needs the real one."""
-    hub, constants, cache = Hub(), huggingface_hub.constants, str(tmp_path / "cache")
+    hub, cache = Hub(), str(tmp_path / "cache")
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
@@ -130,7 +130,7 @@ def test_a_warm_cache_needs_no_hub(hub, tiny_model, monkeypatch, caplog, trouble
     hub.publish(NAME, tiny_model)
     online = open_model(ModelConfig(NAME))
     if trouble == "offline mode":
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     elif trouble == "down":
         hub.stop()
     else:
