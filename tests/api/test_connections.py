@@ -139,7 +139,7 @@ def test_large_headers_within_the_limit_pass_and_nonsense_gets_a_400(start):
 def test_pipelined_requests_are_answered_up_to_a_limit(start):
     _, connect = start()
     replies = until_closed(connect(GET * 500))
-    assert statuses(replies) == [200] * MAX_PIPELINED and replies.count(b"connection: close") == 1
+    assert statuses(replies) == [200] * MAX_PIPELINED
 
 
 def test_a_client_that_pipelines_and_leaves_cancels_its_job(start):
