@@ -161,6 +161,10 @@ def test_options_through_their_router_equal_one_workers(theirs, pair, tiny_model
         assert scores(events(theirs, "/generate", scored)[-1]) == pytest.approx(expected, abs=1e-3)
         for reply in ok(theirs, "/generate", scored | {"input_ids": [scored["input_ids"]] * 2}):
             assert scores(reply) == pytest.approx(expected, abs=1e-3)
+        echoed = ok(theirs, "/v1/completions", common | {"prompt": text, "echo": True, "logprobs": 1})
+        count = echoed["usage"]["prompt_tokens"]
+        first, *siblings = (choice["logprobs"]["token_logprobs"][:count] for choice in echoed["choices"])
+        assert len(first) == count and siblings == [first, first]
 
 
 def test_a_client_that_leaves_their_router_frees_its_pages(theirs, pair):
