@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 30000
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Test files run side by side. The tests of one file stay together, because they share servers.
+PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 .PHONY: up test test-slow test-soak test-rdma test-clients lint
 
@@ -10,10 +12,10 @@ up: $(VENV)/.serve
 	@exec $(BIN)/pdserve up $(MODEL) --port $(PORT) $(FLAGS)
 
 test: $(VENV)/.develop
-	$(BIN)/python -m pytest $(FLAGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(FLAGS)
 
 test-slow: $(VENV)/.develop
-	$(BIN)/python -m pytest -m slow $(FLAGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m slow $(FLAGS)
 
 # Minutes of load with workers killed, frozen and drained.
 test-soak: $(VENV)/.develop
@@ -37,8 +39,6 @@ $(VENV)/.serve: pyproject.toml
 	scripts/install $(VENV) .
 	@touch $@
 
-# The tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile pdserve anew.
 $(VENV)/.develop: pyproject.toml
 	scripts/install $(VENV) '.[test,lint]'
-	$(BIN)/python -m compileall -q pdserve
 	@touch $@ $(VENV)/.serve

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cluster.harness import Cluster
-from tests.models import SMOL, Reference, make_model
+from tests.models import SMOL, TINY_TOKENS, Reference, make_model
 
 # Tests run beside the servers that they start; more threads would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +15,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 SMALL_PAGES = ("--page-size", "16", "--chunked-prefill-size", "64")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait. On a GPU, tests would compete for its memory."""
+    return 0 if os.path.exists("/dev/nvidiactl") else min(len(os.sched_getaffinity(0)) + 1, 8)
 
 
 def pytest_runtest_setup(item):
@@ -27,8 +33,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A two-layer Llama with SmolLM2's tokenizer and chat template."""
-    return make_model(tmp_path_factory.mktemp("tiny"), tokenizer=True)
+    """A two-layer Llama with SmolLM2's chat template and the first 4,096 tokens of its tokenizer."""
+    return make_model(tmp_path_factory.mktemp("tiny"), tokenizer=True, vocab_size=TINY_TOKENS)
 
 
 @pytest.fixture(scope="session")

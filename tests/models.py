@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_TOKENS, TINY_TOKENS = 49152, 4096
 
 
 @functools.cache
@@ -17,12 +18,15 @@ def smol_folder():
 
 
 def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", **overrides):
-    """Save a random model whose weights are large enough for every position and page to matter."""
+    """Save a random model whose weights are large enough for every position and page to matter.
+
+    With `tokenizer` it has SmolLM2's chat template and tokenizer, cut to `vocab_size` if that is given.
+    """
     import torch
     import transformers
 
     settings = {
-        "vocab_size": 49152 if tokenizer else 512,
+        "vocab_size": SMOL_TOKENS if tokenizer else 512,
         "hidden_size": 64,
         "intermediate_size": 128,
         "num_hidden_layers": 2,
@@ -43,11 +47,25 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2, generator=generator)
+    is_cut = tokenizer and config.vocab_size < SMOL_TOKENS
+    if is_cut:  # among so few tokens, replies would often end by chance
+        model.get_output_embeddings().weight.data[config.eos_token_id] = 0
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
             shutil.copy(smol_folder() / name, folder)
+    if is_cut:
+        _cut_tokenizer(Path(folder) / "tokenizer.json", config.vocab_size)
     return str(folder)
+
+
+def _cut_tokenizer(path, size):
+    """BPE numbers its tokens in the order of their merges, so the first ones are a tokenizer of their own."""
+    tokenizer = json.loads(path.read_text())
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {token: number for token, number in bpe["vocab"].items() if number < size}
+    bpe["merges"] = [merge for merge in bpe["merges"] if merge.replace(" ", "") in bpe["vocab"]]
+    path.write_text(json.dumps(tokenizer))
 
 
 def edit_config(folder, **changes):
@@ -72,6 +90,10 @@ class Reference:
 
         with torch.inference_mode():
             return self.model(torch.tensor([tokens])).logits[0]
+
+    def choices(self, prompt, reply):
+        """Its choice at each position of `reply`, in one pass. That equals only its own greedy reply."""
+        return self.logits(prompt + reply[:-1])[len(prompt) - 1 :].argmax(-1).tolist()
 
     def greedy(self, prompt, count):
         """`count` tokens, with end-of-sequence ignored."""

@@ -1,7 +1,9 @@
 """Real pdserve processes on loopback, and a small client for them."""
 
+import itertools
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -11,18 +13,28 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support import launcher
 
 START_SECONDS = 240
+_port_numbers = itertools.count(secrets.randbelow(10000), 7)  # a server may also use the next few ports
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port below the kernel's ephemeral range, so that no connection takes it before its server listens.
+
+    Pytest processes that run side by side each have a share of the ports.
+    """
+    share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    size = 10000 // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    while True:
+        port = 20000 + size * share + next(_port_numbers) % size
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_for(condition, seconds=30, what="the condition"):

@@ -31,6 +31,11 @@ def real_prompts():
     return questions + [story[:length] for length in (16, 31, 32, 33, 64, 65)]
 
 
+def assert_greedy(reference, prompts, replies, count):
+    assert [len(reply) for reply in replies] == [count] * len(prompts)
+    assert replies == list(map(reference.choices, prompts, replies))
+
+
 def settled_counter(cluster, role, name):
     cluster.wait_clean()
     time.sleep(0.6)  # /workers is that old at most
@@ -40,12 +45,12 @@ def settled_counter(cluster, role, name):
 @pytest.mark.parametrize("transport", ["local", pytest.param("tcp", marks=pytest.mark.slow)])
 def test_the_real_model_equals_transformers(transport, smol_reference):
     prompts = real_prompts()
-    expected = [smol_reference.greedy(prompt, 12) for prompt in prompts]
     flags = ("--disaggregation-transfer-backend", transport, "--page-size", 16, "--chunked-prefill-size", 32)
     with Cluster.up(SMOL, *flags) as cluster:
-        assert cluster.generate(prompts[-1], 12) == expected[-1]
-        assert cluster.generate_all(prompts, 12) == expected
-        assert cluster.generate_all(prompts, 12) == expected  # now from warm caches
+        alone, replies = cluster.generate(prompts[-1], 12), cluster.generate_all(prompts, 12)
+        assert_greedy(smol_reference, prompts, replies, 12)
+        assert alone == replies[-1]
+        assert cluster.generate_all(prompts, 12) == replies  # now from warm caches
         assert settled_counter(cluster, "decode", "prompt_tokens_computed") == 0
         assert cluster.counter("decode", "tokens_generated") == 33 * 11
         assert [link["transport"] for link in cluster.workers("prefill")[0]["links"].values()] == [transport]
@@ -57,7 +62,7 @@ def test_the_real_model_survives_preemption(transport, smol_reference):
     prompts = real_prompts()[:6]
     pool = ("--page-size", 16, "--max-total-tokens", 112, "--num-reserved-decode-tokens", 0)
     with Cluster.up(SMOL, "--disaggregation-transfer-backend", transport, *pool) as cluster:
-        assert cluster.generate_all(prompts, 40) == [smol_reference.greedy(prompt, 40) for prompt in prompts]
+        assert_greedy(smol_reference, prompts, cluster.generate_all(prompts, 40), 40)
         assert settled_counter(cluster, "decode", "preemptions") > 0
 
 
@@ -94,7 +99,7 @@ def test_only_the_pages_that_decode_lacks_are_sent(each_transport, tiny_referenc
 def test_a_small_pool_preempts_and_changes_nothing(cramped, tiny_reference):
     prompts = [random_prompt(f"cramped {index}", 30 + index) for index in range(16)]
     before = settled_counter(cramped, "decode", "preemptions")
-    assert cramped.generate_all(prompts, 100) == [tiny_reference.greedy(prompt, 100) for prompt in prompts]
+    assert_greedy(tiny_reference, prompts, cramped.generate_all(prompts, 100), 100)
     assert settled_counter(cramped, "decode", "preemptions") > before
     whole_pool = random_prompt("whole", 500)
     assert cramped.generate(whole_pool, 12) == tiny_reference.greedy(whole_pool, 12)
@@ -129,7 +134,7 @@ def test_separately_started_workers_share_the_load(tiny_model, tiny_reference):
         cluster.add_router()
         cluster.wait_ready(workers=4)
         prompts = [random_prompt(f"spread {index}", 150) for index in range(16)]
-        assert cluster.generate_all(prompts, 30) == [tiny_reference.greedy(prompt, 30) for prompt in prompts]
+        assert_greedy(tiny_reference, prompts, cluster.generate_all(prompts, 30), 30)
         wait_for(lambda: all(worker["counters"]["tokens_generated"] for worker in cluster.workers()))
         assert settled_counter(cluster, "decode", "prompt_tokens_computed") == 0
 

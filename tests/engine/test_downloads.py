@@ -22,7 +22,7 @@ from pdserve.models.files import WEIGHT_INDEX, open_model, shard_names
 from tests.cluster.harness import Process, free_port, wait_for
 from tests.engine.driving import start_engine
 from tests.engine.hub import Hub
-from tests.models import Reference, edit_config, make_model
+from tests.models import TINY_TOKENS, Reference, edit_config, make_model
 from tests.speculation.heads import random_head
 
 NAME = "some/model"
@@ -94,7 +94,7 @@ def test_text_files_and_no_others(hub, tiny_model, tmp_path):
 
 def test_a_tokenizer_needs_no_config_and_brings_no_weights(hub, tiny_model, tmp_path):
     hub.publish(NAME, shutil.copytree(tiny_model, tmp_path / "text", ignore=lambda *_: ["config.json"]))
-    assert load_tokenizer(NAME).get_vocab_size() == 49152
+    assert load_tokenizer(NAME).get_vocab_size() == TINY_TOKENS
     assert "default" in open_model(ModelConfig("0.6b", NAME)).card.chat_templates
     assert weight_downloads(hub) == []
 

@@ -7,7 +7,7 @@ import pytest
 from pdserve.transfer.catalog import is_installed
 from tests.cluster.harness import wait_for
 from tests.faults.rig import Rig
-from tests.models import SMOL
+from tests.models import SMOL, make_model
 from tests.speculation.driving import expected_drafts, prompt_of
 from tests.speculation.heads import random_head
 
@@ -141,6 +141,7 @@ def test_smollm2_gives_the_same_tokens_split_and_colocated(algorithm, smol_refer
 
 
 @pytest.fixture(scope="module")
-def smol_drafters(smol_reference, tiny_model, tmp_path_factory):
+def smol_drafters(smol_reference, tmp_path_factory):
     head = random_head(smol_reference.model, list(range(0, 8000, 2))).save(tmp_path_factory.mktemp("head"))
-    return {"NGRAM": None, "STANDALONE": tiny_model, "EAGLE3": head}
+    small = make_model(tmp_path_factory.mktemp("small"), tokenizer=True)
+    return {"NGRAM": None, "STANDALONE": small, "EAGLE3": head}

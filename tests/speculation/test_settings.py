@@ -123,8 +123,8 @@ def test_a_stop_string_inside_an_accepted_run(tiny_model):
     small = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_model}
     llm = LLM(tiny_model, disable_adaptive_speculation=True, **small)
     (whole,) = llm.generate("Once", max_new_tokens=12, temperature=0)
-    (head,) = llm.generate("Once", max_new_tokens=3, temperature=0)
-    stop = whole.text[len(head.text) :][:3]
+    head, longer = (llm.generate("Once", max_new_tokens=count, temperature=0)[0] for count in (3, 4))
+    stop = longer.text[len(head.text) :][:3]  # it ends within the fourth token
     (cut,) = llm.generate("Once", max_new_tokens=12, temperature=0, stop=stop)
     assert (cut.text, cut.finish_reason) == (head.text, "stop")
     assert cut.token_ids == whole.token_ids[:4]
