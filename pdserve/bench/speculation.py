@@ -19,7 +19,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
-from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
 
 FORMAT_VERSION = 1
 PROMPT_TOKENS = 128  # of the random prompts

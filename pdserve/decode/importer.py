@@ -31,10 +31,10 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.common.request import PromptReport
-from pdserve.engine.scheduler import Scheduler
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.engine.scheduling.sequence import Sequence, State
+from pdserve.handoff.outbox import Outbox
 from pdserve.transfer.gate import Tickets
-from pdserve.transfer.outbox import Outbox
 
 MAX_EARLY_OFFERS = 65536
 EXIT_GRACE = 2.0  # seconds for bytes that had already left a dead sender to land

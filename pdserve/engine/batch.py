@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from pdserve.common.messages import Leg
 from pdserve.common.request import Delta, Failure, Job
-from pdserve.engine.sequence import Sequence, unfit
+from pdserve.engine.scheduling.sequence import Sequence, unfit
 
 if TYPE_CHECKING:  # they import torch, which takes seconds
     from pdserve.engine.engine import Engine
-    from pdserve.engine.runner import LaunchedStep
+    from pdserve.engine.execution.runner import LaunchedStep
 
 MASK_WAIT_SECONDS = 0.05
 

@@ -12,16 +12,16 @@ from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION, Region
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.blueprint import Blueprint, Pools, choose_device, warn_of_unused_gpu
-from pdserve.engine.grammar import Grammars
-from pdserve.engine.graphs import mixed_sizes
-from pdserve.engine.masks import TokenMasks
-from pdserve.engine.memory import MemoryBudget, allocate_pool
-from pdserve.engine.runner import Runner
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.execution.graphs import mixed_sizes
+from pdserve.engine.execution.memory import MemoryBudget, allocate_pool
+from pdserve.engine.execution.runner import Runner
+from pdserve.engine.sampling.grammar import Grammars
+from pdserve.engine.sampling.masks import TokenMasks
+from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_policy import RoundSizes
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.speculation.loading import load_drafter
-from pdserve.engine.speculation.policy import RoundSizes
-from pdserve.engine.speculation.runner import SpeculativeRunner
-from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+from pdserve.engine.speculation.verifier import SpeculativeRunner
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels

@@ -12,7 +12,7 @@ from pdserve.common.messages import Status
 from pdserve.observe.tally import stages_ms
 
 if TYPE_CHECKING:
-    from pdserve.engine.sequence import Sequence
+    from pdserve.engine.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 

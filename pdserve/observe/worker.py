@@ -27,7 +27,7 @@ from pdserve.observe.probe_server import serve_probes
 from pdserve.observe.tally import stages_ms
 
 if TYPE_CHECKING:
-    from pdserve.engine.sequence import Sequence
+    from pdserve.engine.scheduling.sequence import Sequence
     from pdserve.worker.core import WorkerCore
     from pdserve.worker.loop import WorkerLoop
 

@@ -23,10 +23,10 @@ from pdserve.common.hashing import hash_tokens
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Commit, Drained, Export, Grant, Offer, Queued, Revoke, Want, Withdraw
 from pdserve.common.peers import WorkerRef
-from pdserve.engine.scheduler import Scheduler
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import Step
-from pdserve.transfer.outbox import Outbox, Route, Write
+from pdserve.handoff.outbox import Outbox, Route, Write
 from pdserve.transfer.plan import plan_parts
 
 MAX_EARLY_WANTS = 65536

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from pdserve.common.layout import KVLayout, Shard
 from pdserve.common.peers import Endpoint
+from pdserve.handoff.outbox import NonceJob
 from pdserve.transfer.gate import Gate
-from pdserve.transfer.outbox import NonceJob
 from pdserve.transfer.plan import Span, plan_ranks
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, Compare, ProbeBuffer, Store, derive_nonce
 from pdserve.transfer.transport import Transport, WriteResult

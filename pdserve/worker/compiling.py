@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from pdserve.common.messages import Cancel, Leg, Redirect, Submit, ToWorker
-from pdserve.engine.grammar import Grammars
+from pdserve.engine.sampling.grammar import Grammars
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
 

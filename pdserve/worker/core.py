@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from pdserve.cache.host_tier import HostCopy
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
 from pdserve.common.messages import (
@@ -44,14 +45,13 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.decode.importer import Importer
-from pdserve.engine.hosttier import HostCopy
-from pdserve.engine.pacing import Pacer
-from pdserve.engine.scheduler import Scheduler
-from pdserve.engine.sequence import Sequence, State, unfit
+from pdserve.engine.scheduling.pacing import Pacer
+from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.engine.scheduling.sequence import Sequence, State, unfit
 from pdserve.engine.step import Step, StepResult
+from pdserve.handoff.outbox import Outbox
 from pdserve.prefill.exporter import Exporter
 from pdserve.transfer.gate import Tickets
-from pdserve.transfer.outbox import Outbox
 from pdserve.worker.admission import Admission
 from pdserve.worker.links import Links
 from pdserve.worker.role import RoleKeeper

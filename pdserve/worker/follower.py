@@ -13,7 +13,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.common.processes import death_with_parent
 from pdserve.engine.engine import Engine
-from pdserve.engine.hostpool import HostPool
+from pdserve.engine.execution.host_memory import HostPool
 from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store
 from pdserve.transfer.catalog import open_transports

@@ -15,8 +15,8 @@ from functools import partial
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.messages import Hello, LinkState, Probe, Probed
 from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, mismatch
+from pdserve.handoff.outbox import NonceJob, Outbox, Route, Write
 from pdserve.transfer.gate import PROBE_TICKET
-from pdserve.transfer.outbox import NonceJob, Outbox, Route, Write
 from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
 

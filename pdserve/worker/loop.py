@@ -14,13 +14,13 @@ from functools import partial
 import psutil
 import zmq
 
+from pdserve.cache.host_tier import HostCopy
 from pdserve.common.clock import AwakeClock
 from pdserve.common.config import PatienceConfig
 from pdserve.common.messages import Frame
-from pdserve.engine.hosttier import HostCopy
-from pdserve.engine.runner import LaunchedStep
+from pdserve.engine.execution.runner import LaunchedStep
 from pdserve.engine.step import Step, StepResult
-from pdserve.transfer.outbox import Write
+from pdserve.handoff.outbox import Write
 from pdserve.transfer.transport import Transport, WriteResult
 from pdserve.worker.compiling import GrammarGate
 from pdserve.worker.core import WorkerCore

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from pdserve.cache.host_tier import HostTier
 from pdserve.common.config import EngineConfig, HostCacheConfig, ModelConfig
 from pdserve.common.errors import ERROR_PREFIX
 from pdserve.common.layout import Shard
@@ -21,8 +22,7 @@ from pdserve.common.peers import Endpoint
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.blueprint import choose_device
 from pdserve.engine.engine import Engine
-from pdserve.engine.hostpool import HostPool, host_pages
-from pdserve.engine.hosttier import HostTier
+from pdserve.engine.execution.host_memory import HostPool, host_pages
 from pdserve.engine.step import Step
 from pdserve.models.files import describe_model
 from pdserve.models.group import connect, open_store

@@ -12,7 +12,7 @@ from pdserve.api.toolcalls import HERMES, LLAMA3, MISTRAL
 from pdserve.api.toolgrammar import optional_calls
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.request import Grammar
-from pdserve.engine.grammar import PARALLEL_FROM, Grammars
+from pdserve.engine.sampling.grammar import PARALLEL_FROM, Grammars
 from tests.api.scripted import EOS, OTHER_EOS, make_card
 
 SCHEMA = {

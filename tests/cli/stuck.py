@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 from pdserve.cli.main import main
-from pdserve.engine.runner import Runner
+from pdserve.engine.execution.runner import Runner
 
 launch, trigger = Runner.launch, Path(os.environ["STUCK_WHEN"])
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pdserve.engine.graphs import Graphs
+from pdserve.engine.execution.graphs import Graphs
 from pdserve.kernels import vector_math
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import Linear

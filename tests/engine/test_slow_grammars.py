@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from pdserve.common.request import Grammar, Job, Sampling
-from pdserve.engine import masks
 from pdserve.engine.batch import generate
-from pdserve.engine.grammar import PARALLEL_FROM
+from pdserve.engine.sampling import masks
+from pdserve.engine.sampling.grammar import PARALLEL_FROM
 from tests.engine.driving import start_engine
 from tests.models import random_prompt
 

@@ -53,7 +53,7 @@ def _hook_writes(folder):
 
 
 def _hook_steps(folder):
-    from pdserve.engine.runner import Runner
+    from pdserve.engine.execution.runner import Runner
 
     launch = Runner.launch
 
@@ -87,7 +87,7 @@ def _hook_commits(folder):
     import torch
 
     from pdserve.decode.importer import Importer
-    from pdserve.engine.runner import Runner
+    from pdserve.engine.execution.runner import Runner
     from pdserve.prefill.exporter import Exporter
 
     pools, writes = [], Counter()

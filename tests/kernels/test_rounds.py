@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pdserve.common.request import Sampling
 from pdserve.engine import engine
-from pdserve.engine.inputs import Shape
+from pdserve.engine.execution.inputs import Shape
 from pdserve.kernels.cuda.backend import CudaKernels
 from tests.engine.driving import start_engine
 from tests.models import Reference, make_model

@@ -6,18 +6,18 @@ from random import Random
 import pytest
 
 from pdserve.bench.sim.profile import load_profile
+from pdserve.cache import events as journal
+from pdserve.cache.events import Journal
+from pdserve.cache.host_tier import HostTier
+from pdserve.cache.pool import PagePool
 from pdserve.common.messages import Counters, Leg, Limits, SetRole
 from pdserve.common.request import Sampling
-from pdserve.engine import journal
-from pdserve.engine.graphs import mixed_sizes
-from pdserve.engine.hosttier import HostTier
-from pdserve.engine.journal import Journal
-from pdserve.engine.pacing import Pacer
-from pdserve.engine.pool import PagePool
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.sequence import Sequence
+from pdserve.engine.execution.graphs import mixed_sizes
+from pdserve.engine.scheduling.pacing import Pacer
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.sequence import Sequence
+from pdserve.engine.scheduling.step_times import StepTimes
 from pdserve.engine.step import StepResult
-from pdserve.engine.steptime import StepTimes
 from pdserve.router import index
 from pdserve.router.index import CacheIndex
 from pdserve.worker.role import RoleKeeper

@@ -5,13 +5,13 @@ import dataclasses
 import msgspec
 from msgspec.structs import replace
 
+from pdserve.cache.host_tier import HostTier
 from pdserve.common.card import ModelCard
 from pdserve.common.clock import LONGEST_GAP
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
 from pdserve.decode.importer import EXIT_GRACE
-from pdserve.engine.hosttier import HostTier
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION

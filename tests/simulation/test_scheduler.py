@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
+from pdserve.cache.pool import PagePool
 from pdserve.common.messages import Leg
 from pdserve.common.request import Job, Sampling
-from pdserve.engine.pool import PagePool
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.sequence import Sequence, State
 from tests.simulation.model import STOP_TOKENS, VOCAB_SIZE, Device, Expected
 
 PAGE = 4

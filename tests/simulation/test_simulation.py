@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from pdserve.cache.host_tier import HostTier
 from pdserve.decode.importer import Importer
-from pdserve.engine.hosttier import HostTier
 from pdserve.router.crashes import CrashBudget
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate

@@ -14,8 +14,8 @@ from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.common.slo import SloConfig
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from tests.simulation.model import CRASHING, POISON, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
 from tests.simulation.nodes import RouterNode, WorkerNode
 

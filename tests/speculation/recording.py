@@ -1,6 +1,6 @@
 """A record of what runners draft. Wrong drafts never show in the output."""
 
-from pdserve.engine.speculation.runner import SpeculativeRunner
+from pdserve.engine.speculation.verifier import SpeculativeRunner
 
 
 def on_drafts(patch, report):

@@ -8,10 +8,10 @@ import pytest
 from pdserve.common.messages import Leg
 from pdserve.common.request import Sampling
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.scheduler import SchedulerConfig
-from pdserve.engine.sequence import Sequence
-from pdserve.engine.speculation.lookup import LONGEST_MATCH, Lookup
-from pdserve.engine.speculation.scheduler import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
+from pdserve.engine.scheduling.ngram import LONGEST_MATCH, Lookup
+from pdserve.engine.scheduling.scheduler import SchedulerConfig
+from pdserve.engine.scheduling.sequence import Sequence
 from pdserve.engine.step import Accepted, StepResult
 
 

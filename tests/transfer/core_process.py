@@ -13,7 +13,7 @@ from pdserve.common.layout import KVLayout
 from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
 from pdserve.transfer.sharded import OwnPort, ShardedNonces
 from pdserve.worker.core import WorkerCore

@@ -14,7 +14,7 @@ from pdserve.common.memory import KV_REGION, host_region
 from pdserve.common.messages import Export, Import, Ping, Probe, Probed, Submit
 from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate

@@ -17,8 +17,8 @@ from pdserve.bench.sim.profile import ModelShape, Profile, Sample
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
 from pdserve.engine.engine import Engine
-from pdserve.engine.graphs import MIXED_TOKENS, row_buckets
-from pdserve.engine.runner import LaunchedStep
+from pdserve.engine.execution.graphs import MIXED_TOKENS, row_buckets
+from pdserve.engine.execution.runner import LaunchedStep
 from pdserve.engine.step import SlotStart, Step, StepChunk
 
 TIMED_SECONDS = 0.06  # a step is repeated for about this long

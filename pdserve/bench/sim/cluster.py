@@ -10,6 +10,7 @@ from pdserve.bench.sim.jumps import JumpingScheduler
 from pdserve.bench.sim.profile import Profile
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.bench.sim.worker import SimulatedWorker
+from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig, HostCacheConfig, RoutingConfig, check_chunk_size
 from pdserve.common.errors import UsageError
@@ -19,11 +20,10 @@ from pdserve.common.messages import Frame, Status, ToWorker
 from pdserve.common.peers import Endpoint, Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
 from pdserve.common.slo import SloConfig
-from pdserve.engine.hosttier import HostCopy, HostTier
-from pdserve.engine.scheduler import SchedulerConfig
+from pdserve.engine.scheduling.scheduler import SchedulerConfig
+from pdserve.handoff.outbox import Write
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
-from pdserve.transfer.outbox import Write
 from pdserve.worker.core import WorkerCore
 
 SESSION = b"router"

@@ -1,7 +1,7 @@
 """A scheduler that can pass over many decode steps at once, which is most of a simulation's speed."""
 
-from pdserve.engine.scheduler import Scheduler
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.engine.scheduling.sequence import Sequence, State
 
 
 class JumpingScheduler(Scheduler):

@@ -3,8 +3,8 @@
 import torch
 
 from pdserve.common.layout import KVLayout
+from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import Eagle, ModelDrafter, SmallModel
-from pdserve.engine.speculation.policy import RoundSizes
 from pdserve.kernels.interface import Kernels
 from pdserve.models.blocks import Parts
 from pdserve.models.decoder import Decoder

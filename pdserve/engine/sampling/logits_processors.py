@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pdserve.common.request import Sampling
-from pdserve.engine.inputs import upload
-from pdserve.engine.masks import TokenMasks
+from pdserve.engine.execution.inputs import upload
+from pdserve.engine.sampling.masks import TokenMasks
 from pdserve.engine.step import SlotStart
 
 IN_PROMPT, GENERATED = 1, 2  # a token's history is IN_PROMPT, if it was, plus GENERATED for each time

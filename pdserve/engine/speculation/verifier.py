@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 
 from pdserve.common.request import Sampling
-from pdserve.engine.graphs import Graphs, round_up
-from pdserve.engine.inputs import Shape, upload
-from pdserve.engine.logprobs import score
-from pdserve.engine.masks import TokenMasks
-from pdserve.engine.runner import LaunchedStep, LogprobReader, Runner
+from pdserve.engine.execution.graphs import Graphs, round_up
+from pdserve.engine.execution.inputs import Shape, upload
+from pdserve.engine.execution.runner import LaunchedStep, LogprobReader, Runner
+from pdserve.engine.sampling.logprobs import score
+from pdserve.engine.sampling.masks import TokenMasks
+from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import ModelDrafter
-from pdserve.engine.speculation.policy import RoundSizes
 from pdserve.engine.step import Accepted, Round, SlotStart, Step, StepChunk, StepResult
 from pdserve.kernels.interface import Batch, Chunk, KernelLimits
 from pdserve.models.decoder import Decoder, Passed

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from pdserve.cache.host_tier import HostTier
+from pdserve.cache.pool import PagePool
 from pdserve.common.hashing import extend_page_hashes, hash_tokens
 from pdserve.common.messages import CacheNews
-from pdserve.engine.hosttier import HostTier
-from pdserve.engine.pool import PagePool
-from pdserve.engine.sequence import Sequence
+from pdserve.engine.scheduling.sequence import Sequence
 
 
 class PrefixCache:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from pdserve.cache.manager import PrefixCache
+from pdserve.cache.pool import PagePool
 from pdserve.common.messages import Counters
-from pdserve.engine.pool import PagePool
-from pdserve.engine.prefix import PrefixCache
-from pdserve.engine.sequence import Rank, Sequence, State
+from pdserve.engine.scheduling.sequence import Rank, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
 
 NONFINITE = (

@@ -15,8 +15,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from pdserve.engine.grammar import PARALLEL_FROM, Grammars, Matcher
-from pdserve.engine.sequence import Sequence
+from pdserve.engine.sampling.grammar import PARALLEL_FROM, Grammars, Matcher
+from pdserve.engine.scheduling.sequence import Sequence
 
 # The masks of one step may take the first of these, plus the second for each mask.
 STEP_SECONDS, MASK_SECONDS = 0.002, 0.00025

@@ -12,10 +12,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.sequence import Sequence, State
-from pdserve.engine.speculation.lookup import LONGEST_MATCH, Lookup
-from pdserve.engine.speculation.policy import DraftPolicy, HitRate, RoundSizes
+from pdserve.engine.scheduling.draft_policy import DraftPolicy, HitRate, RoundSizes
+from pdserve.engine.scheduling.ngram import LONGEST_MATCH, Lookup
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import Guess, Round, Step, StepChunk, StepResult
 
 MODEL_PRIOR = 0.7  # a model drafter's acceptance, until it is measured

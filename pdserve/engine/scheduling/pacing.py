@@ -4,10 +4,10 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from pdserve.engine.scheduler import Scheduler
-from pdserve.engine.sequence import Sequence, State
+from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.engine.scheduling.sequence import Sequence, State
+from pdserve.engine.scheduling.step_times import SMALLEST_SIZE, Chunks, StepTimes
 from pdserve.engine.step import Step
-from pdserve.engine.steptime import SMALLEST_SIZE, Chunks, StepTimes
 
 HEADROOM = 1.03  # for what lies between the device and the client
 WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped

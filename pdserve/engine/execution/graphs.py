@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from pdserve.engine.inputs import Shape
+from pdserve.engine.execution.inputs import Shape
 from pdserve.kernels.interface import KernelLimits
 
 GRAPH_CHUNKS, FULL_GRAPH_CHUNKS = 32, 128

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from pdserve.cache.pool import PagePool
 from pdserve.common.messages import Counters
-from pdserve.engine.pool import PagePool
 
 SAVE_BACKLOG = 0.25  # of the device's pool: saves that fall further behind are skipped
 SLOWING = 1.05  # the most by which one copy raises the estimate

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.request import Logprob, Sampling
-from pdserve.engine.adjuster import Adjuster
-from pdserve.engine.graphs import FULL_GRAPH_CHUNKS, Graphs, full_sizes, round_up, row_buckets
-from pdserve.engine.inputs import Shape, StepInputs, upload
-from pdserve.engine.logprobs import SCORE_ROWS, score
-from pdserve.engine.masks import TokenMasks
-from pdserve.engine.progress import LayerProgress
+from pdserve.engine.execution.graphs import FULL_GRAPH_CHUNKS, Graphs, full_sizes, round_up, row_buckets
+from pdserve.engine.execution.inputs import Shape, StepInputs, upload
+from pdserve.engine.execution.layer_progress import LayerProgress
+from pdserve.engine.sampling.logits_processors import Adjuster
+from pdserve.engine.sampling.logprobs import SCORE_ROWS, score
+from pdserve.engine.sampling.masks import TokenMasks
 from pdserve.engine.step import SlotStart, Step, StepChunk, StepResult
 from pdserve.kernels.interface import Chunk, KernelLimits, SamplingTable
 from pdserve.models.decoder import Decoder, Passed

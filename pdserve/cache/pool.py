@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
+from pdserve.cache.events import Journal
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.messages import PageCounts
-from pdserve.engine.journal import Journal
 
 
 class PagePool:
