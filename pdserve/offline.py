@@ -24,7 +24,7 @@ from pdserve.common.errors import Refused
 from pdserve.common.request import Job, Logprob, Timings
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.batch import generate
-from pdserve.engine.engine import Engine
+from pdserve.engine.engine import Engine, EngineSettings
 
 T = TypeVar("T", bound=msgspec.Struct)
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -99,7 +99,7 @@ class LLM:
             configs.append(_config(kind, {name: settings.pop(name) for name in names}))
         if settings:
             raise TypeError(f"LLM has no setting {next(iter(settings))!r}")
-        self._engine = Engine(configs[0], configs[1], None, configs[3])
+        self._engine = Engine(EngineSettings(configs[0], configs[1], configs[3]))
         self._model, self._api = Model(self._engine.card), configs[2]
         self._lock = threading.Lock()
 

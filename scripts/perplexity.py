@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
-from pdserve.engine.engine import Engine
+from pdserve.engine.engine import Engine, EngineSettings
 
 SETUPS = {
     "bf16": {},
@@ -31,7 +31,9 @@ def main() -> None:
     text = "\n".join(topics[name] for name in sorted(topics))
     for name, setup in SETUPS.items():
         model = ModelConfig(options.model, dtype="bfloat16", **setup)
-        engine = Engine(model, EngineConfig(max_running_requests=1, max_total_tokens=2 * options.length))
+        engine = Engine(
+            EngineSettings(model, EngineConfig(max_running_requests=1, max_total_tokens=2 * options.length))
+        )
         tokens = Tokenizer.from_str(engine.card.tokenizer_json).encode(text).ids
         starts = range(0, options.passages * options.length, options.length)
         jobs = [

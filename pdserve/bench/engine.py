@@ -91,7 +91,7 @@ class EngineBench:
         for _ in generate(engine, self._jobs(warm_up, temperature, top_p)):
             pass
         jobs = self._jobs(row, temperature, top_p)
-        engine.scheduler.pool.flush()
+        engine.scheduler.cache.flush()
         steps, preemptions = counters.steps, counters.preemptions
         self._host_seconds.clear()
         with frozen_heap():

@@ -19,16 +19,14 @@ import zmq
 
 from pdserve.common.card import ModelCard
 from pdserve.common.messages import (
+    AttemptId,
     Cancel,
     Card,
-    Counters,
     Export,
     Frame,
     GetCard,
-    Leg,
     LinkState,
     Output,
-    PageCounts,
     Ping,
     Status,
     Submit,
@@ -36,6 +34,7 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import Role, WorkerInfo
 from pdserve.common.secret import AccessConfig
+from pdserve.common.stats import Counters, PageCounts
 from pdserve.worker.sockets import ControlSockets
 
 ROOM = 1 << 24  # pages and requests: more than any run needs
@@ -57,7 +56,7 @@ class ControlWorker:
         self.info = WorkerInfo(
             name, address, role, os.getpid(), "", {}, script.card.context_length, 64, ROOM, ROOM
         )
-        self._running: dict[Leg, tuple[Submit, int]] = {}  # with the tokens generated so far
+        self._running: dict[AttemptId, tuple[Submit, int]] = {}  # with the tokens generated so far
 
     def receive(self) -> None:
         for session, message in self.sockets.receive():
@@ -84,9 +83,9 @@ class ControlWorker:
                 self.sockets.reply(session, Frame([done]))
             case Submit():
                 generated = len(message.tokens) - message.prompt_length
-                self._running[Leg(session, message.request, message.attempt)] = message, generated
+                self._running[AttemptId(session, message.request, message.attempt)] = message, generated
             case Cancel():
-                self._running.pop(Leg(session, message.request, message.attempt), None)
+                self._running.pop(AttemptId(session, message.request, message.attempt), None)
             case GetCard():
                 self.sockets.reply(session, Card(self._script.card))
             case Ping():

@@ -19,7 +19,6 @@ from pdserve.common.errors import UsageError
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine
-from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
 
 FORMAT_VERSION = 1
 PROMPT_TOKENS = 128  # of the random prompts
@@ -62,7 +61,7 @@ class _Turn:
     """One engine's work on one batch."""
 
     def __init__(self, engine: Engine, jobs: list[Job]) -> None:
-        engine.scheduler.pool.flush()
+        engine.scheduler.cache.flush()
         self.replies: dict[str, list[int]] = {job.id: [] for job in jobs}
         self.tokens = 0
         self.waits: list[float] = []  # seconds, for each delta
@@ -81,8 +80,9 @@ class _Turn:
 
 class SpeculationBench:
     def __init__(self, plain: Engine, speculative: Engine, tokens: int, repeats: int) -> None:
-        assert isinstance(speculative.scheduler, SpeculativeScheduler)
+        assert speculative.scheduler.drafts
         self._engines, self._scheduler = (plain, speculative), speculative.scheduler
+        self._drafts = speculative.scheduler.drafts
         self._tokens, self._repeats = tokens, repeats
         self._random = np.random.default_rng(0)
 
@@ -96,15 +96,15 @@ class SpeculationBench:
             return self._compare(workload, batches * self._repeats)
         size = 1 if workload == "miss" else self._scheduler.config.max_running
         # A model drafter shares the target's noise, and would predict it.
-        temperature = NOISE_TEMPERATURE if self._scheduler.looks_up else 0.0
+        temperature = NOISE_TEMPERATURE if self._drafts.uses_ngrams else 0.0
         return self._compare(workload, [self._random_jobs(size, temperature) for _ in range(self._repeats)])
 
     def _round(self) -> Comparison:
-        policy, self._scheduler.policy = self._scheduler.policy, None
+        policy, self._drafts.policy = self._drafts.policy, None
         try:
             return self._compare("round", [self._random_jobs(1, 0.0) for _ in range(self._repeats)])
         finally:
-            self._scheduler.policy = policy
+            self._drafts.policy = policy
 
     def _compare(self, workload: str, batches: list[list[Job]]) -> Comparison:
         needed = max(len(job.prompt) for jobs in batches for job in jobs) + self._tokens

@@ -1,0 +1,1 @@
+"""Which tokens have KV in which pages. Bookkeeping only: no tensors, sockets or clocks."""

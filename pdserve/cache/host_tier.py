@@ -1,7 +1,7 @@
-"""A second, larger prefix cache in host memory. Numbers only: a driver performs the copies.
+"""A second, larger prefix cache in host memory. Bookkeeping only: the executor performs the copies.
 
 A page is saved as soon as it is complete, so evicting it from the device never waits for a copy. A copy
-holds its pages on both sides until the driver reports it.
+pins its pages on both sides until it is reported done.
 """
 
 from collections import Counter, OrderedDict
@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from pdserve.cache.events import KVEvents
 from pdserve.cache.pool import PagePool
-from pdserve.common.messages import Counters
+from pdserve.common.stats import Counters
 
 SAVE_BACKLOG = 0.25  # of the device's pool: saves that fall further behind are skipped
-SLOWING = 1.05  # the most by which one copy raises the estimate
+MAX_ESTIMATE_RISE = 1.05  # the factor by which one slow copy may raise the estimated time of a copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +25,11 @@ class HostCopy:
 
 
 class HostTier:
-    def __init__(self, pages: int, pool: PagePool, counters: Counters) -> None:
+    def __init__(self, pages: int, pool: PagePool, events: KVEvents, counters: Counters) -> None:
         self.total = pages
         self.held: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
         self.compute_seconds: float | None = None  # for a page, once steps have been timed
-        self._pool = pool
-        self._counters = counters
+        self._pool, self._events, self._counters = pool, events, counters
         self._free = list(range(pages - 1, -1, -1))
         self._saving: dict[bytes, int] = {}
         self._unsent: list[tuple[bytes, int, int]] = []  # saves, which are gathered into one copy
@@ -56,12 +56,12 @@ class HostTier:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Last page first, so that a prefix outlives its continuations."""
-        for key in reversed(keys):
+        for key in reversed(keys) if self.held else ():
             if key in self.held:
                 self.held.move_to_end(key)
 
     def match(self, keys: Sequence[bytes]) -> int:
-        """How many of these, from the first on, are here and sooner loaded than computed."""
+        """The length of the prefix of `keys` that is here, or 0 if computing it would be faster."""
         count = next((index for index, key in enumerate(keys) if key not in self.held), len(keys))
         loading = (self._readers.total() + count) * self._copy_seconds
         return count if self.compute_seconds is None or loading < count * self.compute_seconds else 0
@@ -83,7 +83,7 @@ class HostTier:
         for key, _, slot in reversed(saves):
             if self._saving.get(key) == slot:
                 self.held[key] = self._saving.pop(key)
-                self._pool.journal.note(key)
+                self._events.record(key)
             else:
                 self._free.append(slot)
         self._counters.host_pages_saved += len(saves)
@@ -100,12 +100,12 @@ class HostTier:
         self._pool.release([page for page, _ in pairs])
 
     def _time(self, seconds: float) -> None:
-        """The fastest copies show the bus's speed: the others were small, or stalled."""
-        self._copy_seconds = min(seconds, SLOWING * self._copy_seconds or seconds)
+        """Estimate from the fastest copies, since slower ones were too small to fill the bus, or stalled."""
+        self._copy_seconds = min(seconds, MAX_ESTIMATE_RISE * self._copy_seconds or seconds)
 
     def _evict(self) -> int | None:
         key = next((key for key, slot in self.held.items() if slot not in self._readers), None)
         if key is None:
             return None
-        self._pool.journal.note(key)
+        self._events.record(key)
         return self.held.pop(key)

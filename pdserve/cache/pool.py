@@ -3,17 +3,17 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
-from pdserve.cache.events import Journal
+from pdserve.cache.events import KVEvents
 from pdserve.common.memory import SCRATCH_PAGE
-from pdserve.common.messages import PageCounts
+from pdserve.common.stats import PageCounts
 
 
 class PagePool:
     """Pages are reference-counted. One with no references is cached if a hash names it, else free."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, events: KVEvents) -> None:
         self.total = total
-        self.journal = Journal()
+        self._events = events
         self._references = [0] * (total + 1)
         # A stack that hands out ascending runs, which a transfer merges into long ranges.
         self._free = list(range(total, SCRATCH_PAGE, -1))
@@ -83,10 +83,9 @@ class PagePool:
         if key not in self._by_hash:
             self._by_hash[key] = page
             self._hashes.setdefault(page, []).append(key)
-            self.journal.note(key)
+            self._events.record(key)
 
     def flush(self) -> None:
-        self.journal.forget()
         self._by_hash.clear()
         self._hashes.clear()
         self._free = sorted([*self._free, *self._cached], reverse=True)
@@ -102,5 +101,5 @@ class PagePool:
         page, _ = self._cached.popitem(last=False)
         for key in self._hashes.pop(page):
             del self._by_hash[key]
-            self.journal.note(key)
+            self._events.record(key)
         return page

@@ -42,7 +42,8 @@ def bench_engine(
     import torch
 
     from pdserve.engine.blueprint import choose_device
-    from pdserve.worker.ranks import Ranks
+    from pdserve.engine.engine import EngineSettings
+    from pdserve.worker.executor.executor import Executor
 
     device = choose_device(settings)
     if device.type == "cpu" and not row and settings.device != "cpu":
@@ -55,9 +56,9 @@ def bench_engine(
     progress = plain_console(stderr=True)
     started = time.monotonic()
     with progress.status(f"Starting {name} on {card}"):
-        ranks = Ranks(replace(model, model_path=name), settings, speculation)
-    atexit.register(ranks.close)
-    engine = ranks.engine
+        executor = Executor(EngineSettings(replace(model, model_path=name), settings, speculation))
+    atexit.register(executor.close)
+    engine = executor.engine
     start_up = time.monotonic() - started
     is_standard = (
         settings.tp_size == 1

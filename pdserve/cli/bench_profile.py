@@ -59,9 +59,9 @@ def bench_profile(
 def _measure(model: ModelConfig, config: EngineConfig) -> "Profile":
     from pdserve.bench.profiling.measure import Profiler
     from pdserve.bench.results.progress import progress_bar
-    from pdserve.engine.engine import Engine
+    from pdserve.engine.engine import Engine, EngineSettings
 
-    profiler = Profiler(Engine(model, config), graphs=not config.disable_cuda_graph)
+    profiler = Profiler(Engine(EngineSettings(model, config)), graphs=not config.disable_cuda_graph)
     kinds = ModelConfig(
         dtype=model.dtype, quantization=model.quantization, kv_cache_dtype=model.kv_cache_dtype
     )

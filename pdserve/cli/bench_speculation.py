@@ -54,7 +54,7 @@ def bench_speculation(
     from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
     from pdserve.common.console import new_table, plain_console
     from pdserve.engine.blueprint import choose_device
-    from pdserve.engine.engine import Engine
+    from pdserve.engine.engine import Engine, EngineSettings
 
     device, progress = choose_device(settings), plain_console(stderr=True)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -63,8 +63,8 @@ def bench_speculation(
     elif not settings.mem_fraction_static:
         settings = replace(settings, mem_fraction_static=GPU_SHARE)
     with progress.status(f"Starting two engines on {card}"):
-        speculative = Engine(model, settings, speculation=speculation)
-        plain = Engine(model, settings)
+        speculative = Engine(EngineSettings(model, settings, speculation))
+        plain = Engine(EngineSettings(model, settings))
     random = [Workload.MISS, Workload.FULL] if looks_up else [Workload.ROUND, Workload.MISS, Workload.FULL]
     usual = [Workload.EDIT, Workload.CHAT] if plain.card.chat_templates else random
     bench, results = SpeculationBench(plain, speculative, tokens, repeats), []

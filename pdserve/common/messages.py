@@ -10,19 +10,17 @@ from msgspec import Meta, Struct
 
 from pdserve.common.card import ModelCard
 from pdserve.common.peers import MAX_RANKS, PROBE_SLOTS, Role, WorkerInfo, WorkerRef
-from pdserve.common.request import Count, Logprob, PromptReport, Sampling, Timings
+from pdserve.common.request import Count, Limits, Logprob, PromptReport, Sampling, Timings
+from pdserve.common.stats import Counters, KVEventBatch, PageCounts, StepCost
 
 MAX_MESSAGE_BYTES = 128 << 20  # a model card with the largest tokenizers is about 40 MiB
 
-MAX_INDEXED_PAGES = 1 << 17  # of one worker's cache, in a router's index
-
 Name = Annotated[str, Meta(max_length=512)]
-Seconds = Annotated[float, Meta(ge=0)]
 ProbeSlot = Annotated[int, Meta(ge=0, lt=PROBE_SLOTS)]
 
 
-class Leg(NamedTuple):
-    """One worker's part in a request. Each time a router gives a request to a worker is a new attempt."""
+class AttemptId(NamedTuple):
+    """Each time that a router gives a request to a worker is a new attempt."""
 
     session: bytes
     request: str
@@ -48,15 +46,6 @@ class Import(Message):
 
     key: Name
     dial: Name | None = None  # the sender's address, if it does not know ours
-
-
-class Limits(Struct, frozen=True):
-    """What the SLOs ask of a worker for one request. A limit that is not set is infinite."""
-
-    due: Seconds  # until its first token; prompts of one priority are computed in this order
-    latest: Seconds  # until it goes before all others, whatever its priority
-    gap: Seconds  # the longest step while it decodes
-    step: Seconds  # the longest step while its prompt is computed
 
 
 class Submit(Message):
@@ -143,55 +132,6 @@ class Frame(Message):
     outputs: list[Output]
 
 
-class PageCounts(Struct):
-    total: int = 0
-    free: int = 0
-    cached: int = 0
-    used: int = 0
-    quarantined: int = 0
-
-
-class Counters(Struct):
-    prompt_tokens_computed: int = 0
-    prompt_tokens_cached: int = 0
-    tokens_generated: int = 0
-    kv_bytes_sent: int = 0
-    kv_bytes_received: int = 0
-    preemptions: int = 0
-    steps: int = 0
-    steps_paced: int = 0
-    host_pages_saved: int = 0
-    host_pages_loaded: int = 0
-    draft_rounds: int = 0  # times that a request's drafts were verified
-    draft_tokens: int = 0
-    draft_tokens_accepted: int = 0
-    nonfinite_logits: int = 0  # requests that failed on a NaN or an infinity
-
-    @property
-    def accept_length(self) -> float | None:
-        """Tokens from one such time, on average: the accepted drafts and the target's own."""
-        return 1 + self.draft_tokens_accepted / self.draft_rounds if self.draft_rounds else None
-
-
-class StepCost(Struct, frozen=True):
-    """Seconds, as a worker has learnt them from its own steps."""
-
-    least: Seconds  # any step
-    token: Seconds
-    key: Seconds  # each token of KV that a decode reads
-    pair: Seconds  # each prompt token, for each token before it
-    widest: int  # tokens in the largest step so far: small steps overstate `token`
-
-
-class CacheNews(Struct):
-    """The hashes of pages that have entered or left a worker's cache, on the device or the host."""
-
-    since: int | None  # changes; None: `added` is the whole cache
-    until: int
-    added: list[bytes]
-    removed: list[bytes]
-
-
 class LinkState(Struct, omit_defaults=True):
     transport: str | None = None  # set once a real transfer has proved it
     problem: str | None = None
@@ -215,7 +155,7 @@ class Status(Message):
     decode_context: int = 0  # their tokens
     progress: list[tuple[int, int]] = []  # attempt and tokens computed, for this router's prompts under way
     cost: StepCost | None = None
-    news: CacheNews | None = None
+    news: KVEventBatch | None = None
     host_pages: tuple[int, int] | None = None  # held and total
 
 

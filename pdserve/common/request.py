@@ -9,6 +9,7 @@ from pdserve.common.card import ModelCard
 MAX_TOP_LOGPROBS = 20
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Seconds = Annotated[float, Meta(ge=0)]
 
 
 class Grammar(Struct, frozen=True):
@@ -36,6 +37,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     score_prompt_from: Annotated[int, Meta(ge=1)] | None = None  # first prompt position to score
     priority: int = 0  # higher runs sooner
     has_siblings: bool = False  # other samples of this prompt follow: keep its last, partial page for them
+
+
+class Limits(Struct, frozen=True):
+    """What the SLOs ask of a worker for one request. A limit that is not set is infinite."""
+
+    due: Seconds  # until its first token; prompts of one priority are computed in this order
+    latest: Seconds  # until it goes before all others, whatever its priority
+    gap: Seconds  # the longest step while it decodes
+    step: Seconds  # the longest step while its prompt is computed
 
 
 class Logprob(Struct, array_like=True):

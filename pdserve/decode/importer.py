@@ -12,8 +12,10 @@ write cannot be stopped, so its pages are quarantined until the sender has drain
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from pdserve.common.config import HandoffConfig
 from pdserve.common.hashing import hash_tokens
@@ -32,25 +34,35 @@ from pdserve.common.messages import (
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.common.request import PromptReport
 from pdserve.engine.scheduling.scheduler import Scheduler
-from pdserve.engine.scheduling.sequence import Sequence, State
-from pdserve.handoff.outbox import Outbox
-from pdserve.transfer.gate import Tickets
+from pdserve.engine.scheduling.sequence import Sequence
+from pdserve.handoff.attempt import Attempt
+from pdserve.handoff.outbox import WorkerOutbox
 
 MAX_EARLY_OFFERS = 65536
 EXIT_GRACE = 2.0  # seconds for bytes that had already left a dead sender to land
 QUARANTINE_LIMIT = 0.5  # with this share of the pool quarantined, nothing more is granted
 
 
+class Gates(Protocol):
+    """The gate of every rank. `done` is called on the worker's thread once all have obeyed, maybe at once."""
+
+    def open(self, ticket: int, pages: list[int], done: Callable[[], None]) -> None: ...
+
+    def close(self, ticket: int, done: Callable[[int], None]) -> None:
+        """`done` gets the bytes that had arrived. After it, no rank copies anything under this ticket."""
+
+
 @dataclass(eq=False)
 class _Import:
     key: str
-    seq: Sequence
+    attempt: Attempt
     dial: str | None
     heard_at: float
     want_due: float = 0.0
     sender: WorkerRef | None = None
     offer: Offer | None = None
     grant: Grant | None = None
+    is_open: bool = False  # every rank's gate is open, and no commit has come
 
 
 @dataclass
@@ -66,14 +78,14 @@ class Importer:
     def __init__(
         self,
         scheduler: Scheduler,
-        gate: Tickets,
+        gates: Gates,
         endpoints: tuple[Endpoint, ...],
         page_bytes: Mapping[str, int],
         config: HandoffConfig,
-        outbox: Outbox,
+        outbox: WorkerOutbox,
     ) -> None:
-        self._scheduler = scheduler
-        self._gate = gate
+        self._scheduler, self._cache = scheduler, scheduler.cache
+        self._gates = gates
         self._one_sided = {endpoint.transport: endpoint.one_sided for endpoint in endpoints}
         self._page_bytes = sum(page_bytes.values())
         self._config = config
@@ -81,7 +93,6 @@ class Importer:
         self._tickets = itertools.count(1)
         self._by_key: dict[str, _Import] = {}
         self._by_seq: dict[Sequence, _Import] = {}
-        self._ungranted: dict[str, _Import] = {}  # offered, and queued in the scheduler
         self._early: dict[str, tuple[WorkerRef, Offer, float]] = {}
         self._quarantine: dict[int, _Quarantine] = {}  # by ticket
 
@@ -92,15 +103,16 @@ class Importer:
         return seq in self._by_seq
 
     @property
-    def suspects(self) -> set[WorkerRef]:
+    def unconfirmed_senders(self) -> list[WorkerRef]:
         """Senders whose exit would free quarantined pages."""
-        return {entry.sender for entry in self._quarantine.values() if entry.safe_at is None}
+        senders = {entry.sender for entry in self._quarantine.values() if entry.safe_at is None}
+        return sorted(senders, key=lambda sender: sender.id)
 
     @property
     def problem(self) -> str | None:
         if not self._quarantine:
             return None
-        pages = self._scheduler.pool.counts()
+        pages = self._cache.counts()
         if pages.quarantined < QUARANTINE_LIMIT * pages.total:
             return None
         senders = ", ".join(
@@ -111,28 +123,29 @@ class Importer:
             f"{senders}: wake or restart that worker, or restart this one"
         )
 
-    def begin(self, seq: Sequence, request: Import, now: float) -> None:
-        entry = self._by_key[request.key] = self._by_seq[seq] = _Import(request.key, seq, request.dial, now)
+    def begin(self, attempt: Attempt, request: Import, now: float) -> None:
+        entry = _Import(request.key, attempt, request.dial, now)
+        self._by_key[request.key] = self._by_seq[attempt.seq] = entry
         if early := self._early.pop(request.key, None):
             self._offered(entry, early[0], early[1], now)
         self._dial(entry, now)
 
     def abandon(self, seq: Sequence, now: float) -> None:
         """Stop receiving, if we are. After this the sequence's pages may be released."""
-        entry = self._by_seq.get(seq)
+        entry = self._by_seq.pop(seq, None)
         if entry is None:
             return
-        self._close(entry)
+        del self._by_key[entry.key]
+        if grant := entry.grant:
+            pinned = self._cache.pin(grant.pages)  # another rank may be in the middle of a copy
+            self._gates.close(grant.ticket, lambda landed: self._cache.unpin(pinned))
         if not entry.sender or not entry.offer:
             return
-        revoke = Revoke(entry.key, entry.offer.offer, entry.grant.ticket if entry.grant else 0)
+        revoke = Revoke(entry.key, entry.offer.offer, grant.ticket if grant else 0)
         self._outbox.tell(entry.sender, revoke)
-        if entry.grant and self._one_sided[entry.offer.transport]:
-            self._scheduler.pool.quarantine(entry.grant.pages)
-            ask_at = now + self._config.transfer_timeout / 10
-            self._quarantine[revoke.ticket] = _Quarantine(
-                entry.sender, revoke, list(entry.grant.pages), ask_at
-            )
+        if grant and self._one_sided[entry.offer.transport]:
+            pages, ask_at = self._cache.quarantine(grant.pages), now + self._config.transfer_timeout / 10
+            self._quarantine[revoke.ticket] = _Quarantine(entry.sender, revoke, pages, ask_at)
 
     def handle(
         self, sender: WorkerRef, message: Offer | Queued | Commit | Withdraw | Drained, now: float
@@ -140,7 +153,7 @@ class Importer:
         if isinstance(message, Drained):
             held = self._quarantine.get(message.ticket)
             if held and held.sender == sender:
-                self._scheduler.pool.release(self._quarantine.pop(message.ticket).pages)
+                self._cache.unpin(self._quarantine.pop(message.ticket).pages)
             return
         entry = self._by_key.get(message.key)
         if entry is None:
@@ -157,21 +170,17 @@ class Importer:
         elif isinstance(message, Withdraw):
             if entry.offer is None or entry.offer.offer == message.offer:
                 self._fail(entry, f"{sender.id} withdrew the hand-off", now)
-        elif entry.grant and entry.grant.ticket == message.ticket:
-            self._commit(entry, entry.grant, message, now)
+        elif entry.is_open and entry.grant and entry.grant.ticket == message.ticket:
+            entry.is_open = False
+            self._gates.close(message.ticket, partial(self._commit, entry, message, now))
 
-    def advance(self, now: float) -> None:
-        """Grant the pages of every import that the scheduler has admitted."""
-        for entry in [entry for entry in self._ungranted.values() if entry.seq.state is State.RECEIVING]:
-            assert entry.sender and entry.offer
-            seq, shared = entry.seq, entry.seq.published
-            del self._ungranted[entry.key]
-            ticket = next(self._tickets)
-            entry.grant = Grant(
-                entry.key, entry.offer.offer, ticket, shared, seq.pages[shared:], len(seq.tokens)
-            )
-            self._gate.open(ticket, entry.grant.pages)
-            self._outbox.tell(entry.sender, entry.grant)
+    def admitted(self, seq: Sequence) -> None:
+        """The scheduler has reserved pages for an import: grant them."""
+        entry, ticket = self._by_seq[seq], next(self._tickets)
+        assert entry.offer
+        first_page, pages = self._cache.pages_to_receive(seq.cache)
+        entry.grant = Grant(entry.key, entry.offer.offer, ticket, first_page, pages, len(seq.tokens))
+        self._gates.open(ticket, pages, partial(self._opened, entry))
 
     def tick(self, now: float) -> None:
         timeout = self._config.transfer_timeout
@@ -185,7 +194,7 @@ class Importer:
                 self._dial(entry, now)
         for ticket, held in list(self._quarantine.items()):
             if held.safe_at is not None and now >= held.safe_at:
-                self._scheduler.pool.release(self._quarantine.pop(ticket).pages)
+                self._cache.unpin(self._quarantine.pop(ticket).pages)
             elif now >= held.ask_at:
                 held.ask_at = now + timeout / 10
                 self._outbox.tell(held.sender, held.revoke)
@@ -204,11 +213,11 @@ class Importer:
             self._outbox.dial(entry.dial, Want(entry.key))
 
     def _offered(self, entry: _Import, sender: WorkerRef, offer: Offer, now: float) -> None:
-        seq = entry.seq
+        seq = entry.attempt.seq
         if entry.offer:
             if entry.offer == offer:
                 entry.heard_at = now
-                if entry.grant:
+                if entry.grant and entry.is_open:
                     self._outbox.tell(sender, entry.grant)
             return
         entry.sender, entry.offer, entry.heard_at = sender, offer, now
@@ -217,39 +226,39 @@ class Importer:
         elif problem := self.problem:
             self._fail(entry, problem, now)
         else:
-            seq.import_length = offer.length
-            self._ungranted[entry.key] = entry
-            self._scheduler.add(seq)
+            self._scheduler.add(seq, incoming=offer.length)
 
-    def _commit(self, entry: _Import, grant: Grant, commit: Commit, now: float) -> None:
-        assert entry.offer
-        seq, expected = entry.seq, len(grant.pages) * self._page_bytes
-        landed = self._gate.close(grant.ticket)
-        if len(seq.tokens) + len(commit.tokens) != seq.import_length + 1:
+    def _opened(self, entry: _Import) -> None:
+        assert entry.sender and entry.grant
+        if self._by_key.get(entry.key) is entry:
+            entry.is_open = True
+            self._outbox.tell(entry.sender, entry.grant)
+
+    def _commit(self, entry: _Import, commit: Commit, now: float, landed: int) -> None:
+        assert entry.offer and entry.grant
+        attempt, seq, expected = entry.attempt, entry.attempt.seq, len(entry.grant.pages) * self._page_bytes
+        if self._by_key.get(entry.key) is not entry:  # it was given up while the gates were closing
+            return
+        if len(seq.tokens) + len(commit.tokens) != entry.offer.length + 1:
             return self._fail(entry, "the commit has the wrong number of tokens", now)
         if commit.digest != hash_tokens(b"", seq.tokens + commit.tokens):
             return self._fail(entry, "the commit is for another prompt", now)
         if commit.written != expected or not (self._one_sided[entry.offer.transport] or landed == expected):
             return self._fail(entry, f"the commit came before all {expected} bytes", now)
-        self._close(entry)
+        del self._by_key[entry.key], self._by_seq[seq]
         self._scheduler.counters.kv_bytes_received += expected
-        seq.report, seq.timings, seq.admitted_at = commit.prompt or PromptReport(), commit.timings, now
-        if commit.undrafted_from is not None:
-            ours = grant.first_page * self._scheduler.config.page_size  # those pages are whole
-            seq.undrafted_from = min(max(commit.undrafted_from, ours), seq.import_length)
-        self._scheduler.receive(seq, commit.tokens)
-        leg = seq.leg
-        repeat = Output(leg.request, leg.attempt, grant.known, commit.tokens, commit.logprobs, seq.finish)
-        repeat.prompt, repeat.timings = seq.report, seq.timings
-        self._outbox.emit(leg.session, repeat)
+        attempt.report, attempt.timings, attempt.stage_began = (
+            commit.prompt or PromptReport(),
+            commit.timings,
+            now,
+        )
+        self._scheduler.receive(seq, commit.tokens, commit.undrafted_from)
+        session, request, number = attempt.id
+        repeat = Output(request, number, entry.grant.known, commit.tokens, commit.logprobs, seq.finish)
+        repeat.prompt, repeat.timings = attempt.report, attempt.timings
+        self._outbox.emit(session, repeat)
 
     def _fail(self, entry: _Import, reason: str, now: float) -> None:
-        self.abandon(entry.seq, now)
-        self._scheduler.remove(entry.seq)
-        self._outbox.announce(entry.seq.leg, "lost", reason)
-
-    def _close(self, entry: _Import) -> None:
-        del self._by_key[entry.key], self._by_seq[entry.seq]
-        self._ungranted.pop(entry.key, None)
-        if entry.grant:
-            self._gate.close(entry.grant.ticket)
+        self.abandon(entry.attempt.seq, now)
+        self._scheduler.remove(entry.attempt.seq)
+        self._outbox.announce(entry.attempt.id, "lost", reason)

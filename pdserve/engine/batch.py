@@ -1,19 +1,17 @@
 """The loop for a batch of jobs in this process, with no worker around the engine."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from pdserve.common.messages import Leg
 from pdserve.common.request import Delta, Failure, Job
-from pdserve.engine.scheduling.sequence import Sequence, unfit
+from pdserve.engine.scheduling.sequence import Advance, Request, Sequence
 
 if TYPE_CHECKING:  # they import torch, which takes seconds
     from pdserve.engine.engine import Engine
-    from pdserve.engine.execution.runner import LaunchedStep
+    from pdserve.engine.execution.launched import LaunchedStep
 
 MASK_WAIT_SECONDS = 0.05
 
@@ -26,6 +24,7 @@ def generate(
     The caller stops a job by adding its id to `cancelled`. Closing the iterator stops them all.
     """
     scheduler, live = engine.scheduler, {job.id: _sequence(engine, job) for job in jobs}
+    names = {seq: name for name, seq in live.items()}
     cancelled = set() if cancelled is None else cancelled
     launched: deque[Future[LaunchedStep]] = deque()
     mask_is_ready = threading.Event()
@@ -37,12 +36,12 @@ def generate(
             while cancelled:
                 if stopped := live.pop(cancelled.pop(), None):
                     scheduler.remove(stopped)
-            scheduler.admit(time.monotonic())
+            scheduler.admit()
             if len(launched) < engine.depth and (step := scheduler.plan()):
-                launched.append(engine.launcher.submit(engine.runner.launch, step))
+                launched.append(engine.submit(step))
             elif launched:
-                for seq in scheduler.apply(launched.popleft().result().result()):
-                    yield seq.leg.request, _delta(seq)
+                for advance in scheduler.apply(launched.popleft().result().result()):
+                    yield names[advance.seq], _delta(advance)
             else:
                 mask_is_ready.wait(MASK_WAIT_SECONDS)
                 mask_is_ready.clear()
@@ -54,18 +53,16 @@ def generate(
 
 
 def _sequence(engine: "Engine", job: Job) -> Sequence:
-    seq = Sequence(Leg(b"", job.id, 0), list(job.prompt), len(job.prompt), job.sampling)
-    if problem := unfit(seq, engine.card.vocab_size, engine.longest_request):
+    request = Request(len(job.prompt), job.sampling)
+    if problem := request.problem(job.prompt, engine.card.vocab_size, engine.longest_request):
         raise ValueError(problem)
     if job.sampling.grammar:
         engine.grammars.compile(job.sampling.grammar)
-    return seq
+    return Sequence(request, list(job.prompt))
 
 
-def _delta(seq: Sequence) -> Delta:
-    if seq.finish in ("error", "failed"):
-        return Delta([], failure=Failure(400 if seq.finish == "error" else 500, seq.error))
-    delta = Delta(seq.tokens[-seq.gained :], seq.logprobs[-seq.gained :] or None, finish=seq.finish)
-    if seq.report is None:
-        delta.prompt = seq.make_report()
-    return delta
+def _delta(advance: Advance) -> Delta:
+    finish = advance.seq.finish
+    if finish == "error" or finish == "failed":
+        return Delta([], failure=Failure(400 if finish == "error" else 500, advance.error))
+    return Delta(advance.tokens, advance.logprobs, advance.report, finish)

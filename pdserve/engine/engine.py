@@ -1,28 +1,33 @@
 """A loaded model with its KV pool, runner and scheduler."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.cache.manager import CacheConfig
+from pdserve.common.config import EngineConfig, HostCacheConfig, ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION, Region
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.blueprint import Blueprint, Pools, choose_device, warn_of_unused_gpu
 from pdserve.engine.execution.graphs import mixed_sizes
+from pdserve.engine.execution.host_memory import HostPool, host_pages
+from pdserve.engine.execution.launched import LaunchedStep
 from pdserve.engine.execution.memory import MemoryBudget, allocate_pool
 from pdserve.engine.execution.runner import Runner
 from pdserve.engine.sampling.grammar import Grammars
 from pdserve.engine.sampling.masks import TokenMasks
-from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.speculation.loading import load_drafter
-from pdserve.engine.speculation.verifier import SpeculativeRunner
-from pdserve.engine.step import MAX_STEPS_IN_FLIGHT
+from pdserve.engine.step import MAX_STEPS_IN_FLIGHT, Step
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
 from pdserve.kernels.vector_math import settle_vector_math
@@ -34,6 +39,16 @@ from pdserve.models.spec import ModelSpec
 from pdserve.models.weights import Checkpoint, DummyWeights, Loader
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: ModelConfig
+    engine: EngineConfig
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
+    host_cache: HostCacheConfig = field(default_factory=HostCacheConfig)
 
 
 def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_size: int) -> Kernels:
@@ -50,19 +65,19 @@ def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_s
 class Engine:
     def __init__(
         self,
-        model: ModelConfig,
-        config: EngineConfig,
+        settings: EngineSettings,
         group: Group | None = None,
-        speculation: SpeculationConfig | None = None,
+        before_launch: Callable[[Step], None] | None = None,
     ) -> None:
-        """With several ranks, all build an engine at once; only the first one's scheduler is used."""
-        self.group = group or Group()
+        """With several ranks, all build an engine at once, and the first passes each step to the others."""
+        model, config, self.group = settings.model, settings.engine, group or Group()
         if config.tp_size != self.group.shard.size:
             raise UsageError(
                 "this runs on one GPU: leave --tp-size out, and give it to `pdserve up`, `worker`, "
                 "`bench engine`, `simulate` or `plan`"
             )
-        self._config, self._speculation = config, speculation or SpeculationConfig()
+        self._config, self._speculation = config, settings.speculation
+        self._host_cache, self._before_launch = settings.host_cache, before_launch
         self.device = choose_device(config, self.group.shard.rank)
         self._on_gpu = self.device.type == "cuda"
         if self.group.leads:
@@ -72,16 +87,16 @@ class Engine:
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes
         self.layouts = {name: layout for name, (layout, _) in plan.pools.items()}  # of all ranks together
         self.layout = self.layouts[KV_REGION]
-        # Lookup guesses better from the latest tokens, and on a CPU there is no device to keep busy.
+        # N-gram drafts are better with the latest tokens, and on a CPU overlap gains too little in return.
         looks_up_on_cpu = self._speculation.speculative_algorithm == "NGRAM" and not self._on_gpu
         self.depth = 1 if config.disable_overlap_schedule or looks_up_on_cpu else MAX_STEPS_IN_FLIGHT
         self.grammars = Grammars(self.card)
         self.masks = TokenMasks(self.grammars)
         # cuDNN's plans and cuBLAS's handles belong to a thread, so one thread warms up and launches.
-        self.launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
+        self._launcher = ThreadPoolExecutor(1, "launch", self.enter_thread)
         log.info("loading %s on %s", model.model_path, self.device)
         try:
-            self.launcher.submit(self._start).result()
+            self.call(self._start)
         except torch.OutOfMemoryError:
             raise UsageError(
                 f"{self.device} ran out of memory during start-up: lower --mem-fraction-static, "
@@ -90,7 +105,14 @@ class Engine:
 
     @property
     def longest_request(self) -> int:
-        return min(self.card.context_length, self.scheduler.pool.total * self.layout.page_size)
+        return min(self.card.context_length, self.scheduler.cache.total_tokens)
+
+    def submit(self, step: Step) -> Future[LaunchedStep]:
+        return self._launcher.submit(self._launch, step)
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Run a function on the thread that launches steps, and wait for it."""
+        return self._launcher.submit(function, *arguments).result()
 
     def enter_thread(self) -> None:
         """Call on any thread that touches the device: torch keeps these settings for each thread."""
@@ -98,6 +120,11 @@ class Engine:
             torch.cuda.set_device(self.device)
         if self._config.cpu_threads:
             torch.set_num_threads(self._config.cpu_threads)
+
+    def _launch(self, step: Step) -> LaunchedStep:
+        if self._before_launch:
+            self._before_launch(step)
+        return self.runner.launch(step)
 
     def _start(self) -> None:
         settle_vector_math()
@@ -115,8 +142,8 @@ class Engine:
         self.pool = self.runner.pools[0]
         log.info("KV pool of %d tokens, %.2f GiB", pages * self.layout.page_size, pages * page_bytes / 2**30)
         self.runner.warm_up(capture_graphs=self._has_graphs)
+        self.host_pool = self._make_host_pool() if self._host_cache.enable_hierarchical_cache else None
         self.scheduler = self._make_scheduler(pages)
-        self.scheduler.has_mask = self.masks.is_ready
 
     def _load(self) -> tuple[Decoder, str]:
         """The model, and the checksum of its weights."""
@@ -139,25 +166,39 @@ class Engine:
             paged = replace(limits, prefill_attention="triton")
             kernels = _kernels(paged, self.device, draft.spec, page_size)
             drafter, described = load_drafter(draft, decoder, kernels, sizes, limits.context_length)
-        return SpeculativeRunner(decoder, limits, page_size, self.masks, sizes, drafter), described
+        return Runner(decoder, limits, page_size, self.masks, sizes, drafter), described
+
+    def _make_host_pool(self) -> HostPool:
+        """Each rank keeps its own share of a page. The first checks the machine's memory for all."""
+        pools, group = self.runner.pools, self.group
+        wanted = (
+            host_pages(self._host_cache, pools, group.shard.size, self.layout.page_size)
+            if group.leads
+            else sys.maxsize
+        )
+        return HostPool(pools, group.least(wanted, self.device), self.enter_thread)
 
     def _make_scheduler(self, pages: int) -> Scheduler:
-        config, plan = self._config, self._plan
-        scheduling = SchedulerConfig(
+        config, plan, running = self._config, self._plan, self._config.max_running_requests
+        cache = CacheConfig(
             total_pages=pages,
             page_size=config.page_size,
-            chunk_tokens=plan.chunk_tokens,
-            max_running=config.max_running_requests,
-            reserved_tokens=config.num_reserved_decode_tokens,
             prefix_cache=not config.disable_radix_cache,
             hash_seed=fingerprint_seed(self.fingerprint),
-            # A page keeps the feature of only its last token, which its owner has moved past.
+            # A page keeps EAGLE's feature of only its last token, which its owner has moved past.
             share_tails=not (plan.draft and plan.draft.eagle),
-            graph_sizes=tuple(mixed_sizes(plan.limits.max_tokens)) if self._has_graphs else (),
+            host_pages=self.host_pool.pages if self.host_pool else 0,
         )
-        if self._speculation.most_drafts:
-            return SpeculativeScheduler(scheduling, self._speculation)
-        return Scheduler(scheduling)
+        sizes = tuple(mixed_sizes(plan.limits.max_tokens)) if self._has_graphs else ()
+        scheduling = SchedulerConfig(
+            cache, plan.chunk_tokens, running, config.num_reserved_decode_tokens, sizes
+        )
+        drafts = (
+            DraftPlanner(self._speculation, plan.chunk_tokens, running)
+            if self._speculation.most_drafts
+            else None
+        )
+        return Scheduler(scheduling, drafts, self.masks.is_ready)
 
     def _allocate(self, pools: Pools, pages: int) -> dict[str, Region]:
         made = {

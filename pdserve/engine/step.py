@@ -25,7 +25,7 @@ class StepChunk(NamedTuple):
     score_targets: list[int]  # prompt tokens whose log-probabilities are wanted
 
 
-class Guess(NamedTuple):
+class NgramDraft(NamedTuple):
     row: int
     position: int  # of the first of `tokens`
     tokens: list[int]
@@ -33,16 +33,16 @@ class Guess(NamedTuple):
 
 @dataclass(slots=True)
 class Round:
-    """The drafts that a step of decodes also verifies. The next step's positions assume that all pass."""
+    """The drafts that a step of decodes verifies. The next step's positions assume all are accepted."""
 
-    width: int  # no row has more
+    width: int  # the most drafts that a row may have
     counts: list[int]  # by row
-    guesses: list[Guess] = field(default_factory=list)  # where there is no model to draft
-    catch_up: list[StepChunk] = field(default_factory=list)  # for the drafter alone, beforehand
+    ngrams: list[NgramDraft] = field(default_factory=list)  # the drafts, if there is no draft model
+    catch_up: list[StepChunk] = field(default_factory=list)  # tokens that the draft model has skipped
 
 
-class Accepted(NamedTuple):
-    """A row's drafts that passed. They come before its token."""
+class AcceptedDrafts(NamedTuple):
+    """They come before the row's token in `StepResult.tokens`."""
 
     tokens: list[int]
     logprobs: list[Logprob]
@@ -62,6 +62,11 @@ class Step:
     round: Round | None = None
     layer_groups: int = 1  # if more, the end of each is reported while the step still runs
 
+    @staticmethod
+    def of_scratch_decodes(rows: int) -> "Step":
+        """For warming up, while every slot's pages are the scratch page."""
+        return Step(decode_slots=[*range(rows)], decode_positions=[0] * rows, decode_tokens=[0] * rows)
+
 
 @dataclass(slots=True)
 class StepResult:
@@ -69,6 +74,6 @@ class StepResult:
     logprobs: dict[int, Logprob] = field(default_factory=dict)  # these four are by slot
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
-    accepted: dict[int, Accepted] = field(default_factory=dict)
+    accepted: dict[int, AcceptedDrafts] = field(default_factory=dict)
     nonfinite: set[int] = field(default_factory=set)  # slots whose logits or hidden states were not finite
     seconds: float = 0.0  # on the device; measured only with speculation

@@ -1,9 +1,10 @@
-"""What a worker's pure parts want done. Its loop, or a simulator, drains this after each event."""
+"""What a worker's pure parts want done. The driver flushes it after each event."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from pdserve.common.messages import Envelope, Event, Leg, Output, PeerBody, ToRouter
+from pdserve.common.messages import AttemptId, Envelope, Event, Frame, Output, PeerBody, ToRouter
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.transfer.plan import Span
 
@@ -40,8 +41,22 @@ class NonceJob:
     report: Callable[[str | None], None]  # called on the worker's thread, with any error
 
 
+class Network(Protocol):
+    def reply(self, session: bytes, message: ToRouter) -> None: ...
+
+    def post(self, address: str, envelope: Envelope) -> None: ...
+
+    def disconnect(self, peer: WorkerRef) -> None: ...
+
+    def write(self, write: Write) -> None: ...
+
+    def run_nonce_job(self, job: NonceJob) -> None: ...
+
+    def log(self, text: str) -> None: ...
+
+
 @dataclass
-class Outbox:
+class WorkerOutbox:
     me: WorkerRef
     outputs: dict[bytes, list[Output]] = field(default_factory=dict)  # one frame for each session
     replies: list[tuple[bytes, ToRouter]] = field(default_factory=list)
@@ -54,8 +69,8 @@ class Outbox:
     def emit(self, session: bytes, output: Output) -> None:
         self.outputs.setdefault(session, []).append(output)
 
-    def announce(self, leg: Leg, event: Event, detail: str) -> None:
-        self.emit(leg.session, Output(leg.request, leg.attempt, 0, [], event=event, detail=detail))
+    def announce(self, id: AttemptId, event: Event, detail: str) -> None:
+        self.emit(id.session, Output(id.request, id.attempt, 0, [], event=event, detail=detail))
 
     def tell(self, peer: WorkerRef, body: PeerBody) -> None:
         self.letters.append((peer.address, Envelope(self.me, peer.id, body)))
@@ -63,8 +78,20 @@ class Outbox:
     def dial(self, address: str, body: PeerBody) -> None:
         self.letters.append((address, Envelope(self.me, None, body)))
 
-    def drain(self) -> "Outbox":
-        """Everything so far, leaving this empty."""
-        taken = Outbox(self.me)
-        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
-        return taken
+    def flush(self, network: Network) -> None:
+        for session, outputs in self.outputs.items():
+            network.reply(session, Frame(outputs))
+        for address, envelope in self.letters:
+            network.post(address, envelope)
+        for session, reply in self.replies:
+            network.reply(session, reply)
+        for peer in self.forgotten:
+            network.disconnect(peer)
+        for write in self.writes:
+            network.write(write)
+        for job in self.nonce_jobs:
+            network.run_nonce_job(job)
+        for note in self.notes:
+            network.log(note)
+        self.outputs, self.letters, self.replies, self.forgotten = {}, [], [], []
+        self.writes, self.nonce_jobs, self.notes = [], [], []

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from pdserve.common.messages import LinkState, PageCounts
+from pdserve.common.messages import LinkState
+from pdserve.common.stats import PageCounts
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import WINDOW_SECONDS, Pool, PoolMeter
 from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally, slice_at

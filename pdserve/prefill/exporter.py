@@ -26,7 +26,8 @@ from pdserve.common.peers import WorkerRef
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import Step
-from pdserve.handoff.outbox import Outbox, Route, Write
+from pdserve.handoff.attempt import Attempt
+from pdserve.handoff.outbox import Route, WorkerOutbox, Write
 from pdserve.transfer.plan import plan_parts
 
 MAX_EARLY_WANTS = 65536
@@ -47,7 +48,7 @@ class Routes(Protocol):
 class _Export:
     key: str
     offer: int
-    seq: Sequence
+    attempt: Attempt
     length: int  # tokens whose KV goes
     peer: WorkerRef | None
     route: Route | None = None
@@ -63,6 +64,10 @@ class _Export:
     failure: str | None = None
     paused_at: float | None = None
 
+    @property
+    def seq(self) -> Sequence:
+        return self.attempt.seq
+
 
 class Exporter:
     long_step = 1024  # tokens; a shorter step runs as one CUDA graph, and has little to send
@@ -73,9 +78,9 @@ class Exporter:
         routes: Routes,
         page_bytes: Mapping[str, int],
         config: HandoffConfig,
-        outbox: Outbox,
+        outbox: WorkerOutbox,
     ) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._cache = scheduler, scheduler.cache
         self._routes = routes
         self._page_bytes = page_bytes
         self._config = config
@@ -98,12 +103,11 @@ class Exporter:
     def may_write_to(self, peer: WorkerRef) -> bool:
         return any(peer_id == peer.id for peer_id, _ in self._unsettled)
 
-    def begin(self, seq: Sequence, export: Export) -> None:
-        """Hand `seq` off after its next token, which no receiver knows yet. Replaces an earlier export."""
-        self.abandon(seq)
-        seq.export_at = min(len(seq.tokens) + seq.pending, seq.kv_limit)
+    def begin(self, attempt: Attempt, export: Export) -> None:
+        """Hand off after the next token, which no receiver knows yet. Replaces an earlier export."""
+        self.abandon(seq := attempt.seq)
         peer = export.peer or self._early.pop(export.key, (None, 0))[0]
-        entry = _Export(export.key, next(self._offers), seq, seq.export_at, peer)
+        entry = _Export(export.key, next(self._offers), attempt, self._scheduler.pause(seq), peer)
         self._by_key[export.key] = self._by_seq[seq] = entry
 
     def abandon(self, seq: Sequence) -> None:
@@ -131,10 +135,12 @@ class Exporter:
         elif export and ours and export.route and not export.grant:
             self._accept(export, export.route, message)
 
-    def advance(self, now: float) -> None:
-        """Do whatever the state of each sequence now allows."""
+    def advance(self, now: float) -> bool:
+        """Do whatever each sequence's progress now allows. Returns whether any of them has ended here."""
+        made_room = False
         for export in list(self._by_key.values()):
             seq = export.seq
+            had_room = seq.state in (State.RUNNING, State.RECEIVING)
             if seq.state is State.ENDED:
                 self.abandon(seq)
             elif export.failure:
@@ -143,6 +149,8 @@ class Exporter:
                 self._advance(export, now)
             elif export.route:  # a queued request must hold nothing, on either side
                 self._keep(export, "it was preempted")
+            made_room |= had_room and seq.state is State.ENDED
+        return made_room
 
     def layer_groups(self, step: Step) -> int:
         """For the step that has just been planned."""
@@ -156,7 +164,7 @@ class Exporter:
             if not export.route or not export.grant or export.failure:
                 continue
             self._send_pages(export, export.route, export.grant)  # the step before may have only just landed
-            end = self._pages_ready(export, tokens)
+            end = self._cache.pages_to_send(tokens, export.length)
             if end > export.next_page and ready > export.sent_ahead:
                 self._write(
                     export, export.route, export.grant, end, {KV_REGION: range(export.sent_ahead, ready)}
@@ -173,18 +181,14 @@ class Exporter:
                 export.failure = f"{receiver_id} has exited"
 
     def _over_network(self, age: int) -> list[tuple[_Export, int]]:
-        """Exports by any transport but `local` with a chunk in that step, and where it ends."""
+        """Exports by any transport but `local` with a chunk in that step in flight, and where each ends."""
+        step, _, chunked = self._scheduler.in_flight[age]
         return [
             (export, end)
-            for seq, end in self._scheduler.chunk_ends(age)
-            if (export := self._by_seq.get(seq)) and end <= export.length and seq.state is State.RUNNING
-            if export.route and not export.route.endpoint.scope
+            for seq, chunk in zip(chunked, step.chunks, strict=True)
+            if (export := self._by_seq.get(seq)) and export.route and not export.route.endpoint.scope
+            if (end := chunk.position + len(chunk.tokens)) <= export.length and seq.state is State.RUNNING
         ]
-
-    def _pages_ready(self, export: _Export, tokens: int) -> int:
-        """A partial page goes only as the last."""
-        size = self._scheduler.config.page_size
-        return tokens // size if tokens < export.length else -(-export.length // size)
 
     def _advance(self, export: _Export, now: float) -> None:
         seq = export.seq
@@ -212,18 +216,18 @@ class Exporter:
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
         if (
-            grant.first_page + len(grant.pages) != self._pages_ready(export, export.length)
+            grant.first_page + len(grant.pages) != self._cache.pages_to_send(export.length, export.length)
             or not all(0 < page <= route.total_pages for page in grant.pages)
-            or not export.seq.prompt_length <= grant.known <= export.length
+            or not export.seq.request.prompt_length <= grant.known <= export.length
         ):
             return self._keep(export, f"the grant from {route.peer.id} does not fit the request")
         export.grant, export.next_page = grant, grant.first_page
 
     def _send_pages(self, export: _Export, route: Route, grant: Grant) -> None:
-        ready = self._pages_ready(export, export.seq.computed)
+        ready = self._cache.pages_to_send(export.seq.computed, export.length)
         while ready > export.next_page and ready >= export.ahead_end:
             if export.undrafted_from is None:
-                export.undrafted_from = export.seq.undrafted_from
+                export.undrafted_from = export.seq.cache.undrafted_from
             parts = {name: range(size) for name, size in self._page_bytes.items()}
             parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
             end = export.ahead_end if export.sent_ahead else ready
@@ -233,14 +237,13 @@ class Exporter:
     def _write(self, export: _Export, route: Route, grant: Grant, end: int, parts: dict[str, range]) -> None:
         """Those bytes, by region, of each page from the next one up to `end`."""
         targets = grant.pages[export.next_page - grant.first_page : end - grant.first_page]
-        sources = export.seq.pages[export.next_page : end]
+        sources = self._cache.pin_range(export.seq.cache, export.next_page, end)
         spans = [
             span
             for name, part in parts.items()
             for span in plan_parts(name, self._page_bytes[name], part, sources, targets)
         ]
         size = sum(span.length for span in spans)
-        self._scheduler.pool.retain(sources)
         self._unsettled[route.peer.id, grant.ticket] += 1
         self._unreported += 1
         export.writing += 1
@@ -263,7 +266,7 @@ class Exporter:
             return
         # A straggling write may read these pages after they are reused. That is harmless: it is never
         # committed, and its target stays quarantined.
-        self._scheduler.pool.release(sources)
+        self._cache.unpin(sources)
         self._unreported -= 1
         export.writing -= 1
         if error:
@@ -274,27 +277,32 @@ class Exporter:
             self._scheduler.counters.kv_bytes_sent += size
 
     def _commit(self, export: _Export, route: Route, grant: Grant, waited: float) -> None:
-        seq = export.seq
+        attempt, seq = export.attempt, export.seq
         tokens = seq.tokens[grant.known :]
-        logprobs = None if seq.sampling.logprobs is None else seq.logprobs[-len(tokens) :]
-        seq.timings.transfer_ms = waited * 1000
+        logprobs = None if seq.request.sampling.logprobs is None else attempt.logprobs[-len(tokens) :]
+        attempt.timings.transfer_ms = waited * 1000
         digest = hash_tokens(b"", seq.tokens)
         commit = Commit(
-            export.key, grant.ticket, digest, export.written, tokens, logprobs, seq.report, seq.timings
+            export.key,
+            grant.ticket,
+            digest,
+            export.written,
+            tokens,
+            logprobs,
+            attempt.report,
+            attempt.timings,
         )
         commit.undrafted_from = export.undrafted_from
         self._outbox.tell(route.peer, commit)
-        self._outbox.announce(seq.leg, "handed_off", export.key)
+        self._outbox.announce(attempt.id, "handed_off", export.key)
         self._close(export)
         self._scheduler.remove(seq)
 
     def _keep(self, export: _Export, reason: str) -> None:
         self.abandon(export.seq)
-        self._outbox.notes.append(f"request {export.seq.leg.request} stays here: {reason}")
-        self._outbox.announce(export.seq.leg, "kept", export.key)
+        self._outbox.notes.append(f"request {export.attempt.id.request} stays here: {reason}")
+        self._outbox.announce(export.attempt.id, "kept", export.key)
 
     def _close(self, export: _Export) -> None:
         del self._by_key[export.key], self._by_seq[export.seq]
-        export.seq.export_at = None
-        if export.seq.finish:
-            self._scheduler.remove(export.seq)
+        self._scheduler.resume(export.seq)

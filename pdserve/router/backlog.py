@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pdserve.common.messages import StepCost
+from pdserve.common.stats import StepCost
 
 
 class Work(NamedTuple):

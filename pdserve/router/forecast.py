@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from pdserve.common.messages import StepCost
+from pdserve.common.stats import StepCost
 from pdserve.router.backlog import Work
 from pdserve.router.fleet import Worker
 from pdserve.router.goals import Goals

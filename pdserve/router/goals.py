@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pdserve.common.config import MECHANISMS, RoutingConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.messages import Limits
+from pdserve.common.request import Limits
 from pdserve.common.slo import SloConfig
 from pdserve.router.requests import Request, Urgency
 

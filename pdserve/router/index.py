@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
-from pdserve.common.messages import MAX_INDEXED_PAGES, CacheNews
+from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 
 
 class CacheIndex:
@@ -18,7 +18,7 @@ class CacheIndex:
     def __len__(self) -> int:
         return len(self._keys) + len(self._expected)
 
-    def update(self, news: CacheNews | None, now: float) -> None:
+    def update(self, news: KVEventBatch | None, now: float) -> None:
         for key in list(itertools.takewhile(lambda key: self._expected[key] < now, self._expected)):
             del self._expected[key]
         if news is None or news.until <= self.changes or (news.since or 0) > self.changes:

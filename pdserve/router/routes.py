@@ -9,7 +9,8 @@ from pdserve import __version__
 from pdserve.api.access import require_admin
 from pdserve.api.app import json_response
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Counters, PageCounts, Status
+from pdserve.common.messages import Status
+from pdserve.common.stats import Counters, PageCounts
 from pdserve.registry.directory import Directory
 from pdserve.registry.embedded import (
     MAX_REGISTRATION_BYTES,

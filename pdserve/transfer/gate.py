@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.transfer.plan import Span
@@ -14,14 +13,6 @@ PROBE_TICKET = 0  # always open, for page 0 of each region alone
 
 class GateClosed(Exception):
     """The ticket is unknown or revoked, or the bytes lie outside its pages."""
-
-
-class Tickets(Protocol):
-    """The hand-off's side of a gate."""
-
-    def open(self, ticket: int, pages: Iterable[int]) -> None: ...
-
-    def close(self, ticket: int) -> int: ...
 
 
 @dataclass

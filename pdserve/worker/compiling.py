@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from pdserve.common.messages import Cancel, Leg, Redirect, Submit, ToWorker
+from pdserve.common.messages import AttemptId, Cancel, Redirect, Submit, ToWorker
 from pdserve.engine.sampling.grammar import Grammars
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
@@ -14,7 +14,7 @@ class GrammarGate:
     def __init__(
         self, core: WorkerCore, grammars: Grammars, mailbox: Mailbox, clock: Callable[[], float]
     ) -> None:
-        self.held: dict[Leg, tuple[Future[None], list[ToWorker]]] = {}
+        self.held: dict[AttemptId, tuple[Future[None], list[ToWorker]]] = {}
         self._core, self._grammars, self._mailbox, self._clock = core, grammars, mailbox, clock
         self._threads = ThreadPoolExecutor(2, "grammar")
 
@@ -22,24 +22,24 @@ class GrammarGate:
         """If so, the core gets the message later."""
         if not isinstance(message, Submit | Redirect | Cancel):
             return False
-        leg = Leg(session, message.request, message.attempt)
+        id = AttemptId(session, message.request, message.attempt)
         grammar = message.sampling.grammar if isinstance(message, Submit) else None
-        if leg in self.held:
-            compiling, messages = self.held[leg]
+        if id in self.held:
+            compiling, messages = self.held[id]
             messages.append(message)
             if isinstance(message, Cancel):
                 compiling.cancel()  # a client that has left must not keep others waiting for these threads
         elif grammar and not self._grammars.is_compiled(grammar):
             compiling = self._threads.submit(self._grammars.compile, grammar)
-            self.held[leg] = compiling, [message]
-            compiling.add_done_callback(partial(self._mailbox.post, self._release, leg))
-        return leg in self.held
+            self.held[id] = compiling, [message]
+            compiling.add_done_callback(partial(self._mailbox.post, self._release, id))
+        return id in self.held
 
-    def _release(self, leg: Leg, done: Future[None]) -> None:
-        _, messages = self.held.pop(leg)
+    def _release(self, id: AttemptId, done: Future[None]) -> None:
+        _, messages = self.held.pop(id)
         if done.cancelled():
             return
         if error := done.exception():
-            return self._core.outbox.announce(leg, "error", f"the grammar does not compile: {error}")
+            return self._core.outbox.announce(id, "error", f"the grammar does not compile: {error}")
         for message in messages:
-            self._core.handle(leg.session, message, self._clock())
+            self._core.handle(id.session, message, self._clock())

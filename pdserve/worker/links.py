@@ -15,7 +15,7 @@ from functools import partial
 from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.messages import Hello, LinkState, Probe, Probed
 from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, mismatch
-from pdserve.handoff.outbox import NonceJob, Outbox, Route, Write
+from pdserve.handoff.outbox import NonceJob, Route, WorkerOutbox, Write
 from pdserve.transfer.gate import PROBE_TICKET
 from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
@@ -63,7 +63,9 @@ def _why(endpoint: Endpoint, choices: int) -> str:
 
 
 class Links:
-    def __init__(self, me: WorkerInfo, page_bytes: Mapping[str, int], timeout: float, outbox: Outbox) -> None:
+    def __init__(
+        self, me: WorkerInfo, page_bytes: Mapping[str, int], timeout: float, outbox: WorkerOutbox
+    ) -> None:
         self._me = me
         self._timeout = timeout
         self._outbox = outbox

@@ -27,21 +27,19 @@ from pdserve.common.errors import UsageError
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.common.speculation import SpeculationConfig
+from pdserve.engine.engine import EngineSettings
 from pdserve.observe.config import ObserveConfig
-from pdserve.observe.worker import check_worker_settings, observe_worker
 from pdserve.registry.calls import parse_url
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd import announce_in_etcd
 from pdserve.registry.etcd_client import import_stubs
 from pdserve.registry.location import is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
-from pdserve.transfer.catalog import check_choice, open_transports
-from pdserve.transfer.gate import Gate
-from pdserve.transfer.probe import ProbeBuffer
-from pdserve.transfer.transport import TransportContext
+from pdserve.transfer.catalog import check_choice
 from pdserve.worker.core import WorkerCore
+from pdserve.worker.executor.executor import Executor
 from pdserve.worker.loop import WorkerLoop
-from pdserve.worker.ranks import Ranks
+from pdserve.worker.metrics import check_worker_settings, observe_worker
 from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
@@ -153,26 +151,18 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             )
         )
         listen(config.host, config.transfer_port, "--transfer-port").close()
-        ranks = stack.enter_context(closing(Ranks(spec.model, settings, spec.speculation)))
-        engine = ranks.engine
-        probes = ProbeBuffer(engine.regions)
-        context = TransportContext(
+        executor = Executor(EngineSettings(spec.model, settings, spec.speculation, spec.host_cache))
+        engine = stack.enter_context(closing(executor)).engine
+        endpoints = executor.transfers.listen(
+            handoff.disaggregation_transfer_backend,
             worker_id=name,
-            regions=probes.regions,
-            gate=Gate({key: region.page_bytes for key, region in probes.regions.items()}),
+            port=config.transfer_port,
             host=bare_host(config.host),
             advertise_host=advertised,
-            port=config.transfer_port,
             ib_device=handoff.disaggregation_ib_device,
             timeout=handoff.transfer_timeout,
             secret=access.key("transfer"),
         )
-        transports = open_transports(handoff.disaggregation_transfer_backend, context)
-        for transport in transports.values():
-            stack.enter_context(closing(transport))
-        transports, gate = ranks.join(handoff.disaggregation_transfer_backend, context, transports, probes)
-        if spec.host_cache.enable_hierarchical_cache:
-            ranks.open_host_tier(spec.host_cache)
         page_bytes = {region: layout.page_bytes for region, layout in engine.layouts.items()}
         info = WorkerInfo(
             id=name,
@@ -183,13 +173,13 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             fingerprint=engine.fingerprint,
             context_length=engine.card.context_length,
             page_size=settings.page_size,
-            total_pages=engine.scheduler.pool.total,
+            total_pages=engine.scheduler.cache.config.total_pages,
             max_running=settings.max_running_requests,
             tp_size=settings.tp_size,
-            endpoints=tuple(transport.endpoint for transport in transports.values()),
+            endpoints=endpoints,
         )
-        core = WorkerCore(info, engine.card, engine.scheduler, gate, page_bytes, handoff)
-        loop = WorkerLoop(core, ranks, sockets, transports, spec.patience)
+        core = WorkerCore(info, engine.card, engine.scheduler, executor.transfers, page_bytes, handoff)
+        loop = WorkerLoop(core, executor, sockets, spec.patience)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())
         signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step

@@ -8,12 +8,12 @@ import pytest
 from pdserve.bench.results.format import Slo, read_result
 from pdserve.bench.sim.cluster import Setup
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
-from pdserve.bench.sim.jumps import JumpingScheduler
 from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import UsageError
+from pdserve.engine.scheduling.scheduler import Scheduler
 from tests.bench import prediction
 from tests.bench.made_up import made_up_profile
 
@@ -95,9 +95,9 @@ def test_jumping_gives_the_same_records_as_stepping(seed, monkeypatch):
         turns=rng.choice([1, 2]),
         seed=seed,
     )
-    skipped, skip = [], JumpingScheduler.skip
+    skipped, skip = [], Scheduler.fast_forward
     monkeypatch.setattr(
-        JumpingScheduler, "skip", lambda core, *args: skipped.append(args[0]) or skip(core, *args)
+        Scheduler, "fast_forward", lambda core, *args: skipped.append(args[0]) or skip(core, *args)
     )
     jumped, stepped = (
         simulate(Setup(made_up_profile(), pool=pool, jump=jump), layout, traffic) for jump in (True, False)

@@ -6,7 +6,7 @@ from pdserve.common.config import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.batch import generate
-from pdserve.engine.engine import Engine
+from pdserve.engine.engine import Engine, EngineSettings
 
 
 def start_engine(folder, device="cpu", group=None, **settings):
@@ -16,7 +16,9 @@ def start_engine(folder, device="cpu", group=None, **settings):
     }
     small = {"page_size": 16, "chunked_prefill_size": 48, "max_total_tokens": 2048, "max_running_requests": 8}
     model = ModelConfig(str(folder), **{"dtype": "float32", "skip_tokenizer_init": True} | own)
-    return Engine(model, EngineConfig(device, **small | settings), group, SpeculationConfig(**drafting))
+    return Engine(
+        EngineSettings(model, EngineConfig(device, **small | settings), SpeculationConfig(**drafting)), group
+    )
 
 
 def run(engine, prompts, count, **sampling):

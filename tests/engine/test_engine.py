@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pdserve.engine.execution.graphs import Graphs
+from pdserve.engine.execution.graphs import CudaGraphs
 from pdserve.kernels import vector_math
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import Linear
@@ -40,7 +40,7 @@ def test_settings_do_not_change_replies(llama, device, settings):
     plain, other = start_engine(llama, device), start_engine(llama, device, **settings)
     assert replies(other, PROMPTS, 40, **SAMPLED) == [replies(plain, [p], 40, **SAMPLED)[0] for p in PROMPTS]
     assert (other.scheduler.counters.preemptions > 0) == ("max_total_tokens" in settings)
-    assert other.scheduler.pool.counts().used == 0
+    assert other.scheduler.cache.counts().used == 0
 
 
 def test_the_first_cosine_is_too_small_to_be_shared_between_threads(llama, monkeypatch):
@@ -62,8 +62,10 @@ def test_the_first_cosine_is_too_small_to_be_shared_between_threads(llama, monke
 def test_a_small_models_full_steps_run_as_graphs(llama, monkeypatch):
     prompts = [random_prompt(index, 290 + index) for index in range(12)]
     engine, replayed = start_engine(llama, "cuda", chunked_prefill_size=1100, max_total_tokens=8192), []
-    replay = Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda self, shape: (replayed.append(shape), replay(self, shape)))
+    replay = CudaGraphs.replay
+    monkeypatch.setattr(
+        CudaGraphs, "replay", lambda self, shape: (replayed.append(shape), replay(self, shape))
+    )
     assert replies(engine, prompts, 8) == [Reference(llama).greedy(prompt, 8) for prompt in prompts]
     assert max(shape.tokens for shape in replayed) == 1108
 
@@ -72,7 +74,9 @@ def test_a_small_models_full_steps_run_as_graphs(llama, monkeypatch):
 def test_a_second_engine_does_not_count_the_firsts_memory(llama):
     settings = {"max_total_tokens": None, "mem_fraction_static": 0.02}
     first, second = (start_engine(llama, "cuda", **settings) for _ in range(2))
-    assert second.scheduler.pool.total == pytest.approx(first.scheduler.pool.total, rel=0.2)
+    assert second.scheduler.cache.config.total_pages == pytest.approx(
+        first.scheduler.cache.config.total_pages, rel=0.2
+    )
 
 
 def test_penalties_bias_and_minimum_length(llama, device):

@@ -32,7 +32,7 @@ def test_one_bad_weight_fails_the_request_and_caches_nothing(tmp_path, device, n
     for sampling in ({}, {"temperature": 0.7, "top_p": 0.9}, {"repetition_penalty": 1.2, "logprobs": 1}):
         assert_failed(*run(engine, [random_prompt(0, 40)], 6, **sampling))
     assert engine.scheduler.counters.nonfinite_logits == 3
-    assert engine.scheduler.pool.counts().free == engine.scheduler.pool.total
+    assert engine.scheduler.cache.counts().free == engine.scheduler.cache.config.total_pages
 
 
 @pytest.mark.parametrize("speculation", [{}, {"speculative_algorithm": "NGRAM"}], ids=str)

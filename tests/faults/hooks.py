@@ -98,7 +98,9 @@ def _hook_commits(folder):
 
     def record(_, handoff, *rest):
         if (folder / PAGES).exists():
-            sums = [int(pools[-1][page].view(torch.int32).sum()) for page in handoff.seq.pages]
+            sums = [
+                int(pools[-1][page].view(torch.int32).sum()) for page in handoff.attempt.seq.cache.table.pages
+            ]
             with (folder / PAGES).open("a") as file:
                 print(json.dumps([handoff.key, writes[handoff.key], sums]), file=file)
 

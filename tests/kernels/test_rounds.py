@@ -45,14 +45,14 @@ def test_eagle_drafts_and_output_in_padded_rounds(tmp_path, monkeypatch):
         speculative_num_draft_tokens=2,
         disable_adaptive_speculation=True,
     )
-    runner, draft_and_verify = drafting.runner, drafting.runner._draft_and_verify
+    runner, draft_and_verify = drafting.runner, drafting.runner._verifier._draft_and_verify
 
     def watched(shape):
         with Operations() as operations:
             draft_and_verify(shape)
         rounds.append((shape, operations.seen))
 
-    runner._row_buckets, runner._draft_and_verify = [4], watched
+    runner._row_buckets, runner._verifier._draft_and_verify = [4], watched
     replies = complete(drafting, [(prompt, Sampling(5, seed)) for seed, prompt in enumerate(prompts)])
     assert [tokens for tokens, _, _ in replies] == [reference.greedy(prompt, 5) for prompt in prompts]
     for seed, position, drafts in made:

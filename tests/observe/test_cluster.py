@@ -9,7 +9,7 @@ import pytest
 
 from pdserve.common.errors import UsageError
 from pdserve.observe.config import ObserveConfig
-from pdserve.observe.worker import check_worker_settings
+from pdserve.worker.metrics import check_worker_settings
 from tests.cluster.harness import Cluster, Process, generate_body, wait_for
 from tests.models import random_prompt
 from tests.observe.helpers import Metrics, json_lines

@@ -8,10 +8,11 @@ import statistics
 import pytest
 
 from pdserve.common.logs import configure_logging
-from pdserve.common.messages import Counters, PageCounts, Status
+from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Failure, Job, Sampling
 from pdserve.common.slo import SloConfig
+from pdserve.common.stats import Counters, PageCounts
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import PoolMeter
 from pdserve.observe.recorder import Recorder

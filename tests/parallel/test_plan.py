@@ -1,5 +1,7 @@
 """The plan for unequal tensor-parallel sizes, carried out on arrays."""
 
+import operator
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,12 +11,13 @@ from pdserve.cli import supervisor
 from pdserve.common.config import EngineConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout, Shard
-from pdserve.common.peers import Endpoint
+from pdserve.common.peers import Endpoint, WorkerRef
+from pdserve.handoff.outbox import Route, Write
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from pdserve.transfer.plan import plan_pages, plan_parts, plan_ranks
-from pdserve.transfer.sharded import ShardedTransport
-from pdserve.transfer.transport import WriteResult
+from pdserve.worker.executor.commands import Listen, Reply
+from pdserve.worker.executor.transfers import Transfers
 
 PAGES = 6
 
@@ -43,27 +46,31 @@ def test_every_byte_is_written_exactly_once(data, kv_heads, layers, count):
         assert (writes == (got >= 0)).all()
 
 
-class HeldPort:
+class HeldRank:
     def __init__(self, held):
-        self.endpoints, self._held = {"x": Endpoint("x", b"")}, held
+        self._held = held
 
-    def write(self, peer_id, peer, ticket, spans, done):
+    def call(self, command, done):
+        if isinstance(command, Listen):
+            return done(Reply(endpoints={"x": Endpoint("x", b"")}))
         self._held.append(done)
 
 
 def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
     layout, held, results = KVLayout(1, 4, 2, 2, 1), [], []
-    sender, receiver = (ShardedTransport("x", [HeldPort(held)] * size, {"kv": layout}) for size in (2, 4))
-    sender.write("peer", receiver.endpoint, 1, plan_pages("kv", layout.page_bytes, [1], [2]), results.append)
-    held[0](WriteResult())
-    held[1](WriteResult("lost", settled=False))
-    held[2](WriteResult("lost", settled=False))
-    held[1](WriteResult("lost"))
+    sender, receiver = (Transfers([HeldRank(held)] * size, {"kv": layout}, operator.call) for size in (2, 4))
+    route = Route(WorkerRef("peer", ""), receiver.listen("x", "peer", 0)[0], 2)
+    spans = plan_pages("kv", layout.page_bytes, [1], [2])
+    sender.write(Write(route, 1, spans, lambda *result: results.append(result)))
+    held[0](Reply())
+    held[1](Reply("lost", settled=False))
+    held[2](Reply("lost", settled=False))
+    held[1](Reply("lost"))
     assert (len(held), results) == (4, [])
-    held[3](WriteResult())
-    assert results == [WriteResult("lost", settled=False)]
-    held[2](WriteResult("lost"))
-    assert results[1:] == [WriteResult("lost", settled=True)]
+    held[3](Reply())
+    assert results == [("lost", False)]
+    held[2](Reply("lost"))
+    assert results[1:] == [("lost", True)]
 
 
 @pytest.mark.parametrize(

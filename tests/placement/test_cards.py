@@ -12,10 +12,11 @@ from pdserve.api.schemas import Options
 from pdserve.common.card import ModelCard
 from pdserve.common.config import RoutingConfig
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Card, Counters, PageCounts, Status
+from pdserve.common.messages import Card, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.secret import AccessConfig
 from pdserve.common.slo import SloConfig
+from pdserve.common.stats import Counters, PageCounts
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.embedded import EmbeddedDirectory
 from pdserve.router.service import Router

@@ -3,9 +3,10 @@
 import pytest
 
 from pdserve.common.config import RoutingConfig
-from pdserve.common.messages import Counters, Frame, LinkState, Output, PageCounts, Refuse, Status
+from pdserve.common.messages import Frame, LinkState, Output, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling
+from pdserve.common.stats import Counters, PageCounts
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.worker.admission import REFUSAL_SECONDS, Admission
 
@@ -125,7 +126,7 @@ def test_running_and_queued_jobs_fail_when_other_weights_take_over_and_not_befor
 def test_a_worker_is_ready_from_its_admission_for_as_long_as_no_router_refuses_it():
     admission = Admission()
     assert "no router" in admission.problem
-    admission.admit(0)
+    admission.admit()
     assert admission.problem is None
     assert admission.refuse("it differs", 1) == admission.problem
     assert admission.refuse("it differs", 1.25) is None  # logged once

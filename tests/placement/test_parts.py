@@ -6,16 +6,18 @@ from random import Random
 import pytest
 
 from pdserve.bench.sim.profile import load_profile
-from pdserve.cache import events as journal
-from pdserve.cache.events import Journal
+from pdserve.cache import events
+from pdserve.cache.events import KVEvents
 from pdserve.cache.host_tier import HostTier
+from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
-from pdserve.common.messages import Counters, Leg, Limits, SetRole
-from pdserve.common.request import Sampling
+from pdserve.common.messages import SetRole
+from pdserve.common.request import Limits, Sampling
+from pdserve.common.stats import Counters
 from pdserve.engine.execution.graphs import mixed_sizes
 from pdserve.engine.scheduling.pacing import Pacer
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.scheduling.sequence import Sequence
+from pdserve.engine.scheduling.sequence import Request, Sequence
 from pdserve.engine.scheduling.step_times import StepTimes
 from pdserve.engine.step import StepResult
 from pdserve.router import index
@@ -27,36 +29,36 @@ KEYS = [bytes([number]) for number in range(40)]
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_index_recovers_from_news_that_is_lost_repeated_late_or_forgotten(seed, monkeypatch):
-    monkeypatch.setattr(journal, "KEPT_CHANGES", 16)
-    random, cache, changes, copy, under_way = Random(seed), set(), Journal(), CacheIndex(), []
+    monkeypatch.setattr(events, "KEPT_CHANGES", 16)
+    random, cache, changes, copy, under_way = Random(seed), set(), KVEvents(), CacheIndex(), []
     for _ in range(200):
         for key in random.choices(KEYS, k=random.choice([0, 1, 3, 30])):
             cache ^= {key}
-            changes.note(key)
+            changes.record(key)
         if random.random() < 0.03:
             cache.clear()
-            changes.forget()
-        under_way = [*under_way[-3:], changes.news(copy.changes, [cache])]
+            changes.reset()
+        under_way = [*under_way[-3:], changes.since(copy.changes, [cache])]
         copy.update(random.choice([None, *under_way]), 0)
         if random.random() < 0.2:
-            copy.update(changes.news(copy.changes, [cache]), 0)
+            copy.update(changes.since(copy.changes, [cache]), 0)
             assert {key for key in KEYS if copy.match([key])} == cache
 
 
 def test_an_index_is_bounded_and_forgets_pages_that_never_came(monkeypatch):
     monkeypatch.setattr(index, "MAX_INDEXED_PAGES", 10)
-    copy, changes = CacheIndex(), Journal()
+    copy, changes = CacheIndex(), KVEvents()
     copy.expect(KEYS[20:], until=5)
-    changes.forget()
-    copy.update(changes.news(0, [KEYS[:20]]), now=4)
+    changes.reset()
+    copy.update(changes.since(0, [KEYS[:20]]), now=4)
     assert (len(copy), copy.match(KEYS[:20]), copy.match(KEYS[20:])) == (20, 10, 10)
     copy.update(None, now=6)
     assert (len(copy), copy.match(KEYS[20:])) == (10, 0)
 
 
 def host_with(keys, pages, copy_seconds=1.0):
-    pool = PagePool(40)
-    host, held = HostTier(pages, pool, Counters()), pool.take((), len(keys))
+    pool = PagePool(40, KVEvents())
+    host, held = HostTier(pages, pool, KVEvents(), Counters()), pool.take((), len(keys))
     for page, key in zip(held, keys, strict=True):
         host.save(page, key)
     pool.release(held)
@@ -132,23 +134,25 @@ def test_only_the_leases_holder_or_an_operator_changes_a_role():
 def first_token_seconds(limit, slow_steps):
     """A prompt of 4,096 tokens comes beside one decode. Steps are the H100's, but for the first few."""
     steps = load_profile("h100-8b").steps
-    scheduler = Scheduler(SchedulerConfig(200, 64, 8192, 8, graph_sizes=tuple(mixed_sizes(8192))))
+    scheduler = Scheduler(
+        SchedulerConfig(CacheConfig(200, 64), 8192, 8, graph_sizes=tuple(mixed_sizes(8192)))
+    )
     pacer, limits, now = Pacer(scheduler), Limits(5, 25, limit, 0.5), 0.0
     pacer.has_limits = True
-    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(4000), 0, limits))
-    prompt = Sequence(Leg(b"", "prompt", 0), [2] * 4096, 4096, Sampling(2), 0, limits)
+    scheduler.add(Sequence(Request(4, Sampling(4000), 0, limits), [1] * 4))
+    prompt = Sequence(Request(4096, Sampling(2), 0, limits), [2] * 4096)
     for number in itertools.count():
         if number == 20:
-            prompt.arrived_at = now
+            prompt.request = Request(4096, Sampling(2), now, limits)
             scheduler.add(prompt)
-        scheduler.admit(now)
+        scheduler.admit()
         pacer.launched(step := scheduler.plan(pacer.budget(now)), now)
         chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
         now += steps.step_ms(len(step.decode_slots), sum(step.decode_positions), chunks) / 1000
-        pacer.landed(now := now + 0.04 * (number < slow_steps))
+        pacer.completed(now := now + 0.04 * (number < slow_steps))
         rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
-        if prompt in scheduler.apply(StepResult([0] * rows)):
-            return now - prompt.arrived_at
+        if prompt in [each.seq for each in scheduler.apply(StepResult([0] * rows))]:
+            return now - prompt.request.arrived_at
 
 
 @pytest.mark.parametrize(("limit", "slow_steps"), [(0.025, 0), (0.025, 1), (0.025, 5), (0.011, 0)])
@@ -159,20 +163,22 @@ def test_neither_a_slow_start_nor_a_cautious_guess_keeps_chunks_small(limit, slo
 def paced_steps(slowness, count=4000):
     """Milliseconds of steps of one decode and endless prompts, under a limit of 25."""
     steps, limits, now, times = load_profile("h100-8b").steps, Limits(5, 25, 0.025, 0.5), 0.0, []
-    scheduler = Scheduler(SchedulerConfig(500, 64, 8192, 8, 0, False, graph_sizes=tuple(mixed_sizes(8192))))
+    scheduler = Scheduler(
+        SchedulerConfig(CacheConfig(500, 64, False), 8192, 8, graph_sizes=tuple(mixed_sizes(8192)))
+    )
     pacer = Pacer(scheduler)
     pacer.has_limits = True
-    scheduler.add(Sequence(Leg(b"", "reply", 0), [1] * 4, 4, Sampling(count + 1), 0, limits))
+    scheduler.add(Sequence(Request(4, Sampling(count + 1), 0, limits), [1] * 4))
     for number in range(count):
         if number and not scheduler.waiting:
-            scheduler.add(Sequence(Leg(b"", "prompt", number), [2] * 4096, 4096, Sampling(1), now, limits))
-        scheduler.admit(now)
+            scheduler.add(Sequence(Request(4096, Sampling(1), now, limits), [2] * 4096))
+        scheduler.admit()
         pacer.launched(step := scheduler.plan(pacer.budget(now)), now)
         chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
         times.append(
             steps.step_ms(len(step.decode_slots), sum(step.decode_positions), chunks) * slowness(number)
         )
-        pacer.landed(now := now + times[-1] / 1000)
+        pacer.completed(now := now + times[-1] / 1000)
         scheduler.apply(StepResult([0] * (len(step.decode_slots) + sum(c.samples for c in step.chunks))))
     return times
 

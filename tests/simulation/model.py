@@ -7,7 +7,7 @@ from collections import deque
 from random import Random
 
 from pdserve.common.request import Logprob
-from pdserve.engine.step import UNREAD, Accepted, StepResult
+from pdserve.engine.step import UNREAD, AcceptedDrafts, StepResult
 
 VOCAB_SIZE = 997
 STOP_TOKENS = frozenset(range(30))
@@ -145,7 +145,7 @@ class Device:
     def _verify(self, slot, context, count, result):
         """Two drafts in three are right. The others leave their KV behind, as on a real device."""
         assert all(isinstance(cell, Drafted) for cell in context), "the drafter lacks some of its KV"
-        run = result.accepted[slot] = Accepted([], [])
+        run = result.accepted[slot] = AcceptedDrafts([], [])
         while (
             len(run.tokens) < count and context[-1] % 3 and self._starts[slot].sampling.top_k != UNSATISFIABLE
         ):

@@ -1,21 +1,21 @@
-"""Real worker cores and dispatchers, driven as worker/loop.py and router/service.py drive them."""
+"""Real worker cores and dispatchers, on a simulated platform."""
 
 import dataclasses
 
 import msgspec
 from msgspec.structs import replace
 
-from pdserve.cache.host_tier import HostTier
 from pdserve.common.card import ModelCard
 from pdserve.common.clock import LONGEST_GAP
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.memory import KV_REGION
-from pdserve.common.messages import Export, Frame, Import, Submit, ToRouter, ToWorker
+from pdserve.common.messages import Export, Import, Submit, ToRouter, ToWorker
 from pdserve.decode.importer import EXIT_GRACE
 from pdserve.router.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION
 from pdserve.worker.core import WorkerCore
+from pdserve.worker.driver import Driver
 from tests.simulation.model import CRASHING, POISON, Device
 
 TICK = 0.25
@@ -153,22 +153,23 @@ class RouterNode(Node):
 class WorkerNode(Node):
     def __init__(self, world, info, config, depth, host_pages):
         super().__init__(world, world.new_name(info.role))
-        page_bytes = {KV_REGION: config.page_size}
+        page_bytes = {KV_REGION: config.cache.page_size}
         info = replace(info, id=self.name, fingerprint={"weights": str(world.weights)})
-        config = dataclasses.replace(config, hash_seed=fingerprint_seed(info.fingerprint))
+        cache = dataclasses.replace(
+            config.cache, hash_seed=fingerprint_seed(info.fingerprint), host_pages=host_pages
+        )
         self.gate = Gate({**page_bytes, PROBE_REGION: PROBE_BYTES})
         self.nonces = {}  # its probe buffer, by offset
         self.copies_nothing = world.first_copies_nothing and not world.by_name  # and reports success
-        self.core = WorkerCore(info, CARD, world.make_scheduler(config), self.gate, page_bytes, world.handoff)
+        scheduler = world.make_scheduler(dataclasses.replace(config, cache=cache), self._has_mask)
+        self.core = WorkerCore(info, CARD, scheduler, self, page_bytes, world.handoff)
         self.core.exporter.long_step = 3
-        self.core.scheduler.has_mask = self._has_mask
+        self.driver = Driver(self.core, self, depth)
         self._masks_due = {}
-        self.device = Device(config.total_pages, config.page_size, world.algorithm, world.weights)
+        self._ranks_busy_until = 0.0
+        self.device = Device(cache.total_pages, cache.page_size, world.algorithm, world.weights)
         self.depth = depth
         self.host_memory = [None] * host_pages
-        if host_pages:
-            scheduler = self.core.scheduler
-            scheduler.prefix.host = HostTier(host_pages, scheduler.pool, scheduler.counters)
         self.sessions = {}
         self.died_at = None
         self.busy_until = 0.0
@@ -176,35 +177,72 @@ class WorkerNode(Node):
         self.never_settles = False  # its library gave a write up: only its exit frees the target
 
     def tick(self):
-        core = self.core
-        for sender in sorted(core.suspects, key=lambda ref: ref.id):
-            if sender.machine == core.info.machine and not self.world.by_name[sender.id].alive:
-                core.peer_exited(sender.id, self.now)
-        core.stalled = self.world.now < self.stuck_until and core.scheduler.steps_in_flight > 0
-        core.tick(self.now)
-        core.scheduler.pool.check()
-        if core.drained:
-            core.say_goodbye()
-            self._flush()
+        scheduler = self.core.scheduler
+        self.driver.tick(self.now, self.world.now < self.stuck_until and bool(scheduler.in_flight))
+        scheduler.cache.check()
+        if self.core.drained:
+            self.driver.say_goodbye()
             self.world.replace(self, cleanly=True)
 
     def receive(self, session, data):
         self.core.handle(session.name if session else b"peer", decode_for_worker(data), self.now)
 
     def proceed(self):
-        if not self.alive:
-            return
-        core, world = self.core, self.world
-        core.advance(self.now)
-        while core.scheduler.steps_in_flight < self.depth and (step := core.plan(self.now)):
-            self.device.launch(step, run_now=world.random.random() < 0.3)
-            start = max(self.busy_until, self.stuck_until, world.now)
-            self.busy_until = start + world.step_seconds * world.random.uniform(0.2, 1 + len(step.chunks))
-            for group in range(1, step.layer_groups):
-                when = start + (self.busy_until - start) * group / step.layer_groups
-                world.at(when, self.do, self._pass_layers, group, step.layer_groups)
-            world.at(self.busy_until, self.do, self._land)
-        self._flush()
+        if self.alive:
+            self.driver.pump(self.now)
+
+    # The driver's platform, and the importer's gates
+
+    def launch(self, step):
+        world = self.world
+        self.device.launch(step, run_now=world.random.random() < 0.3)
+        start = max(self.busy_until, self.stuck_until, world.now)
+        self.busy_until = start + world.step_seconds * world.random.uniform(0.2, 1 + len(step.chunks))
+        for group in range(1, step.layer_groups):
+            when = start + (self.busy_until - start) * group / step.layer_groups
+            world.at(when, self.do, self._pass_layers, group, step.layer_groups)
+        world.at(self.busy_until, self.do, self._land)
+
+    def reply(self, session, message):
+        self.sessions[session].send(self.sessions[session].router, message)
+
+    def post(self, address, envelope):
+        self.world.post(self, address, encode(envelope))
+
+    def disconnect(self, peer):
+        pass
+
+    def write(self, write):
+        Transfer(self, write)
+
+    def run_nonce_job(self, job):
+        self.world.after(0.001, self.do, self._run_nonce_job, job)
+
+    def log(self, text):
+        self.world.note(self.name, text)
+
+    def copy(self, copy):
+        self.world.after(self.world.random.choice([0.001, 0.05, 0.3]), self.do, self._copy, copy)
+        if not copy.to_host and self.world.random.random() < 0.3:
+            self.world.after(0, self.world.cancel_one_of, self)
+
+    def has_exited(self, peer):
+        return not self.world.by_name[peer.id].alive
+
+    def open(self, ticket, pages, done):
+        self._on_every_rank(lambda: (self.gate.open(ticket, pages), done()), stall_chance=0.02)
+
+    def close(self, ticket, done):
+        self._on_every_rank(lambda: done(self.gate.close(ticket)), stall_chance=0.2)
+
+    def _on_every_rank(self, command, stall_chance):
+        """One rank obeys at once. Several obey in order, but some time later."""
+        world = self.world
+        if not world.has_slow_ranks:
+            return command()
+        delay = 3 if world.unlucky(stall_chance) else world.random.choice([0.001, 0.05])
+        self._ranks_busy_until = max(self._ranks_busy_until, world.now + delay)
+        world.at(self._ranks_busy_until, self.do, command)
 
     def _has_mask(self, seq):
         """Every grammar here is slow: its mask is begun when the last token has landed."""
@@ -224,29 +262,11 @@ class WorkerNode(Node):
 
     def _land(self):
         for seq in self.core.scheduler.running:
-            is_due = seq.in_flight and len(seq.tokens) - seq.prompt_length >= seq.sampling.seed % 3
-            if seq.sampling.top_k == CRASHING and is_due:
-                self.world.note(self.name, f"is crashed by {seq.leg.request}", "crashed")
+            is_due = seq.in_flight and seq.generated >= seq.request.sampling.seed % 3
+            if seq.request.sampling.top_k == CRASHING and is_due:
+                self.world.note(self.name, f"is crashed by {self.core.attempt_of(seq).id.request}", "crashed")
                 return self.world.replace(self)
         self.core.step_done(self.device.land(), self.now)
-
-    def _flush(self):
-        out = self.core.outbox.drain()
-        frames = [(name, Frame(outputs)) for name, outputs in out.outputs.items()]
-        for name, message in frames + out.replies:
-            self.sessions[name].send(self.sessions[name].router, message)
-        for address, envelope in out.letters:
-            self.world.post(self, address, encode(envelope))
-        for write in out.writes:
-            Transfer(self, write)
-        for job in out.nonce_jobs:
-            self.world.after(0.001, self.do, self._run_nonce_job, job)
-        for text in out.notes:
-            self.world.note(self.name, text)
-        for copy in self.core.host_copies():
-            self.world.after(self.world.random.choice([0.001, 0.05, 0.3]), self.do, self._copy, copy)
-            if not copy.to_host and self.world.random.random() < 0.3:
-                self.world.after(0, self.world.cancel_one_of, self)
 
     def _run_nonce_job(self, job):
         if job.sender_ranks is None:
@@ -257,7 +277,7 @@ class WorkerNode(Node):
 
     def _copy(self, copy):
         """The bytes move at the last moment, so a page that was let go too soon shows."""
-        size = self.core.scheduler.config.page_size
+        size = self.core.scheduler.config.cache.page_size
         for page, slot in copy.pairs:
             if copy.to_host:
                 self.host_memory[slot] = self.device.page(page)
@@ -318,6 +338,13 @@ class Transfer:
             if region == PROBE_REGION:
                 self._receiver.nonces[target] = self._sender.nonces[source]
             else:
+                cache = self._receiver.core.scheduler.cache
+                if (
+                    self._world.has_slow_ranks
+                    and not self._one_sided
+                    and (page := target // cache.config.page_size)
+                ):
+                    assert cache._pool._references[page], "a rank wrote into a free page"
                 self._receiver.device.memory[target] = self._sender.device.memory[source]
 
     def _time_out(self):

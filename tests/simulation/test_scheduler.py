@@ -5,11 +5,12 @@ from random import Random
 
 import pytest
 
+from pdserve.cache.events import KVEvents
+from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
-from pdserve.common.messages import Leg
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from pdserve.engine.scheduling.sequence import Sequence, State
+from pdserve.engine.scheduling.sequence import Request, Sequence, State
 from tests.simulation.model import STOP_TOKENS, VOCAB_SIZE, Device, Expected
 
 PAGE = 4
@@ -17,13 +18,13 @@ PAGE = 4
 
 class Engine:
     def __init__(self, pages=100, chunk=16, running=8, **options):
-        self.scheduler = Scheduler(SchedulerConfig(pages, PAGE, chunk, running, **options))
+        self.scheduler = Scheduler(SchedulerConfig(CacheConfig(pages, PAGE), chunk, running, **options))
         self.device = Device(pages, PAGE)
         self.expected = {}
 
     def add(self, prompt, count, **sampling):
         job = Job(str(len(self.expected)), prompt, Sampling(count, **sampling))
-        seq = Sequence(Leg(b"", job.id, 0), list(prompt), len(prompt), job.sampling)
+        seq = Sequence(Request(len(prompt), job.sampling), list(prompt))
         self.expected[seq] = prompt + Expected(job).tokens
         self.scheduler.add(seq)
         return seq
@@ -31,10 +32,10 @@ class Engine:
     def step(self):
         """Keep two steps in flight and land one. Returns the sequences that gained a token."""
         scheduler = self.scheduler
-        scheduler.admit(0)
-        while scheduler.steps_in_flight < 2 and (step := scheduler.plan()):
+        scheduler.admit()
+        while len(scheduler.in_flight) < 2 and (step := scheduler.plan()):
             self.device.launch(step)
-        return scheduler.apply(self.device.land()) if scheduler.steps_in_flight else []
+        return [each.seq for each in scheduler.apply(self.device.land())] if scheduler.in_flight else []
 
     def finish(self):
         """Returns the sequences in the order in which they ended."""
@@ -45,7 +46,7 @@ class Engine:
             ended += [seq for seq in self.step() if seq.finish]
         assert self.scheduler.idle
         assert all(seq.tokens == tokens for seq, tokens in self.expected.items())
-        assert self.scheduler.pool.available == self.scheduler.pool.total
+        assert not self.scheduler.cache.counts().used
         return ended
 
 
@@ -57,7 +58,7 @@ def prompt_of(seed, length):
 def test_random_traffic_holds_exactly_the_pages_that_it_should(seed):
     random = Random(seed)
     engine = Engine(12, random.choice([2, 7, 64]), random.choice([2, 8]), reserved_tokens=seed % 3)
-    pool = engine.scheduler.pool
+    cache = engine.scheduler.cache
     for _ in range(150):
         if random.random() < 0.15:
             prompt, samples = prompt_of(random.randrange(3), random.randint(1, 30)), random.choice([1, 3])
@@ -69,9 +70,10 @@ def test_random_traffic_holds_exactly_the_pages_that_it_should(seed):
             engine.scheduler.remove(seq := random.choice(live))
             engine.expected[seq] = engine.expected[seq][: len(seq.tokens)]
         engine.step()
-        pool.check()
-        assert pool.counts().used == len({page for s in engine.expected for page in s.pages + s.borrowed})
-        assert not any(seq.pages for seq in engine.scheduler.waiting)
+        cache.check()
+        tables = [seq.cache.table for seq in engine.expected]
+        assert cache.counts().used == len({page for each in tables for page in each.pages + each.copy_from})
+        assert not any(seq.cache.table.pages for seq in engine.scheduler.waiting)
     engine.finish()
 
 
@@ -126,7 +128,7 @@ def test_the_lowest_priority_is_preempted():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_pool_against_a_plain_count_of_references(seed):
-    random, pool = Random(seed), PagePool(10)
+    random, pool = Random(seed), PagePool(10, KVEvents())
     holders, named, quarantined = [], {}, []
     for _ in range(300):
         in_use = {page for pages in holders for page in pages}

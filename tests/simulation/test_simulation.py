@@ -73,7 +73,7 @@ def no_quarantine(monkeypatch):
     def abandon_and_free(importer, seq, now):
         abandon(importer, seq, now)
         while importer._quarantine:
-            importer._scheduler.pool.release(importer._quarantine.popitem()[1].pages)
+            importer._cache.unpin(importer._quarantine.popitem()[1].pages)
 
     monkeypatch.setattr(Importer, "abandon", abandon_and_free)
 
@@ -82,7 +82,7 @@ def silence_taken_for_exit(monkeypatch):
     tick = WorkerCore.tick
 
     def hasty_tick(core, now):
-        for sender in sorted(core.suspects, key=lambda ref: ref.id):
+        for sender in core.importer.unconfirmed_senders:
             core.peer_exited(sender.id, now - 1.5)
         tick(core, now)
 
@@ -91,6 +91,21 @@ def silence_taken_for_exit(monkeypatch):
 
 def no_attempt_check_before_a_copy(monkeypatch):
     monkeypatch.setattr(Gate, "close", lambda gate, ticket: gate._permits[ticket].landed)
+
+
+def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypatch):
+    abandon = Importer.abandon
+
+    def abandon_without_a_pin(importer, seq, now):
+        with monkeypatch.context() as patch:
+            patch.setattr(importer._cache, "pin", lambda pages: [])
+            abandon(importer, seq, now)
+
+    monkeypatch.setattr(Importer, "abandon", abandon_without_a_pin)
+    with pytest.raises(AssertionError, match="wrote into a free page"):
+        for world in map(World, SEEDS):
+            if world.has_slow_ranks:
+                world.run()
 
 
 def no_error_taken_for_proof(monkeypatch):

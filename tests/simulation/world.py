@@ -7,6 +7,7 @@ from random import Random
 
 from msgspec.structs import replace
 
+from pdserve.cache.manager import CacheConfig
 from pdserve.common.config import HandoffConfig, RoutingConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes
@@ -14,7 +15,7 @@ from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.common.slo import SloConfig
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
+from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from tests.simulation.model import CRASHING, POISON, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
 from tests.simulation.nodes import RouterNode, WorkerNode
@@ -65,6 +66,7 @@ class World:
         self._replies = []
         self._unstarted = 0
         self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
+        self.has_slow_ranks = seed % 5 == 4
         self.first_copies_nothing = seed % 23 == 5
 
         # With cancels alone, or with drains too, no request may need a second attempt.
@@ -184,26 +186,20 @@ class World:
     def _design_worker(self, role, one_sided):
         random, size = self.random, self._page_size
         pages = -(-random.choice([16, 24, 40, 100]) // size)
-        config = SchedulerConfig(
-            total_pages=pages,
-            page_size=size,
-            chunk_tokens=random.choice([3, 8, 16, 100]),
-            max_running=random.choice([1, 3, 8, 8]),
-            reserved_tokens=random.choice([0, 0, 4]),
-            prefix_cache=random.random() < 0.85,
-            hash_seed=b"",  # the node sets it from its fingerprint
-        )
+        limits = random.choice([3, 8, 16, 100]), random.choice([1, 3, 8, 8]), random.choice([0, 0, 4])
+        config = SchedulerConfig(CacheConfig(pages, size, prefix_cache=random.random() < 0.85), *limits)
         address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
         machine = "here" if self._one_machine else address
         info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
         return info, config, random.choice([1, 2, 2, 2]), random.choice([0, 2, 3 * pages])
 
-    def make_scheduler(self, config):
-        if not self.algorithm:
-            return Scheduler(config)
-        scheduler = SpeculativeScheduler(config, SpeculationConfig(self.algorithm, "a drafter"))
-        scheduler.policy = Whims(self.random.random(), plain=self.random.choice([0, 0.4, 0.8]))
-        return scheduler
+    def make_scheduler(self, config, has_mask):
+        drafts = None
+        if self.algorithm:
+            speculation = SpeculationConfig(self.algorithm, "a drafter")
+            drafts = DraftPlanner(speculation, config.chunk_tokens, config.max_running)
+            drafts.policy = Whims(self.random.random(), plain=self.random.choice([0, 0.4, 0.8]))
+        return Scheduler(config, drafts, has_mask)
 
     def _add_worker(self, info, *design):
         node = WorkerNode(self, info, *design)
@@ -268,7 +264,7 @@ class World:
         elif kind == "break" and session:
             session.close()
         elif kind == "flush":
-            worker.do(worker.core.scheduler.prefix.flush)
+            worker.do(worker.core.scheduler.cache.flush)
         elif kind == "doze":
             router.freeze(seconds)
         elif kind == "crash":
@@ -323,7 +319,7 @@ class World:
         router.proceed()
 
     def cancel_one_of(self, node):
-        held = {seq.leg.request for seq in node.core.scheduler.running} - {"whole"}
+        held = {node.core.attempt_of(seq).id.request for seq in node.core.scheduler.running} - {"whole"}
         replies = [
             (router, router.replies[name])
             for router in self.routers
@@ -338,10 +334,11 @@ class World:
         if router.replies.get(job_id) is not reply:
             return
         for node in self.workers:
-            for seq in node.core.sequences:
-                self.seen[f"cancel {seq.state.name}"] += seq.leg.request == job_id
-                is_loading = seq.state.name == "RECEIVING" and not seq.import_length
-                self.seen["cancel loading"] += is_loading and seq.leg.request == job_id
+            for attempt in node.core.attempts:
+                seq = attempt.seq
+                self.seen[f"cancel {seq.state.name}"] += attempt.id.request == job_id
+                is_loading = seq.state.name == "RECEIVING" and not seq.incoming
+                self.seen["cancel loading"] += is_loading and attempt.id.request == job_id
         self.note("client", f"{job_id} is cancelled")
         self.seen["cancel withheld"] += bool(router.dispatcher.requests[job_id].withheld)
         del router.replies[job_id]
@@ -359,16 +356,18 @@ class World:
             if router.frozen_at is not None or len(router.dispatcher.roster.ready) != len(self.workers):
                 unrest.append(f"{router.name} does not see every worker ready")
         for node in self.workers:
-            core, pages = node.core, node.core.scheduler.pool.counts()
+            core, pages = node.core, node.core.scheduler.cache.counts()
             if (
                 node.frozen_at is not None
                 or core.draining
                 or core.admission.problem
-                or core.sequences
+                or core.attempts
                 or pages.used
                 or pages.quarantined
             ):
-                held = [(s.leg.request, s.state.name, s.computed, len(s.tokens)) for s in core.sequences]
+                held = [
+                    (a.id.request, a.seq.state.name, a.seq.computed, len(a.seq.tokens)) for a in core.attempts
+                ]
                 unrest.append(f"{node.name} has {pages} and {held}; draining is {core.draining}")
         return unrest
 
@@ -391,15 +390,15 @@ class World:
                 assert not worker.last_attempts
         for node in self.workers:
             core, scheduler = node.core, node.core.scheduler
-            scheduler.pool.check()
+            scheduler.cache.check()
             assert len(scheduler._free_slots) == scheduler.config.max_running
-            assert not (core.exporter._by_key or core.importer._by_key or core.importer._ungranted)
+            assert not (core.exporter._by_key or core.importer._by_key)
             assert len(node.gate._permits) == 1
             self.seen["preemption"] += scheduler.counters.preemptions
             self.seen["loaded"] += scheduler.counters.host_pages_loaded
             self.seen["paced"] += scheduler.counters.steps_paced
-            if host := scheduler.prefix.host:
-                assert sorted([*host._free, *host.held.values()]) == list(range(host.total))
+            host = scheduler.cache._host
+            assert sorted([*host._free, *host.held.values()]) == list(range(host.total))
             self.seen["accepted draft"] += scheduler.counters.draft_tokens_accepted
             self.seen["bytes"] += scheduler.counters.kv_bytes_received
         self._run_until(self._indexes_are_right)
@@ -409,8 +408,7 @@ class World:
     def _indexes_are_right(self):
         """Whatever was lost on the way, every router comes to know every cache."""
         for node in self.workers if self.routing.policy == "cache_aware" else ():
-            host = node.core.scheduler.prefix.host
-            cached = {*node.core.scheduler.pool.keys, *(host.held if host else ())}
+            cached = set().union(*node.core.scheduler.cache.keys)
             if any(
                 router.dispatcher.roster.workers[node.name].index._keys != cached for router in self.routers
             ):
@@ -421,7 +419,7 @@ class World:
         size, tokens = self._page_size, reply.job.prompt + reply.expected.tokens
         for node in self.workers:
             hashes = []
-            extend_page_hashes(hashes, node.core.scheduler.config.hash_seed, tokens, size)
-            for index, page in enumerate(node.core.scheduler.pool.lookup(hashes)):
+            extend_page_hashes(hashes, node.core.scheduler.config.cache.hash_seed, tokens, size)
+            for index, page in enumerate(node.core.scheduler.cache._pool.lookup(hashes)):
                 right = reply.expected.kv[index * size : (index + 1) * size]
                 assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"

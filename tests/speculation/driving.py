@@ -31,7 +31,7 @@ def complete(engine, requests):
         reply = replies[int(name)]
         assert reply[2] is None and not delta.failure
         reply[:] = reply[0] + delta.tokens, reply[1] + (delta.logprobs or []), delta.finish
-    assert engine.scheduler.pool.available == engine.scheduler.pool.total
+    assert not engine.scheduler.cache.counts().used
     return replies
 
 

@@ -1,17 +1,17 @@
 """A record of what runners draft. Wrong drafts never show in the output."""
 
-from pdserve.engine.speculation.verifier import SpeculativeRunner
+from pdserve.engine.sampling.sampler import Sampler
 
 
 def on_drafts(patch, report):
     """Has every runner call `report(seed, position, drafts)` for each row that drafts."""
-    accept = SpeculativeRunner._accept
+    sample = Sampler.sample
 
-    def reporting(runner, slots, counts, shape):
-        tokens, _, positions = (x[: shape.tokens].view(shape.chunks, -1).tolist() for x in runner._verified)
-        for row, (slot, count) in enumerate(zip(slots, counts, strict=True)):
+    def reporting(sampler, hidden, rows, slots, out, wait, drafts=None):
+        for row, (slot, count) in enumerate(zip(slots, drafts.counts, strict=True) if drafts else ()):
             if count:
-                report(int(runner._table.seed[slot]), positions[row][0] + 1, tokens[row][1 : count + 1])
-        return accept(runner, slots, counts, shape)
+                position = int(rows[1].view(len(out), -1)[row, 0])
+                report(int(sampler._table.seed[slot]), position, drafts.tokens[row, :count].tolist())
+        return sample(sampler, hidden, rows, slots, out, wait, drafts)
 
-    patch(SpeculativeRunner, "_accept", reporting)
+    patch(Sampler, "sample", reporting)

@@ -53,7 +53,7 @@ def test_output_is_unchanged(models, algorithm, device, plain):
 
 def test_output_is_unchanged_under_preemption_and_changing_widths(models, algorithm, device, plain):
     engine = drafting(models, algorithm, device, max_total_tokens=160, num_reserved_decode_tokens=0)
-    engine.scheduler.policy = Whims(0)
+    engine.scheduler.drafts.policy = Whims(0)
     assert_same(complete(engine, REQUESTS), plain)
     assert engine.scheduler.counters.preemptions and engine.scheduler.counters.draft_tokens_accepted
 
@@ -64,13 +64,16 @@ def test_output_is_unchanged_in_the_padded_shapes_of_graphs(models, algorithm, p
             self.replay = lambda: (replayed.add(shape), forward(shape))
 
     engine, replayed = drafting(models, algorithm, max_running_requests=7), set()
-    runner, engine.scheduler.policy = engine.runner, Whims(1, plain=0.2)
-    for graphs, forward in ((runner._graphs, runner._forward), (runner._rounds, runner._draft_and_verify)):
-        graphs._graphs = {shape: Replay(forward, shape) for shape in graphs.shapes}
+    runner, engine.scheduler.drafts.policy = engine.runner, Whims(1, plain=0.2)
+    verifier = runner._verifier
+    runner._graphs._graphs = {shape: Replay(runner._forward, shape) for shape in runner._shapes.all}
+    verifier._graphs._graphs = {
+        shape: Replay(verifier._draft_and_verify, shape) for shape in verifier._shapes
+    }
     runner._row_buckets = [1, 2, 4, 7]
     runner.run_largest_step()
     runner.warm_up(capture_graphs=False)
-    assert replayed >= set(runner._rounds.shapes)
+    assert replayed >= set(verifier._shapes)
     assert_same(complete(engine, REQUESTS), plain)
 
 
@@ -81,7 +84,7 @@ def test_drafts_are_right_after_prefix_hits_plain_steps_and_preemption(
     made, checked = [], 0
     on_drafts(monkeypatch.setattr, lambda *row: made.append(row))
     engine = drafting(models, algorithm, device, max_total_tokens=160, num_reserved_decode_tokens=0)
-    engine.scheduler.policy, shared = Whims(2, plain=0.6), prompt_of(0, 48)
+    engine.scheduler.drafts.policy, shared = Whims(2, plain=0.6), prompt_of(0, 48)
     prompts = [shared[:1], shared[:32] + prompt_of(1, 9), shared[:33], shared, shared[:21], shared[:21]]
     for _ in range(2):  # the second time, the prompts include pages that decoding made
         made.clear()
@@ -121,7 +124,7 @@ def test_a_grammar_decodes_beside_requests_that_draft(tiny_model):
     engine = start_engine(tiny_model, skip_tokenizer_init=False, disable_adaptive_speculation=True, **small)
     replies = complete(engine, requests)
     assert engine.scheduler.counters.draft_tokens_accepted > 20
-    engine.scheduler.policy = Whims(0, plain=1)
+    engine.scheduler.drafts.policy = Whims(0, plain=1)
     assert replies == complete(engine, requests)
 
 

@@ -5,20 +5,20 @@ from random import Random
 
 import pytest
 
-from pdserve.common.messages import Leg
+from pdserve.cache.manager import CacheConfig
 from pdserve.common.request import Sampling
 from pdserve.common.speculation import SpeculationConfig
-from pdserve.engine.scheduling.draft_planner import SpeculativeScheduler
-from pdserve.engine.scheduling.ngram import LONGEST_MATCH, Lookup
-from pdserve.engine.scheduling.scheduler import SchedulerConfig
-from pdserve.engine.scheduling.sequence import Sequence
-from pdserve.engine.step import Accepted, StepResult
+from pdserve.engine.scheduling.draft_planner import DraftPlanner
+from pdserve.engine.scheduling.ngram import LONGEST_MATCH, NgramIndex
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pdserve.engine.scheduling.sequence import Request, Sequence
+from pdserve.engine.step import AcceptedDrafts, StepResult
 
 
 class Worker:
     def __init__(self, rows, algorithm="EAGLE3"):
-        config = SchedulerConfig(40_000, 64, 8192, 256, prefix_cache=False)
-        self.scheduler = SpeculativeScheduler(config, SpeculationConfig(algorithm, "a drafter"))
+        config = SchedulerConfig(CacheConfig(40_000, 64, prefix_cache=False), 8192, 256)
+        self.scheduler = Scheduler(config, DraftPlanner(SpeculationConfig(algorithm, "a drafter"), 8192, 256))
         self._rows, self._random, self._launched = rows, Random(0), deque()
 
     def speed_up(self, steps, acceptance, draft_cost, noise=0.0):
@@ -26,8 +26,8 @@ class Worker:
         scheduler, random, seconds, tokens = self.scheduler, self._random, 0.0, 0.0
         for _ in range(steps):
             while len(scheduler.running) + len(scheduler.waiting) < self._rows:
-                scheduler.add(Sequence(Leg(b"", "", 0), [1, 2], 2, Sampling(random.randint(200, 600))))
-            scheduler.admit(0)
+                scheduler.add(Sequence(Request(2, Sampling(random.randint(200, 600))), [1, 2]))
+            scheduler.admit()
             while len(self._launched) < 2 and (planned := scheduler.plan()):
                 self._launched.append(planned)
             step = self._launched.popleft()
@@ -36,7 +36,7 @@ class Worker:
                 cost += draft_cost * (step.round.width + bool(step.round.catch_up))
                 for slot, count in zip(step.decode_slots, step.round.counts, strict=True):
                     hits = next((index for index in range(count) if random.random() > acceptance), count)
-                    result.accepted[slot] = Accepted([1] * hits, [])
+                    result.accepted[slot] = AcceptedDrafts([1] * hits, [])
                     tokens += hits / self._rows
             result.seconds = cost * (1 + noise * random.expovariate(1))
             seconds, tokens = seconds + cost, tokens + 1
@@ -79,7 +79,7 @@ def test_drafting_comes_back_when_it_pays_again(algorithm):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_lookup_finds_the_latest_of_the_longest_matches(seed):
-    random, lookup, tokens = Random(seed), Lookup(), []
+    random, lookup, tokens = Random(seed), NgramIndex(), []
     alphabet = random.sample([0, 1, 255, 256, 0xD800, 0xDC00, 151_000], random.randint(1, 4))
     for _ in range(40):
         tokens += random.choices(alphabet, k=random.randint(1, 4))
@@ -90,4 +90,4 @@ def test_lookup_finds_the_latest_of_the_longest_matches(seed):
             if tokens[end - length : end] == tokens[-length:]
         ]
         length, end = max(matches, default=(0, len(tokens)))
-        assert lookup.guess(tokens, 5) == (length, (tokens[end:] * 5)[:5])
+        assert lookup.propose(tokens, 5) == (length, (tokens[end:] * 5)[:5])

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import msgspec
 
+from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
 from pdserve.common.layout import KVLayout
@@ -15,9 +16,10 @@ from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
-from pdserve.transfer.sharded import OwnPort, ShardedNonces
 from pdserve.worker.core import WorkerCore
+from pdserve.worker.executor.transfers import Transfers
 from tests.transfer.peer_process import Commands, obey
+from tests.transfer.peers import take_outbox
 
 PAGE_SIZE = 4
 VOCABULARY = 50000
@@ -39,14 +41,18 @@ class CoreCommands(Commands):
             name, name, "colocated", 0, "", {}, 4096, PAGE_SIZE, pages, 4, (self.transport.endpoint,)
         )
         card = ModelCard("hash", "hash", None, "hash", [], VOCABULARY, 4096, [], {}, None, {}, {})
-        scheduler = Scheduler(SchedulerConfig(pages, PAGE_SIZE, chunk_tokens=50, max_running=4))
+        scheduler = Scheduler(SchedulerConfig(CacheConfig(pages, PAGE_SIZE), chunk_tokens=50, max_running=4))
         page_bytes = {KV_REGION: self.pool.region.page_bytes}
-        self.core = WorkerCore(info, card, scheduler, self.gate, page_bytes, HandoffConfig())
         layout = KVLayout(1, 1, PAGE_SIZE, self.pool.region.page_bytes // PAGE_SIZE, 1, parts=1)
-        self.nonces = ShardedNonces([OwnPort({}, self.gate, self.probes)], {KV_REGION: layout})
+        self.transfers = Transfers([self], {KV_REGION: layout}, lambda *call: self.finished.put(call))
+        self.core = WorkerCore(info, card, scheduler, self.transfers, page_bytes, HandoffConfig())
         self.tables = defaultdict(dict)
         self.finished = queue.SimpleQueue()
         return endpoint
+
+    def call(self, command, done):
+        """This process is the only rank: it has a gate and a probe buffer."""
+        command.run(self, done)
 
     def turn(self, now, messages):
         """One pass of a worker's loop, with at most one step. Returns letters, outputs and the status."""
@@ -61,14 +67,14 @@ class CoreCommands(Commands):
         if step := core.plan(now):
             core.step_done(self._compute(step), now)
             core.advance(now)
-        out = core.outbox.drain()
+        out = take_outbox(core)
         for peer in out.forgotten:
             self.transport.forget(peer.id)
         for write in out.writes:
             route, done = write.route, lambda r, w=write: self.finished.put((w.report, r.error, r.settled))
             self.transport.write(route.peer.id, route.endpoint, write.ticket, write.spans, done)
         for job in out.nonce_jobs:
-            self.nonces.run(job, lambda error, job=job: self.finished.put((job.report, error)))
+            self.transfers.run_nonce_job(job)
         letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.letters]
         outputs = [[output.tokens, output.event] for output in out.outputs.get(b"router", [])]
         return letters, outputs, msgspec.to_builtins(core.status())

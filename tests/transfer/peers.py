@@ -1,6 +1,7 @@
 """Real peer processes, which tests may freeze, kill and restart."""
 
 import contextlib
+import copy
 import ctypes
 import fcntl
 import itertools
@@ -181,3 +182,10 @@ class Peer:
         line = self.process.stdout.readline()
         assert line, f"the peer ended with status {self.process.wait()}"
         return json.loads(line)
+
+
+def take_outbox(core):
+    """What a worker's core wants done, for a test that plays the network itself."""
+    taken = copy.copy(core.outbox)
+    core.outbox.__init__(taken.me)
+    return taken

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig
 from pdserve.common.layout import KVLayout, Shard
@@ -16,12 +17,10 @@ from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
-from pdserve.transfer.catalog import open_transports
-from pdserve.transfer.gate import Gate
-from pdserve.transfer.probe import ProbeBuffer
-from pdserve.transfer.sharded import OwnPort, ShardedGate, ShardedNonces, ShardedTransport, rank_id
-from pdserve.transfer.transport import TransportContext, WriteResult
 from pdserve.worker.core import WorkerCore
+from pdserve.worker.executor.commands import LocalRank, Reply, Send
+from pdserve.worker.executor.transfers import Transfers, rank_id
+from tests.transfer.peers import take_outbox
 
 LAYOUTS = {KV_REGION: KVLayout(layers=2, kv_heads=4, page_size=4, head_dim=8, element_bytes=2)}
 CARD = ModelCard("fake", "fake", None, "fake", [], 100, 4096, [], {}, None, {}, {})
@@ -29,40 +28,33 @@ PAGES = 16
 TICK = 0.1
 
 
-class Port(OwnPort):
+class Port(LocalRank):
     """One rank. Its writes to the (transport, receiving rank) pairs in `lost` move nothing."""
 
-    def __init__(self, name, shard, backend, stack):
-        page_bytes = LAYOUTS[KV_REGION].of(shard).page_bytes
-        self.pool = host_region(PAGES + 1, page_bytes)
-        probes = ProbeBuffer({KV_REGION: self.pool})
-        gate = Gate({name: region.page_bytes for name, region in probes.regions.items()})
-        transports = open_transports(backend, TransportContext(name, probes.regions, gate))
-        for transport in transports.values():
-            stack.callback(transport.close)
-        super().__init__(transports, gate, probes)
+    def __init__(self, shard):
+        self.pool = host_region(PAGES + 1, LAYOUTS[KV_REGION].of(shard).page_bytes)
+        super().__init__({KV_REGION: self.pool}, None)
         self.lost, self.written_to = set(), set()
 
-    def write(self, peer_id, peer, ticket, spans, done):
-        self.written_to.add(peer_id)
-        if (peer.transport, peer_id) in self.lost:
-            return done(WriteResult())
-        super().write(peer_id, peer, ticket, spans, done)
+    def call(self, command, done):
+        if isinstance(command, Send):
+            self.written_to.add(command.peer_id)
+            if (command.peer.transport, command.peer_id) in self.lost:
+                return done(Reply())
+        super().call(command, done)
 
 
 class Worker:
     def __init__(self, name, ranks, backend, config, stack):
         self.name, self.ref = name, WorkerRef(name, name)
-        self.ports = [Port(rank_id(name, rank), Shard(rank, ranks), backend, stack) for rank in range(ranks)]
-        self.transports = {
-            each: ShardedTransport(each, self.ports, LAYOUTS) for each in self.ports[0].endpoints
-        }
-        self.nonces = ShardedNonces(self.ports, LAYOUTS)
-        endpoints = tuple(transport.endpoint for transport in self.transports.values())
+        self.ports = [stack.enter_context(contextlib.closing(Port(Shard(n, ranks)))) for n in range(ranks)]
+        self.finished = queue.SimpleQueue()
+        self.transfers = Transfers(self.ports, LAYOUTS, lambda *call: self.finished.put(partial(*call)))
+        endpoints = self.transfers.listen(backend, name, 0)
         info = WorkerInfo(name, name, "colocated", 0, "", {}, 4096, 4, PAGES, 4, endpoints, ranks)
-        scheduler = Scheduler(SchedulerConfig(PAGES, 4, chunk_tokens=50, max_running=4))
+        scheduler = Scheduler(SchedulerConfig(CacheConfig(PAGES, 4), chunk_tokens=50, max_running=4))
         page_bytes = {KV_REGION: LAYOUTS[KV_REGION].page_bytes}
-        self.core = WorkerCore(info, CARD, scheduler, ShardedGate(self.ports, LAYOUTS), page_bytes, config)
+        self.core = WorkerCore(info, CARD, scheduler, self.transfers, page_bytes, config)
         self.partners, self.log, self.events = [], [], []
 
     def link(self, peer):
@@ -75,7 +67,7 @@ class Network:
     def __init__(self, stack):
         self.now, self.workers = 0.0, {}
         self.drops = lambda envelope: False
-        self._stack, self._finished = stack, queue.SimpleQueue()
+        self._stack = stack
 
     def add(self, name, ranks=1, backend="tcp", partners=(), **settings):
         worker = self.workers[name] = Worker(name, ranks, backend, HandoffConfig(**settings), self._stack)
@@ -102,12 +94,13 @@ class Network:
 
     def _tick(self):
         self.now += TICK
-        begun = sum(self._turn(worker) for worker in self.workers.values())
+        begun = [(worker, self._turn(worker)) for worker in self.workers.values()]
         for worker in self.workers.values():
             for port in worker.ports:  # as the padding rows of a step do
                 port.pool.buffer[: port.pool.page_bytes] = bytes(port.pool.page_bytes)
-        for _ in range(begun):
-            self._finished.get(timeout=60)()
+        for worker, count in begun:
+            for _ in range(count + worker.finished.qsize() * (not count)):
+                worker.finished.get(timeout=60)()
 
     def _turn(self, worker):
         core = worker.core
@@ -117,21 +110,17 @@ class Network:
         if step := core.plan(self.now):
             rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
             core.step_done(StepResult([1] * rows), self.now)
-        out = core.outbox.drain()
+        out = take_outbox(core)
         worker.log += out.notes
         worker.events += [output.event for output in out.outputs.get(b"r", []) if output.event]
         for address, envelope in out.letters:
             if not self.drops(envelope):
                 self.workers[address].core.handle(b"peer", envelope, self.now)
         for write in out.writes:
-            peer, endpoint, done = write.route.peer, write.route.endpoint, partial(self._written, write)
-            worker.transports[endpoint.transport].write(peer.id, endpoint, write.ticket, write.spans, done)
+            worker.transfers.write(write)
         for job in out.nonce_jobs:
-            worker.nonces.run(job, lambda error, job=job: self._finished.put(partial(job.report, error)))
+            worker.transfers.run_nonce_job(job)
         return len(out.writes) + len(out.nonce_jobs)
-
-    def _written(self, write, result):
-        self._finished.put(partial(write.report, result.error, result.settled))
 
 
 @pytest.fixture
@@ -181,11 +170,11 @@ def test_a_slot_is_given_again_only_after_its_sender_has_long_been_silent(net):
     decode = net.add("d")
     steady = net.add("p", partners=[decode])
     steady.core.links.route(decode.ref, 0)
-    ((_, greeting),) = steady.core.outbox.drain().letters
+    ((_, greeting),) = take_outbox(steady.core).letters
     for number in range(2 * PROBE_SLOTS):
         for sender in (steady.ref, WorkerRef(str(number), "")):
             decode.core.links.handle(sender, greeting.body, 0)
-    slots = [letter.body.probe_slot for _, letter in decode.core.outbox.drain().letters]
+    slots = [letter.body.probe_slot for _, letter in take_outbox(decode.core).letters]
     assert set(slots[::2]) == {0} and set(slots[1::2]) == set(range(1, PROBE_SLOTS))
 
 
@@ -230,7 +219,7 @@ def test_a_short_grant_timeout_blames_room_only_if_the_link_works(net, is_cut, r
     prefill = net.add("p", partners=[decode], grant_timeout=4)
     net.run(lambda: prefill.link(decode).transport)
     net.drops = lambda envelope: is_cut
-    decode.core.scheduler.pool.take([], PAGES)
+    decode.core.scheduler.cache._pool.take([], PAGES)
     net.submit("waits", prefill, decode)
     net.run(lambda: prefill.events)
     assert reason in prefill.log[-1]
@@ -239,10 +228,10 @@ def test_a_short_grant_timeout_blames_room_only_if_the_link_works(net, is_cut, r
 def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up(net):
     decode, prefill = net.add("d"), net.add("p")
     net.submit("drafted", prefill, decode)
-    (sent,), (received,) = prefill.core.sequences, decode.core.sequences
-    sent.undrafted_from = 4
+    (sent,), (received,) = prefill.core.attempts, decode.core.attempts
+    sent.seq.cache.undrafted_from = 4
     net.run(lambda: prefill.core.scheduler.counters.kv_bytes_sent)
     assert not prefill.events
-    sent.undrafted_from = None
+    sent.seq.cache.undrafted_from = None
     net.run(lambda: prefill.events == ["handed_off"])
-    assert received.undrafted_from == 4
+    assert received.seq.cache.undrafted_from == 4

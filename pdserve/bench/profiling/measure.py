@@ -18,7 +18,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
 from pdserve.engine.engine import Engine
 from pdserve.engine.execution.graphs import MIXED_TOKENS, row_buckets
-from pdserve.engine.execution.runner import LaunchedStep
+from pdserve.engine.execution.launched import LaunchedStep
 from pdserve.engine.step import SlotStart, Step, StepChunk
 
 TIMED_SECONDS = 0.06  # a step is repeated for about this long
@@ -34,8 +34,8 @@ class Profiler:
         config = engine.scheduler.config
         self._engine = engine
         self._rng = random.Random(0)
-        self._slots, self._page_size = config.max_running, config.page_size
-        self._pool_tokens = config.total_pages * config.page_size
+        self._slots, self._page_size = config.max_running, config.cache.page_size
+        self._pool_tokens = engine.scheduler.cache.total_tokens
         self._longest = engine.longest_request - 1
         self._chunk = min(config.chunk_tokens, self._longest)
         if min(self._chunk, self._longest // 2) < SHORTEST_CONTEXT:
@@ -53,7 +53,7 @@ class Profiler:
             pages.copy_(torch.randn(pages.shape, device=engine.device))
         samples = []
         for shape in self.shapes:
-            seconds = engine.launcher.submit(self._time, shape).result()  # the thread that was warmed up
+            seconds = engine.call(self._time, shape)  # the thread that was warmed up
             samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))
             advance()
         on_gpu, model = engine.device.type == "cuda", engine.runner.model

@@ -1,16 +1,15 @@
 """A router's dispatcher and its workers' cores, joined by links of given bandwidth and latency."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
-from pdserve.bench.sim.jumps import JumpingScheduler
 from pdserve.bench.sim.profile import Profile
 from pdserve.bench.sim.timeline import MILLISECOND, SECOND, Timeline
-from pdserve.bench.sim.worker import SimulatedWorker
-from pdserve.cache.host_tier import HostCopy, HostTier
+from pdserve.bench.sim.worker import OpenGates, SimulatedWorker
+from pdserve.cache.host_tier import HostCopy
+from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
 from pdserve.common.config import HandoffConfig, HostCacheConfig, RoutingConfig, check_chunk_size
 from pdserve.common.errors import UsageError
@@ -20,10 +19,9 @@ from pdserve.common.messages import Frame, Status, ToWorker
 from pdserve.common.peers import Endpoint, Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
 from pdserve.common.slo import SloConfig
-from pdserve.engine.scheduling.scheduler import SchedulerConfig
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.handoff.outbox import Write
 from pdserve.router.dispatcher import Dispatcher
-from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
 
 SESSION = b"router"
@@ -91,7 +89,7 @@ class Cluster:
             for number in range(count):
                 core = self._core(f"{role}-{number}", role, layout.chunked_prefill_size)
                 self.workers[core.info.id] = SimulatedWorker(
-                    core, setup.profile.steps, timeline, len(self.workers) + 1, self._flush, setup.jump
+                    core, setup.profile.steps, timeline, len(self.workers) + 1, self, setup.jump
                 )
                 self.dispatcher.roster.add(core.info, self._now)
         self._tick()
@@ -140,21 +138,25 @@ class Cluster:
             chat_templates={},
             special_tokens={},
         )
-        config = SchedulerConfig(
+        cache = CacheConfig(
             total_pages=setup.pages,
             page_size=pool.page_size,
+            prefix_cache=not pool.disable_radix_cache,
+            hash_seed=fingerprint_seed(info.fingerprint),
+            host_pages=setup.host.pages(setup.page_bytes, setup.pages)
+            if setup.host.enable_hierarchical_cache
+            else 0,
+        )
+        config = SchedulerConfig(
+            cache,
             chunk_tokens=profile.context_length if chunk_tokens == -1 else chunk_tokens,
             max_running=pool.max_running_requests,
             reserved_tokens=pool.num_reserved_decode_tokens,
-            prefix_cache=not pool.disable_radix_cache,
-            hash_seed=fingerprint_seed(info.fingerprint),
             graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
         )
-        scheduler, page_bytes = JumpingScheduler(config), {KV_REGION: setup.page_bytes}
-        if setup.host.enable_hierarchical_cache:
-            pages = setup.host.pages(setup.page_bytes, setup.pages)
-            scheduler.prefix.host = HostTier(pages, scheduler.pool, scheduler.counters)
-        return WorkerCore(info, card, scheduler, Gate(page_bytes), page_bytes, setup.handoff)
+        return WorkerCore(
+            info, card, Scheduler(config), OpenGates(), {KV_REGION: setup.page_bytes}, setup.handoff
+        )
 
     def _is_linked(self) -> bool:
         ready = self.dispatcher.roster.ready
@@ -168,7 +170,7 @@ class Cluster:
 
     def _tick(self) -> None:
         for worker in self.workers.values():
-            worker.deliver(worker.core.tick, self._now)
+            worker.tick()
         self.dispatcher.tick(self._now)
         self._settle(self._timeline.now, False)
         self._timeline.at(self._timeline.now + TICK, self._tick)
@@ -178,7 +180,7 @@ class Cluster:
         if outbox.messages:
             messages, outbox.messages = outbox.messages, []
             for worker_id, message in messages:
-                self._send(worker_id, SESSION, message)
+                self.to_worker(worker_id, SESSION, message)
         if (due := dispatcher.release_at) is not None and due != self._release_at:
             self._release_at = due
             self._timeline.at(max(round(due * SECOND), self._timeline.now), self._release, due)
@@ -195,42 +197,29 @@ class Cluster:
         self.dispatcher.release_due(due)
         self._settle(self._timeline.now, False)
 
-    def _send(self, worker_id: str, session: bytes, message: ToWorker) -> None:
+    def to_worker(self, worker_id: str, session: bytes, message: ToWorker) -> None:
         worker, arrival = self.workers[worker_id], self._timeline.now + self._latency
         self._timeline.at(arrival, worker.deliver, worker.core.handle, session, message, arrival / SECOND)
 
-    def _to_router(self, worker_id: str, message: Frame | Status, arrived: int, jumped: bool) -> None:
+    def to_router(self, worker_id: str, message: Frame | Status, jumped_at: int | None) -> None:
+        arrival = self._timeline.now + self._latency
+        due = arrival if jumped_at is None else jumped_at + self._latency
+        self._timeline.at(arrival, self._receive, worker_id, message, due, jumped_at is not None)
+
+    def _receive(self, worker_id: str, message: Frame | Status, arrived: int, jumped: bool) -> None:
         self.dispatcher.handle(worker_id, message, self._now)
         self._settle(arrived, jumped)
 
-    def _flush(self, worker: SimulatedWorker, jumped_at: int | None) -> None:
-        name, out = worker.core.info.id, worker.core.outbox.drain()
-        arrival = self._timeline.now + self._latency
-        for outputs in out.outputs.values():
-            due = arrival if jumped_at is None else jumped_at + self._latency
-            self._timeline.at(arrival, self._to_router, name, Frame(outputs), due, jumped_at is not None)
-        for address, envelope in out.letters:
-            self._send(address, name.encode(), envelope)
-        for _, reply in out.replies:
-            if isinstance(reply, Status):
-                reply.counters = copy.copy(reply.counters)  # a real router sees a snapshot
-                self._timeline.at(arrival, self._to_router, name, reply, arrival, False)
-        for write in out.writes:
-            self._write(worker, self.workers[write.route.peer.id], write)
-        for job in out.nonce_jobs:  # simulated links lose nothing
-            self._timeline.at(self._timeline.now, worker.deliver, job.report, None)
-        for host_copy in worker.core.host_copies():
-            self._copy(worker, host_copy)
-
-    def _copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
+    def copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
         """Copies take turns in each direction, and leave the steps' times as they are."""
         seconds = len(order.pairs) * self._setup.page_bytes / (self._setup.hardware.host_link_gbps * 1e9 / 8)
-        end = max(self._timeline.now, worker.copies_until[order.to_host]) + round(seconds * SECOND)
+        end = max(self._timeline.now, worker.copies_until.get(order.to_host, 0)) + round(seconds * SECOND)
         worker.copies_until[order.to_host] = end
         self._timeline.at(end, worker.deliver, order.report, seconds)
 
-    def _write(self, sender: SimulatedWorker, receiver: SimulatedWorker, write: Write) -> None:
+    def write(self, sender: SimulatedWorker, write: Write) -> None:
         """Writes take turns on the sender's link and on the receiver's, and are acknowledged."""
+        receiver = self.workers[write.route.peer.id]
         duration = round(write.size / self._setup.link_bytes_per_s * SECOND)
         start = max(self._timeline.now, sender.sends_until)
         sender.sends_until = start + duration

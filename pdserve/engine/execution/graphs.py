@@ -38,15 +38,16 @@ def round_up(buckets: list[int], count: int) -> int:
     return buckets[bisect.bisect_left(buckets, count)]
 
 
-class Graphs:
+class GraphShapes:
+    """The padded shapes of the steps that run as graphs."""
+
     def __init__(self, max_tokens: int, max_sequences: int, full: Sequence[int] = ()) -> None:
         self._max_sequences = max_sequences
         self._decode_sizes = row_buckets(max_sequences)
         self._mixed_sizes = [*mixed_sizes(max_tokens), *full]
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
     @property
-    def shapes(self) -> list[Shape]:
+    def all(self) -> list[Shape]:
         """Largest first, so that the others fit into the memory that it leaves."""
         shapes = [Shape(size, size, 0) for size in self._decode_sizes] + [
             *map(self._mixed, self._mixed_sizes)
@@ -55,8 +56,6 @@ class Graphs:
 
     def fit(self, exact: Shape, context: int = 0) -> Shape | None:
         """The smallest graph that holds a step whose longest chunk ends at `context`."""
-        if not self._graphs:
-            return None
         if not exact.chunks:
             size = round_up(self._decode_sizes, exact.tokens)
             return Shape(size, size, 0)
@@ -66,11 +65,25 @@ class Graphs:
         pays = shape.tokens - exact.tokens < FULL_GRAPH_PADDING and context <= FULL_GRAPH_CONTEXT
         return shape if exact.chunks <= shape.chunks and (shape.tokens in MIXED_TOKENS or pays) else None
 
-    def capture(self, load_padding: Callable[[Shape], object], forward: Callable[[Shape], None]) -> None:
+    def _mixed(self, tokens: int) -> Shape:
+        chunks = GRAPH_CHUNKS if tokens in MIXED_TOKENS else FULL_GRAPH_CHUNKS
+        return Shape(tokens, min(tokens, self._max_sequences), chunks)
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._graphs)
+
+    def capture(
+        self, shapes: list[Shape], load_padding: Callable[[Shape], object], forward: Callable[[Shape], None]
+    ) -> None:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for shape in self.shapes:
+            for shape in shapes:
                 load_padding(shape)
                 forward(shape)  # compiles what this shape needs, which a capture must not
                 graph = torch.cuda.CUDAGraph()
@@ -82,7 +95,3 @@ class Graphs:
 
     def replay(self, shape: Shape) -> None:
         self._graphs[shape].replay()
-
-    def _mixed(self, tokens: int) -> Shape:
-        chunks = GRAPH_CHUNKS if tokens in MIXED_TOKENS else FULL_GRAPH_CHUNKS
-        return Shape(tokens, min(tokens, self._max_sequences), chunks)

@@ -23,7 +23,7 @@ def page_bytes(pools: Sequence[Tensor]) -> int:
     return sum(pool[0].nbytes for pool in pools)
 
 
-def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int) -> int:
+def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int, page_size: int) -> int:
     """The pages that each rank is to hold, if the machine has the memory."""
     pages, (free, total) = config.pages(page_bytes(pools), len(pools[0]) - 1), host_memory()
     each, everyone = pages * page_bytes(pools), max(ranks, config.hicache_ranks)
@@ -35,12 +35,13 @@ def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int) -> 
         )
     if pages < len(pools[0]):
         log.warning("the host cache is no larger than the KV pool, so it adds little: raise --hicache-size")
+    log.info("host cache of %d tokens", pages * page_size)
     return pages
 
 
 class HostPool:
     def __init__(self, pools: Sequence[Tensor], pages: int, enter_thread: Callable[[], None]) -> None:
-        self._device = pools[0].device
+        self.pages, self._device = pages, pools[0].device
         self._pools = [pool.flatten(1).view(torch.uint8) for pool in pools]
         self._hosts = [torch.empty(pages, pool.shape[1], dtype=torch.uint8) for pool in self._pools]
         self._burst = max(1, BURST_BYTES // page_bytes(pools))

@@ -43,10 +43,14 @@ class StepInputs:
     def __init__(self, max_tokens: int, max_sequences: int, max_chunks: int, page_table: Tensor) -> None:
         self._rows = _aligned(max_sequences)
         self._padding_slot = max_sequences
-        self._page_table = page_table
+        self.page_table = page_table
         size = self._offset(Shape(max_tokens, 0, 0), 4) + 4 * max_chunks
         self._buffer = torch.zeros(size, dtype=torch.int32, device=page_table.device)
         self._row_of_slot = np.zeros(max_sequences, np.int32)  # in the last step's samples
+        self._rejected = page_table.new_zeros(
+            max_sequences + 1
+        )  # drafts, by that row; the last entry stays 0
+        self._follows_round = False
         self.sampled, self.sample_rows, self.sample_slots, self.sample_positions = (
             self._buffer[: 4 * self._rows].view(4, -1).unbind()
         )
@@ -82,13 +86,15 @@ class StepInputs:
         self._buffer[self._rows : len(host)].copy_(
             fresh.pin_memory() if self._buffer.is_cuda else fresh, True
         )
+        if self._follows_round and shape.decodes:
+            self._rewind(shape)
         return chunks, slots[rows].tolist()
 
-    def rewind(self, shape: Shape, rejected: Tensor) -> None:
-        """Move each unread decode back by `rejected` at its row in the last step. The last entry is 0."""
-        back = rejected.index_select(0, self._view(shape, 1)[: shape.decodes].clamp(max=len(rejected) - 1))
-        self._view(shape, 2)[: shape.decodes].sub_(back)
-        self.sample_positions[: shape.decodes].sub_(back)
+    def end_step(self, rejected: Tensor | None = None) -> None:
+        """After a round, give the number of rejected drafts in each row."""
+        self._follows_round = rejected is not None
+        if rejected is not None:
+            self._rejected[: len(rejected)] = rejected
 
     def token_ids(self, shape: Shape) -> Tensor:
         return self._buffer.index_select(0, self._view(shape, 1))
@@ -97,12 +103,19 @@ class StepInputs:
         return Batch(
             positions=self._view(shape, 2),
             slots=self._view(shape, 3),
-            page_table=self._page_table,
+            page_table=self.page_table,
             num_decodes=self._buffer[4 * self._rows :][:1],
             max_decodes=shape.decodes,
             chunks=self._buffer[self._offset(shape, 4) :][: 4 * shape.chunks].view(shape.chunks, 4),
             host_chunks=chunks,
         )
+
+    def _rewind(self, shape: Shape) -> None:
+        """The host planned this step as if every draft was accepted: move back by those that were not."""
+        rows = self._view(shape, 1)[: shape.decodes].clamp(max=len(self._rejected) - 1)
+        back = self._rejected.index_select(0, rows)
+        self._view(shape, 2)[: shape.decodes].sub_(back)
+        self.sample_positions[: shape.decodes].sub_(back)
 
     def _offset(self, shape: Shape, field: int) -> int:
         return 4 * self._rows + ALIGN + field * _aligned(shape.tokens)

@@ -28,7 +28,7 @@ class _Slot:
     generated: int
 
 
-class Adjuster:
+class LogitsProcessors:
     def __init__(self, slots: int, vocab_size: int, device: torch.device, masks: TokenMasks) -> None:
         self._device = device
         self._masks = masks
@@ -49,7 +49,7 @@ class Adjuster:
         if penalised or sampling.logit_bias or sampling.grammar or sampling.min_tokens > len(generated):
             self._slots[start.slot] = _Slot(sampling, penalised, len(generated))
 
-    def adjust(
+    def apply(
         self, logits: Tensor, slots: list[int], drafts: Tensor | None = None
     ) -> tuple[Tensor, dict[int, str]]:
         """The logits to sample from, and the error of each slot whose grammar has failed.
@@ -59,14 +59,14 @@ class Adjuster:
         rows = [row for row, slot in enumerate(slots) if slot in self._slots] if self._slots else []
         if not rows:
             return logits, {}
-        adjusted = logits.to(torch.float32, copy=True)
+        processed = logits.to(torch.float32, copy=True)
         states = [(row, self._slots[slots[row]]) for row in rows]
         self._penalise(
-            adjusted, [(row, slots[row], state.sampling) for row, state in states if state.penalised], drafts
+            processed, [(row, slots[row], state.sampling) for row, state in states if state.penalised], drafts
         )
-        self._bias(adjusted, states)
+        self._bias(processed, states)
         constrained = {row: slots[row] for row, state in states if state.sampling.grammar}
-        return adjusted, self._mask(adjusted, constrained) if constrained else {}
+        return processed, self._mask(processed, constrained) if constrained else {}
 
     def record(self, tokens: Tensor, slots: list[int], wait: Callable[[], list[int]]) -> None:
         """Note a step's samples, which are still on the device."""
@@ -81,14 +81,14 @@ class Adjuster:
         if constrained := {row: slots[row] for row, state in states if state.sampling.grammar}:
             self._masks.sampled(constrained, wait)
 
-    def record_drafts(self, drafts: Tensor, rejected: Tensor, slots: list[int]) -> None:
+    def record_drafts(self, drafts: Tensor, is_accepted: Tensor, slots: list[int]) -> None:
         """Count the accepted ones for penalties. Under a grammar or a minimum length there are none."""
         states = [(row, slot) for row, slot in enumerate(slots) if slot in self._slots]
         if penalised := [(row, slot) for row, slot in states if self._slots[slot].penalised]:
             rows, penalised_slots = upload(np.array(penalised).T.copy(), self._device)
             places = penalised_slots[:, None] * self._history.shape[1] + drafts[rows]
             self._history.view(-1).index_add_(
-                0, places.flatten(), (~rejected[rows]).int().flatten() * GENERATED
+                0, places.flatten(), is_accepted[rows].int().flatten() * GENERATED
             )
 
     def _penalise(

@@ -35,9 +35,9 @@ class _Request:
     """One sequence's matcher. Only one thread uses it at a time: each mask needs the token before it."""
 
     def __init__(self, seq: Sequence, grammars: Grammars) -> None:
-        assert seq.sampling.grammar
-        self.seq, self._grammar, self._grammars = seq, seq.sampling.grammar, grammars
-        self._generated = seq.tokens[seq.prompt_length :]
+        assert seq.request.sampling.grammar
+        self.seq, self._grammar, self._grammars = seq, seq.request.sampling.grammar, grammars
+        self._generated = seq.tokens[seq.request.prompt_length :]
         self.length = len(seq.tokens)  # the next mask is for the token after this many
         self.unread: tuple[Callable[[], list[int]], int] | None = None  # its last step's tokens, and its row
         self.background: Future[Masks] | None = None
@@ -79,7 +79,7 @@ class TokenMasks:
         background = request.background
         if background and not background.done():
             return False
-        if request.is_fast or seq.pending:  # a slow request waits for its last token to land
+        if request.is_fast or seq.pending:  # a slow request waits for its last token to be read
             return request.is_fast
         if not background:
             request.background = self._threads.submit(request.timed_mask, self._limit)

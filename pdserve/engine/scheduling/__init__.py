@@ -1,0 +1,1 @@
+"""What each step computes. No tensors, sockets or clocks."""

@@ -1,4 +1,4 @@
-"""NGRAM's guesses: what followed the last time that a request's tokens ended as they do now."""
+"""N-gram drafts: find the request's latest tokens earlier in it, and propose what followed them there."""
 
 import itertools
 import sys
@@ -6,14 +6,14 @@ import sys
 LONGEST_MATCH = 12  # a longer one says no more about what follows
 
 
-class Lookup:
+class NgramIndex:
     """One sequence's tokens as text, because Python searches text at the speed of C."""
 
     def __init__(self) -> None:
         self._text = ""
 
-    def guess(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
-        """The length of the longest ending of `tokens` that came before, and `count` tokens that followed."""
+    def propose(self, tokens: list[int], count: int) -> tuple[int, list[int]]:
+        """The length of the longest suffix of `tokens` that occurs earlier, and `count` tokens after it."""
         self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
         text, matched, end = self._text, 0, len(tokens) - 1
         while matched < min(LONGEST_MATCH, end) and (start := text.rfind(text[-matched - 1 :], 0, end)) >= 0:

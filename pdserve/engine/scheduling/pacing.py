@@ -52,7 +52,7 @@ class Pacer:
         rows, context = len(step.decode_slots), sum(step.decode_positions)
         self._launched.append(_Launched(now, rows, context, chunks, step.round is not None, self._allowed))
 
-    def landed(self, now: float) -> None:
+    def completed(self, now: float) -> None:
         at, rows, context, chunks, verifies_drafts, allowed = self._launched.popleft()
         seconds, is_repeat = now - max(at, self._landed_at), rows == self._landed_rows
         self._landed_at, self._landed_rows = now, None if chunks else rows
@@ -71,11 +71,11 @@ class Pacer:
 
     def tick(self, now: float) -> None:
         scheduler = self._scheduler
-        if scheduler.prefix.host and self.times.cost:
-            scheduler.prefix.host.compute_seconds = self.times.cost.token * scheduler.config.page_size
+        if self.times.cost:
+            scheduler.cache.set_prefill_cost(self.times.cost.token)
         for seq in scheduler.waiting + scheduler.running if self.has_limits else ():
-            is_waiting = seq.rank[0] and len(seq.tokens) == seq.prompt_length
-            if is_waiting and seq.limits and now > seq.arrived_at + seq.limits.latest:
+            is_waiting = seq.order.is_new and not seq.generated
+            if is_waiting and seq.request.limits and now > seq.request.arrived_at + seq.request.limits.latest:
                 scheduler.promote(seq)
 
     def warnings(self, now: float) -> list[str]:
@@ -100,18 +100,19 @@ class Pacer:
         for seq in self._scheduler.running:
             if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
                 prompts.append(seq)
-            elif seq.import_length or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
+            elif seq.incoming or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
                 rows += 1  # it decodes, or will as soon as a peer's pages have come
                 context += seq.planned
-                if seq.limits and seq.limits.gap < limit:
-                    limit = seq.limits.gap
+                if seq.request.limits and seq.request.limits.gap < limit:
+                    limit = seq.request.limits.gap
         if not prompts:
             return most
         least = self.times.cost.least if self.times.cost else 0.0
         alone = self.times.predict(rows, context, ()) or 0.0
         # Steps are kept short for first tokens only as far as that is cheap; so too once the gap is lost.
         wish = max(
-            EFFICIENT * max(alone, least), min(seq.limits.step if seq.limits else math.inf for seq in prompts)
+            EFFICIENT * max(alone, least),
+            min(seq.request.limits.step if seq.request.limits else math.inf for seq in prompts),
         )
         if min(alone, self._alone) > limit:
             allowed, self._lost_gap = EFFICIENT * alone, (self._alone, limit)
@@ -123,7 +124,9 @@ class Pacer:
         self._allowed = allowed
         tokens = self._largest(rows, context, prompts, allowed)
         tokens = self._explore(tokens, rows, context, prompts[0], allowed) if tokens < most else tokens
-        if not tokens and (not rows or self.times.cost is None or min(seq.due for seq in prompts) < now):
+        if not tokens and (
+            not rows or self.times.cost is None or min(seq.request.due for seq in prompts) < now
+        ):
             tokens = min(most, SMALLEST_SIZE)
         self._scheduler.counters.steps_paced += tokens < most
         return tokens

@@ -2,8 +2,11 @@
 
 A sequence has known tokens and computed tokens, and a step closes the gaps: a gap of one is a decode,
 a longer one is cut into chunks. Prefix hits, received KV and resuming after preemption only change
-where the gap starts. `plan` may run before the previous step's `apply`; a sequence keeps its pages
-and slot until every step launched for it has landed.
+where the gap starts. `plan` may run before the previous step's `apply`, so a sequence keeps its pages
+and slot until all of its steps in flight have completed.
+
+A decode may also verify draft tokens. It is planned as if all will be accepted, which makes `planned` and
+`pending` upper bounds until the step completes. `computed` only ever counts accepted tokens.
 """
 
 import bisect
@@ -12,11 +15,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
-from pdserve.cache.manager import PrefixCache
-from pdserve.cache.pool import PagePool
-from pdserve.common.messages import Counters
-from pdserve.engine.scheduling.sequence import Rank, Sequence, State
+from pdserve.cache.manager import CacheConfig, KVCache
+from pdserve.common.request import Logprob, PromptReport
+from pdserve.common.stats import Counters
+from pdserve.engine.scheduling.draft_planner import DraftPlanner
+from pdserve.engine.scheduling.sequence import Advance, Order, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
 
 NONFINITE = (
@@ -24,64 +30,58 @@ NONFINITE = (
     "or overflow in this --dtype."
 )
 
+_order = attrgetter("order")
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    total_pages: int
-    page_size: int
+    cache: CacheConfig
     chunk_tokens: int  # the budget for gaps longer than one; decodes always run
     max_running: int
-    reserved_tokens: int = 0
-    prefix_cache: bool = True
-    hash_seed: bytes = b""
-    share_tails: bool = True  # samples of one prompt may copy its last, partial page
+    reserved_tokens: int = 0  # room for each running sequence to grow, which admission leaves free
     graph_sizes: tuple[int, ...] = ()  # a step with chunks is padded to one of these, if any is large enough
 
 
-def _rank(seq: Sequence) -> Rank:
-    return seq.rank
+class PlannedStep(NamedTuple):
+    step: Step
+    decodes: list[Sequence]
+    chunked: list[Sequence]
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
-        # Asked of a sequence with a grammar, which sits out the steps until its next token mask is ready.
-        self.has_mask: Callable[[Sequence], bool] = lambda seq: True
-        self.pool = PagePool(config.total_pages)
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        drafts: DraftPlanner | None = None,
+        has_mask: Callable[[Sequence], bool] = lambda seq: True,
+    ) -> None:
+        """A sequence with a grammar sits out the steps for which `has_mask` says that it is not ready."""
+        self.config, self.drafts = config, drafts
         self.counters = Counters()
-        self.waiting: list[Sequence] = []  # both are in order of rank
-        self.running: list[Sequence] = []  # every sequence that holds pages and is not leaving
-        self.prefix = PrefixCache(
-            self.pool, config.page_size, config.hash_seed, config.prefix_cache, config.share_tails
-        )
+        self.cache = KVCache(config.cache, self.counters)
+        self.waiting: list[Sequence] = []  # both are sorted by `order`
+        self.running: list[Sequence] = []  # every sequence that has pages and is not leaving
+        self.in_flight: deque[PlannedStep] = deque()  # oldest first
+        self._has_mask = has_mask
         self._free_slots = list(range(config.max_running - 1, -1, -1))
         self._arrivals = itertools.count()
-        self._launched: deque[tuple[Step, list[Sequence]]] = deque()
-
-    @property
-    def steps_in_flight(self) -> int:
-        return len(self._launched)
 
     @property
     def idle(self) -> bool:
-        return not (self.waiting or self.running or self._launched)
+        return not (self.waiting or self.running or self.in_flight)
 
-    def chunk_ends(self, age: int) -> list[tuple[Sequence, int]]:
-        """Whose chunks a step in flight has, and where each ends. The oldest step is 0, the newest -1."""
-        step, rows = self._launched[age]
-        owners = rows[len(step.decode_slots) :]
-        return [(seq, c.position + len(c.tokens)) for seq, c in zip(owners, step.chunks, strict=True)]
-
-    def add(self, seq: Sequence) -> None:
-        is_new = len(seq.tokens) == seq.prompt_length  # a reply that has begun elsewhere goes first
-        seq.rank = (is_new, -seq.sampling.priority, seq.due, next(self._arrivals))
-        bisect.insort(self.waiting, seq, key=_rank)
+    def add(self, seq: Sequence, incoming: int = 0) -> None:
+        """Queue a sequence. With `incoming`, a peer sends the KV of that many tokens after admission."""
+        request = seq.request
+        seq.order = Order(not seq.generated, -request.sampling.priority, request.due, next(self._arrivals))
+        seq.incoming, seq.owes_report = incoming, not incoming
+        bisect.insort(self.waiting, seq, key=_order)
 
     def promote(self, seq: Sequence) -> None:
         """It has waited long enough: no new sequence goes before it, whatever its priority."""
-        seq.rank = (False, 0, *seq.rank[2:])
-        self.waiting.sort(key=_rank)
-        self.running.sort(key=_rank)
+        seq.order = seq.order._replace(is_new=False, negated_priority=0)
+        self.waiting.sort(key=_order)
+        self.running.sort(key=_order)
 
     def remove(self, seq: Sequence) -> None:
         """End a sequence in any state. Safe to call twice."""
@@ -89,67 +89,78 @@ class Scheduler:
             self.waiting.remove(seq)
         self._leave(seq, State.ENDED)
 
-    def receive(self, seq: Sequence, tokens: list[int]) -> None:
-        """A peer's KV has been committed, along with the tokens that it generated."""
-        seq.computed = seq.planned = seq.import_length
-        seq.import_length = 0
-        seq.state = State.RUNNING
-        for token in tokens:
-            seq.append(token)
-        self.prefix.publish(seq)
+    def pause(self, seq: Sequence) -> int:
+        """Stop `seq` after one more token, for a hand-off. Returns how many tokens will then have KV."""
+        seq.pause_at = seq.kv_limit = min(len(seq.tokens) + seq.pending, seq.kv_limit)
+        return seq.pause_at
+
+    def resume(self, seq: Sequence) -> None:
+        seq.pause_at, seq.kv_limit = None, seq.request.kv_length
         if seq.finish:
             self.remove(seq)
 
-    def admit(self, now: float) -> None:
-        """Give waiting sequences, in order, a slot and pages for all of their known tokens."""
+    def receive(self, seq: Sequence, tokens: list[int], undrafted_from: int | None) -> None:
+        """The incoming KV has arrived, with the tokens that the peer generated."""
+        seq.computed = seq.planned = seq.incoming
+        seq.incoming, seq.state = 0, State.RUNNING
+        if undrafted_from is not None:
+            self.cache.set_undrafted(seq.cache, min(undrafted_from, seq.computed))
+        self._append(seq, tokens)
+        self.cache.commit(seq.cache, seq.computed)
+        if seq.finish:
+            self.remove(seq)
+
+    def admit(self) -> list[Sequence]:
+        """Give waiting sequences, in order, a slot and pages for all of their known tokens. Returns them."""
+        admitted: list[Sequence] = []
         if not self.waiting or not self._free_slots:
-            return
-        ours = [seq for seq in self.running if not seq.import_length]
-        prefilling = [s for s in ours if s.computed < s.prompt_length]
+            return admitted
+        cache, ours = self.cache, [seq for seq in self.running if not seq.incoming]
+        prefilling = [seq.cache for seq in ours if seq.computed < seq.request.prompt_length]
         uncounted = [seq for seq in reversed(ours) if len(seq.tokens) - seq.planned > 1]
-        backlog, growth = 0, None
+        backlog, growth = 0, None  # tokens to compute ahead of `seq`, and pages kept for running sequences
         for seq in list(self.waiting):
             if not self._free_slots:
                 break
-            while uncounted and uncounted[-1].rank < seq.rank:
+            while uncounted and uncounted[-1].order < seq.order:
                 ahead = uncounted.pop()
                 backlog += len(ahead.tokens) - ahead.planned
             # Pages are taken only for work that the next step can start.
-            if backlog >= self.config.chunk_tokens and not seq.import_length:
+            if backlog >= self.config.chunk_tokens and not seq.incoming:
                 continue
-            shared = self.prefix.match(seq)
-            if self.prefix.is_coming(seq, len(shared), prefilling):
+            hit = cache.match(seq.cache, self._reusable(seq), bool(seq.incoming))
+            if cache.is_being_computed(seq.cache, hit, prefilling):
                 continue
             if growth is None:
-                growth = sum(self._growth(other, len(other.pages)) for other in self.running)
-            needed = self._pages_for(seq.import_length or len(seq.tokens))
-            growth += self._growth(seq, needed)
-            pages = self.pool.take(shared, needed - len(shared), spare=growth if self.running else 0)
-            if pages is None:
+                growth = sum(self._growth(other, other.cache.capacity) for other in self.running)
+            length = seq.incoming or len(seq.tokens)
+            growth += self._growth(seq, length)
+            spare = growth if self.running else 0
+            if not (allocation := cache.allocate(seq.cache, hit, length, spare, partial(self._loaded, seq))):
                 break
-            self._start(seq, pages, len(shared), now)
-            if not seq.import_length:
-                prefilling.append(seq)
+            self._start(seq, *allocation)
+            admitted.append(seq)
+            if not seq.incoming:
+                prefilling.append(seq.cache)
                 backlog += len(seq.tokens) - seq.planned
+        return admitted
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, with at most `budget` tokens in chunks; or None if no sequence can advance."""
-        step, page_size = Step(), self.config.page_size
         budget = self.config.chunk_tokens if budget is None else budget
-        decodes: list[Sequence] = []
-        chunked: list[Sequence] = []
+        step, decodes, chunked = planned = PlannedStep(Step(), [], [])
         for seq in list(self.running):
             position = seq.planned
             if seq.state is not State.RUNNING or position >= seq.kv_limit:
                 continue
-            if seq.sampling.grammar and not self.has_mask(seq):
+            if seq.request.sampling.grammar and not self._has_mask(seq):
                 continue
-            if position == len(seq.pages) * page_size and not self._grow(seq):
+            if position == seq.cache.capacity and not self._grow(seq):
                 continue
             gap = len(seq.tokens) + seq.pending - position
             if gap > 1 and (not budget or self._would_delay(step, gap, budget)):
                 continue
-            if seq.installed < len(seq.pages):
+            if not seq.cache.is_installed:
                 self._install(seq, step)
             seq.in_flight += 1
             if gap == 1:
@@ -165,97 +176,162 @@ class Scheduler:
                 chunked.append(seq)
         if not decodes and not chunked:
             return None
-        self._extend(step, decodes)
-        self._launched.append((step, decodes + chunked))
+        if self.drafts:
+            self._add_drafts(self.drafts, step, decodes)
+        self.in_flight.append(planned)
         return step
 
-    def apply(self, result: StepResult) -> list[Sequence]:
-        """Land the oldest launched step. Returns the sequences that gained a token or failed."""
-        step, rows = self._launched.popleft()
-        tokens = iter(result.tokens)
-        advanced: list[Sequence] = []
-        self.counters.steps += 1
-        for seq, position in zip(rows, step.decode_positions, strict=False):
-            if position < seq.prompt_length:
-                self.counters.prompt_tokens_computed += 1
-            self._land(seq, position + 1, next(tokens), result, advanced)
-        for seq, chunk in zip(rows[len(step.decode_slots) :], step.chunks, strict=True):
-            self.counters.prompt_tokens_computed += len(chunk.tokens)
+    def apply(self, result: StepResult) -> list[Advance]:
+        """Complete the oldest step in flight. Returns what became of those that gained tokens or failed."""
+        step, decodes, chunked = self.in_flight.popleft()
+        sampled, counters = iter(result.tokens), self.counters
+        advances: list[Advance | None] = []
+        counters.steps += 1
+        if self.drafts:
+            self.drafts.complete(result, self.cache)
+        counts = step.round.counts if step.round else itertools.repeat(0)
+        for seq, position, drafts in zip(decodes, step.decode_positions, counts, strict=False):
+            if position < seq.request.prompt_length:
+                counters.prompt_tokens_computed += 1
+            advances.append(self._complete(seq, len(seq.tokens), next(sampled), drafts, result))
+        for seq, chunk in zip(chunked, step.chunks, strict=True):
+            counters.prompt_tokens_computed += len(chunk.tokens)
             if chunk.score_targets:
                 seq.prompt_logprobs += result.prompt_logprobs[chunk.slot]
-            token = next(tokens) if chunk.samples else None
-            self._land(seq, chunk.position + len(chunk.tokens), token, result, advanced)
-        return advanced
+            token = next(sampled) if chunk.samples else None
+            advances.append(self._complete(seq, chunk.position + len(chunk.tokens), token, 0, result))
+        return list(filter(None, advances))
 
-    def _extend(self, step: Step, decodes: list[Sequence]) -> None:
-        """Where speculation adds its drafts to a planned step. It may take pages."""
+    def fast_forward(self, steps: int, token: int) -> list[Advance]:
+        """For the simulator: as if this many steps of the same decodes had run before those in flight."""
+        decodes = self.in_flight[0].decodes
+        for step, _, _ in self.in_flight:
+            step.decode_positions = [position + steps for position in step.decode_positions]
+        for seq in decodes:
+            seq.tokens += [token] * steps
+            seq.computed += steps
+            seq.planned += steps
+            self.cache.grow(seq.cache, seq.planned)
+            self.cache.commit(seq.cache, seq.computed)
+        self.counters.steps += steps
+        self.counters.tokens_generated += steps * len(decodes)
+        return [Advance(seq, [token] * steps) for seq in decodes]
 
-    def _land(
-        self, seq: Sequence, computed: int, token: int | None, result: StepResult, advanced: list[Sequence]
-    ) -> None:
+    def _complete(
+        self, seq: Sequence, computed: int, token: int | None, drafts: int, result: StepResult
+    ) -> Advance | None:
         seq.in_flight -= 1
-        if seq.borrowed:  # it has been copied, and `seq` may need the room
-            self.pool.release(seq.borrowed)
-        if seq.state is not State.ENDED and seq.slot in result.nonfinite:
+        advance = None
+        if seq.state is State.ENDED:
+            pass
+        elif seq.slot in result.nonfinite:
             # It ends before `computed` moves, so this step's KV is never cached or handed off.
-            seq.finish, seq.error = "failed", NONFINITE
+            seq.finish, advance = "failed", Advance(seq, [], error=NONFINITE)
             self.counters.nonfinite_logits += 1
-            advanced.append(seq)
-            self._leave(seq, State.ENDED)
-        elif seq.state is not State.ENDED:
-            seq.computed = computed
+            self.remove(seq)
+        else:
             if token is not None:
-                self.counters.tokens_generated += 1
-                seq.pending -= 1
-                seq.append(token)
-                advanced.append(seq)
-                if seq.sampling.logprobs is not None:
-                    seq.logprobs.append(result.logprobs[seq.slot])
-                if seq.slot in result.errors:
-                    seq.finish, seq.error = "error", result.errors[seq.slot]
-            if computed // self.config.page_size > seq.published or computed == seq.prompt_length:
-                self.prefix.publish(seq)
+                advance = self._take_tokens(seq, token, drafts, result)
+                computed = len(seq.tokens) - 1
+            seq.computed = computed
+            self.cache.commit(seq.cache, computed)
             # A reply that ends just where it is handed off still goes: the receiver may owe it to a client.
-            handed_off = computed == seq.export_at and seq.state is State.RUNNING and not seq.error
-            if seq.finish and not handed_off:
+            if seq.finish and (
+                computed != seq.pause_at or seq.state is not State.RUNNING or seq.finish == "error"
+            ):
                 self.remove(seq)
         if seq.state is not State.RUNNING:
-            self._settle(seq)
+            self._free(seq)
+        return advance
 
-    def _start(self, seq: Sequence, pages: list[int], shared: int, now: float) -> None:
+    def _take_tokens(self, seq: Sequence, token: int, drafts: int, result: StepResult) -> Advance:
+        """Add a step's tokens to `seq`: any drafts that were accepted, and then `token`."""
+        tokens, logprobs = [token], list[Logprob]()
+        if drafts:
+            accepted = result.accepted[seq.slot]
+            tokens, logprobs = accepted.tokens + tokens, accepted.logprobs
+            seq.planned -= drafts - len(accepted.tokens)
+            self.cache.truncate(seq.cache, seq.planned)
+        seq.pending -= 1 + drafts
+        advance = Advance(seq, self._append(seq, tokens))
+        kept = len(advance.tokens)
+        self.counters.tokens_generated += kept
+        if drafts:
+            self.counters.count_round(drafts, kept - 1)
+        if seq.request.sampling.logprobs is not None:
+            advance.logprobs = [*logprobs, result.logprobs[seq.slot]][:kept]
+        if seq.slot in result.errors:
+            seq.finish, advance.error = "error", result.errors[seq.slot]
+        elif seq.owes_report:
+            scored = None if seq.score_from is None else seq.prompt_logprobs
+            advance.report, seq.owes_report = PromptReport(seq.cached_tokens or 0, scored), False
+        return advance
+
+    def _append(self, seq: Sequence, tokens: list[int]) -> list[int]:
+        """Returns those of `tokens` that were added: any after a stop token are dropped."""
+        request = seq.request
+        for count, token in enumerate(tokens, 1):
+            seq.tokens.append(token)
+            if token in request.sampling.stop_token_ids:
+                seq.finish = "stop"
+                return tokens[:count]
+        if len(seq.tokens) - request.prompt_length >= request.sampling.max_tokens:
+            seq.finish = "length"
+        return tokens
+
+    def _add_drafts(self, planner: DraftPlanner, step: Step, decodes: list[Sequence]) -> None:
+        def reserve(seq: Sequence, count: int) -> int:
+            # Drafts never take a page that another sequence's decode may need.
+            self.cache.grow(seq.cache, seq.planned + count, spare=len(self.running) - 1)
+            return min(count, seq.cache.capacity - seq.planned)
+
+        step.round = planner.plan(decodes, bool(step.chunks), reserve)
+        for seq, count in zip(decodes, step.round.counts if step.round else (), strict=False):
+            seq.planned += count
+            seq.pending += count
+            self._install(seq, step)
+
+    def _reusable(self, seq: Sequence) -> int:
+        """The most tokens that may come from the cache."""
+        if seq.incoming:
+            return min(len(seq.tokens), seq.incoming)
+        # The token before each wanted prediction has to run, to give its logits.
+        return min(len(seq.tokens), seq.score_from or len(seq.tokens)) - 1
+
+    def _growth(self, seq: Sequence, length: int) -> int:
+        return self.cache.growth(length, min(seq.kv_limit, len(seq.tokens) + self.config.reserved_tokens))
+
+    def _start(self, seq: Sequence, cached: int, is_loading: bool) -> None:
         self.waiting.remove(seq)
-        bisect.insort(self.running, seq, key=_rank)
-        seq.state = State.RECEIVING if seq.import_length else State.RUNNING
-        seq.slot, seq.pages, seq.published, seq.installed = self._free_slots.pop(), pages, shared, 0
-        seq.borrowed = self.pool.take(self.prefix.match_tail(seq, shared), 0) or []
-        if loading := self.prefix.load(seq, partial(self._loaded, seq)):
-            seq.state = State.RECEIVING
-        known = (shared + loading) * self.config.page_size
-        seq.planned = seq.computed = seq.prompt_length - 1 if seq.borrowed else known
-        if seq.admitted_at is None:
-            seq.admitted_at, seq.cached_tokens = now, min(seq.computed, seq.prompt_length)
-            if not seq.import_length:
-                self.counters.prompt_tokens_cached += seq.cached_tokens
+        bisect.insort(self.running, seq, key=_order)
+        seq.state = State.RECEIVING if seq.incoming or is_loading else State.RUNNING
+        seq.slot, seq.planned, seq.computed = self._free_slots.pop(), cached, cached
+        if seq.cached_tokens is None:
+            seq.cached_tokens = min(cached, seq.request.prompt_length)
+            self.counters.prompt_tokens_cached += 0 if seq.incoming else seq.cached_tokens
 
     def _loaded(self, seq: Sequence) -> None:
         if seq.state is State.RECEIVING:
             seq.state = State.RUNNING
-            self.prefix.publish(seq)
+            self.cache.commit(seq.cache, seq.computed)
 
     def _install(self, seq: Sequence, step: Step) -> None:
-        if not seq.installed:
-            step.starts.append(SlotStart(seq.slot, seq.sampling, seq.tokens.copy(), seq.prompt_length))
-            step.page_copies += [(page, seq.pages[-1]) for page in seq.borrowed]
-        step.page_updates += [(seq.slot, i, seq.pages[i]) for i in range(seq.installed, len(seq.pages))]
-        seq.installed = len(seq.pages)
+        first, pages, copies = self.cache.install(seq.cache)
+        if not first:
+            request = seq.request
+            step.starts.append(
+                SlotStart(seq.slot, request.sampling, seq.tokens.copy(), request.prompt_length)
+            )
+        step.page_copies += copies
+        step.page_updates += [(seq.slot, index, page) for index, page in enumerate(pages, first)]
 
     def _cut(self, seq: Sequence, length: int) -> StepChunk:
-        start, end = seq.planned, seq.planned + length
+        start, end, prompt_length = seq.planned, seq.planned + length, seq.request.prompt_length
         samples = end == len(seq.tokens)
         seq.planned = end
         seq.pending += samples
-        first = max(seq.score_from or seq.prompt_length, start + 1)
-        targets = seq.tokens[first : min(end + 1, seq.prompt_length)]
+        first = max(seq.score_from or prompt_length, start + 1)
+        targets = seq.tokens[first : min(end + 1, prompt_length)]
         return StepChunk(seq.slot, start, seq.tokens[start:end], samples, first, targets)
 
     def _would_delay(self, step: Step, gap: int, budget: int) -> bool:
@@ -264,16 +340,9 @@ class Scheduler:
             return False
         return any(start.slot == step.chunks[0].slot for start in step.starts)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.config.page_size)
-
-    def _growth(self, seq: Sequence, held: int) -> int:
-        horizon = min(seq.kv_limit, len(seq.tokens) + self.config.reserved_tokens)
-        return max(0, self._pages_for(horizon) - held)
-
     def _grow(self, seq: Sequence) -> bool:
-        """Add a page, preempting later sequences for it. Failing that, `seq` sits this step out."""
-        while (pages := self.pool.take((), 1)) is None:
+        """Make room for one more token, preempting later sequences. Failing that, `seq` skips this step."""
+        while not self.cache.grow(seq.cache, seq.planned + 1):
             leaving = self.config.max_running - len(self._free_slots) - len(self.running)
             later = itertools.takewhile(lambda other: other is not seq, reversed(self.running))
             victim = next((o for o in later if o.state is State.RUNNING and o.planned < o.kv_limit), None)
@@ -281,24 +350,23 @@ class Scheduler:
                 return False
             self.counters.preemptions += 1
             self._leave(victim, State.PREEMPTED)
-        seq.pages += pages
         return True
 
     def _leave(self, seq: Sequence, state: State) -> None:
         if seq.state in (State.RUNNING, State.RECEIVING):
             self.running.remove(seq)
         seq.state = state
-        self._settle(seq)
+        self._free(seq)
 
-    def _settle(self, seq: Sequence) -> None:
-        """The one place where a sequence gives back what it holds."""
+    def _free(self, seq: Sequence) -> None:
+        """The one place where a sequence gives back its slot and pages."""
         if seq.in_flight or seq.slot < 0:
             return
-        self.pool.release(seq.borrowed)
-        self.pool.release(seq.pages)
-        self.prefix.release(seq)
+        self.cache.free(seq.cache)
+        if self.drafts:
+            self.drafts.forget(seq)
         self._free_slots.append(seq.slot)
         seq.slot = -1
         if seq.state is State.PREEMPTED:
             seq.state, seq.computed, seq.planned = State.WAITING, 0, 0
-            bisect.insort(self.waiting, seq, key=_rank)
+            bisect.insort(self.waiting, seq, key=_order)

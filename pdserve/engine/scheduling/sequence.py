@@ -1,102 +1,111 @@
-"""A request as one worker sees it: tokens that are known, and how many of them have KV."""
+"""A request as the engine sees it: what was asked, how far the scheduler has got, and what each step adds."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pdserve.common.messages import Leg, Limits
-from pdserve.common.request import Logprob, PromptReport, Sampling, Timings
+from pdserve.cache.manager import SequenceCache
+from pdserve.common.request import Limits, Logprob, PromptReport, Sampling
 
-Rank = tuple[bool, int, float, int]
-
-
-class State(Enum):
-    WAITING = auto()  # queued, and holding nothing
-    RECEIVING = auto()  # holding pages that a peer, or the host tier, fills
-    RUNNING = auto()
-    PREEMPTED = auto()  # goes back to WAITING once its launched steps have landed
-    ENDED = auto()  # its pages go back once its launched steps have landed
+# "error" is the request's fault, such as a grammar that allows no token. "failed" is the model's.
+Finish = Literal["stop", "length", "error", "failed"]
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    leg: Leg
-    tokens: list[int]
+@dataclass(frozen=True, slots=True)
+class Request:
     prompt_length: int
     sampling: Sampling
     arrived_at: float = 0.0
     limits: Limits | None = None
 
-    state: State = State.WAITING
-    rank: Rank = (False, 0, 0.0, 0)  # lower is served first
-    slot: int = -1  # its row in the runner's tables
-    pages: list[int] = field(default_factory=list)
-    borrowed: list[int] = field(default_factory=list)  # a sibling's partial page, copied in the first step
-    hashes: list[bytes] = field(default_factory=list)
-    published: int = 0  # pages offered to the prefix cache
-    installed: int = 0  # pages that the runner has been told of
-
-    computed: int = 0  # tokens whose KV is in the pool
-    planned: int = 0  # the same, counting launched steps
-    pending: int = 0  # tokens that launched steps sample, and that are not yet in `tokens`
-    in_flight: int = 0  # launched steps
-    gained: int = 1  # tokens that its latest step added
-    undrafted_from: int | None = None  # the first position with KV for which a drafter has none
-    export_at: int | None = None  # it pauses once this many tokens have KV
-    import_length: int = 0  # if not 0, admission reserves pages for this much of a peer's KV
-
-    finish: Literal["stop", "length", "error", "failed"] | None = None
-    error: str = ""
-    logprobs: list[Logprob] = field(default_factory=list)  # of the tokens generated here
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    report: PromptReport | None = None  # set with the first token that this worker emits
-    cached_tokens: int | None = None
-    admitted_at: float | None = None
-    timings: Timings = field(default_factory=Timings)
-
     @property
     def due(self) -> float:
+        """When its first token should come."""
         return self.arrived_at + self.limits.due if self.limits else 0.0
 
     @property
-    def kv_limit(self) -> int:
-        """Most tokens that will have KV here. The last token of a reply never needs any."""
-        natural = self.prompt_length + self.sampling.max_tokens - 1
-        return natural if self.export_at is None else min(natural, self.export_at)
+    def kv_length(self) -> int:
+        """The most tokens that will have KV. The last token of a reply never needs any."""
+        return self.prompt_length + self.sampling.max_tokens - 1
+
+    def problem(self, tokens: list[int], vocab_size: int, longest_request: int) -> str | None:
+        """Why the engine cannot continue this request from `tokens`, if it cannot."""
+        prompt, sampling = self.prompt_length, self.sampling
+        if not 0 < prompt <= len(tokens) < prompt + sampling.max_tokens:
+            return "the request has no prompt, or nothing left to generate"
+        if prompt + sampling.max_tokens > longest_request:
+            wanted = f"{prompt} prompt tokens and {sampling.max_tokens} new ones"
+            return f"{wanted} exceed the limit of {longest_request}"
+        named = [*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
+        for token in (min(tokens), max(tokens), *named):
+            if not 0 <= token < vocab_size:
+                return f"token id {token} is outside the vocabulary of {vocab_size}"
+        return None
+
+
+class State(Enum):
+    WAITING = auto()  # queued, with no pages
+    RECEIVING = auto()  # a peer, or the host tier, is filling its pages
+    RUNNING = auto()
+    PREEMPTED = auto()  # goes back to WAITING once its steps in flight have completed
+    ENDED = auto()  # its pages are freed once its steps in flight have completed
+
+
+class Order(NamedTuple):
+    """A place in the queue. Lower is served first."""
+
+    is_new: bool  # False for a reply that has begun elsewhere, and for a request that has waited too long
+    negated_priority: int
+    due: float
+    arrival: int
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """The scheduler's progress with a request. Others may read it; only the scheduler changes it."""
+
+    request: Request
+    tokens: list[int]  # the prompt, then the reply so far
+    cache: SequenceCache = field(init=False)
+    kv_limit: int = field(init=False)  # no step computes KV beyond this many tokens
+
+    state: State = State.WAITING
+    order: Order = Order(False, 0, 0.0, 0)  # noqa: RUF009
+    slot: int = -1  # its row in the runner's tables
+    computed: int = 0  # tokens whose KV is in the pool
+    planned: int = 0  # the same, counting steps in flight
+    pending: int = 0  # tokens that steps in flight sample, and that are not yet in `tokens`
+    in_flight: int = 0  # steps
+    pause_at: int | None = None  # it waits once this many tokens have KV, even if it has finished
+    incoming: int = 0  # tokens whose KV a peer has yet to send
+    cached_tokens: int | None = None  # of the prompt, at its first admission
+    owes_report: bool = True  # the prompt's report goes out with the first token
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def __post_init__(self) -> None:
+        self.cache = SequenceCache(
+            self.tokens, self.request.prompt_length, self.request.sampling.has_siblings
+        )
+        self.kv_limit = self.request.kv_length
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
 
     @property
     def score_from(self) -> int | None:
-        """The next prompt position whose log-probability is owed."""
-        first = self.sampling.score_prompt_from
-        if first is None or self.report is not None or self.import_length:
-            return None
-        return first + len(self.prompt_logprobs)
-
-    def make_report(self) -> PromptReport:
-        scored = None if self.sampling.score_prompt_from is None else self.prompt_logprobs
-        self.report = PromptReport(self.cached_tokens or 0, scored)
-        return self.report
-
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self.sampling.stop_token_ids:
-            self.finish = "stop"
-        elif len(self.tokens) - self.prompt_length >= self.sampling.max_tokens:
-            self.finish = "length"
+        """The next prompt position whose log-probability is wanted."""
+        first = self.request.sampling.score_prompt_from
+        return first + len(self.prompt_logprobs) if first is not None and self.owes_report else None
 
 
-def unfit(seq: Sequence, vocab_size: int, longest_request: int) -> str | None:
-    """Why the engine cannot run this sequence, if it cannot."""
-    sampling = seq.sampling
-    if not 0 < seq.prompt_length <= len(seq.tokens) < seq.prompt_length + sampling.max_tokens:
-        return "the request has no prompt, or nothing left to generate"
-    if seq.prompt_length + sampling.max_tokens > longest_request:
-        return (
-            f"{seq.prompt_length} prompt tokens and {sampling.max_tokens} new ones exceed the limit of "
-            f"{longest_request}"
-        )
-    named = [*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
-    for token in (min(seq.tokens), max(seq.tokens), *named):
-        if not 0 <= token < vocab_size:
-            return f"token id {token} is outside the vocabulary of {vocab_size}"
-    return None
+@dataclass(slots=True)
+class Advance:
+    """What a completed step did for one sequence."""
+
+    seq: Sequence
+    tokens: list[int]  # the last ones of `seq.tokens`; none if it failed
+    logprobs: list[Logprob] | None = None
+    report: PromptReport | None = None  # with the first token
+    error: str = ""

@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from pdserve.common.messages import StepCost
+from pdserve.common.stats import StepCost
 
 Chunks = Sequence[tuple[int, int]]  # length and position
 

@@ -13,23 +13,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from pdserve import __version__
 from pdserve.common.address import join_address, listen
 from pdserve.common.messages import Status
-from pdserve.observe import crash, metrics
+from pdserve.handoff.attempt import Attempt
+from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.probe_server import serve_probes
 from pdserve.observe.tally import stages_ms
-
-if TYPE_CHECKING:
-    from pdserve.engine.scheduling.sequence import Sequence
-    from pdserve.worker.core import WorkerCore
-    from pdserve.worker.loop import WorkerLoop
+from pdserve.worker import crash_dump
+from pdserve.worker.core import WorkerCore
+from pdserve.worker.loop import WorkerLoop
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +40,17 @@ KEPT_REQUESTS = 256
 
 
 class _Watch:
-    def __init__(self, core: "WorkerCore", loop: "WorkerLoop", config: ObserveConfig) -> None:
+    def __init__(self, core: WorkerCore, loop: WorkerLoop, config: ObserveConfig) -> None:
         self._core = core
         self._loop = loop
         self._config = config
         self._stages: defaultdict[str, Histogram] = defaultdict(Histogram)
-        self._ended: deque[crash.RequestRecord] = deque(maxlen=KEPT_REQUESTS)
+        self._ended: deque[crash_dump.RequestRecord] = deque(maxlen=KEPT_REQUESTS)
 
     # On the loop's thread
 
-    def ended(self, seq: "Sequence") -> None:
-        timings, me = seq.timings, self._core.info.id
+    def ended(self, attempt: Attempt) -> None:
+        seq, timings, me = attempt.seq, attempt.timings, self._core.info.id
         own = {
             stage: ms
             for stage, ms in stages_ms(timings).items()
@@ -60,21 +59,21 @@ class _Watch:
         for stage, ms in own.items():
             self._stages[stage].observe(ms / 1000)
         if self._config.crash_dump_folder:
-            self._ended.append(crash.record_of(seq))
+            self._ended.append(crash_dump.record_of(attempt))
         if not self._config.disable_request_log:
             fields = {
                 "finish": seq.finish,
-                "prompt_tokens": seq.prompt_length,
-                "output_tokens": len(seq.tokens) - seq.prompt_length,
+                "prompt_tokens": seq.request.prompt_length,
+                "output_tokens": seq.generated,
                 **{f"{stage}_ms": ms for stage, ms in own.items()},
             }
-            log.info("request %s is done here", seq.leg.request, extra={"fields": fields})
+            log.info("request %s is done here", attempt.id.request, extra={"fields": fields})
 
-    def dump(self, error: str) -> crash.CrashDump:
+    def dump(self, error: str) -> crash_dump.CrashDump:
         core = self._core
-        launched_first = sorted(core.sequences, key=lambda seq: -seq.in_flight)
-        return crash.CrashDump(
-            version=crash.DUMP_VERSION,
+        launched_first = sorted(core.attempts, key=lambda each: -each.seq.in_flight)
+        return crash_dump.CrashDump(
+            version=crash_dump.DUMP_VERSION,
             pdserve_version=__version__,
             time=time.time(),
             worker=core.info.id,
@@ -82,7 +81,9 @@ class _Watch:
             model=core.card.name,
             error=error,
             status=self._status(),
-            running=[crash.record_of(seq) for seq in launched_first[: core.info.max_running + KEPT_REQUESTS]],
+            running=[
+                crash_dump.record_of(each) for each in launched_first[: core.info.max_running + KEPT_REQUESTS]
+            ],
             ended=list(self._ended),
         )
 
@@ -122,11 +123,11 @@ class _Watch:
         written = None
         while not stopping.wait(SNAPSHOT_SECONDS):
             try:
-                dump = self._ask(lambda: self.dump(crash.NO_LAST_WORDS))
+                dump = self._ask(lambda: self.dump(crash_dump.NO_LAST_WORDS))
             except TimeoutError:
                 continue
             if (dump.running, dump.ended) != written:
-                crash.write_dump(path, dump)
+                crash_dump.write_dump(path, dump)
                 written = dump.running, dump.ended
 
     def _ask(self, question: Callable[[], T]) -> T:
@@ -151,7 +152,7 @@ def _dumping(path: Path, watch: _Watch) -> Iterator[None]:
         writer.join(ANSWER_SECONDS + 1)
         if error is None:
             path.unlink(missing_ok=True)
-        elif crash.write_dump(path, watch.dump(error)):
+        elif crash_dump.write_dump(path, watch.dump(error)):
             log.error("the worker has crashed; its recent requests are in %s", path)
 
 
@@ -160,13 +161,11 @@ def check_worker_settings(config: ObserveConfig, host: str) -> None:
     if config.metrics_port:
         listen(host, config.metrics_port, "--metrics-port").close()
     if config.crash_dump_folder:
-        crash.prepare_folder(config.crash_dump_folder)
+        crash_dump.prepare_folder(config.crash_dump_folder)
 
 
 @contextmanager
-def observe_worker(
-    core: "WorkerCore", loop: "WorkerLoop", config: ObserveConfig, host: str
-) -> Iterator[None]:
+def observe_worker(core: WorkerCore, loop: WorkerLoop, config: ObserveConfig, host: str) -> Iterator[None]:
     """Enter it on the loop's thread, around `loop.run()`."""
     watch = _Watch(core, loop, config)
     core.on_ended = watch.ended
@@ -176,6 +175,6 @@ def observe_worker(
             stack.enter_context(serve_probes(listener, watch.answer))
             log.info("metrics are at http://%s/metrics", join_address(host, listener.getsockname()[1]))
         if config.crash_dump_folder:
-            folder = crash.prepare_folder(config.crash_dump_folder)
+            folder = crash_dump.prepare_folder(config.crash_dump_folder)
             stack.enter_context(_dumping(folder / f"{core.info.id}.json", watch))
         yield

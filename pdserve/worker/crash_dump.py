@@ -3,16 +3,13 @@
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from pdserve.common.errors import UsageError
 from pdserve.common.messages import Status
+from pdserve.handoff.attempt import Attempt
 from pdserve.observe.tally import stages_ms
-
-if TYPE_CHECKING:
-    from pdserve.engine.scheduling.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -51,22 +48,23 @@ class CrashDump(msgspec.Struct):
     ended: list[RequestRecord]  # oldest first
 
 
-def record_of(seq: "Sequence") -> RequestRecord:
-    sampling, plain = seq.sampling, type(seq.sampling)(seq.sampling.max_tokens)
+def record_of(attempt: Attempt) -> RequestRecord:
+    seq, sampling = attempt.seq, attempt.seq.request.sampling
+    plain = type(sampling)(sampling.max_tokens)
     return RequestRecord(
-        id=seq.leg.request,
-        attempt=seq.leg.attempt,
+        id=attempt.id.request,
+        attempt=attempt.id.attempt,
         state=seq.state.name.lower(),
         finish=seq.finish,
-        prompt_tokens=seq.prompt_length,
-        output_tokens=len(seq.tokens) - seq.prompt_length,
+        prompt_tokens=seq.request.prompt_length,
+        output_tokens=seq.generated,
         computed_tokens=seq.computed,
         cached_tokens=seq.cached_tokens,
         max_tokens=sampling.max_tokens,
-        pages=len(seq.pages),
+        pages=len(seq.cache.table.pages),
         steps_in_flight=seq.in_flight,
         options=[name for name in plain.__struct_fields__ if getattr(sampling, name) != getattr(plain, name)],
-        stages_ms=stages_ms(seq.timings),
+        stages_ms=stages_ms(attempt.timings),
     )
 
 

@@ -1,0 +1,61 @@
+"""What a worker's engine reports about itself."""
+
+from msgspec import Struct
+
+from pdserve.common.request import Seconds
+
+MAX_INDEXED_PAGES = 1 << 17  # of one worker's cache, in a router's index
+
+
+class PageCounts(Struct):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    used: int = 0
+    quarantined: int = 0
+
+
+class Counters(Struct):
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    tokens_generated: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    steps_paced: int = 0
+    host_pages_saved: int = 0
+    host_pages_loaded: int = 0
+    draft_rounds: int = 0  # times that a request's drafts were verified
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
+    nonfinite_logits: int = 0  # requests that failed on a NaN or an infinity
+
+    def count_round(self, drafts: int, accepted: int) -> None:
+        self.draft_rounds += 1
+        self.draft_tokens += drafts
+        self.draft_tokens_accepted += accepted
+
+    @property
+    def accept_length(self) -> float | None:
+        """The mean number of tokens from one verification: the accepted drafts and the target's own."""
+        return 1 + self.draft_tokens_accepted / self.draft_rounds if self.draft_rounds else None
+
+
+class StepCost(Struct, frozen=True):
+    """Seconds, as a worker has learnt them from its own steps."""
+
+    least: Seconds  # any step
+    token: Seconds
+    key: Seconds  # each token of KV that a decode reads
+    pair: Seconds  # each prompt token, for each token before it
+    widest: int  # tokens in the largest step so far: small steps overstate `token`
+
+
+class KVEventBatch(Struct):
+    """The hashes of pages that have entered or left a worker's cache, on the device or the host."""
+
+    since: int | None  # the reader's cursor; None if `added` is the whole cache
+    until: int
+    added: list[bytes]
+    removed: list[bytes]

@@ -1,0 +1,1 @@
+"""Runs the engine and its transfers on every rank of a worker."""

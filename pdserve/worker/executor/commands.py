@@ -1,0 +1,117 @@
+"""What the first rank asks of each rank, itself included. A command is a message that knows how to run."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from pdserve.common.memory import Region
+from pdserve.common.peers import Endpoint
+from pdserve.engine.execution.host_memory import HostPool
+from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.gate import Gate
+from pdserve.transfer.plan import Span
+from pdserve.transfer.probe import Compare, ProbeBuffer, Store
+from pdserve.transfer.transport import Transport, TransportContext
+
+
+class Reply(Struct, omit_defaults=True):
+    error: str | None = None
+    settled: bool = True  # if not, a second reply may follow, as in `WriteResult`
+    landed: int = 0  # bytes, from CloseGate
+    endpoints: dict[str, Endpoint] = {}  # from Listen
+
+
+Done = Callable[[Reply], None]
+
+
+class Rank(Protocol):
+    def call(self, command: "Command", done: Done) -> None:
+        """Start a command. They start in the order of the calls, and `done` may be called on any thread."""
+
+
+class LocalRank:
+    """The memory and the transports of the rank in this process."""
+
+    def __init__(self, pools: Mapping[str, Region], host_pool: HostPool | None) -> None:
+        self.host_pool, self.probes = host_pool, ProbeBuffer(pools)
+        self.gate = Gate({name: region.page_bytes for name, region in self.probes.regions.items()})
+        self.transports: dict[str, Transport] = {}
+
+    def call(self, command: "Command", done: Done) -> None:
+        command.run(self, done)
+
+    def close(self) -> None:
+        for transport in reversed(self.transports.values()):
+            transport.close()
+
+
+class Listen(Struct, tag=True):
+    backend: str
+    settings: dict[str, Any]  # the fields of a TransportContext, without the rank's memory and gate
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        context = TransportContext(regions=rank.probes.regions, gate=rank.gate, **self.settings)
+        rank.transports = open_transports(self.backend, context)
+        done(Reply(endpoints={name: transport.endpoint for name, transport in rank.transports.items()}))
+
+
+class Send(Struct, tag=True):
+    peer_id: str
+    peer: Endpoint
+    ticket: int
+    spans: list[Span]
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        rank.transports[self.peer.transport].write(
+            self.peer_id,
+            self.peer,
+            self.ticket,
+            self.spans,
+            lambda result: done(Reply(result.error, result.settled)),
+        )
+
+
+class Disconnect(Struct, tag=True):
+    peer_ids: list[str]
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        for transport in rank.transports.values():
+            for peer_id in self.peer_ids:
+                transport.forget(peer_id)
+        done(Reply())
+
+
+class OpenGate(Struct, tag=True):
+    ticket: int
+    pages: list[int]
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        rank.gate.open(self.ticket, self.pages)
+        done(Reply())
+
+
+class CloseGate(Struct, tag=True):
+    ticket: int
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        done(Reply(landed=rank.gate.close(self.ticket)))
+
+
+class UseProbeBuffer(Struct, tag=True):
+    task: Store | Compare
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        rank.probes.run(self.task, lambda result: done(Reply(result.error)))
+
+
+class CopyPages(Struct, tag=True):
+    to_host: bool
+    pairs: list[tuple[int, int]]
+
+    def run(self, rank: LocalRank, done: Done) -> None:
+        assert rank.host_pool
+        rank.host_pool.copy(self.to_host, self.pairs, lambda error: done(Reply(error)))
+
+
+Command = Listen | Send | Disconnect | OpenGate | CloseGate | UseProbeBuffer | CopyPages

@@ -1,0 +1,171 @@
+"""Moves KV on all ranks of a worker as if they were one.
+
+The hand-off sees unsharded pages. Here each write fans out, so that every rank sends straight to the ranks
+that need its heads, and it is done only when every pair of ranks is. After `listen`, no call waits.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from pdserve.cache.host_tier import HostCopy
+from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.peers import Endpoint, WorkerRef
+from pdserve.handoff.outbox import NonceJob, Write
+from pdserve.transfer.plan import Span, plan_ranks
+from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, Compare, Store, derive_nonce
+from pdserve.worker.executor.commands import (
+    CloseGate,
+    Command,
+    CopyPages,
+    Disconnect,
+    Listen,
+    OpenGate,
+    Rank,
+    Reply,
+    Send,
+    UseProbeBuffer,
+)
+
+
+def rank_id(worker_id: str, rank: int) -> str:
+    return f"{worker_id}/{rank}" if rank else worker_id
+
+
+def gather(calls: list[tuple[Rank, Command]], done: Callable[[list[Reply]], None]) -> None:
+    """Call `done` once all have replied, and again if some were unsettled and all have since settled."""
+    replies: dict[int, Reply] = {}
+    lock = threading.Lock()
+
+    def collect(index: int, reply: Reply) -> None:
+        with lock:
+            is_first, replies[index] = index not in replies, reply
+            if len(replies) == len(calls) and (is_first or all(each.settled for each in replies.values())):
+                done(list(replies.values()))
+
+    for index, (rank, command) in enumerate(calls):
+        rank.call(command, partial(collect, index))
+
+
+def _first_error(replies: list[Reply]) -> str | None:
+    return next((reply.error for reply in replies if reply.error), None)
+
+
+class Transfers:
+    def __init__(
+        self, ranks: Sequence[Rank], layouts: Mapping[str, KVLayout], post: Callable[..., None]
+    ) -> None:
+        """`post(call, *arguments)` has the worker's loop make a call. Every outcome is reported that way."""
+        self._ranks, self._layouts, self._post = ranks, layouts, post
+        self._shards = [Shard(rank, len(ranks)) for rank in range(len(ranks))]
+        self._peer_sizes: dict[str, int] = {}
+        self._last_copy_ended: dict[bool, float] = {}  # by direction
+
+    def listen(self, backend: str, worker_id: str, port: int, **settings: Any) -> tuple[Endpoint, ...]:
+        """Open every rank's transports, and wait. Returns an endpoint for each that all of them have."""
+        opened = []
+        for number, rank in enumerate(self._ranks):
+            own = {"worker_id": rank_id(worker_id, number), "port": port and port + number}
+            reply = Future[Reply]()
+            rank.call(Listen(backend, settings | own), reply.set_result)
+            opened.append(reply.result().endpoints)
+        return tuple(
+            replace(first, details=msgspec.msgpack.encode([each[name] for each in opened]))
+            for name, first in opened[0].items()
+            if all(name in each for each in opened)
+        )
+
+    def write(self, write: Write) -> None:
+        peer_id, peer = write.route.peer.id, write.route.endpoint
+        try:
+            receivers = msgspec.msgpack.decode(peer.details, type=list[Endpoint])
+        except msgspec.DecodeError:
+            receivers = []
+        self._peer_sizes[peer_id] = len(receivers)
+        calls: list[tuple[Rank, Command]] = [
+            (rank, Send(rank_id(peer_id, number), endpoint, write.ticket, spans))
+            for rank, shard in zip(self._ranks, self._shards, strict=True)
+            for number, endpoint in enumerate(receivers)
+            if (spans := self._plan(shard, Shard(number, len(receivers)), write.spans))
+        ]
+        if not calls:
+            return self._post(write.report, f"{peer_id} has no usable {peer.transport} endpoint", True)
+        gather(
+            calls,
+            lambda replies: self._post(write.report, _first_error(replies), all(r.settled for r in replies)),
+        )
+
+    def disconnect(self, peer: WorkerRef) -> None:
+        ids = [rank_id(peer.id, rank) for rank in range(self._peer_sizes.pop(peer.id, 1))]
+        self._on_all(Disconnect(ids), lambda replies: None)
+
+    def open(self, ticket: int, pages: list[int], done: Callable[[], None]) -> None:
+        self._on_all(OpenGate(ticket, pages), lambda replies: self._from_gate(done))
+
+    def close(self, ticket: int, done: Callable[[int], None]) -> None:
+        def closed(replies: list[Reply]) -> None:
+            # It counts the bytes of unsharded pages, and none unless every rank has its share.
+            whole = sum(layout.page_bytes for layout in self._layouts.values())
+            share = sum(layout.of(self._shards[0]).page_bytes for layout in self._layouts.values())
+            landed = {reply.landed for reply in replies}
+            self._from_gate(done, landed.pop() * whole // share if len(landed) == 1 else 0)
+
+        self._on_all(CloseGate(ticket), closed)
+
+    def run_nonce_job(self, job: NonceJob) -> None:
+        tasks = [UseProbeBuffer(self._nonce_task(job, shard)) for shard in self._shards]
+        gather(
+            [*zip(self._ranks, tasks, strict=True)],
+            lambda replies: self._post(job.report, _first_error(replies)),
+        )
+
+    def copy(self, copy: HostCopy) -> None:
+        asked = time.monotonic()
+
+        def copied(error: str | None, ended: float) -> None:
+            if error:  # as after a failed step, the device's state is unknown
+                raise RuntimeError(f"copying pages of the host cache failed: {error}")
+            began = max(asked, self._last_copy_ended.get(copy.to_host, 0))  # copies take turns
+            self._last_copy_ended[copy.to_host] = ended
+            copy.report(max(0.0, ended - began))
+
+        command = CopyPages(copy.to_host, copy.pairs)
+        self._on_all(command, lambda replies: self._post(copied, _first_error(replies), time.monotonic()))
+
+    def _on_all(self, command: Command, done: Callable[[list[Reply]], None]) -> None:
+        gather([(rank, command) for rank in self._ranks], done)
+
+    def _from_gate(self, done: Callable[..., None], *arguments: int) -> None:
+        if len(self._ranks) == 1:  # its gate answers within the call, which saves a turn of the loop
+            done(*arguments)
+        else:
+            self._post(done, *arguments)
+
+    def _plan(self, sender: Shard, receiver: Shard, spans: Sequence[Span]) -> list[Span]:
+        planned: list[Span] = []
+        for region, group in itertools.groupby(spans, lambda span: span.region):
+            if region != PROBE_REGION:
+                planned += plan_ranks(self._layouts[region], sender, receiver, list(group))
+            elif self._exchange_kv(sender, receiver):
+                planned += [span._replace(target=span.target + sender.rank * NONCE_BYTES) for span in group]
+        return planned
+
+    def _nonce_task(self, job: NonceJob, ours: Shard) -> Store | Compare:
+        if job.sender_ranks is None:
+            return Store(job.offset, derive_nonce(job.nonce, ours.rank))
+        senders = [n for n in range(job.sender_ranks) if self._exchange_kv(Shard(n, job.sender_ranks), ours)]
+        return Compare(job.offset, {rank: derive_nonce(job.nonce, rank) for rank in senders}, ours.rank)
+
+    def _exchange_kv(self, sender: Shard, receiver: Shard) -> bool:
+        """Only these pairs of ranks are probed: the others may have no path between them, and need none."""
+        return any(
+            plan_ranks(layout, sender, receiver, [Span(name, 0, 0, layout.page_bytes)])
+            for name, layout in self._layouts.items()
+        )
