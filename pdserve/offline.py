@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 import msgspec
 
 from pdserve.api.backend import Listener
-from pdserve.api.chat import ChatReply
 from pdserve.api.config import ApiConfig
-from pdserve.api.generate import make_order
-from pdserve.api.generation import Generation
 from pdserve.api.model import Model
-from pdserve.api.planner import Planner, split_prompts
-from pdserve.api.sample import Finish, Sample
-from pdserve.api.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
+from pdserve.api.output.generation import Generation
+from pdserve.api.output.sample import Finish, Sample
+from pdserve.api.prompting.jobs import Planner, split_prompts
+from pdserve.api.protocols.chat import ChatReply
+from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
+from pdserve.api.protocols.sglang_generate import make_order
 from pdserve.common.card import ModelCard
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Job, Logprob, Timings
-from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine, EngineSettings
 

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.config.serving import EngineConfig, ModelConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine, EngineSettings

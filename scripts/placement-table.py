@@ -16,16 +16,16 @@ from pathlib import Path
 
 from pdserve.bench.results.format import Slo
 from pdserve.bench.results.sweep import passes
-from pdserve.bench.sim.cluster import Setup
-from pdserve.bench.sim.config import Layout
-from pdserve.bench.sim.planner import COLOCATED_CHUNKS, SPLIT_CHUNKS
-from pdserve.bench.sim.profile import load_profile
-from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
 from pdserve.bench.workload.traces import read_trace
-from pdserve.cli.options import as_command_line
-from pdserve.common.config import MECHANISMS, HostCacheConfig, RoutingConfig
+from pdserve.cli.settings.options import as_command_line
+from pdserve.common.config.serving import MECHANISMS, HostCacheConfig, RoutingConfig
+from pdserve.sim.cluster import Setup
+from pdserve.sim.config import Layout
+from pdserve.sim.planner import COLOCATED_CHUNKS, SPLIT_CHUNKS
+from pdserve.sim.profile import load_profile
+from pdserve.sim.replay import Simulation
 
 GPUS = 8
 GRID = 1.03  # rates are powers of this

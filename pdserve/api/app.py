@@ -19,23 +19,23 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from pdserve import __version__
-from pdserve.api import schemas, tokenizing
-from pdserve.api.access import Gate, error_response
 from pdserve.api.backend import Backend
-from pdserve.api.bodies import Bodies
-from pdserve.api.chat import ChatReply
-from pdserve.api.completions import CompletionReply
 from pdserve.api.config import ApiConfig
-from pdserve.api.generate import GenerateReply
-from pdserve.api.generation import Generation
-from pdserve.api.json_size import check_json_size
-from pdserve.api.lanes import Lanes
+from pdserve.api.http.access import Gate, error_response
+from pdserve.api.http.bodies import Bodies
+from pdserve.api.http.json_size import check_json_size
+from pdserve.api.http.openapi import describe_bodies
+from pdserve.api.http.parse_threads import Lanes
+from pdserve.api.http.streaming import Flusher, ReplyResponse
 from pdserve.api.model import CurrentModel
-from pdserve.api.openapi import describe_bodies
-from pdserve.api.planner import Planner
+from pdserve.api.output.generation import Generation
+from pdserve.api.prompting.jobs import Planner
+from pdserve.api.protocols import schemas, tokenizing
+from pdserve.api.protocols.chat import ChatReply
+from pdserve.api.protocols.completions import CompletionReply
+from pdserve.api.protocols.sglang_bootstrap import Rooms, Side
+from pdserve.api.protocols.sglang_generate import GenerateReply
 from pdserve.api.reply import Reply
-from pdserve.api.rooms import Rooms, Side
-from pdserve.api.streaming import Flusher, ReplyResponse
 from pdserve.common.errors import Refused
 
 Body = TypeVar("Body")

@@ -3,8 +3,8 @@
 import asyncio
 
 from pdserve.api.backend import Backend
-from pdserve.api.grammar_check import GrammarCheck
-from pdserve.api.templates import ChatTemplates
+from pdserve.api.prompting.grammar_check import GrammarCheck
+from pdserve.api.prompting.templates import ChatTemplates
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.card import ModelCard
 

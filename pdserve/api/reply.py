@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.api.sample import Sample
+from pdserve.api.output.sample import Sample
 from pdserve.common.request import Failure
 
 DONE = b"data: [DONE]\n\n"

@@ -21,10 +21,10 @@ from msgspec.structs import replace
 
 from pdserve.api.vocabulary import Detokenizer, Vocabulary
 from pdserve.bench.router_workers import Script, serve_control, serve_http
-from pdserve.common.address import listen
-from pdserve.common.config import ModelConfig
+from pdserve.common.config.serving import ModelConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.secret import AccessConfig
+from pdserve.common.net.address import listen
+from pdserve.common.net.secret import AccessConfig
 from pdserve.models.files import open_model
 from pdserve.registry.calls import CallFailed, call
 from pdserve.registry.embedded import announce_over_http

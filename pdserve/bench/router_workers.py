@@ -32,8 +32,8 @@ from pdserve.common.messages import (
     Submit,
     ToWorker,
 )
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import Role, WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.worker.sockets import ControlSockets
 

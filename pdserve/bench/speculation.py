@@ -11,7 +11,7 @@ from importlib import import_module
 
 import numpy as np
 
-from pdserve.api.templates import ChatTemplates
+from pdserve.api.prompting.templates import ChatTemplates
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.bench.heap import frozen_heap
 from pdserve.common.card import ModelCard

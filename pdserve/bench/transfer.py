@@ -30,21 +30,21 @@ from pdserve.bench.transfer_receiver import (
     Setup,
     context_for,
 )
-from pdserve.common.address import split_address
 from pdserve.common.errors import UsageError
-from pdserve.common.memory import KV_REGION
+from pdserve.common.net.address import split_address
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import KV_REGION
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
+from pdserve.transfer.backends.mooncake import Mooncake
+from pdserve.transfer.backends.nixl import Nixl
 from pdserve.transfer.catalog import TRANSPORTS, open_transports
-from pdserve.transfer.devices import choose_ports
-from pdserve.transfer.lanes import Declined, batches
-from pdserve.transfer.mooncake import Mooncake
-from pdserve.transfer.nixl import Nixl
-from pdserve.transfer.onesided import STRIPE_BYTES, Copy, OneSidedTransport, Target
+from pdserve.transfer.io.onesided import STRIPE_BYTES, Copy, OneSidedTransport, Target
+from pdserve.transfer.io.rdma_devices import choose_ports
+from pdserve.transfer.io.send_queues import Declined, batches
+from pdserve.transfer.io.wire import Wire, introduce
 from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.transport import Transport, WriteResult
-from pdserve.transfer.wire import Wire, introduce
 
 PAGE_SIZE = 64
 WARM_UPS = 2

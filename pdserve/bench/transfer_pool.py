@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 
 from pdserve.common.errors import UsageError
-from pdserve.common.memory import KV_REGION, Region, host_region
+from pdserve.common.system.memory import KV_REGION, Region, host_region
 from pdserve.transfer.gate import Gate
 
 _PATTERN_BYTES = 65521  # a prime, so that a block in the wrong place shows

@@ -16,8 +16,8 @@ from pdserve.bench.transfer_pool import Pool, resolve_device
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.catalog import open_transports
+from pdserve.transfer.io.wire import Ack, Wire, admit
 from pdserve.transfer.transport import Transport, TransportContext
-from pdserve.transfer.wire import Ack, Wire, admit
 
 NAME = "pdserve bench transfer"
 TICKET = 1

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
 from pdserve.cache.events import KVEvents
-from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.stats import PageCounts
+from pdserve.common.system.memory import SCRATCH_PAGE
 
 
 class PagePool:

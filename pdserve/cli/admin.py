@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pdserve.common.config.field import setting
 from pdserve.common.errors import UsageError
-from pdserve.common.settings import setting
 
 POLL_SECONDS = 0.2
 

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from pdserve.cli.sources import all_options, complaint, nearest, own_name
+from pdserve.cli.settings.sources import all_options, complaint, nearest, own_name
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
 

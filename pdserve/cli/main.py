@@ -7,24 +7,24 @@ from typing import Annotated
 import typer
 
 from pdserve import __version__
-from pdserve.cli.bench_engine import bench_engine
-from pdserve.cli.bench_kernels import bench_kernels
-from pdserve.cli.bench_profile import bench_profile
-from pdserve.cli.bench_report import bench_report
-from pdserve.cli.bench_router import bench_router
-from pdserve.cli.bench_serve import bench_serve
-from pdserve.cli.bench_speculation import bench_speculation
-from pdserve.cli.bench_transfer import bench_transfer
+from pdserve.cli.bench.engine import bench_engine
+from pdserve.cli.bench.kernels import bench_kernels
+from pdserve.cli.bench.profile import bench_profile
+from pdserve.cli.bench.report import bench_report
+from pdserve.cli.bench.router import bench_router
+from pdserve.cli.bench.serve import bench_serve
+from pdserve.cli.bench.speculation import bench_speculation
+from pdserve.cli.bench.transfer import bench_transfer
 from pdserve.cli.command import Command, Group
-from pdserve.cli.doctor import doctor
-from pdserve.cli.drain import drain
-from pdserve.cli.plan import plan
-from pdserve.cli.role import role
-from pdserve.cli.router import router
-from pdserve.cli.simulate import simulate
-from pdserve.cli.status import status
-from pdserve.cli.up import up
-from pdserve.cli.worker import worker
+from pdserve.cli.commands.doctor import doctor
+from pdserve.cli.commands.drain import drain
+from pdserve.cli.commands.plan import plan
+from pdserve.cli.commands.role import role
+from pdserve.cli.commands.router import router
+from pdserve.cli.commands.simulate import simulate
+from pdserve.cli.commands.status import status
+from pdserve.cli.commands.up import up
+from pdserve.cli.commands.worker import worker
 from pdserve.common.errors import ERROR_PREFIX, UsageError
 
 

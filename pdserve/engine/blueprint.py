@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from pdserve.common.config import EngineConfig, ModelConfig
-from pdserve.common.devices import why_no_gpu
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
-from pdserve.common.memory import KV_REGION
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.system.devices import why_no_gpu
+from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.speculation.loading import draft_pools
 from pdserve.kernels.interface import KernelLimits
 from pdserve.kernels.reference.linear import FP8

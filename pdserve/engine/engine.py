@@ -10,11 +10,11 @@ from typing import TypeVar
 import torch
 
 from pdserve.cache.manager import CacheConfig
-from pdserve.common.config import EngineConfig, HostCacheConfig, ModelConfig
+from pdserve.common.config.serving import EngineConfig, HostCacheConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
-from pdserve.common.memory import KV_REGION, Region
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.system.memory import KV_REGION, Region
 from pdserve.engine.blueprint import Blueprint, Pools, choose_device, warn_of_unused_gpu
 from pdserve.engine.execution.graphs import mixed_sizes
 from pdserve.engine.execution.host_memory import HostPool, host_pages

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pdserve.common.config import ModelConfig
-from pdserve.common.downloads import Folder
+from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.net.downloads import Folder
 from pdserve.models.eagle_files import (
     EagleSpec,
     describe_head,

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pdserve.common.downloads import Folder, locate
 from pdserve.common.errors import UsageError
+from pdserve.common.net.downloads import Folder, locate
 from pdserve.models.files import fetch_weights, read_json
 from pdserve.models.spec import ModelSpec, base_spec, reading_config
 

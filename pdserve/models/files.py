@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.common.card import ModelCard
-from pdserve.common.config import ModelConfig
-from pdserve.common.downloads import Folder, locate
+from pdserve.common.config.serving import ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.net.downloads import Folder, locate
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec

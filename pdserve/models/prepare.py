@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pdserve.common.config import EngineConfig, ModelConfig
-from pdserve.common.devices import driver_problem, gib, gpu_memory, host_memory
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
 from pdserve.models.draft_files import DraftFiles, describe_drafter, fetch_drafter
 from pdserve.models.files import ModelFiles, fetch_weights
 from pdserve.models.spec import ModelSpec

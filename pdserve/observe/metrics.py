@@ -13,10 +13,10 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 
 from pdserve import __version__
+from pdserve.common.config.slo import SloConfig
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.reasons import PlacementReason, RoleReason
-from pdserve.common.slo import SloConfig
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import Pool
 from pdserve.observe.tally import STAGES, Share

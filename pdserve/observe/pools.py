@@ -18,7 +18,7 @@ from pdserve.observe.histogram import add_counts
 from pdserve.observe.tally import HISTORY_SLICES, slice_at
 
 if TYPE_CHECKING:
-    from pdserve.router.fleet import Worker
+    from pdserve.router.workers.state import Worker
 
 WINDOW_SECONDS = 30
 TARGET_LOAD = 0.7  # queues grow steeply above this

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from pdserve.common.config import HandoffConfig
+from pdserve.common.config.serving import HandoffConfig
 from pdserve.common.hashing import hash_tokens
-from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Commit, Drained, Export, Grant, Offer, Queued, Revoke, Want, Withdraw
 from pdserve.common.peers import WorkerRef
+from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import Step

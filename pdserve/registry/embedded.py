@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from pdserve.common.errors import Refused
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import HOW_TO_UPGRADE, WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.calls import UNREACHED, CallFailed, call
 from pdserve.registry.directory import LEASE_SECONDS, RENEW_SECONDS
 from pdserve.registry.repeater import Repeater

@@ -13,8 +13,8 @@ from contextlib import suppress
 import msgspec
 
 from pdserve.common.errors import Refused
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.etcd_client import CALL_SECONDS, EtcdClient, EtcdFailed
 from pdserve.registry.location import EtcdLocation

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pdserve.common.address import join_address
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import join_address
 from pdserve.registry.location import EtcdLocation
 
 CALL_SECONDS = 1.5  # with the pause after it, short enough to try a second endpoint within one lease

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from pdserve.common.errors import Refused
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.calls import UNREACHED, CallFailed, call
 from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.embedded import SIGNATURE_HEADER

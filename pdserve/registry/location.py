@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pdserve.common.address import join_address
-from pdserve.common.config import EtcdConfig
+from pdserve.common.config.serving import EtcdConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import join_address
 
 ETCD_PORT = 2379
 DEFAULT_PREFIX = "pdserve"

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from pdserve.common.address import is_loopback
 from pdserve.common.errors import Refused
+from pdserve.common.net.address import is_loopback
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import HOW_TO_UPGRADE, PROTOCOL_VERSION, WorkerInfo
-from pdserve.common.secret import AccessConfig
 
 
 def check_peer(body: bytes, signature: str, host: str | None, access: AccessConfig) -> None:

@@ -3,13 +3,13 @@
 import logging
 from importlib.util import find_spec
 
-from pdserve.common.address import is_loopback
 from pdserve.common.errors import UsageError
-from pdserve.transfer import mooncake, nixl
-from pdserve.transfer.cuda import Gpu, gpu_of
-from pdserve.transfer.devices import RdmaPort, choose_ports
-from pdserve.transfer.local import open_local
-from pdserve.transfer.tcp import open_tcp
+from pdserve.common.net.address import is_loopback
+from pdserve.transfer.backends import mooncake, nixl
+from pdserve.transfer.backends.local import open_local
+from pdserve.transfer.backends.tcp import open_tcp
+from pdserve.transfer.io.cuda import Gpu, gpu_of
+from pdserve.transfer.io.rdma_devices import RdmaPort, choose_ports
 from pdserve.transfer.transport import Transport, TransportContext
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from pdserve.common.memory import SCRATCH_PAGE
+from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.transfer.plan import Span
 
 PROBE_TICKET = 0  # always open, for page 0 of each region alone

@@ -15,9 +15,9 @@ from ctypes import byref, c_size_t, c_uint64
 
 from msgspec import Struct
 
-from pdserve.common.memory import Region, host_region
 from pdserve.common.peers import MAX_RANKS, PROBE_SLOTS
-from pdserve.transfer.cuda import CopyStream, gpu_of
+from pdserve.common.system.memory import Region, host_region
+from pdserve.transfer.io.cuda import CopyStream, gpu_of
 from pdserve.transfer.transport import WriteResult
 
 PROBE_REGION = "probe"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pdserve.common.memory import Region
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import Region
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span
 

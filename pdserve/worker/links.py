@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.messages import Hello, LinkState, Probe, Probed
 from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, mismatch
+from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.handoff.outbox import NonceJob, Route, WorkerOutbox, Write
 from pdserve.transfer.gate import PROBE_TICKET
 from pdserve.transfer.plan import Span, plan_pages

@@ -10,10 +10,10 @@ from functools import partial
 import psutil
 import zmq
 
-from pdserve.common.clock import AwakeClock
-from pdserve.common.config import PatienceConfig
+from pdserve.common.config.serving import PatienceConfig
 from pdserve.common.messages import Envelope
 from pdserve.common.peers import WorkerRef
+from pdserve.common.system.clock import AwakeClock
 from pdserve.engine.step import Step
 from pdserve.worker.compiling import GrammarGate
 from pdserve.worker.core import WorkerCore

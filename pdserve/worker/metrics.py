@@ -18,8 +18,8 @@ from typing import TypeVar
 import msgspec
 
 from pdserve import __version__
-from pdserve.common.address import join_address, listen
 from pdserve.common.messages import Status
+from pdserve.common.net.address import join_address, listen
 from pdserve.handoff.attempt import Attempt
 from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig

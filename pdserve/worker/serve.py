@@ -13,8 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from pdserve.common.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
-from pdserve.common.config import (
+from pdserve.common.config.serving import (
     EngineConfig,
     EtcdConfig,
     HandoffConfig,
@@ -23,10 +22,11 @@ from pdserve.common.config import (
     PatienceConfig,
     WorkerConfig,
 )
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
-from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.engine import EngineSettings
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.calls import parse_url

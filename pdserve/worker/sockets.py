@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from pdserve.common.config import HandoffConfig
-from pdserve.common.control import PEER_QUEUE, bind_control, dialling_socket, start_authenticator
+from pdserve.common.config.serving import HandoffConfig
 from pdserve.common.messages import Envelope, ToRouter, ToWorker
-from pdserve.common.secret import AccessConfig
+from pdserve.common.net.secret import AccessConfig
+from pdserve.common.net.zeromq import PEER_QUEUE, bind_control, dialling_socket, start_authenticator
 
 log = logging.getLogger(__name__)
 

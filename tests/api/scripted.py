@@ -16,10 +16,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from pdserve.api.app import create_app
 from pdserve.api.config import ApiConfig
-from pdserve.api.uvicorn_server import HttpServer
-from pdserve.common.address import listen
+from pdserve.api.http.uvicorn_server import HttpServer
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
+from pdserve.common.net.address import listen
 from pdserve.common.request import Delta, Failure, Logprob, PromptReport, Timings
 
 TEMPLATE = (

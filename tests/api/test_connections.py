@@ -9,8 +9,8 @@ import time
 import pytest
 from fastapi import Response
 
-from pdserve.api import connections
-from pdserve.api.uvicorn_server import MAX_PIPELINED
+from pdserve.api.http import connections
+from pdserve.api.http.uvicorn_server import MAX_PIPELINED
 from tests.api.scripted import make_card, serve, wait_until
 
 GET = b"GET /v1/models HTTP/1.1\r\nHost: test\r\n\r\n"

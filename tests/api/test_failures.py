@@ -8,7 +8,7 @@ import openai
 import pytest
 from fastapi import Depends
 
-from pdserve.api.access import require_admin
+from pdserve.api.http.access import require_admin
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from pdserve.api import grammar_check
-from pdserve.api.schemas import Function
-from pdserve.api.toolcalls import HERMES, LLAMA3, MISTRAL
-from pdserve.api.toolgrammar import optional_calls
+from pdserve.api.output.tool_calls import HERMES, LLAMA3, MISTRAL
+from pdserve.api.prompting import grammar_check
+from pdserve.api.prompting.tool_grammar import optional_calls
+from pdserve.api.protocols.schemas import Function
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.request import Grammar
 from pdserve.engine.sampling.grammar import PARALLEL_FROM, Grammars

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.api import grammar_check, json_size, schemas, vocabulary
+from pdserve.api import vocabulary
+from pdserve.api.http import json_size
+from pdserve.api.prompting import grammar_check
+from pdserve.api.protocols import schemas
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.api.reasoning import ReasoningParser, starts_in_reasoning
-from pdserve.api.toolcalls import FORCED, HERMES, LLAMA3, MISTRAL, ToolCallParser
+from pdserve.api.output.reasoning import ReasoningParser, starts_in_reasoning
+from pdserve.api.output.tool_calls import FORCED, HERMES, LLAMA3, MISTRAL, ToolCallParser
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 F = '{"name": "f", "arguments": {"x": "}\\"</tool_call>"}}'

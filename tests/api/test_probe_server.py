@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pdserve.common.address import listen
+from pdserve.common.net.address import listen
 from pdserve.observe import probe_server
 
 

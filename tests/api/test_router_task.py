@@ -10,7 +10,7 @@ ROUTER = """
 import os, resource, sys
 from pdserve.cli.main import main
 from pdserve.common.peers import WorkerInfo
-from pdserve.router.service import Router
+from pdserve.router.server.service import Router
 
 ticks, tick = [], Router.tick
 

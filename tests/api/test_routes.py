@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from pdserve.api import openapi
+from pdserve.api.http import openapi
 from pdserve.common.request import Grammar, Sampling
 from tests.api.scripted import EOS, OTHER_EOS, make_card, serve
 

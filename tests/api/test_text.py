@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from pdserve.api.markers import MarkerScanner
-from pdserve.api.templates import ChatTemplates
+from pdserve.api.output.markers import MarkerScanner
+from pdserve.api.prompting.templates import ChatTemplates
 from pdserve.api.vocabulary import Detokenizer, Vocabulary
 from pdserve.common.errors import Refused
 from tests.api.scripted import make_card

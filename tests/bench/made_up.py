@@ -1,6 +1,6 @@
 """A profile with round numbers, so that a test can work out what a simulation must give."""
 
-from pdserve.bench.sim.profile import Curve, Profile, StepModel
+from pdserve.sim.profile import Curve, Profile, StepModel
 
 
 def made_up_profile(pool_tokens=400_000, key_ns=40.0, **fields):

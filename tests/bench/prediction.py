@@ -19,13 +19,13 @@ from pdserve.bench.load.config import ServerConfig
 from pdserve.bench.load.generator import generate_load, prepare
 from pdserve.bench.results.format import Slo
 from pdserve.bench.results.table import describe_load, figure
-from pdserve.bench.sim.cluster import Setup
-from pdserve.bench.sim.config import Layout
-from pdserve.bench.sim.profile import load_profile
-from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.bench.workload.source import Workload
+from pdserve.sim.cluster import Setup
+from pdserve.sim.config import Layout
+from pdserve.sim.profile import load_profile
+from pdserve.sim.replay import Simulation
 
 WARM_PROMPTS, WARM_LENGTH = 192, 1024
 FIGURES = ("throughput_rps", "ttft_ms", "tpot_ms", "e2e_ms")

@@ -5,10 +5,10 @@ import json
 import msgspec
 import pytest
 
-from pdserve.bench.sim.matching import profile_for
-from pdserve.bench.sim.profile import load_profile
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
+from pdserve.sim.matching import profile_for
+from pdserve.sim.profile import load_profile
 from tests.bench.made_up import made_up_profile
 from tests.models import make_model
 
@@ -58,8 +58,8 @@ def test_a_fine_tuned_model_shares_the_profile_up_to_its_own_context_length(tmp_
 
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16 --quantization fp8 --kv-cache-dtype fp8_e4m3"])
 def test_a_measured_profile_fits_its_model_under_another_name(pdserve, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("pdserve.bench.profiling.measure.TIMED_SECONDS", 0)
-    monkeypatch.setattr("pdserve.bench.profiling.measure.RANDOM_MIXES", 5)
+    monkeypatch.setattr("pdserve.sim.profiling.measure.TIMED_SECONDS", 0)
+    monkeypatch.setattr("pdserve.sim.profiling.measure.RANDOM_MIXES", 5)
     model = make_model(tmp_path / "model")
     small = "--device cpu --skip-tokenizer-init --context-length 256 --max-running-requests 4"
     pdserve("bench profile --model-path", model, small, flags, name="profile")

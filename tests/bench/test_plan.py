@@ -5,18 +5,18 @@ import msgspec
 import pytest
 
 from pdserve.bench.results.format import Slo
-from pdserve.bench.sim import planner
-from pdserve.bench.sim.arithmetic import Arithmetic
-from pdserve.bench.sim.cluster import Setup
-from pdserve.bench.sim.config import Hardware, Layout
-from pdserve.bench.sim.parallel import shard_profile
-from pdserve.bench.sim.probes import Outcome, probe
-from pdserve.bench.sim.profile import ModelShape
-from pdserve.bench.sim.replay import Simulation
-from pdserve.bench.sim.verdict import conclude
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
+from pdserve.sim import planner
+from pdserve.sim.arithmetic import Arithmetic
+from pdserve.sim.cluster import Setup
+from pdserve.sim.config import Hardware, Layout
+from pdserve.sim.parallel import shard_profile
+from pdserve.sim.probes import Outcome, probe
+from pdserve.sim.profile import ModelShape
+from pdserve.sim.replay import Simulation
+from pdserve.sim.verdict import conclude
 from tests.bench.made_up import made_up_profile
 
 SETUP = Setup(made_up_profile())

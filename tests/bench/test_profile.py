@@ -4,10 +4,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from pdserve.bench.profiling.fit import calibrate, fit_steps
 from pdserve.bench.results.format import read_result
-from pdserve.bench.sim.profile import Curve, Sample
 from pdserve.common.errors import UsageError
+from pdserve.sim.profile import Curve, Sample
+from pdserve.sim.profiling.fit import calibrate, fit_steps
 from tests.bench.made_up import made_up_profile
 
 

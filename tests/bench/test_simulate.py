@@ -6,14 +6,14 @@ import msgspec
 import pytest
 
 from pdserve.bench.results.format import Slo, read_result
-from pdserve.bench.sim.cluster import Setup
-from pdserve.bench.sim.config import Hardware, Layout, PoolConfig
-from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
-from pdserve.common.config import RoutingConfig
+from pdserve.common.config.serving import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.scheduling.scheduler import Scheduler
+from pdserve.sim.cluster import Setup
+from pdserve.sim.config import Hardware, Layout, PoolConfig
+from pdserve.sim.replay import Simulation
 from tests.bench import prediction
 from tests.bench.made_up import made_up_profile
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdserve.router.restarts import Restarts
+from pdserve.common.system.restarts import Restarts
 from tests.cluster.harness import START_SECONDS, Cluster, Process, free_port, generate_body, wait_for
 from tests.models import make_model, random_prompt
 

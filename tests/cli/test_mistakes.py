@@ -6,14 +6,14 @@ import pytest
 from typer.testing import CliRunner
 
 from pdserve.api.config import ApiConfig
-from pdserve.cli.front import HttpFront
+from pdserve.cli.launch.front import HttpFront
 from pdserve.cli.main import build_app
-from pdserve.common.config import RoutingConfig, WorkerConfig
+from pdserve.common.config.serving import RoutingConfig, WorkerConfig
+from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.secret import AccessConfig
-from pdserve.common.slo import SloConfig
+from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
-from pdserve.router.spec import RouterSpec
+from pdserve.router.server.spec import RouterSpec
 
 SETTINGS = RoutingConfig(), ApiConfig(), AccessConfig(), ObserveConfig(), SloConfig()
 

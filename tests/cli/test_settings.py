@@ -7,8 +7,8 @@ import sys
 import pytest
 import typer
 
-from pdserve.cli import options
 from pdserve.cli.main import build_app
+from pdserve.cli.settings import options
 from pdserve.common.errors import UsageError
 
 

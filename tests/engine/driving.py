@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.request import Job, Sampling
-from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine, EngineSettings
 

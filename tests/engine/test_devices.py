@@ -5,10 +5,10 @@ import subprocess
 import pytest
 import torch
 
-from pdserve.common import devices
-from pdserve.common.config import EngineConfig, ModelConfig
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.system import devices
 from pdserve.engine.blueprint import choose_device, warn_of_unused_gpu
 from pdserve.models.files import describe_model
 from pdserve.models.prepare import prepare_weights

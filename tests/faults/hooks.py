@@ -30,7 +30,7 @@ def _stay(folder, point):
 
 def _hook_writes(folder):
     from pdserve.transfer.gate import PROBE_TICKET
-    from pdserve.transfer.lanes import Lanes, batches
+    from pdserve.transfer.io.send_queues import Lanes, batches
 
     write = Lanes.write
 
@@ -115,7 +115,7 @@ def _hook_commits(folder):
 def _make_one_sided():
     """As over RDMA: nothing that the receiver does can stop a write."""
     from pdserve.transfer.gate import Gate
-    from pdserve.transfer.stream import StreamTransport
+    from pdserve.transfer.io.stream import StreamTransport
 
     start = StreamTransport.__init__
     StreamTransport.__init__ = lambda self, context, endpoint, *rest: start(

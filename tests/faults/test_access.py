@@ -55,7 +55,7 @@ def test_only_the_holders_of_the_secrets_get_in_and_the_secrets_stay_hidden(text
 @pytest.mark.slow
 def test_the_public_server_key_alone_opens_nothing(rig, monkeypatch):
     """CURVE by itself admits any client that knows the server's public key."""
-    from pdserve.common import control
+    from pdserve.common.net import zeromq as control
 
     secret = secrets.token_hex(16)
     rig.router = rig.add_router("--cluster-secret", secret)

@@ -10,8 +10,6 @@ import msgspec
 import pytest
 import zmq
 
-from pdserve.common.address import split_address
-from pdserve.common.control import dialling_socket
 from pdserve.common.errors import Refused
 from pdserve.common.messages import (
     Cancel,
@@ -31,9 +29,11 @@ from pdserve.common.messages import (
     ToRouter,
     Withdraw,
 )
+from pdserve.common.net.address import split_address
+from pdserve.common.net.secret import AccessConfig
+from pdserve.common.net.zeromq import dialling_socket
 from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling, Timings
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.registration import read_registration
 from tests.cluster.harness import free_port, generate_body, wait_for
 from tests.engine.test_nonfinite import damaged

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pdserve.bench import kernels as bench
-from pdserve.cli.bench_kernels import bench_kernels
+from pdserve.cli.bench.kernels import bench_kernels
 from pdserve.common.errors import UsageError
 
 

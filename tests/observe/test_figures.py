@@ -7,18 +7,18 @@ import statistics
 
 import pytest
 
-from pdserve.common.logs import configure_logging
+from pdserve.common.config.slo import SloConfig
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Failure, Job, Sampling
-from pdserve.common.slo import SloConfig
 from pdserve.common.stats import Counters, PageCounts
+from pdserve.common.system.logs import configure_logging
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import PoolMeter
-from pdserve.observe.recorder import Recorder
-from pdserve.router.fleet import Worker
-from pdserve.router.outbox import Note
-from pdserve.router.requests import Request
+from pdserve.router.dispatch.outbox import Note
+from pdserve.router.dispatch.requests import Request
+from pdserve.router.metrics.recorder import Recorder
+from pdserve.router.workers.state import Worker
 
 JOB = "my-id-0123456789ab-0"
 

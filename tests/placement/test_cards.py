@@ -7,20 +7,20 @@ import pytest
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
-from pdserve.api.planner import Order, Planner
-from pdserve.api.schemas import Options
+from pdserve.api.prompting.jobs import Order, Planner
+from pdserve.api.protocols.schemas import Options
 from pdserve.common.card import ModelCard
-from pdserve.common.config import RoutingConfig
+from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Card, Status
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
-from pdserve.common.slo import SloConfig
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.embedded import EmbeddedDirectory
-from pdserve.router.service import Router
-from pdserve.router.spec import RouterSpec
+from pdserve.router.server.service import Router
+from pdserve.router.server.spec import RouterSpec
 from tests.cluster.harness import free_port
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from pdserve.common.config import RoutingConfig
+from pdserve.common.config.serving import RoutingConfig
 from pdserve.common.messages import Frame, LinkState, Output, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling
 from pdserve.common.stats import Counters, PageCounts
-from pdserve.router.dispatcher import Dispatcher
+from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.worker.admission import REFUSAL_SECONDS, Admission
 
 SPLIT = ["prefill", "decode"] * 4

@@ -5,7 +5,6 @@ from random import Random
 
 import pytest
 
-from pdserve.bench.sim.profile import load_profile
 from pdserve.cache import events
 from pdserve.cache.events import KVEvents
 from pdserve.cache.host_tier import HostTier
@@ -20,8 +19,9 @@ from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence
 from pdserve.engine.scheduling.step_times import StepTimes
 from pdserve.engine.step import StepResult
-from pdserve.router import index
-from pdserve.router.index import CacheIndex
+from pdserve.router.workers import cache_index as index
+from pdserve.router.workers.cache_index import CacheIndex
+from pdserve.sim.profile import load_profile
 from pdserve.worker.role import RoleKeeper
 
 KEYS = [bytes([number]) for number in range(40)]

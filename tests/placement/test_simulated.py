@@ -6,17 +6,17 @@ from dataclasses import replace
 import pytest
 
 from pdserve.bench.results.format import Slo
-from pdserve.bench.sim import replay
-from pdserve.bench.sim.cluster import Setup
-from pdserve.bench.sim.config import Layout, PoolConfig
-from pdserve.bench.sim.profile import load_profile
-from pdserve.bench.sim.replay import Simulation
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.bench.workload.source import Workload
-from pdserve.common.config import HostCacheConfig, RoutingConfig
+from pdserve.common.config.serving import HostCacheConfig, RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
+from pdserve.sim import replay
+from pdserve.sim.cluster import Setup
+from pdserve.sim.config import Layout, PoolConfig
+from pdserve.sim.profile import load_profile
+from pdserve.sim.replay import Simulation
 
 H100 = Setup(load_profile("h100-8b"))
 TIGHT, NONE = Slo(1000, None, 25), Slo()

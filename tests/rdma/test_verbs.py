@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve.transfer.nixl import BUILDS
+from pdserve.transfer.backends.nixl import BUILDS
 from tests.transfer.peers import ROOT
 
 pytestmark = [pytest.mark.rdma, pytest.mark.timeout(1900)]

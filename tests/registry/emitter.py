@@ -10,8 +10,8 @@ import sys
 
 from pdserve.bench.router_workers import Script, serve_control
 from pdserve.common.card import ModelCard
-from pdserve.common.config import EtcdConfig
-from pdserve.common.secret import AccessConfig
+from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.net.secret import AccessConfig
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd import announce_in_etcd
 from pdserve.registry.location import is_etcd, locate_etcd

@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from pdserve.common.config import EtcdConfig
+from pdserve.common.config.serving import EtcdConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.etcd import EtcdDirectory, announce_in_etcd
 from pdserve.registry.etcd_client import EtcdClient, import_stubs

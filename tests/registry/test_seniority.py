@@ -5,9 +5,9 @@ import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from pdserve.common.config import EtcdConfig
+from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.secret import AccessConfig
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd import EtcdDirectory, announce_in_etcd
 from pdserve.registry.location import locate_etcd

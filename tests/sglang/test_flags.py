@@ -5,14 +5,14 @@ import json
 import pytest
 import typer
 
-from pdserve.api.rooms import RoomJob, Rooms
-from pdserve.cli.front import _behind_front
+from pdserve.api.protocols.sglang_bootstrap import RoomJob, Rooms
+from pdserve.cli.launch.front import _behind_front
 from pdserve.cli.main import build_app
-from pdserve.common.address import HostList
-from pdserve.common.config import WorkerConfig
+from pdserve.common.config.serving import WorkerConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import HostList
+from pdserve.common.net.secret import AccessConfig
 from pdserve.common.request import Job, Sampling
-from pdserve.common.secret import AccessConfig
 
 
 @pytest.mark.parametrize(

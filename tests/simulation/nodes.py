@@ -6,12 +6,12 @@ import msgspec
 from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
-from pdserve.common.clock import LONGEST_GAP
 from pdserve.common.hashing import fingerprint_seed
-from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import Export, Import, Submit, ToRouter, ToWorker
+from pdserve.common.system.clock import LONGEST_GAP
+from pdserve.common.system.memory import KV_REGION
 from pdserve.decode.importer import EXIT_GRACE
-from pdserve.router.dispatcher import Dispatcher
+from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION
 from pdserve.worker.core import WorkerCore

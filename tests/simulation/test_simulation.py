@@ -13,8 +13,8 @@ import pytest
 
 from pdserve.cache.host_tier import HostTier
 from pdserve.decode.importer import Importer
-from pdserve.router.crashes import CrashBudget
-from pdserve.router.dispatcher import Dispatcher
+from pdserve.router.dispatch.crashes import CrashBudget
+from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.links import Links

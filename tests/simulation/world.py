@@ -8,13 +8,13 @@ from random import Random
 from msgspec.structs import replace
 
 from pdserve.cache.manager import CacheConfig
-from pdserve.common.config import HandoffConfig, RoutingConfig
+from pdserve.common.config.serving import HandoffConfig, RoutingConfig
+from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
-from pdserve.common.slo import SloConfig
-from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from tests.simulation.model import CRASHING, POISON, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from pdserve.cache.manager import CacheConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.request import Sampling
-from pdserve.common.speculation import SpeculationConfig
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.ngram import LONGEST_MATCH, NgramIndex
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from pdserve import LLM
 from pdserve.cli.main import build_app
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
-from pdserve.common.speculation import SpeculationConfig
 from tests.engine.driving import start_engine
 from tests.models import edit_config
 from tests.speculation.driving import complete, drafting, prompt_of

@@ -29,7 +29,7 @@ import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PRELOADED = ("pdserve.cli.main", "pdserve.router.serve", "pdserve.worker.serve")
+PRELOADED = ("pdserve.cli.main", "pdserve.router.server.serve", "pdserve.worker.serve")
 # Variables that are read when the interpreter starts or a library is imported, which is too early for a fork.
 READ_AT_IMPORT = (
     "PYTHON",

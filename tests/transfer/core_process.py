@@ -9,11 +9,11 @@ import msgspec
 
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config import HandoffConfig
+from pdserve.common.config.serving import HandoffConfig
 from pdserve.common.layout import KVLayout
-from pdserve.common.memory import KV_REGION
 from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
 from pdserve.worker.core import WorkerCore

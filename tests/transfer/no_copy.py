@@ -1,6 +1,6 @@
 """Runs a pdserve command whose KV writes report success and move nothing."""
 
-from pdserve.transfer.lanes import Lanes
+from pdserve.transfer.io.send_queues import Lanes
 from pdserve.transfer.transport import WriteResult
 
 

@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 
 from pdserve.bench.transfer_pool import Pool
-from pdserve.common.memory import KV_REGION
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import KV_REGION
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span, plan_pages

@@ -8,12 +8,13 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from pdserve.bench import diagnosis
-from pdserve.bench.diagnosis import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
 from pdserve.bench.transfer_pool import Pool
+from pdserve.cli import diagnosis
+from pdserve.cli.diagnosis import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
 from pdserve.common.errors import UsageError
-from pdserve.transfer import catalog, mooncake, nixl
-from pdserve.transfer.devices import choose_ports, has_peer_memory, rdma_ports
+from pdserve.transfer import catalog
+from pdserve.transfer.backends import mooncake, nixl
+from pdserve.transfer.io.rdma_devices import choose_ports, has_peer_memory, rdma_ports
 from pdserve.transfer.transport import TransportContext
 
 GPUS = {

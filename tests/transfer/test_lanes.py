@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from pdserve.common.memory import host_region
 from pdserve.common.peers import Endpoint
-from pdserve.transfer.lanes import MAX_SPANS, Lanes, Unsettled, batches
+from pdserve.common.system.memory import host_region
+from pdserve.transfer.io.send_queues import MAX_SPANS, Lanes, Unsettled, batches
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import WriteResult
 

@@ -9,12 +9,12 @@ import pytest
 
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config import HandoffConfig
+from pdserve.common.config.serving import HandoffConfig
 from pdserve.common.layout import KVLayout, Shard
-from pdserve.common.memory import KV_REGION, host_region
 from pdserve.common.messages import Export, Import, Ping, Probe, Probed, Submit
 from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling
+from pdserve.common.system.memory import KV_REGION, host_region
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
 from pdserve.worker.core import WorkerCore

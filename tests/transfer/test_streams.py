@@ -13,14 +13,14 @@ import msgspec
 import pytest
 
 from pdserve.bench.transfer_pool import Pool
-from pdserve.common.address import split_address
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import split_address
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import PROBE_TICKET
-from pdserve.transfer.lanes import Declined
+from pdserve.transfer.io.send_queues import Declined
+from pdserve.transfer.io.wire import MAGIC, Ack, Answer, Challenge, Hello, Wire, Write, introduce
 from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.transport import TransportContext, WriteResult
-from pdserve.transfer.wire import MAGIC, Ack, Answer, Challenge, Hello, Wire, Write, introduce
 from tests.transfer.peers import PAGE_BYTES, PAGES, private_network, until
 
 SIZE = 1 << 20

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.common.settings import setting
+from pdserve.common.config.field import setting
 
 
 @dataclass(frozen=True)

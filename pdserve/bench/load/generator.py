@@ -21,8 +21,8 @@ from pdserve.bench.load.client import Dialogue, Server
 from pdserve.bench.results.format import Generator, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import spread, summarise
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
-from pdserve.common.address import raise_file_limit
 from pdserve.common.errors import UsageError
+from pdserve.common.net.address import raise_file_limit
 
 LEAD_S = 0.25  # prompts are built this long before they are due
 FORK_S = 0.05  # allowed for starting each further process

@@ -10,7 +10,7 @@ import jinja2
 from pdserve.bench.report.figures import draw_all
 from pdserve.bench.report.series import Series
 from pdserve.bench.results.table import RUN_COLUMNS, describe_slo, figure, run_row
-from pdserve.common.files import write_bytes
+from pdserve.common.system.files import write_bytes
 
 CAPTIONS = {
     "attainment": "Attainment against rate. Failed and refused requests are misses.",

@@ -8,7 +8,7 @@ from msgspec import Struct
 from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo, Summary
 from pdserve.bench.results.sweep import conclude
 from pdserve.bench.results.table import RUN_COLUMNS, run_row
-from pdserve.common.console import new_table, plain_console, printable
+from pdserve.common.system.console import new_table, plain_console, printable
 
 
 @dataclass

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pdserve.bench.results.format import Run
 from pdserve.bench.results.table import describe_load, figure
 from pdserve.bench.workload.shape import Schedule
-from pdserve.common.console import plain_console
+from pdserve.common.system.console import plain_console
 
 
 def progress_bar(threaded: bool = True) -> Progress:

@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import fmean
 
 from pdserve.bench.results.format import Result, Run, Slo, Sweep
-from pdserve.common.console import new_table, plain_console, printable
+from pdserve.common.system.console import new_table, plain_console, printable
 
 LATENCIES = {
     "ttft_ms": "first token",

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from pdserve.common.downloads import locate
 from pdserve.common.errors import UsageError
+from pdserve.common.net.downloads import locate
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from pdserve.common.config import HostCacheConfig
-from pdserve.common.devices import host_memory
+from pdserve.common.config.serving import HostCacheConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.system.devices import host_memory
 
 log = logging.getLogger(__name__)
 

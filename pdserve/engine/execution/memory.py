@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdserve.common.config import EngineConfig
-from pdserve.common.devices import gib, host_memory
+from pdserve.common.config.serving import EngineConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
-from pdserve.common.memory import Region, host_region
+from pdserve.common.system.devices import gib, host_memory
+from pdserve.common.system.memory import Region, host_region
 
 GPU_FRACTION, HOST_FRACTION = 0.92, 0.2
 GPU_HEADROOM = 768 << 20  # for the driver, staging buffers and fragmentation

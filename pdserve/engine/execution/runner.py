@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdserve.common.memory import SCRATCH_PAGE
 from pdserve.common.request import Sampling
+from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.engine.execution.graphs import (
     FULL_GRAPH_CHUNKS,
     CudaGraphs,

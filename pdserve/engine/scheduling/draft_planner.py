@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pdserve.cache.manager import KVCache
-from pdserve.common.speculation import SpeculationConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.engine.scheduling.draft_policy import DraftPolicy, HitRate, RoundSizes
 from pdserve.engine.scheduling.ngram import LONGEST_MATCH, NgramIndex
 from pdserve.engine.scheduling.sequence import Sequence, State

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pdserve.common.memory import SCRATCH_PAGE
+from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.kernels.interface import Batch
 from pdserve.models.decoder import Decoder
 from pdserve.models.eagle import EagleHead

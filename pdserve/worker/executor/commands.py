@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from pdserve.common.memory import Region
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import Region
 from pdserve.engine.execution.host_memory import HostPool
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate

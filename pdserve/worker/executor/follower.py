@@ -19,7 +19,7 @@ import msgspec
 
 from pdserve.common.errors import ERROR_PREFIX, UsageError
 from pdserve.common.layout import Shard
-from pdserve.common.processes import death_with_parent
+from pdserve.common.system.processes import death_with_parent
 from pdserve.engine.engine import Engine, EngineSettings
 from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store

@@ -1,0 +1,186 @@
+"""The OpenAPI page. Requests are described by the types that parse them; replies by the types here.
+
+Replies are built as plain dicts for speed, and the tests hold them to these types.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from pdserve.api.protocols import schemas
+from pdserve.api.protocols.unsupported import UNSUPPORTED
+from pdserve.common.request import Timings
+
+Scored = tuple[float | None, int, str | None]  # logprob, token id, text
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class Error(Struct):
+    error: Problem
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class _Choice(Struct, kw_only=True):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    matched_stop: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+
+
+class _Envelope(Struct, kw_only=True):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    timings: Timings | UnsetType = UNSET
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class Completion(_Envelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[schemas.ToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_Envelope):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
+
+
+class FinishReason(Struct):
+    type: Literal["stop", "length"]
+    matched: str | int | UnsetType = UNSET
+    length: int | UnsetType = UNSET
+
+
+class MetaInfo(Struct):
+    id: str
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    e2e_latency: float
+    input_token_logprobs: list[Scored] | UnsetType = UNSET
+    output_token_logprobs: list[Scored] | UnsetType = UNSET
+    input_top_logprobs: list[list[Scored] | None] | UnsetType = UNSET
+    output_top_logprobs: list[list[Scored]] | UnsetType = UNSET
+
+
+class Generated(Struct):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    timings: Timings | UnsetType = UNSET
+
+
+class Tokenized(Struct):
+    tokens: list[int | list[int]]
+    count: int | list[int]
+    max_model_len: int
+    token_strs: list[str | list[str]] | UnsetType = UNSET
+
+
+class Detokenized(Struct):
+    text: str | list[str]
+    prompt: str | list[str]
+
+
+BODIES: dict[str, tuple[Any, Any]] = {
+    "/v1/completions": (schemas.CompletionRequest, Completion),
+    "/v1/chat/completions": (schemas.ChatRequest, ChatCompletion),
+    "/generate": (schemas.GenerateRequest, Generated | list[Generated]),
+    "/tokenize": (schemas.TokenizeRequest, Tokenized),
+    "/detokenize": (schemas.DetokenizeRequest, Detokenized),
+}
+NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
+
+
+def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
+    """Add to FastAPI's page what it cannot see: the bodies, the errors and the key."""
+    kinds = [Error, *(kind for pair in BODIES.values() for kind in pair)]
+    described, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    content = {kind: {"application/json": {"schema": s}} for kind, s in zip(kinds, described, strict=True)}
+    for component in components.values():
+        for name in UNSUPPORTED:
+            component.get("properties", {}).pop(name, None)
+    for name in schemas.MISPLACED:
+        del components["GenerateRequest"]["properties"][name]
+    for name in schemas.UNSUPPORTED_IN_MESSAGES:
+        components["Message"]["properties"].pop(name, None)
+    del components["ChatRequest"]["properties"]["input_ids"]
+    del components["SamplingParams"]["properties"]["response_format"]
+    shared = page.setdefault("components", {})
+    shared.setdefault("schemas", {}).update(components)
+    shared["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    page["security"] = [{}, {"key": []}]
+    for operations in page["paths"].values():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {
+                "description": "Refused or failed",
+                "content": content[Error],
+            }
+    for path in NOT_JSON.keys() & page["paths"].keys():
+        page["paths"][path]["get"]["responses"]["200"]["content"] = {NOT_JSON[path]: {}}
+    for path, (request, reply) in BODIES.items():
+        operation = page["paths"][path]["post"]
+        operation["requestBody"] = {"required": True, "content": content[request]}
+        operation["responses"]["200"]["content"] = dict(content[reply])
+        if "stream" in request.__struct_fields__:
+            operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    return page

@@ -1,0 +1,138 @@
+"""Refuses a bad grammar before any worker sees it.
+
+Compiling can take minutes for a hostile grammar, and a thread cannot be stopped, so it happens in other
+processes (grammar_process). Every grammar first gets a short try, which is enough for nearly all. The rest
+queue again for a long one. So a slow grammar delays a quick one by a short try at most.
+"""
+
+import asyncio
+import logging
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import msgspec
+
+import pdserve
+from pdserve.api.prompting import grammar_process
+from pdserve.api.prompting.grammar_process import Verdict
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import Refused
+from pdserve.common.grammar import check_length, require_tokenizer, unusable
+from pdserve.common.request import Grammar
+
+log = logging.getLogger(__name__)
+
+CPU_SECONDS = (0.1, 4.0)  # the short try, and the long one
+REMEMBERED = 256
+POLL_SECONDS = 0.02
+
+
+class GrammarCheck:
+    def __init__(self, card: ModelCard) -> None:
+        self._card = card
+        # Indexing the vocabulary takes a second, and only a grammar that names tokens needs it.
+        self._over_bytes = [_Checker(None, seconds) for seconds in CPU_SECONDS]
+        self._over_tokens = [_Checker(card, seconds) for seconds in CPU_SECONDS]
+
+    def check(self, grammar: Grammar) -> None:
+        """Thread-safe. Raises ValueError with a message for the client."""
+        for checker in self._checkers(grammar):
+            if _passes(checker.submit(grammar, threading.Event()).result()):
+                return
+        raise _too_complex(grammar)
+
+    async def check_async(self, grammar: Grammar) -> None:
+        """As `check`. Cancelling it takes the grammar out of its queue, or ends its compilation."""
+        abandoned = threading.Event()
+        try:
+            for checker in self._checkers(grammar):
+                verdict = checker.verdicts.get(grammar)
+                if _passes(verdict or await asyncio.wrap_future(checker.submit(grammar, abandoned))):
+                    return
+        finally:
+            abandoned.set()
+        raise _too_complex(grammar)
+
+    def _checkers(self, grammar: Grammar) -> list["_Checker"]:
+        require_tokenizer(self._card)
+        check_length(grammar)
+        return self._over_tokens if grammar.kind == "ebnf" and "<" in grammar.text else self._over_bytes
+
+
+def _passes(verdict: Verdict) -> bool:
+    if verdict.problem:
+        raise ValueError(verdict.problem)
+    return verdict.finished
+
+
+def _too_complex(grammar: Grammar) -> ValueError:
+    return unusable(grammar, f"it is too complex to compile in {CPU_SECONDS[-1]:g} s")
+
+
+class _Checker:
+    """One process, started when first needed, and the queue of grammars that wait for it.
+
+    A request queues one grammar at a time, so requests take turns.
+    """
+
+    def __init__(self, card: ModelCard | None, cpu_seconds: float) -> None:
+        self.verdicts: dict[Grammar, Verdict] = {}
+        self._settings = (card, cpu_seconds)
+        self._thread = ThreadPoolExecutor(1, "grammar-check")
+        self._pipe: Connection | None = None
+
+    def submit(self, grammar: Grammar, abandoned: threading.Event) -> Future[Verdict]:
+        return self._thread.submit(self._verdict, grammar, abandoned)
+
+    def _verdict(self, grammar: Grammar, abandoned: threading.Event) -> Verdict:
+        if known := self.verdicts.get(grammar):
+            return known
+        verdict = self._ask(grammar, abandoned)
+        if verdict.finished or not abandoned.is_set():
+            self.verdicts[grammar] = verdict
+            if len(self.verdicts) > REMEMBERED:
+                del self.verdicts[next(iter(self.verdicts))]
+        return verdict
+
+    def _ask(self, grammar: Grammar, abandoned: threading.Event) -> Verdict:
+        for _ in range(2):  # the process may have been killed since its last use
+            try:
+                pipe = self._pipe = self._pipe or self._start()
+                pipe.send_bytes(msgspec.msgpack.encode(grammar))
+                while not pipe.poll(POLL_SECONDS):
+                    if abandoned.is_set():
+                        pipe.send_bytes(grammar_process.GIVE_UP)
+                        break
+                return msgspec.msgpack.decode(pipe.recv_bytes(), type=Verdict)
+            except (OSError, EOFError) as error:
+                log.warning("the process that checks grammars has failed: %r", error)
+                self._pipe = None
+        raise Refused(503, "The grammar could not be checked: try again shortly.")
+
+    def _start(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", grammar_process.__name__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join([str(Path(pdserve.__path__[0]).parent), *sys.path]),
+                },
+                process_group=0,  # Ctrl-C is for its parent
+            )
+        weakref.finalize(ours, _end, process)
+        ours.send_bytes(msgspec.msgpack.encode(self._settings))
+        return ours
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()

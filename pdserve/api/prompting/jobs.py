@@ -1,0 +1,253 @@
+"""The one path from a parsed request to jobs. Whatever can never be served is refused here."""
+
+import hashlib
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from pdserve.api.config import ApiConfig
+from pdserve.api.model import Model
+from pdserve.api.output.sample import Sample
+from pdserve.api.protocols.schemas import Options
+from pdserve.api.protocols.sglang_bootstrap import Rooms
+from pdserve.api.protocols.unsupported import refuse_unsupported
+from pdserve.api.vocabulary import Detokenizer
+from pdserve.common.errors import Refused
+from pdserve.common.grammar import check_length, require_tokenizer
+from pdserve.common.request import Grammar, Job, Sampling
+
+Prompt = str | list[int]
+LogitBias = tuple[tuple[int, float], ...]
+SEED_BITS = 63
+SCAN_ITEMS = 1 << 16
+COLDEST = 1e-5  # dividing logits by less than this overflows, and picks the likeliest token anyway
+
+
+@dataclass(frozen=True)
+class Order:
+    """One prompt, and what is wanted of it."""
+
+    prompt: Prompt
+    options: Options
+    default_max_tokens: int | None = None  # None: as many as fit
+    add_special_tokens: bool = True
+    logprobs: int | None = None
+    score_prompt_from: int | None = None
+    grammar: Grammar | None = None  # from something other than the options
+    visible_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see
+    repeats_prompt: bool = False  # each sample's reply holds the prompt
+
+
+def json_grammar(schema: str | dict[str, Any]) -> Grammar:
+    return Grammar("json_schema", schema if isinstance(schema, str) else msgspec.json.encode(schema).decode())
+
+
+def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
+    """A text, token ids, or a list of either, as a list of prompts."""
+    if isinstance(value, str):
+        return [value]
+    kinds: set[type] = set()
+    for start in range(0, len(value), SCAN_ITEMS):  # in slices, between which other threads can run
+        kinds.update(map(type, value[start : start + SCAN_ITEMS]))
+    if kinds <= {int}:
+        return [value]
+    if int in kinds:
+        raise Refused(400, f"`{param}` mixes token ids with whole prompts.", param)
+    return value
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans one request. It does not touch the backend, so it can run on any thread."""
+
+    model: Model
+    config: ApiConfig
+    longest_request: int
+    request_id: str
+    rooms: Rooms | None = None
+    # The grammars of the planned jobs, each with the field to blame. The caller checks that they compile.
+    grammars: dict[Grammar, str | None] = field(default_factory=dict)
+    abandoned: threading.Event = field(default_factory=threading.Event)  # nobody waits for the plan any more
+
+    def check_tokens(self, count: int, what: str) -> None:
+        """Call it after each prompt, with the total so far. It also ends the work on an abandoned request."""
+        if self.abandoned.is_set():
+            raise Refused(400, "The request was abandoned.")
+        if count > (limit := self.config.max_request_tokens):
+            raise Refused(400, f"The request has more than {limit} {what}: split it into several.")
+
+    def check_count(self, samples: int) -> None:
+        if samples > (limit := self.config.max_samples_per_request):
+            raise Refused(
+                400, f"The request asks for {samples} samples (prompts times n); the limit is {limit}."
+            )
+
+    def samples(self, orders: Sequence[Order]) -> list[Sample]:
+        """Every order's `n` samples, in order."""
+        self.check_count(sum(order.options.n or 1 for order in orders))
+        stem = f"{self.request_id}-{secrets.token_hex(6)}"  # a client may repeat its request id
+        vocabulary = self.model.vocabulary
+        samples: list[Sample] = []
+        prompt_tokens = repeated = 0
+        biases: dict[int, LogitBias] = {}  # by the id of the request's mapping, which its prompts share
+        for prompt_index, order in enumerate(orders):
+            options = order.options
+            refuse_unsupported(options)
+            prompt = self._tokens(order)
+            if (shared := id(options.logit_bias)) not in biases:
+                biases[shared] = self._logit_bias(options)
+            sampling = self._sampling(order, len(prompt), self._grammar(order), biases[shared])
+            prompt_tokens += len(prompt)
+            repeated += _repeated_tokens(order, len(prompt))
+            self.check_tokens(prompt_tokens, "prompt tokens")
+            self.check_tokens(repeated, "prompt tokens and prompt logprobs to return")
+            stops = self._stop_strings(options)
+            hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
+            hidden -= order.visible_tokens
+            keep_stop = bool(options.no_stop_trim or options.include_stop_str_in_output)
+            for number, seed in enumerate(_seeds(options.seed, options.n or 1)):
+                index = len(samples)
+                # Scoring a prompt bypasses the prefix cache, so the first sample does it for all.
+                score_from = None if number else sampling.score_prompt_from
+                own = msgspec.structs.replace(sampling, seed=seed, score_prompt_from=score_from)
+                job = Job(f"{stem}-{index}", prompt, own)
+                if self.rooms:
+                    job = self.rooms.place(job, prompt_index, len(orders), number)
+                job = msgspec.structs.replace(job, card=self.model.card)
+                text = Detokenizer(vocabulary, hidden)
+                samples.append(
+                    Sample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)
+                )
+                if number and sampling.score_prompt_from:
+                    samples[index].scorer = samples[index - number]
+        return samples
+
+    def check_token_ids(self, tokens: Sequence[int], param: str) -> None:
+        size = self.model.card.vocab_size
+        if tokens and not (min(tokens) >= 0 and max(tokens) < size):
+            bad = next(token for token in tokens if not 0 <= token < size)
+            raise Refused(400, f"`{param}` has token id {bad}; this model's ids are 0 to {size - 1}.", param)
+
+    def _tokens(self, order: Order) -> list[int]:
+        tokens = order.prompt
+        if isinstance(tokens, str):
+            tokens = self.model.vocabulary.encode(tokens, order.add_special_tokens, self.longest_request)
+        if not tokens:
+            raise Refused(400, "The prompt is empty.", "prompt")
+        if len(tokens) >= self.longest_request:
+            raise self._too_long(
+                f"The prompt has {len(tokens)} tokens, which leaves none for a reply", "prompt"
+            )
+        self.check_token_ids(tokens, "prompt")
+        return tokens
+
+    def _too_long(self, problem: str, param: str) -> Refused:
+        limit = f"the maximum context length is {self.longest_request} tokens"
+        if self.longest_request < self.model.card.context_length:
+            limit += ", which is what the KV pool holds"
+        return Refused(400, f"{problem}: {limit}.", param)
+
+    def _max_tokens(self, order: Order, prompt_length: int) -> int:
+        room = self.longest_request - prompt_length
+        wanted, least = order.options.max_tokens, order.options.min_tokens or 0
+        if wanted is None:
+            wanted = min(room, max(order.default_max_tokens or room, least))
+        if wanted > room:
+            raise self._too_long(
+                f"The prompt has {prompt_length} tokens and max_tokens is {wanted}", "max_tokens"
+            )
+        if least > wanted:
+            raise Refused(
+                400, f"`min_tokens` is {least}, but at most {wanted} can be generated.", "min_tokens"
+            )
+        return max(wanted, 1)
+
+    def _sampling(
+        self, order: Order, prompt_length: int, grammar: Grammar | None, bias: LogitBias
+    ) -> Sampling:
+        options, card = order.options, self.model.card
+        defaults = card.sampling_defaults if self.config.sampling_defaults == "model" else {}
+
+        def chosen(name: str, neutral: float) -> float:
+            value = getattr(options, name)
+            return float(defaults.get(name, neutral) if value is None else value)
+
+        self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
+        eos = [token for token in card.eos_token_ids if token < card.vocab_size and not options.ignore_eos]
+        temperature, top_p, top_k = chosen("temperature", 1), chosen("top_p", 1), int(chosen("top_k", 0))
+        greedy = temperature < COLDEST or top_p < COLDEST or top_k == 1
+        score_from = order.score_prompt_from
+        return Sampling(
+            max_tokens=self._max_tokens(order, prompt_length),
+            temperature=0.0 if greedy else temperature,
+            top_k=0 if greedy or not 0 < top_k < card.vocab_size else top_k,
+            top_p=1.0 if greedy else top_p,
+            min_p=0.0 if greedy else chosen("min_p", 0),
+            stop_token_ids=frozenset((*eos, *(options.stop_token_ids or ()))),
+            min_tokens=options.min_tokens or 0,
+            frequency_penalty=options.frequency_penalty or 0.0,
+            presence_penalty=options.presence_penalty or 0.0,
+            repetition_penalty=chosen("repetition_penalty", 1),
+            logit_bias=bias,
+            grammar=grammar,
+            logprobs=order.logprobs,
+            score_prompt_from=score_from if score_from is not None and score_from < prompt_length else None,
+            priority=options.priority or 0,
+            has_siblings=(options.n or 1) > 1,
+        )
+
+    def _logit_bias(self, options: Options) -> LogitBias:
+        bias = options.logit_bias or {}
+        self.check_token_ids(list(bias), "logit_bias")
+        return tuple(sorted(bias.items()))
+
+    def _stop_strings(self, options: Options) -> list[str]:
+        stops = [
+            stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or ()) if stop
+        ]
+        if stops and self.model.card.tokenizer_json is None:
+            raise Refused(400, "This model is served without a tokenizer: use `stop_token_ids`.", "stop")
+        return stops
+
+    def _grammar(self, order: Order) -> Grammar | None:
+        options = order.options
+        given = [order.grammar] if order.grammar else []
+        if options.json_schema not in (None, ""):
+            given.append(json_grammar(options.json_schema or {}))
+        if options.regex:
+            given.append(Grammar("regex", options.regex))
+        if options.ebnf:
+            given.append(Grammar("ebnf", options.ebnf))
+        if not given:
+            return None
+        if len(given) > 1:
+            raise Refused(
+                400, "Give one of response_format, json_schema, regex, ebnf and forced or strict tools."
+            )
+        grammar = given[0]
+        param = self.grammars.setdefault(grammar, None if order.grammar else grammar.kind)
+        try:
+            require_tokenizer(self.model.card)
+            check_length(grammar)
+        except ValueError as error:
+            raise Refused(400, str(error), param) from None
+        return grammar
+
+
+def _repeated_tokens(order: Order, prompt_length: int) -> int:
+    """How many of the prompt's tokens, and of their alternatives, the order's replies will list."""
+    listed = prompt_length if order.repeats_prompt else 0
+    if order.score_prompt_from is not None:
+        listed = max(0, prompt_length - order.score_prompt_from) * (1 + (order.logprobs or 0))
+    return listed * (order.options.n or 1)
+
+
+def _seeds(seed: int | None, count: int) -> list[int]:
+    """The first sample keeps the request's seed, so it is the reply that n = 1 would give."""
+    first = secrets.randbits(SEED_BITS) if seed is None else seed % (1 << SEED_BITS)
+    digests = (hashlib.blake2b(b"%d/%d" % (first, i), digest_size=8).digest() for i in range(1, count))
+    return [first, *(int.from_bytes(digest) >> 1 for digest in digests)]

@@ -1,0 +1,108 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pdserve.api.output.sample import Sample
+from pdserve.api.prompting.jobs import Order, Planner, split_prompts
+from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
+from pdserve.api.protocols.schemas import CompletionRequest
+from pdserve.api.reply import finite
+from pdserve.api.vocabulary import Detokenizer
+from pdserve.common.request import Logprob
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, planner: Planner) -> None:
+        check_best_of(body)
+        prompts = split_prompts(body.prompt, "prompt")
+        planner.check_count(len(prompts))
+        grammar = format_grammar(body)
+        orders = [
+            Order(
+                prompt,
+                body,
+                DEFAULT_MAX_TOKENS,
+                add_special_tokens=body.add_special_tokens is not False,
+                logprobs=body.logprobs,
+                score_prompt_from=1 if body.echo and body.logprobs is not None else None,
+                grammar=grammar,
+                repeats_prompt=bool(body.echo or body.return_token_ids),
+            )
+            for prompt in prompts
+        ]
+        super().__init__(body, planner, planner.samples(orders))
+        self._echoes: list[str] = []
+        if body.echo:
+            self._echoes = [p if isinstance(p, str) else self._vocabulary.decode(p) for p in prompts]
+        self._offsets: dict[int, tuple[Detokenizer, int]] = {}
+
+    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+        return self._choice(sample, sample.text, 0)
+
+    def _chunk_choice(self, sample: Sample, piece: str) -> dict[str, Any]:
+        return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
+
+    def _plain_choice(self, piece: str) -> dict[str, Any]:
+        return {"text": piece}
+
+    def _choice(self, sample: Sample, text: str, start: int) -> dict[str, Any]:
+        """The choice for the tokens from `start` on. The first brings the echoed prompt."""
+        echoing = bool(self._echoes) and start == 0
+        echo = self._echoes[sample.prompt_index] if echoing else ""
+        choice: dict[str, Any] = {"text": echo + text}
+        if self._with_token_ids and start == 0:
+            choice["prompt_token_ids"] = sample.job.prompt
+        if not self._with_logprobs:
+            return choice
+        tokens = sample.tokens[start:]
+        scores: Sequence[Logprob | None] = sample.logprobs[start:]
+        offsets = self._text_offsets(sample, tokens, len(echo))
+        if echoing:
+            tokens = sample.job.prompt + tokens
+            scores = [None, *sample.prompt_logprobs, *scores]
+            offsets = self._prompt_offsets(sample.job.prompt, echo) + offsets
+        labels = [self._label(token) for token in tokens]
+        logprobs = {
+            "tokens": labels,
+            "token_logprobs": [score and finite(score.value) for score in scores],
+            "top_logprobs": [s and self._top(label, s) for label, s in zip(labels, scores, strict=True)],
+            "text_offset": offsets,
+        }
+        return choice | {"logprobs": logprobs}
+
+    def _top(self, label: str, score: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, value in score.top:
+            top.setdefault(self._label(token), finite(value))
+        top.setdefault(label, finite(score.value))
+        return top
+
+    def _text_offsets(self, sample: Sample, tokens: list[int], start: int) -> list[int]:
+        """Where each token begins in the choice's text. Text held back for a stop string counts."""
+        text, offset = self._offsets.get(sample.index) or (
+            Detokenizer(self._vocabulary, sample.hidden),
+            start,
+        )
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(text.add(token))
+        self._offsets[sample.index] = text, offset
+        return offsets
+
+    def _prompt_offsets(self, prompt: list[int], echo: str) -> list[int]:
+        """Counted from the end: a tokenizer may have put a token or a space before the client's text."""
+        text = Detokenizer(self._vocabulary, frozenset())
+        lengths = [len(text.add(token)) for token in prompt]
+        offset = len(echo) - sum(lengths) - len(text.flush())
+        offsets = []
+        for length in lengths:
+            offsets.append(max(0, offset))
+            offset += length
+        return offsets

@@ -1,0 +1,140 @@
+"""What OpenAI's completions and chat have in common: the envelope, usage and response formats."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from pdserve.api.output.sample import Sample
+from pdserve.api.prompting.jobs import Planner, json_grammar
+from pdserve.api.protocols.schemas import OpenAIRequest, StreamOptions
+from pdserve.api.reply import DONE, Reply, event
+from pdserve.common.errors import Refused
+from pdserve.common.request import Grammar
+
+_SLOT = "\0text"
+
+
+def check_best_of(body: OpenAIRequest) -> None:
+    if body.best_of not in (None, 1, body.n):
+        raise Refused(400, "`best_of` is not supported: use `n` with logprobs, and choose.", "best_of")
+
+
+def format_grammar(body: OpenAIRequest) -> Grammar | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return json_grammar(wanted.schema or {"type": "object"})
+    if wanted.json_schema is None or wanted.json_schema.schema is None:
+        raise Refused(400, "`response_format.json_schema.schema` is missing.", "response_format")
+    return json_grammar(wanted.json_schema.schema)
+
+
+def _id_label(token: int) -> str:
+    return f"token_id:{token}"
+
+
+class OpenAIReply(Reply):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: OpenAIRequest, planner: Planner, samples: Sequence[Sample]) -> None:
+        super().__init__(samples, bool(body.stream))
+        self._vocabulary = planner.model.vocabulary
+        self._with_token_ids = bool(body.return_token_ids)
+        self._label = _id_label if body.return_tokens_as_token_ids else self._vocabulary.label
+        self._with_logprobs = samples[0].job.sampling.logprobs is not None
+        options = body.stream_options or StreamOptions()
+        self._final_usage = bool(options.include_usage)
+        self._running_usage = bool(options.continuous_usage_stats)
+        self._envelope = {
+            "id": body.rid or f"{self.id_prefix}-{body.request_id or planner.request_id}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": planner.model.card.name,
+        }
+        self._said_once: dict[str, Any] = {}  # fields of the whole body, or of a stream's first chunk
+        self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
+        self._streamed_tokens = 0
+        self._parse: Callable[[Sample, str], object] | None = None  # else a token's piece is its text
+        # Most events differ only in their piece. After a sample's first, they are filled into a frame.
+        self._is_plain = not (self._with_logprobs or self._with_token_ids or self._running_usage)
+        self._frames: list[tuple[bytes, bytes] | None] = [None] * len(samples)
+        self._encode = msgspec.json.Encoder().encode
+
+    @abstractmethod
+    def _whole_choice(self, sample: Sample) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _chunk_choice(self, sample: Sample, piece: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _plain_choice(self, piece: str) -> dict[str, Any]:
+        """A chunk's choice that has nothing but the piece."""
+
+    def _introductions(self, sample: Sample) -> list[dict[str, Any]]:
+        """Chunks that must come before this sample's."""
+        return []
+
+    def whole(self) -> object:
+        choices = [self._completed(s, self._whole_choice(s), s.tokens) for s in self.samples]
+        body = {**self._envelope, **self._said_once, "choices": choices, "usage": self._usage()}
+        if self.samples[0].timings is not None:
+            body["timings"] = self.samples[0].timings
+        return body
+
+    def token_event(self, sample: Sample, text: str) -> bytes:
+        piece = text if self._parse is None else self._parse(sample, text)
+        frame = self._frames[sample.index]
+        if frame is not None and sample.finish is None:
+            return frame[0] + self._encode(piece) + frame[1]
+        chunk = self._chunk(self._completed(sample, self._chunk_choice(sample, piece), sample.tokens[-1:]))
+        if self._running_usage:
+            self._streamed_tokens += bool(sample.tokens)
+            chunk["usage"] = self._counts(self._streamed_tokens)
+        if sample.timings is not None:
+            chunk["timings"] = sample.timings
+        if self._is_plain and sample.finish is None:
+            plain = event(self._chunk(self._completed(sample, self._plain_choice(_SLOT), [])))
+            before, _, after = plain.rpartition(self._encode(_SLOT))
+            self._frames[sample.index] = before, after
+        chunks = [*self._introductions(sample), chunk]
+        chunks[0] |= self._said_once
+        self._said_once = {}
+        return b"".join(map(event, chunks))
+
+    def closing_events(self) -> bytes:
+        if not self._final_usage:
+            return DONE
+        return event({**self._envelope, "choices": [], "usage": self._usage()}) + DONE
+
+    def _chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+        chunk: dict[str, Any] = {**self._envelope, "choices": [choice]}
+        if self._final_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _completed(self, sample: Sample, choice: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+        choice = {"index": sample.index, "logprobs": None, "finish_reason": sample.finish, **choice}
+        if sample.finish is not None:
+            choice["matched_stop"] = sample.matched
+        if self._with_token_ids:
+            choice["token_ids"] = tokens
+        return choice
+
+    def _counts(self, generated: int) -> dict[str, Any]:
+        prompt = self._prompt_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+    def _usage(self) -> dict[str, Any]:
+        # A prompt counts once. Its later samples reuse the first one's prefill, which is no cache hit.
+        cached: dict[int, int] = {}
+        for sample in self.samples:
+            hit = sample.report.cached_tokens
+            cached[sample.prompt_index] = min(hit, cached.get(sample.prompt_index, hit))
+        counts = self._counts(sum(len(sample.tokens) for sample in self.samples))
+        return {**counts, "prompt_tokens_details": {"cached_tokens": sum(cached.values())}}

@@ -1,0 +1,199 @@
+"""/generate, SGLang's native route."""
+
+import time
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import msgspec
+
+from pdserve.api.output.sample import Sample
+from pdserve.api.prompting.jobs import Order, Planner, Prompt, split_prompts
+from pdserve.api.protocols.schemas import MISPLACED, GenerateRequest, SamplingParams
+from pdserve.api.protocols.unsupported import refuse_unsupported
+from pdserve.api.reply import Reply, error_body, event, finite
+from pdserve.common.errors import Refused
+from pdserve.common.request import Failure, Logprob
+
+T = TypeVar("T")
+DEFAULT_MAX_TOKENS = 128
+
+
+def _prompts(body: GenerateRequest) -> tuple[list[Prompt], bool]:
+    """The prompts, and whether they came as a batch."""
+    if body.text is not None and body.input_ids is None:
+        return split_prompts(body.text, "text"), isinstance(body.text, list)
+    if body.input_ids is not None and body.text is None:
+        return split_prompts(body.input_ids, "input_ids"), any(
+            isinstance(x, list) for x in body.input_ids[:1]
+        )
+    raise Refused(400, "Give either `text` or `input_ids`.", "text")
+
+
+def _each(value: T | list[T], count: int, param: str) -> list[T]:
+    if not isinstance(value, list):
+        return [value] * count
+    if len(value) != count:
+        raise Refused(400, f"`{param}` has {len(value)} entries for {count} prompts.", param)
+    return value
+
+
+def make_order(
+    prompt: Prompt, params: SamplingParams, priority: int | None, top: int | None, start: int
+) -> Order:
+    if params.response_format:
+        raise Refused(400, "`response_format` is for OpenAI's routes: use `json_schema`.", "response_format")
+    renamed = {
+        "max_tokens": None if params.max_new_tokens is msgspec.UNSET else params.max_new_tokens,
+        "min_tokens": params.min_new_tokens,
+        "seed": params.sampling_seed,
+        "priority": priority,
+    }
+    return Order(
+        prompt,
+        msgspec.structs.replace(
+            params, **{key: value for key, value in renamed.items() if value is not None}
+        ),
+        None if params.max_new_tokens is None else DEFAULT_MAX_TOKENS,
+        logprobs=top,
+        score_prompt_from=start + 1 if top is not None and start >= 0 else None,
+    )
+
+
+class _Written:
+    """A sample's growing fields as JSON. Events are cumulative, and must not encode them all again."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.text = bytearray()
+        self.ids = bytearray()
+        self.logprobs = bytearray()
+        self.tops = bytearray()
+        self.frame: bytes | None = None
+        self.prompt_fields: dict[str, msgspec.Raw] | None = None
+
+
+def _as_list(items: bytearray) -> msgspec.Raw:
+    return msgspec.Raw(b"[" + items[1:] + b"]")  # each item was written with a comma before it
+
+
+class GenerateReply(Reply):
+    def __init__(self, body: GenerateRequest, planner: Planner) -> None:
+        self._began = time.monotonic()
+        refuse_unsupported(body)
+        for name in MISPLACED:
+            if getattr(body, name) is not None:
+                raise Refused(400, f"`{name}` is not read here: give options in `sampling_params`.", name)
+        prompts, is_batch = _prompts(body)
+        count = len(prompts)
+        planner.check_count(count)
+        params: list[SamplingParams] = _each(
+            body.sampling_params or SamplingParams(), count, "sampling_params"
+        )
+        scored: list[bool] = _each(body.return_logprob or False, count, "return_logprob")
+        tops: list[int] = _each(body.top_logprobs_num or 0, count, "top_logprobs_num")
+        start = -1 if body.logprob_start_len is None else body.logprob_start_len
+        self._starts: list[int] = _each(start, count, "logprob_start_len")
+        self._rids: list[str] = _each(body.rid or "", count, "rid")
+        orders = [
+            make_order(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
+            for i in range(count)
+        ]
+        super().__init__(planner.samples(orders), bool(body.stream))
+        self._is_batch = is_batch or len(self.samples) > 1
+        self._vocabulary = planner.model.vocabulary
+        self._rooms = planner.rooms
+        self._with_text = bool(body.return_text_in_logprobs)
+        self._written: defaultdict[int, _Written] = defaultdict(_Written)
+        self._encode = msgspec.json.Encoder().encode
+
+    def whole(self) -> object:
+        results = [self._result(sample) for sample in self.samples]
+        return results if self._is_batch else results[0]
+
+    def token_event(self, sample: Sample, text: str) -> bytes:
+        written = self._written[sample.index]
+        if written.frame is None or sample.finish is not None:
+            result = self._result(sample)
+            if sample.job.sampling.logprobs is None:
+                written.frame = self._frame(result)
+            return event(result)
+        written.text += self._encode(text)[1:-1]
+        written.ids += b",%d" % sample.tokens[-1]
+        written.count += 1
+        return written.frame % (written.text, written.ids[1:], written.count)
+
+    def _frame(self, result: dict[str, Any]) -> bytes:
+        """A format for the later events of a sample, which differ only in text, ids and their count."""
+        slot = msgspec.Raw(b"\0")  # JSON never has this byte
+        meta = {**result["meta_info"], "completion_tokens": slot}
+        parts = event({**result, "text": slot, "output_ids": slot, "meta_info": meta}).replace(b"%", b"%%")
+        return b'%b"%%b"%b[%%b]%b%%d%b' % tuple(parts.split(b"\0"))
+
+    def failure_event(self, sample: Sample, failure: Failure) -> bytes:
+        result = self._result(sample)
+        reason = {"type": "abort", "message": failure.message, "status_code": failure.status}
+        result["meta_info"]["finish_reason"] = reason
+        return event(result | error_body(failure.status, failure.message))
+
+    def _result(self, sample: Sample) -> dict[str, Any]:
+        written = self._written[sample.index]
+        for position in range(written.count, len(sample.tokens)):
+            written.text += self._encode(sample.pieces[position])[1:-1]
+            written.ids += b",%d" % sample.tokens[position]
+        meta: dict[str, Any] = {
+            "id": self._rids[sample.prompt_index] or sample.job.id,
+            "finish_reason": None,
+            "prompt_tokens": len(sample.job.prompt),
+            "completion_tokens": len(sample.tokens),
+            "cached_tokens": sample.report.cached_tokens,
+        }
+        if sample.job.sampling.logprobs is not None:
+            meta |= self._logprob_fields(sample, written)
+        written.count = len(sample.tokens)
+        text = msgspec.Raw(b'"' + written.text + b'"')
+        result: dict[str, Any] = {"text": text, "output_ids": _as_list(written.ids), "meta_info": meta}
+        if self._is_batch and self.streamed:
+            result["index"] = sample.index
+        if sample.finish is not None:
+            cause = {"matched": sample.matched} if sample.finish == "stop" else {"length": len(sample.tokens)}
+            meta["finish_reason"] = {"type": sample.finish, **cause}
+            meta["e2e_latency"] = time.monotonic() - self._began
+            if sample.timings is not None:
+                result["timings"] = sample.timings
+        return result
+
+    def _logprob_fields(self, sample: Sample, written: _Written) -> dict[str, msgspec.Raw]:
+        with_tops = bool(sample.job.sampling.logprobs)
+        for token, score in zip(
+            sample.tokens[written.count :], sample.logprobs[written.count :], strict=True
+        ):
+            written.logprobs += b"," + self._encode(self._entry(token, score.value))
+            written.tops += b"," + self._encode(self._top(score))
+        if written.prompt_fields is None:
+            written.prompt_fields = self._prompt_fields(sample, with_tops)
+        fields = {**written.prompt_fields, "output_token_logprobs": _as_list(written.logprobs)}
+        if with_tops:
+            fields["output_top_logprobs"] = _as_list(written.tops)
+        return fields
+
+    def _prompt_fields(self, sample: Sample, with_tops: bool) -> dict[str, msgspec.Raw]:
+        """As in SGLang, the token at `logprob_start_len` is listed with no score."""
+        start = self._starts[sample.prompt_index]
+        tokens = sample.job.prompt[start:] if start >= 0 else []
+        # A job that failed in prefill has no scores.
+        pairs = list(zip(tokens, [None, *sample.prompt_logprobs], strict=False))
+        fields: dict[str, object] = {
+            "input_token_logprobs": [self._entry(token, s.value if s else None) for token, s in pairs]
+        }
+        if self._rooms and self._rooms.withholds_prompt_logprobs(sample.job):
+            fields["input_token_logprobs"] = []
+        if with_tops:
+            fields["input_top_logprobs"] = [score and self._top(score) for _, score in pairs]
+        return {name: msgspec.Raw(self._encode(value)) for name, value in fields.items()}
+
+    def _top(self, score: Logprob) -> list[object]:
+        return [self._entry(token, value) for token, value in score.top]
+
+    def _entry(self, token: int, value: float | None) -> object:
+        text = self._vocabulary.token_bytes(token).decode(errors="replace") if self._with_text else None
+        return None if value is None else finite(value), token, text

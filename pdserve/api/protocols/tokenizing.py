@@ -1,0 +1,78 @@
+"""/tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any
+
+import msgspec
+
+from pdserve.api.prompting.conversation import render_prompt
+from pdserve.api.prompting.jobs import Planner, split_prompts
+from pdserve.api.protocols.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
+from pdserve.api.protocols.unsupported import PROMPT_FIELDS, refuse_unsupported
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import Refused
+
+# Clients count the tokens of texts that are too long, in order to cut them, so a text may exceed the context.
+TEXT_TOKENS = 1 << 18
+
+
+def _most_tokens(planner: Planner) -> int:
+    return max(TEXT_TOKENS, 2 * planner.longest_request)
+
+
+def tokenize(body: TokenizeRequest, planner: Planner) -> dict[str, Any]:
+    if (body.prompt is None) == (body.messages is None):
+        raise Refused(400, "Give either `prompt` or `messages`.", "prompt")
+    refuse_unsupported(body, PROMPT_FIELDS)
+    text, add_special_tokens = body.prompt, body.add_special_tokens is not False
+    if text is None:
+        chat = msgspec.convert(body, ChatRequest, from_attributes=True)
+        text, add_special_tokens = render_prompt(chat, planner), bool(body.add_special_tokens)
+    texts = [text] if isinstance(text, str) else text
+    planner.check_count(len(texts))
+    vocabulary, total = planner.model.vocabulary, 0
+    fields: dict[str, list[Any]] = {"tokens": [], "count": []}
+    if body.return_token_strs:
+        fields["token_strs"] = []
+    for each in texts:
+        tokens = vocabulary.encode(each, add_special_tokens, _most_tokens(planner))
+        planner.check_tokens(total := total + len(tokens), "tokens")
+        fields["tokens"].append(_as_json(tokens))
+        fields["count"].append(len(tokens))
+        if body.return_token_strs:
+            fields["token_strs"].append(_as_json([vocabulary.piece(token) for token in tokens]))
+    reply = {name: values[0] if isinstance(text, str) else values for name, values in fields.items()}
+    return {**reply, "max_model_len": planner.longest_request}
+
+
+def _as_json(values: list[Any]) -> msgspec.Raw:
+    """JSON takes a fraction of the memory that the list does."""
+    return msgspec.Raw(msgspec.json.encode(values))
+
+
+def detokenize(body: DetokenizeRequest, planner: Planner) -> dict[str, Any]:
+    vocabulary = planner.model.vocabulary
+    vocabulary.require_tokenizer()
+    lists: list[Any] = split_prompts(body.tokens, "tokens")
+    planner.check_count(len(lists))
+    texts, total, size = [], 0, 0
+    for tokens in lists:
+        if len(tokens) > (limit := _most_tokens(planner)):
+            raise Refused(400, f"A list has {len(tokens)} tokens; the limit is {limit}.", "tokens")
+        planner.check_tokens(total := total + len(tokens), "tokens")
+        planner.check_token_ids(tokens, "tokens")
+        texts.append(vocabulary.decode(tokens, bool(body.skip_special_tokens)))
+        if (size := size + len(texts[-1])) > (limit := planner.config.max_request_bytes):
+            raise Refused(400, f"The text would have more than {limit} characters.", "tokens")
+    text = texts if body.tokens and isinstance(body.tokens[0], list) else texts[0]
+    return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
+
+
+def tokenizer_info(card: ModelCard, longest_request: int) -> dict[str, Any]:
+    if card.tokenizer_json is None:
+        raise Refused(404, "This model is served without a tokenizer.")
+    return {
+        **card.special_tokens,
+        "chat_template": card.chat_templates.get("default"),
+        "model_max_length": longest_request,
+        "vocab_size": card.vocab_size,
+    }

@@ -1,0 +1,115 @@
+"""`pdserve bench engine`"""
+
+import atexit
+import time
+from dataclasses import asdict, replace
+from typing import Annotated, Literal
+
+import typer
+
+from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.system.files import check_writable, write_json
+
+
+@with_settings
+def bench_engine(
+    model: ModelConfig,
+    settings: EngineConfig,
+    speculation: SpeculationConfig,
+    shape: Annotated[
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla"] | None,
+        typer.Option(help="The built-in shape to run. Default: --model-path, or else 8b."),
+    ] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(help="Run this row, such as 256x1024/256, instead of the suite. Repeatable."),
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0.001, max=1, help="With --temperature.")] = 1.0,
+    json_file: JsonFile = None,
+) -> None:
+    """Run the standard suite of offline batches on one engine."""
+    from pdserve.bench.engine import FORMAT_VERSION, SUITE, EngineBench, Row
+    from pdserve.bench.peer import MAX_RUNNING, find_peer
+    from pdserve.common.system.console import new_table, plain_console
+
+    rows = [Row.parse(text) for text in row] if row else list(SUITE)
+    check_writable(json_file)
+
+    import torch
+
+    from pdserve.engine.blueprint import choose_device
+    from pdserve.engine.engine import EngineSettings
+    from pdserve.worker.executor.executor import Executor
+
+    device = choose_device(settings)
+    if device.type == "cpu" and not row and settings.device != "cpu":
+        raise UsageError(
+            "there is no GPU, and the suite takes hours on a CPU: choose small rows, such as --shape 0.6b "
+            "--row 4x128/16, or insist with --device cpu"
+        )
+    name = shape or model.model_path or "8b"
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    progress = plain_console(stderr=True)
+    started = time.monotonic()
+    with progress.status(f"Starting {name} on {card}"):
+        executor = Executor(EngineSettings(replace(model, model_path=name), settings, speculation))
+    atexit.register(executor.close)
+    engine = executor.engine
+    start_up = time.monotonic() - started
+    is_standard = (
+        settings.tp_size == 1
+        and settings.max_running_requests == MAX_RUNNING
+        and not (temperature or speculation.speculative_algorithm)
+    )
+    peer_name, figures = (is_standard and find_peer(name, card, engine.fingerprint)) or (None, ())
+    bench = EngineBench(engine, name, dict(zip(SUITE, figures, strict=False)))
+    for each in rows:
+        bench.check(each)
+    results = []
+    for each in rows:
+        with progress.status(f"Running {each}"):
+            results.append(bench.run(each, temperature, top_p))
+
+    compared = any(result.peer_tok_s for result in results)
+    print(f"{name}, measured on {card}")
+    table = new_table("requests x in / out", "unit")
+    for heading in ("pdserve", "vLLM", "ratio") if compared else ("pdserve",):
+        table.add_column(heading, justify="right")
+    for each, result in zip(rows, results, strict=True):
+        peer = result.peer_tok_s
+        beside = [f"{peer:,}", f"{result.headline / peer:.2f}"] if peer else []
+        table.add_row(
+            str(each),
+            f"{'input' if each.output == 1 else 'output'} tok/s",
+            f"{result.headline:,.0f}",
+            *beside,
+        )
+    plain_console().print(table)
+    pool_gib = sum(pool.nbytes for pool in engine.runner.pools) / 2**30
+    print(f"The engine started in {start_up:.1f} s, with a KV pool of {pool_gib:.1f} GiB.")
+    if length := engine.scheduler.counters.accept_length:
+        print(f"A round of drafts gave {length:.2f} tokens on average. Random prompts say little about that.")
+    if compared:
+        print(f"vLLM's figures are from another run: {peer_name}.")
+    elif device.type == "cuda":
+        print("There is no recorded run of vLLM with this card, shape, precision, settings and rows.")
+    if json_file:
+        setup = {
+            **engine.fingerprint,
+            "temperature": temperature,
+            "top_p": top_p,
+            "torch": str(torch.__version__),
+        }
+        document = {
+            "format": "pdserve.bench.engine",
+            "version": FORMAT_VERSION,
+            "device": card,
+            "setup": setup,
+        }
+        document |= {"peer": peer_name if compared else None, "rows": [asdict(result) for result in results]}
+        document |= {"start_up_seconds": start_up, "kv_pool_gib": pool_gib}
+        write_json(json_file, document)

@@ -1,0 +1,88 @@
+"""`pdserve bench kernels`: attention beside cuDNN, FlashInfer and the GPU's ceilings."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pdserve.cli.settings.options import JsonFile
+from pdserve.common.errors import UsageError
+
+if TYPE_CHECKING:
+    from pdserve.bench.kernels import Report
+
+
+def bench_kernels(
+    shape: Annotated[
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
+        typer.Option(help="Whose attention to time; for 30b-a3b, its expert layer."),
+    ] = "8b",
+    kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
+    flashinfer: Annotated[
+        Literal["auto", "fa2", "fa3", "off"],
+        typer.Option(
+            help="FlashInfer's prefill back end, where it is installed. Its first run compiles for minutes."
+        ),
+    ] = "auto",
+    json_file: JsonFile = None,
+) -> None:
+    """Time decode and prefill attention on this GPU, beside cuDNN and FlashInfer."""
+    from pdserve.common.system.console import plain_console
+    from pdserve.common.system.files import check_writable, write_json
+
+    check_writable(json_file)
+    if kv_cache_dtype != "auto" and shape not in ("8b", "0.6b"):
+        raise UsageError(f"{shape} is timed in bfloat16 only: leave out --kv-cache-dtype")
+
+    import torch
+
+    if not torch.cuda.is_available():  # before the next import: a CPU build of torch brings no Triton
+        raise UsageError("there is no GPU to measure: run this on a machine with an NVIDIA GPU")
+
+    from pdserve.bench.kernels import KernelBench
+    from pdserve.bench.large_kernels import ExpertBench, LatentBench
+
+    try:
+        with plain_console(stderr=True).status("Compiling kernels") as status:
+            bench: KernelBench | ExpertBench | LatentBench
+            if shape in ("8b", "0.6b"):
+                bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
+            else:
+                bench = ExpertBench(shape) if shape == "30b-a3b" else LatentBench(shape)
+            for index, step in enumerate(bench.steps, 1):
+                status.update(f"Measuring step {index} of {len(bench.steps)}")
+                bench.run(step)
+    except torch.OutOfMemoryError:
+        raise UsageError("the GPU ran out of memory: this needs about 16 GB free") from None
+    if json_file:
+        write_json(json_file, bench.report)
+    _print(bench.report, bench.note)
+
+
+def _print(report: "Report", note: str) -> None:
+    from pdserve.common.system.console import new_table, plain_console
+
+    console = plain_console()
+    console.print(f"The {report.shape} shape with {report.kv_cache_dtype} KV, measured on {report.device}")
+    for kind, heading, ceiling, digits in (
+        ("decode", "Decode, TB/s, and share of a copy's", report.memory_tb_s, 2),
+        ("prefill", "Prefill, TFLOP/s, and share of a matrix product's", report.matmul_tflop_s, 0),
+    ):
+        rows = [row for row in report.rows if row.kind == kind]
+        if not rows:
+            continue
+        kernels = list(dict.fromkeys(row.kernel for row in rows))
+        steps: dict[str, dict[str, str]] = {}
+        for row in rows:
+            size = row.cached + 1 if kind == "decode" else row.tokens
+            after = f" after {row.cached:,}" if kind == "prefill" and row.cached else ""
+            cells = steps.setdefault(f"{row.sequences} x {size:,}{after}", {})
+            cells[row.kernel] = f"{row.rate:.{digits}f} {row.share_of_ceiling:4.0%}"
+            if row.kernel == "pdserve":
+                cells["error"] = f"{row.error:.1e}"
+        table = new_table("sequences x tokens", *kernels, "error")
+        for label, cells in steps.items():
+            table.add_row(label, *(cells.get(column, "-") for column in (*kernels, "error")))
+        console.print("", f"{heading} {ceiling:.{digits}f}", table, sep="\n")
+    console.print("", note, sep="\n")
+    for name, reason in report.skipped.items():
+        console.print(f"Skipped {name}: {reason}")

@@ -1,0 +1,93 @@
+"""`pdserve bench speculation`"""
+
+from dataclasses import asdict, replace
+from enum import StrEnum, auto
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from pdserve.cli.settings.options import RANK_SETTINGS, JsonFile, with_settings
+from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.system.files import check_writable, write_json
+
+GPU_SHARE = 0.46  # for each of the two engines
+
+
+class Workload(StrEnum):
+    ROUND = auto()
+    MISS = auto()
+    FULL = auto()
+    EDIT = auto()
+    CHAT = auto()
+
+
+WORKLOAD_HELP = (
+    "round: one request's step with every draft, against a plain one. miss: one random prompt. full: "
+    "--max-running-requests of them. edit: prompts that edit or quote their input. chat: open questions. "
+    "Repeatable. Default: edit and chat for a chat model, else the others."
+)
+
+
+@partial(with_settings, unlisted=RANK_SETTINGS)
+def bench_speculation(
+    model: ModelConfig,
+    settings: EngineConfig,
+    speculation: SpeculationConfig,
+    workload: Annotated[list[Workload] | None, typer.Option(help=WORKLOAD_HELP)] = None,
+    tokens: Annotated[int, typer.Option(min=4, help="Most tokens in a reply.")] = 256,
+    repeats: Annotated[int, typer.Option(min=1, help="Times to run each workload.")] = 3,
+    json_file: JsonFile = None,
+) -> None:
+    """Compare an engine that speculates with one that does not."""
+    if not speculation.speculative_algorithm:
+        raise UsageError("there is nothing to compare: give --speculative-algorithm")
+    looks_up = speculation.speculative_algorithm == "NGRAM"
+    if looks_up and Workload.ROUND in (workload or []):
+        raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
+    check_writable(json_file)
+
+    import torch
+
+    from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
+    from pdserve.common.system.console import new_table, plain_console
+    from pdserve.engine.blueprint import choose_device
+    from pdserve.engine.engine import Engine, EngineSettings
+
+    device, progress = choose_device(settings), plain_console(stderr=True)
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    if device.type == "cpu":  # overlap gains nothing here, and without it the engines can alternate by step
+        settings = replace(settings, disable_overlap_schedule=True)
+    elif not settings.mem_fraction_static:
+        settings = replace(settings, mem_fraction_static=GPU_SHARE)
+    with progress.status(f"Starting two engines on {card}"):
+        speculative = Engine(EngineSettings(model, settings, speculation))
+        plain = Engine(EngineSettings(model, settings))
+    random = [Workload.MISS, Workload.FULL] if looks_up else [Workload.ROUND, Workload.MISS, Workload.FULL]
+    usual = [Workload.EDIT, Workload.CHAT] if plain.card.chat_templates else random
+    bench, results = SpeculationBench(plain, speculative, tokens, repeats), []
+    for each in workload or usual:
+        with progress.status(f"Running {each}"):
+            results.append(bench.run(each.value))
+
+    name = f"{speculation.speculative_algorithm} with up to {speculation.most_drafts} drafts"
+    print(f"{model.model_path}, {name}, measured on {card}")
+    table = new_table("workload", "unit")
+    for heading in ("plain", "drafting", "ratio", "tokens a round", "same output"):
+        table.add_column(heading, justify="right")
+    for result in results:
+        length = f"{result.accept_length:.2f}" if result.accept_length else "no rounds"
+        figures = f"{result.plain:,.2f}", f"{result.speculative:,.2f}", f"{result.ratio:.3f}"
+        table.add_row(result.workload, result.unit, *figures, length, "yes" if result.identical else "no")
+    plain_console().print(table)
+    if json_file:
+        document = {
+            "format": "pdserve.bench.speculation",
+            "version": FORMAT_VERSION,
+            "device": card,
+            "setup": {**speculative.fingerprint, **asdict(speculation), "torch": str(torch.__version__)},
+            "rows": [asdict(result) for result in results],
+        }
+        write_json(json_file, document)

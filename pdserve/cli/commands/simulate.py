@@ -1,0 +1,79 @@
+"""`pdserve simulate`: replay a workload against a cluster in virtual time."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
+from pdserve.cli.bench.serve import Label, deliver
+from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.common.config.serving import HostCacheConfig, RoutingConfig
+from pdserve.common.system.console import printable
+from pdserve.sim.config import Hardware, Layout, PoolConfig
+
+
+@partial(with_settings, unlisted=("max_retries", "failover_timeout", "worker_timeout"))
+def simulate(
+    layout: Layout,
+    hardware: Hardware,
+    pool: PoolConfig,
+    host: HostCacheConfig,
+    routing: RoutingConfig,
+    traffic: WorkloadConfig,
+    load: LoadConfig,
+    limits: GoalConfig,
+    search: SweepConfig,
+    model_path: Annotated[
+        str | None,
+        typer.Option(
+            "--model-path", "--model", help="The model to simulate. --profile must be of its shape."
+        ),
+    ] = None,
+    json_file: JsonFile = None,
+    label: Label = None,
+) -> None:
+    """Predict a cluster's goodput without its GPUs: the real scheduling code, on a profile's step times."""
+    from pdserve.bench.results.progress import with_progress
+    from pdserve.bench.results.sweep import Experiment, slo_of
+    from pdserve.bench.workload.source import Workload
+    from pdserve.common.system.files import check_writable
+    from pdserve.router.placement.slo import Goals
+    from pdserve.sim.cluster import Setup
+    from pdserve.sim.matching import profile_for
+    from pdserve.sim.parallel import shard_profile
+    from pdserve.sim.profile import load_profile
+    from pdserve.sim.replay import Simulation
+
+    check_writable(json_file)
+    if not layout.workers:
+        layout = replace(layout, prefill=1, decode=1)
+    profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)
+    profile = shard_profile(profile, hardware)
+    goals = Goals.of(routing, limits)
+    placement = "adaptive" if goals.is_adaptive else "fixed"
+    setup, slo = Setup(profile, hardware, pool, routing, host=host), slo_of(limits)
+    experiment = Experiment(Workload(traffic, load), slo, search)
+    result = experiment.perform(
+        with_progress(
+            lambda schedule, tick: Simulation(setup, layout, slo, tick).run(schedule), experiment.is_sweep
+        ),
+        label=label or f"{layout.name}, {placement} placement",
+        simulated=True,
+        settings={
+            **asdict(layout),
+            **asdict(hardware),
+            **asdict(pool),
+            **asdict(host),
+            **asdict(routing),
+            "placement": placement,
+            "model": setup.profile.model,
+        },
+    )
+    if not layout.colocated and not (layout.prefill and layout.decode):
+        result.warnings.append("With one pool missing, the other both prefills and decodes.")
+    if routing.adaptive_without and not goals.is_adaptive:
+        result.warnings.append(f"--adaptive-without has no effect: {goals.describe()}.")
+    print(printable(f"Step times are those of {profile.model} on {profile.device}; {goals.describe()}."))
+    deliver(result, json_file)

@@ -1,0 +1,156 @@
+"""`pdserve up`"""
+
+import json
+import logging
+import os
+import secrets
+import shlex
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pdserve.api.config import ApiConfig
+from pdserve.cli.settings.options import as_command_line, with_settings
+from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
+from pdserve.common.config.serving import (
+    EngineConfig,
+    HandoffConfig,
+    HostCacheConfig,
+    ListenConfig,
+    ModelConfig,
+    PatienceConfig,
+    RoutingConfig,
+    WorkerConfig,
+)
+from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.net.secret import AccessConfig
+from pdserve.observe.config import ObserveConfig
+
+if TYPE_CHECKING:
+    from pdserve.common.card import ModelCard
+    from pdserve.router.server.service import Router
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["null", "prefill", "decode"]
+
+
+def _modes(prefill: int | None, decode: int | None, colocated: int) -> list[Mode]:
+    default = 0 if colocated else 1
+    counts: dict[Mode, int | None] = {"prefill": prefill, "decode": decode, "null": colocated}
+    modes = [mode for mode, count in counts.items() for _ in range(default if count is None else count)]
+    if not modes:
+        raise UsageError("there is no worker to start: raise --prefill, --decode or --colocated")
+    return modes
+
+
+def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
+    body: dict[str, object]
+    if card.chat_templates:
+        path, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    else:
+        path, body = (
+            "completions",
+            {"prompt": "The sky is blue because" if card.tokenizer_json else [1, 2, 3]},
+        )
+    key = ' -H "Authorization: Bearer $PDSERVE_API_KEY"' if api.api_key else ""
+    data = shlex.quote(json.dumps({"model": card.name, **body, "max_tokens": 64}))
+    return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -H 'Content-Type: application/json' -d {data}"
+
+
+@with_settings
+def up(
+    model: ModelConfig,
+    engine: EngineConfig,
+    host_cache: HostCacheConfig,
+    speculation: SpeculationConfig,
+    handoff: HandoffConfig,
+    listening: ListenConfig,
+    routing: RoutingConfig,
+    api: ApiConfig,
+    access: AccessConfig,
+    patience: PatienceConfig,
+    observe: ObserveConfig,
+    slo: SloConfig,
+    sglang: SglangWorkerFlags,
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub name, a folder, or a shape such as 8b.", show_default=False
+        ),
+    ] = "",
+    prefill: Annotated[
+        int | None, typer.Option(min=0, help="Prefill workers. Default: 1, or 0 with --colocated.")
+    ] = None,
+    decode: Annotated[
+        int | None, typer.Option(min=0, help="Decode workers. Default: 1, or 0 with --colocated.")
+    ] = None,
+    colocated: Annotated[int, typer.Option(min=0, help="Workers that do both.")] = 0,
+    prefill_tp_size: Annotated[int | None, typer.Option(min=1, help="Default: --tp-size.")] = None,
+    decode_tp_size: Annotated[int | None, typer.Option(min=1, help="Default: --tp-size.")] = None,
+) -> None:
+    """Run a whole cluster on this machine: a router and its workers."""
+    from pdserve.cli.launch.supervisor import (
+        WorkerProcess,
+        keep_running,
+        share_machine,
+        stop_all,
+        wait_until_open,
+    )
+    from pdserve.common.net.address import bare_host, join_address, listen_many
+    from pdserve.common.system.logs import configure_logging
+    from pdserve.models.files import describe_model
+    from pdserve.models.prepare import prepare_weights
+    from pdserve.router.server.serve import serve_router
+    from pdserve.router.server.spec import RouterSpec
+
+    modes = _modes(prefill, decode, colocated)
+    own_sizes = {"prefill": prefill_tp_size, "decode": decode_tp_size}
+    for pool, size in own_sizes.items():
+        if size and pool not in modes:
+            raise UsageError(
+                f"--{pool}-tp-size is given, but no {pool} worker: use --tp-size, or add --{pool}"
+            )
+    access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
+    host_cache.check(engine.disable_radix_cache)
+    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes))
+    model = replace(model, model_path=name or model.model_path)
+    listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
+    url = f"http://{join_address(host, listeners[0].getsockname()[1])}"
+    sizes = [own_sizes.get(mode) or engine.tp_size for mode in modes]
+    configure_logging("router", observe.log_format, observe.log_level)
+    shares = share_machine(engine, sizes)
+    if host_cache.enable_hierarchical_cache:
+        host_cache = replace(host_cache, hicache_ranks=sum(sizes))
+    files = describe_model(model)
+    files.spec.check_sizes(max(sizes), engine.ep_size)
+    prepare_weights(model, files, shares, speculation)  # one download, and one error, for all workers
+    log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
+
+    # Our own variables are already in the settings; inherited, they would override the workers' defaults.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
+    inherited["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    workers: list[WorkerProcess] = []
+
+    async def supervise(router: "Router") -> None:
+        await wait_until_open(workers, router, handoff.transfer_timeout)
+        example = _example(url, router.card, api)
+        print(f"\npdserve is ready at {url}. Ctrl-C stops it. Try:\n\n  {example}\n", flush=True)
+        await keep_running(workers, router)
+
+    try:
+        for mode, share in zip(modes, shares, strict=True):
+            config = WorkerConfig(mode, registry=url, host="::1" if host == "::1" else "127.0.0.1")
+            port = observe.metrics_port and observe.metrics_port + len(workers)
+            own = replace(observe, metrics_port=port)
+            flags, hidden = as_command_line(
+                model, share, host_cache, speculation, handoff, config, access, patience, own
+            )
+            workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
+        serve_router(listeners, spec, supervise)
+    finally:
+        stop_all(workers)

@@ -1,0 +1,69 @@
+"""`pdserve worker`"""
+
+import secrets
+from contextlib import closing
+
+from pdserve.api.config import ApiConfig
+from pdserve.cli.settings.options import with_settings
+from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
+from pdserve.common.config.serving import (
+    EngineConfig,
+    EtcdConfig,
+    HandoffConfig,
+    HostCacheConfig,
+    ModelConfig,
+    PatienceConfig,
+    RoutingConfig,
+    WorkerConfig,
+)
+from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.net.secret import AccessConfig
+from pdserve.observe.config import ObserveConfig
+
+
+@with_settings
+def worker(
+    model: ModelConfig,
+    config: WorkerConfig,
+    engine: EngineConfig,
+    host_cache: HostCacheConfig,
+    speculation: SpeculationConfig,
+    handoff: HandoffConfig,
+    access: AccessConfig,
+    etcd: EtcdConfig,
+    patience: PatienceConfig,
+    observe: ObserveConfig,
+    api: ApiConfig,
+    routing: RoutingConfig,
+    slo: SloConfig,
+    sglang: SglangWorkerFlags,
+) -> None:
+    """Run one prefill, decode or co-located worker.
+
+    With no --registry it serves HTTP itself; only then do the API, Routing and SLO flags apply.
+    """
+    from pdserve.common.system.logs import configure_logging
+
+    name = f"{config.role}-{secrets.token_hex(4)}"
+    configure_logging(name, observe.log_format, observe.log_level)
+
+    def serve(config: WorkerConfig, front: "HttpFront | None") -> None:
+        from pdserve.worker.serve import WorkerSpec, serve_worker
+
+        serve_worker(
+            name,
+            WorkerSpec(
+                model, engine, handoff, config, access, patience, etcd, observe, host_cache, speculation
+            ),
+            front,
+        )
+
+    if config.registry:
+        return serve(config, None)
+    from pdserve.cli.launch.front import HttpFront
+    from pdserve.router.server.spec import RouterSpec
+
+    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, name)
+    with closing(HttpFront(config, spec)) as front:
+        serve(front.worker_config, front)

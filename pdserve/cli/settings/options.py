@@ -1,0 +1,111 @@
+"""Flags generated from settings dataclasses, and the way back from settings to a child's flags."""
+
+import dataclasses
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pdserve.cli.settings.sources import CONFIG, FILE_SUFFIX, resolve, variable
+from pdserve.common.config.field import Setting
+
+CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
+
+RANK_SETTINGS = ("tp_size", "ep_size", "gpu_id_step")
+
+JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
+IbDevice = Annotated[
+    str | None,
+    typer.Option(
+        "--disaggregation-ib-device", help="RDMA device, or a list. Default: the nearest active one."
+    ),
+]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _keyword(name: str, default: object, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _options(
+    group: type, field: dataclasses.Field[Any], kind: Any, is_unlisted: bool
+) -> Iterator[inspect.Parameter]:
+    spec: Setting = field.metadata["setting"]
+    panel = (group.__doc__ or "").splitlines()[0]
+    option = typer.Option(
+        flag(field.name),
+        *spec.aliases,
+        help=spec.help,
+        min=spec.minimum,
+        max=spec.maximum,
+        hidden=spec.hidden or is_unlisted,
+        rich_help_panel=panel,
+    )
+    yield _keyword(field.name, field.default, Annotated[kind, option])
+    if spec.secret:
+        name = field.name + FILE_SUFFIX
+        option = typer.Option(flag(name), help=f"Read {flag(field.name)} from a file.", rich_help_panel=panel)
+        yield _keyword(name, None, Annotated[str | None, option])
+
+
+def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) -> Callable[..., None]:
+    """Replace each parameter whose type is a settings dataclass by that class's flags, and add --config.
+
+    Fields of one name share a flag. A parameter of the command's own takes the place of a field's flag.
+    `unlisted` names fields that do nothing for this command: they are accepted, and left out of its help.
+    """
+    parameters = inspect.signature(command).parameters
+    groups = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation)
+    }
+    own = {name: parameter for name, parameter in parameters.items() if name not in groups}
+    exposed = {name: parameter.replace(kind=parameter.KEYWORD_ONLY) for name, parameter in own.items()}
+    secrets = set()
+    for group in groups.values():
+        kinds = typing.get_type_hints(group)
+        for field in dataclasses.fields(group):
+            for option in _options(group, field, kinds[field.name], field.name in unlisted):
+                exposed.setdefault(option.name, option)
+            if field.metadata["setting"].secret:
+                secrets.add(field.name)
+    config = Annotated[str | None, typer.Option("--config", metavar="FILE", help=CONFIG_HELP)]
+    exposed[CONFIG] = _keyword(CONFIG, None, config)
+    exposed["context"] = _keyword("context", inspect.Parameter.empty, typer.Context)
+
+    @functools.wraps(command)
+    def run(context: typer.Context, **flags: Any) -> None:
+        values = resolve(context, flags, secrets)
+        settings = {
+            name: group(**{field.name: values[field.name] for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**{name: values[name] for name in own}, **settings)
+
+    run.__signature__ = inspect.Signature(list(exposed.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: parameter.annotation for name, parameter in exposed.items()}
+    return run
+
+
+def as_command_line(*settings: Any) -> tuple[list[str], dict[str, str]]:
+    """Flags and environment that give a child process these settings. Secrets stay off the command line."""
+    flags: list[str] = []
+    environment: dict[str, str] = {}
+    for group in settings:
+        for field in dataclasses.fields(group):
+            value = getattr(group, field.name)
+            if value == field.default:
+                continue
+            if field.metadata["setting"].secret:
+                environment[variable(field.name)] = str(value)
+            else:
+                flags.append(flag(field.name) if value is True else f"{flag(field.name)}={value}")
+    return flags, environment

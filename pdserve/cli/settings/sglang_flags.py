@@ -1,0 +1,94 @@
+"""SGLang's flags that pdserve has no use for: each is accepted if it is harmless, or refused by name."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from pdserve.cli.settings.options import flag
+from pdserve.common.config.field import setting
+from pdserve.common.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def _harmless(default: Any, *aliases: str) -> Any:
+    return setting(default, "", *aliases, hidden=True)
+
+
+def _lacking(default: Any, reason: str, *aliases: str) -> Any:
+    """Any value but the default is refused."""
+    return setting(default, reason, *aliases, hidden=True)
+
+
+def _refuse_lacking(flags: Any) -> None:
+    lacking = [
+        f"{flag(field.name)} ({reason})"
+        for field in dataclasses.fields(flags)
+        if (reason := field.metadata["setting"].help) and getattr(flags, field.name) != field.default
+    ]
+    if lacking:
+        raise UsageError(f"pdserve lacks {', '.join(lacking)}: leave {'them' if lacking[1:] else 'it'} out")
+
+
+ONE_NODE = "a worker runs on one node"
+NO_MOE = "experts' results are summed by an all-reduce"
+
+
+@dataclass(frozen=True)
+class SglangWorkerFlags:
+    """SGLang"""
+
+    trust_remote_code: bool = _harmless(False)  # a model's own code is never run
+    enable_metrics: bool = _harmless(False)
+    enable_cache_report: bool = _harmless(False)
+    enable_mixed_chunk: bool = _harmless(False)
+    skip_server_warmup: bool = _harmless(False)
+    random_seed: int | None = _harmless(None)
+    log_level_http: str | None = _harmless(None)
+    decode_log_interval: int | None = _harmless(None)
+    cuda_graph_max_bs: int | None = _harmless(None)
+    attention_backend: str | None = _harmless(None)
+    decode_attention_backend: str | None = _harmless(None)
+    hicache_write_policy: str | None = _harmless(None)
+    hicache_io_backend: str | None = _harmless(None)
+    hicache_mem_layout: str | None = _harmless(None)
+    dist_init_addr: str | None = _harmless(None, "--nccl-init-addr")
+
+    pp_size: int = _lacking(1, "use --tp-size", "--pipeline-parallel-size")
+    dp_size: int = _lacking(1, "start one worker for each GPU", "--dp", "--data-parallel-size")
+    enable_dp_attention: bool = _lacking(False, "start one worker for each GPU")
+    nnodes: int = _lacking(1, ONE_NODE)
+    node_rank: int = _lacking(0, ONE_NODE)
+    moe_a2a_backend: str = _lacking("none", NO_MOE)
+    enable_deepep_moe: bool = _lacking(False, NO_MOE)
+    deepep_mode: str = _lacking("auto", NO_MOE)
+    hicache_storage_backend: str | None = _lacking(None, "the host cache is in memory only")
+    disaggregation_transport: str | None = _lacking(None, "--disaggregation-transfer-backend chooses")
+
+    def __post_init__(self) -> None:
+        _refuse_lacking(self)
+
+
+@dataclass(frozen=True)
+class SglangRouterFlags:
+    """SGLang"""
+
+    pd_disaggregation: bool = _harmless(False)
+    mini_lb: bool = _harmless(False)
+    prefill_bootstrap_ports: str | None = _harmless(None)
+    prefill_policy: str | None = _harmless(None)
+    decode_policy: str | None = _harmless(None)
+    prometheus_host: str | None = _harmless(None)
+    prometheus_port: int | None = _harmless(None)
+
+    service_discovery: bool = _lacking(False, "workers register themselves, with --registry")
+
+    def __post_init__(self) -> None:
+        _refuse_lacking(self)
+
+    def explain(self) -> None:
+        if self.prefill_policy or self.decode_policy:
+            log.warning("--prefill-policy and --decode-policy are ignored: --policy chooses in both pools")
+        if self.prometheus_host or self.prometheus_port:
+            log.warning("SGLang's --prometheus flags are ignored: /metrics is on --port")

@@ -1,0 +1,98 @@
+"""The requests that have no worker yet, and the order in which they get one."""
+
+import bisect
+from collections.abc import Iterator
+
+from pdserve.router.dispatch.crashes import CrashBudget
+from pdserve.router.dispatch.requests import Request, Urgency
+from pdserve.router.placement.placer import Placement, Placer
+from pdserve.router.workers.state import Worker, fitting
+
+
+class WaitingLine:
+    def __init__(self, placer: Placer, max_retries: int) -> None:
+        self.may_move = False  # something has happened that could make room; mere tokens do not
+        self._placer = placer
+        self._max_retries = max_retries
+        self._requests: list[Request] = []  # in order of rank
+        self._stranded_since: dict[Request, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, request: Request) -> None:
+        bisect.insort(self._requests, request, key=lambda queued: queued.rank)
+        self.may_move = True
+
+    def discard(self, request: Request) -> None:
+        if request in self._requests:
+            self._requests.remove(request)
+
+    def place(self, ready: list[Worker], now: float) -> Iterator[tuple[Request, Placement]]:
+        """Take requests out, in order, for as long as there is room. The caller submits each in turn."""
+        index, previous, placement = 0, None, None
+        held_back: set[CrashBudget] = set()
+        while index < len(self._requests):
+            request = self._requests[index]
+            # The samples of one prompt go together, so that they share its prefill.
+            if placement and previous and request.is_sibling_of(previous):
+                placement = placement._replace(reason="sibling", cached=request.known)
+            elif request.budget in held_back:
+                index += 1
+                continue
+            else:
+                workers = fitting(ready, request.size)
+                if not workers and ready:  # too long for those that are left; it must not block the rest
+                    index += 1
+                    continue
+                placement, is_confined = self._choose(request, workers, now)
+                if placement is None and is_confined:  # other workers may have room for other requests
+                    if request.budget:
+                        held_back.add(request.budget)
+                    index += 1
+                    continue
+            if placement is None:
+                break
+            if placement.is_late and self._may_defer(request):
+                self._rerank(request, Urgency.DEFERRED)
+                placement = None
+                continue
+            previous = self._requests.pop(index)
+            yield request, placement
+        self.may_move = False
+
+    def promote_overdue(self, now: float) -> None:
+        goals = self._placer.goals
+        for request in list(self._requests):
+            if request.urgency is not Urgency.OVERDUE and now > goals.overdue_at(request):
+                self._rerank(request, Urgency.OVERDUE)
+
+    def stranded(self, ready: list[Worker], seconds: float, now: float) -> list[Request]:
+        """Those that no worker could have taken for this long."""
+        longest = max((worker.info.longest_request for worker in ready), default=0)
+        unfit = (request for request in self._requests if request.size > longest)
+        self._stranded_since = {request: self._stranded_since.get(request, now) for request in unfit}
+        return [request for request, since in self._stranded_since.items() if now - since > seconds]
+
+    def _choose(self, request: Request, workers: list[Worker], now: float) -> tuple[Placement | None, bool]:
+        """A placement if there is room, and whether some of the workers were ruled out."""
+        budget, allowed = request.budget, request.usable(workers)
+        if request.is_on_last_attempt(self._max_retries):
+            # Another request on its last attempt may be the cause of the crashes that both have been through.
+            allowed = [worker for worker in allowed if not worker.last_attempts] or allowed
+        placement = self._placer.place(request, allowed, now)
+        if budget and placement and placement.target:
+            pair = placement.source, placement.target
+            if not budget.allows(pair):  # both are new to the request, and it may add only one
+                allowed = [*budget.in_use(allowed), placement.target]
+                placement = self._placer.place(request, allowed, now)
+        return placement, len(allowed) < len(workers)
+
+    def _may_defer(self, request: Request) -> bool:
+        is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0
+        return is_ordinary and "deadlines" in self._placer.goals.uses
+
+    def _rerank(self, request: Request, urgency: Urgency) -> None:
+        self._requests.remove(request)
+        request.urgency = urgency
+        self.add(request)

@@ -1,0 +1,146 @@
+"""Turns a router's ended requests, token gaps and notes into figures and log lines."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pdserve.common.config.slo import SloConfig
+from pdserve.common.system.logs import request_id_in
+from pdserve.observe.histogram import Histogram, add_counts
+from pdserve.observe.tally import HISTORY_SLICES, KEPT_EVENTS, Event, Tally, slice_at, stages_ms
+
+if TYPE_CHECKING:
+    from pdserve.router.dispatch.outbox import Note
+    from pdserve.router.dispatch.requests import Request
+
+log = logging.getLogger(__name__)
+
+OVERLOADED = (429, 503)  # refusals that are the cluster's fault, and so count against its SLOs
+
+
+def _latencies(request: "Request") -> dict[str, float]:
+    """Seconds; a reply of one token has no gaps."""
+    if request.first_token_at is None:
+        return {}
+    found = {"ttft": request.first_token_at - request.arrived_at}
+    if len(request.generated) > 1:
+        found["tpot"] = (request.last_token_at - request.first_token_at) / (len(request.generated) - 1)
+        found["longest_gap"] = request.longest_gap
+    if request.ending in ("stop", "length"):
+        found["e2e"] = request.last_token_at - request.arrived_at
+    return found
+
+
+def _reason(request: "Request") -> str | None:
+    if request.failure and request.failure.status == 400:  # a worker's words may quote the request
+        return "A worker could not run the request as it is; the client was told why."
+    return request.failure.message if request.failure else None
+
+
+class Recorder:
+    def __init__(self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float]) -> None:
+        self.total = Tally()
+        self.updates = 0  # of the total
+        self.slices: dict[int, Tally] = {}
+        self.request_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
+        self.worker_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
+        self._limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
+        self._log_requests = log_requests
+        self._router_time = router_time
+        self._errors: list[tuple[str, int]] = []
+        self._failed: deque[str | None] = deque(maxlen=1024)
+
+    def answered_with_error(self, request_id: str, status: int) -> None:
+        """It counts as a refusal, unless it turns out to be the end of a request that had started."""
+        self._errors.append((request_id, status))
+
+    def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
+        if not (ended or gaps or notes or self._errors):
+            return
+        new = Tally(durations={"itl": Histogram.of(gaps)} if gaps else {})
+        for request in ended:
+            self._count_request(request, new)
+        for note in notes:
+            event = Event(time.time(), note.kind, note.text)
+            (self.request_events if note.request else self.worker_events).append(event)
+            if note.request:
+                new.events[note.kind] = new.events.get(note.kind, 0) + 1
+            if note.reason:
+                add_counts(new.role_changes, {note.reason: 1})
+        errors, self._errors = self._errors, []
+        for request_id, status in errors:
+            if request_id not in self._failed:
+                self._count_refusal(request_id, status, new)
+        number = slice_at(time.monotonic())
+        if number not in self.slices:
+            self.slices = {n: old for n, old in self.slices.items() if n >= number - HISTORY_SLICES}
+            self.slices[number] = Tally()
+        self.slices[number].add(new)
+        new.handoffs.clear()
+        self.total.add(new)
+        self.updates += 1
+
+    def _misses(self, request: "Request", latencies: dict[str, float]) -> list[str] | None:
+        """None if it cannot be judged: its client left before any token was due."""
+        if request.ending == "failed":
+            return ["failed"]
+        if not latencies:
+            waited = self._router_time() - request.arrived_at
+            return ["ttft"] if waited > self._limits.get("ttft", waited) else None
+        judged = latencies | {"itl": request.longest_gap}
+        return [name for name, limit in self._limits.items() if judged.get(name, 0) > limit]
+
+    def _count_request(self, request: "Request", tally: Tally) -> None:
+        timings, latencies = request.timings, _latencies(request)
+        stages, misses = stages_ms(timings), self._misses(request, latencies)
+        for name, seconds in (latencies | {stage: ms / 1000 for stage, ms in stages.items()}).items():
+            tally.duration(name).observe(seconds)
+        tokens = {
+            "prompt": len(request.job.prompt),
+            "cached": request.cached_tokens,
+            "output": len(request.generated),
+        }
+        add_counts(tally.endings, {str(request.ending): 1})
+        if request.placed_by:
+            add_counts(tally.placements, {request.placed_by: 1})
+        if request.urgency:
+            add_counts(tally.events, {"deferred": 1})
+        if request.generated:
+            add_counts(tally.tokens, tokens)
+        if misses is not None:
+            self._judge(misses, tally)
+        if timings.transfer_ms is not None and timings.decode_worker:
+            add_counts(tally.handoffs, {f"{timings.prefill_worker} {timings.decode_worker}": 1})
+        if request.ending == "failed":
+            self._failed.append(request_id_in(request.job.id))
+            text = f"request {request.job.id} failed: {_reason(request)}"
+            self.request_events.append(Event(time.time(), "failed", text))
+        if self._log_requests:
+            fields = {
+                "ending": request.ending,
+                **{f"{kind}_tokens": count for kind, count in tokens.items()},
+                **{f"{name}_ms": round(seconds * 1000, 2) for name, seconds in latencies.items()},
+                **{f"{stage}_ms": ms for stage, ms in stages.items()},
+                "prefill_worker": timings.prefill_worker,
+                "decode_worker": timings.decode_worker,
+                "placed_by": request.placed_by,
+                "urgency": request.urgency.name.lower() if request.urgency else None,
+                "retries": request.retries or None,
+                "missed": ",".join(misses or ()) or None,
+                "reason": _reason(request),
+            }
+            log.info("request %s ended", request.job.id, extra={"fields": fields})
+
+    def _count_refusal(self, request_id: str, status: int, tally: Tally) -> None:
+        add_counts(tally.refusals, {status: 1})
+        if status in OVERLOADED:
+            self._judge(["refused"], tally)
+        if self._log_requests:  # without the reason, which may quote the request
+            log.info("request refused", extra={"fields": {"request_id": request_id, "status": status}})
+
+    @staticmethod
+    def _judge(misses: list[str], tally: Tally) -> None:
+        add_counts(tally.verdicts, {"missed" if misses else "met": 1})
+        add_counts(tally.misses, dict.fromkeys(misses, 1))

@@ -1,0 +1,69 @@
+"""What is predicted of one worker, were it given one request now."""
+
+import math
+from functools import cached_property
+
+from pdserve.router.dispatch.requests import Request, Urgency
+from pdserve.router.placement.cost_model import Forecast
+from pdserve.router.workers.state import Worker
+
+SHORT_TOKENS = 512
+AFFINITY = 2.0  # extra weight for work that a cache saves: it is sure, and later requests gain too
+CACHED_ROOM = 0.25  # a decoder that has the whole prompt may be this much fuller than one that has none
+
+
+class Outlook:
+    """Its first token is predicted only on demand, since most workers are asked only to decode."""
+
+    def __init__(self, worker: Worker, request: Request, forecast: Forecast, now: float) -> None:
+        self.worker = worker
+        self._request, self._forecast, self._now = request, forecast, now
+        self.cached = min(worker.index.match(request.hashes) * worker.info.page_size, request.known - 1)
+        self._load = worker.decode_load
+        self._step_share = 0.0  # of the gap limit, with this request added
+        if request.decodes and worker.status and forecast.goals.is_adaptive:
+            rows = max(worker.decodes, worker.status.decodes)
+            context = max(worker.decode_tokens, worker.status.decode_context)
+            if rows:
+                self._step_share = forecast.step_share(worker, rows + 1, context + request.footprint)
+        self._fullness = max(self._load, self._step_share)
+
+    # Computing the prompt
+
+    @cached_property
+    def _speed(self) -> float:
+        return self._forecast.speed(self.worker)
+
+    @cached_property
+    def wait(self) -> float:
+        """Seconds until it starts on the prompt."""
+        request, forecast = self._request, self._forecast
+        due = math.inf if request.urgency is Urgency.DEFERRED else forecast.goals.deadline(request)
+        return forecast.wait(self.worker, self._speed, due, self._now)
+
+    @cached_property
+    def seconds(self) -> float:
+        """Until the first token."""
+        return self.wait + self._forecast.work(self.worker, self._request.known, self.cached) / self._speed
+
+    @property
+    def price(self) -> float:
+        return self.seconds - AFFINITY * self._forecast.work(self.worker, self.cached, 0)
+
+    # Decoding
+
+    def has_room(self, most: float) -> bool:
+        cannot_wait = bool(self._request.generated) or self._request.urgency is Urgency.OVERDUE
+        return self._load < most and (self._step_share < 1 or cannot_wait)
+
+    def burden(self) -> tuple[float, int]:
+        saved = CACHED_ROOM * self.cached / self._request.known
+        return self._fullness - saved * (1 - min(self._fullness, 1)), self.worker.prompt_tokens
+
+    def crowding(self, most_cached: int) -> float:
+        """A full decoder is worth avoiding even if the prompt is computed afresh. It spreads a hot prefix."""
+        if not self._request.decodes:
+            return 0.0
+        prompt = self._forecast.work(self.worker, max(self._request.size, SHORT_TOKENS), 0)
+        prefix = self._forecast.work(self.worker, most_cached, 0)
+        return (prompt + AFFINITY * prefix) * self._fullness**2

@@ -1,0 +1,197 @@
+"""Choosing the workers for a request, and saying why."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from random import Random
+from typing import NamedTuple
+
+from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
+from pdserve.common.reasons import PlacementReason
+from pdserve.router.dispatch.requests import Request, Urgency
+from pdserve.router.placement.cost_model import Forecast
+from pdserve.router.placement.estimate import SHORT_TOKENS, Outlook
+from pdserve.router.placement.slo import Goals
+from pdserve.router.workers.state import Worker
+
+# A worker is given this much of what it can hold. The excess is still on its way, through prefill.
+OVERBOOKING = 1.25
+SAFETY = 0.9  # of the time left to a deadline
+IDLE_WAIT = 0.25  # of the first-token limit: a worker with less to do takes a deferred request
+NEWS_SECONDS = 1.0  # for a worker's report of the pages that it has computed
+
+
+class Placement(NamedTuple):
+    source: Worker  # computes the prompt
+    target: Worker | None  # decodes; None if the source does that too
+    reason: PlacementReason
+    cached: int  # tokens that the source has
+    seconds: float  # until the first token
+    is_late: bool = False
+
+
+def _grants(worker: Worker) -> bool:
+    return worker.status is not None and not worker.status.problem
+
+
+def _can_receive(source: Worker, worker: Worker) -> bool:
+    return worker.info.role == "decode" and _grants(worker) and source.reaches(worker)
+
+
+def choose_target(source: Worker, workers: Iterable[Worker]) -> Worker | None:
+    """The least loaded decode worker to which `source` has a proven link."""
+    return min((w for w in workers if _can_receive(source, w)), key=lambda w: w.decode_load, default=None)
+
+
+def choose_refuge(source: Worker, workers: Iterable[Worker]) -> Worker | None:
+    """Where a draining worker's request goes: to a prefill worker only if nothing else is left.
+
+    With no room there it stays, since it would stop decoding for as long as it waited for pages.
+    """
+    usable = [w for w in workers if _grants(w) and not source.cannot_reach(w)]
+    best = min(usable, key=lambda w: (w.info.role == "prefill", w.decode_load, w.prompt_tokens), default=None)
+    return best if best and best.decode_load < 1 else None
+
+
+class Placer:
+    def __init__(self, name: str, config: RoutingConfig, goals: Goals) -> None:
+        self.goals = goals
+        self.forecast = Forecast(goals)
+        self.policy = config.policy
+        self._random = Random(name)
+        self._turns = {"source": itertools.count(), "target": itertools.count(), "whole": itertools.count()}
+
+    def place(self, request: Request, workers: list[Worker], now: float) -> Placement | None:
+        """None if the request should wait."""
+        if not workers:
+            return None
+        if self.policy == "cache_aware" and not request.hashes:
+            info, tokens = workers[0].info, request.job.prompt + request.generated
+            extend_page_hashes(request.hashes, fingerprint_seed(info.fingerprint), tokens, info.page_size)
+        choice = _Choice(self, request, workers, now)
+        return choice.adaptive() if self.goals.is_adaptive else choice.fixed()
+
+    def placed(self, request: Request, attempt: int, placement: Placement, now: float) -> None:
+        source = placement.source
+        due = self.goals.overdue_at(request) if request.urgency is Urgency.DEFERRED else None
+        source.backlog.add(attempt, request.known, placement.cached, due, now)
+        source.index.expect(request.hashes, now + placement.seconds + NEWS_SECONDS)
+        request.hashes = []
+        request.placed_by = request.placed_by or placement.reason
+
+    def pick(
+        self, purpose: str, options: list[Outlook], key: Callable[[Outlook], tuple[float, int]]
+    ) -> Outlook:
+        if self.policy == "round_robin":
+            return options[next(self._turns[purpose]) % len(options)]
+        if self.policy != "cache_aware":
+            options = self._random.sample(options, min(len(options), 1 if self.policy == "random" else 2))
+        return min(options, key=key)
+
+
+class _Choice:
+    """One request's options, at one moment."""
+
+    def __init__(self, placer: Placer, request: Request, workers: list[Worker], now: float) -> None:
+        self._placer, self._goals = placer, placer.goals
+        self._request, self._now = request, now
+        self._outlooks = {worker: Outlook(worker, request, placer.forecast, now) for worker in workers}
+        self._everyone = list(self._outlooks.values())
+        self._most_cached = max(each.cached for each in self._everyone)
+
+    def fixed(self) -> Placement | None:
+        """Split if there are both pools, and otherwise do with what there is."""
+        if not self._request.decodes and (able := self._pool("prefill", "colocated")):
+            return self._whole(able)
+        split, whole = self._split(), self._whole(self._pool("colocated"))
+        if split and split.target and whole:
+            return split if split.target.decode_load <= whole.source.decode_load else whole
+        if split or whole or self._pool("colocated") or self._has_pairs():
+            return split or whole
+        return self._whole(self._everyone, "no_partner")
+
+    def adaptive(self) -> Placement | None:
+        """Wherever the first token comes soonest; a request that will be late anyway waits for idle time."""
+        options = self._options()
+        if not options:
+            return None
+        if self._request.urgency is Urgency.DEFERRED:
+            longest = IDLE_WAIT * self._goals.first_token
+            idle = [each for each in options if self._outlooks[each.source].wait < longest]
+            return min(idle, key=self._score, default=None)
+        timely = [each for each in options if self._is_timely(each)]
+        if short := next((each for each in timely if each.reason == "short_prompt"), None):
+            return short
+        best = min(timely or options, key=self._score)
+        return best._replace(is_late=not timely)
+
+    def _options(self) -> list[Placement]:
+        uses, known = self._goals.uses, self._request.known
+        if not self._request.decodes:
+            able = self._everyone if "slack" in uses else self._pool("prefill", "colocated")
+            return [whole] if (whole := self._whole(able or self._everyone)) else []
+        split, whole = self._split(), self._whole(self._pool("decode", "colocated"))
+        if whole is None:
+            why: PlacementReason = "decode_full" if self._pool("decode", "colocated") else "no_partner"
+            return [alone] if (alone := split or self._whole(self._pool("prefill"), why)) else []
+        if whole.source.info.role == "decode":
+            is_short = "short" in uses and known - whole.cached <= SHORT_TOKENS
+            if split and not is_short and "slack" not in uses:
+                return [split]
+            if is_short or split:
+                whole = whole._replace(reason="short_prompt" if is_short else "decode_slack")
+        return [split, whole] if split else [whole]
+
+    def _split(self) -> Placement | None:
+        sources = self._pool("prefill")
+        targets = [each for each in self._pool("decode") if each.has_room(OVERBOOKING)]
+        while sources and targets:
+            source = self._placer.pick(
+                "source", sources, lambda each: (each.price, len(each.worker.requests))
+            )
+            if reached := [each for each in targets if _can_receive(source.worker, each.worker)]:
+                return self._on(source, self._placer.pick("target", reached, Outlook.burden).worker)
+            sources.remove(source)
+        return None
+
+    def _whole(self, pool: list[Outlook], reason: PlacementReason | None = None) -> Placement | None:
+        # With deadlines, a wait for room is better spent at the router, which can see it. But a worker that
+        # has the prefix is worth a wait: passing it over wastes work just when all are full.
+        most = 1 if self._goals.is_adaptive else OVERBOOKING
+        usual = min((each.cached for each in pool), default=0) + SHORT_TOKENS
+        roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
+        if not roomy:
+            return None
+        best = self._placer.pick(
+            "whole",
+            roomy,
+            lambda each: (each.price + each.crowding(self._most_cached), len(each.worker.requests)),
+        )
+        return self._on(best, None, reason)
+
+    def _on(self, source: Outlook, target: Worker | None, reason: PlacementReason | None = None) -> Placement:
+        policy = self._placer.policy
+        if reason is None:
+            reason = policy if policy != "cache_aware" else "cached_prefix" if source.cached else "earliest"
+        return Placement(source.worker, target, reason, source.cached, source.seconds)
+
+    def _pool(self, *roles: str) -> list[Outlook]:
+        return [each for each in self._everyone if each.worker.info.role in roles]
+
+    def _has_pairs(self) -> bool:
+        return any(
+            _can_receive(each.worker, other) for each in self._pool("prefill") for other in self._outlooks
+        )
+
+    def _score(self, placement: Placement) -> float:
+        decoder = self._outlooks[placement.target or placement.source]
+        return self._outlooks[placement.source].price + decoder.crowding(self._most_cached)
+
+    def _is_timely(self, placement: Placement) -> bool:
+        goals, cost = self._goals, self._placer.forecast.cost(placement.source)
+        if self._request.generated or not cost.widest:
+            return True
+        # Steps are launched two ahead, on the source and again on the target.
+        step = min(goals.gap, goals.step, 4 * cost.least)
+        steps = 2 + 3 * (placement.target is not None and "hold" in goals.uses)
+        return placement.seconds + steps * step <= SAFETY * (goals.deadline(self._request) - self._now)

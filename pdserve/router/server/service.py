@@ -1,0 +1,255 @@
+"""Joins the dispatcher to the registry, the workers' sockets and the API, all on one event loop."""
+
+import asyncio
+import itertools
+import logging
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+import zmq.asyncio
+
+from pdserve.api.backend import Listener
+from pdserve.common.card import ModelCard
+from pdserve.common.errors import Refused
+from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter
+from pdserve.common.peers import Role, WorkerInfo, mismatch
+from pdserve.common.request import Job, Timings
+from pdserve.registry.directory import Directory
+from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.dispatch.outbox import Note
+from pdserve.router.dispatch.requests import Request
+from pdserve.router.server.connection import Connection
+from pdserve.router.server.spec import RouterSpec
+from pdserve.router.workers.readiness import Readiness
+from pdserve.router.workers.state import Worker
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+FLUSH_SECONDS = 10.0
+CONNECT_AGAIN_SECONDS = 1.0
+MAX_SOCKETS = 8192  # a worker's session takes three, and ZeroMQ's default is 1,023
+
+# Called several times a second, with the requests that have ended, the gaps between tokens, and the notes.
+Observer = Callable[[list[Request], list[float], list[Note]], None]
+
+
+class Router:
+    def __init__(self, spec: RouterSpec, directory: Directory, clock: Callable[[], float]) -> None:
+        self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo)
+        self.observers: list[Observer] = []
+        self._access = spec.access
+        self._directory = directory
+        self.clock = clock
+        self._readiness = Readiness(spec.expected_workers)
+        self._obstacle: str | None = "the router is starting"
+        self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        # The first socket starts ZeroMQ's threads, which abort the process if no descriptor is free by then.
+        self._context.socket(zmq.PAIR).close()
+        self._connect_at = -math.inf
+        self._connections: dict[str, Connection] = {}
+        self._listeners: dict[str, Listener] = {}
+        self._timings: dict[str, Timings] = {}
+        self._card: ModelCard | None = None
+        self._card_from: WorkerInfo | None = None
+        self._card_asked: str | None = None
+        self._release_at: float | None = None
+        self._flushes: dict[int, asyncio.Future[None]] = {}
+        self._flush_numbers = itertools.count()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no request can be served now, or None."""
+        return self._obstacle
+
+    @property
+    def workers(self) -> dict[str, Worker]:
+        return self.dispatcher.roster.workers
+
+    @property
+    def ready(self) -> list[Worker]:
+        return self.dispatcher.roster.ready
+
+    @property
+    def card(self) -> ModelCard:
+        if self._card is None:
+            raise self._not_ready()
+        return self._card
+
+    @property
+    def longest_request(self) -> int:
+        sizes = (worker.info.longest_request for worker in self.ready)
+        return max(sizes, default=self.card.context_length)
+
+    def check_ready(self) -> None:
+        if self._obstacle:
+            raise self._not_ready()
+
+    def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
+        self.check_ready()
+        self._fetch_card()  # drops the card if other workers have taken over since the last tick
+        if any(job.card and job.card != self._card for job, _ in jobs):
+            raise Refused(503, "The served model changed while the request was being read. Send it again.")
+        self.dispatcher.start([job for job, _ in jobs], self.clock())
+        self._listeners.update((job.id, listener) for job, listener in jobs)
+        self._send()
+
+    def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
+        self._forget(job_id)
+        self.dispatcher.cancel(job_id, ending)
+        self._send()
+
+    def timings(self, job_id: str) -> Timings:
+        return self._timings.get(job_id) or Timings()
+
+    def drain(self, worker_id: str) -> None:
+        self._check_known(worker_id)
+        self._connections[worker_id].send(Drain())
+
+    def set_role(self, worker_id: str, role: Role | None) -> None:
+        self._check_known(worker_id)
+        worker = self.workers[worker_id]
+        if worker.state != "ready":
+            raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
+        self.dispatcher.roster.set_role(worker, role)
+        self._send()
+
+    async def flush_caches(self) -> None:
+        waits = {}
+        for worker in self.ready:
+            number = next(self._flush_numbers)
+            waits[number] = self._flushes[number] = asyncio.get_running_loop().create_future()
+            self._connections[worker.id].send(Flush(number))
+        try:
+            await asyncio.wait_for(asyncio.gather(*waits.values()), FLUSH_SECONDS)
+        except TimeoutError:
+            raise Refused(503, "A worker did not confirm that it flushed its cache.") from None
+        finally:
+            for number in waits:
+                self._flushes.pop(number, None)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self.tick()
+                await asyncio.sleep(TICK_SECONDS)
+        except Exception as error:
+            log.critical("the router's main task has failed, so this process stops: %r", error)
+            raise
+        finally:
+            for connection in self._connections.values():
+                connection.close()
+            self._connections.clear()
+            self._context.destroy(linger=0)  # `term` would wait for ever for a socket left open
+
+    def tick(self) -> None:
+        now = self.clock()
+        self._follow_registry(now)
+        self.dispatcher.tick(now)
+        self._fetch_card()
+        obstacle = self._readiness.obstacle(self.workers.values(), now)
+        self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
+        self._settle()
+        self._report()
+
+    def _check_known(self, worker_id: str) -> None:
+        if worker_id not in self._connections:
+            known = ", ".join(self._connections) or "none"
+            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
+
+    def _follow_registry(self, now: float) -> None:
+        listing, roster = self._directory.listing(), self.dispatcher.roster
+        for worker_id, reason in roster.leavers(listing, now):
+            self.dispatcher.leave(worker_id, reason, now)
+        self._settle()
+        for info in roster.newcomers(listing):
+            if now >= self._connect_at:
+                roster.add(info, now)
+                self._connect(info, now)  # a refused worker is dialled too, to be told why
+
+    def _connect(self, info: WorkerInfo, now: float) -> None:
+        heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
+        try:
+            self._connections[info.id] = Connection(self._context, info.address, self._access, heard, broken)
+        except (zmq.ZMQError, OSError) as error:  # the process has run out of file descriptors
+            log.error("cannot open a session with worker %s, and will try again: %s", info.id, error)
+            self._connect_at = now + CONNECT_AGAIN_SECONDS
+            self.dispatcher.leave(info.id, f"the router could not open a socket ({error})", now)
+
+    def _fetch_card(self) -> None:
+        ready = self.ready
+        if not ready or any(worker.id == self._card_asked for worker in ready):
+            return
+        if self._card_from and mismatch(self._card_from, ready[0].info):
+            self._card = self._card_from = None  # every worker was replaced, by those of another model
+        if self._card is None:
+            self._card_asked = ready[0].id
+            self._connections[ready[0].id].send(GetCard())
+
+    def _heard(self, worker_id: str, message: ToRouter) -> None:
+        if isinstance(message, Card):
+            self._card, self._card_from = message.card, self.workers[worker_id].info
+            self._card_asked = None
+        elif isinstance(message, Flushed):
+            if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
+                waiting.set_result(None)
+        else:
+            self.dispatcher.handle(worker_id, message, self.clock())
+            self._settle()
+
+    def _broken(self, worker_id: str, reason: str) -> None:
+        self._directory.doubt(worker_id)
+        self.dispatcher.leave(worker_id, reason, self.clock())
+        self._settle()
+
+    def _settle(self) -> None:
+        """Carry out what the dispatcher has decided."""
+        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
+        for worker_id in self._connections.keys() - dispatcher.roster.workers.keys():
+            self._connections.pop(worker_id).close()
+        self._send()
+        if (due := dispatcher.release_at) is not None and due != self._release_at:
+            self._release_at = due
+            asyncio.get_running_loop().call_later(due - self.clock(), self._release, due)
+        deltas, outbox.deltas = outbox.deltas, []
+        for job_id, delta, timings in deltas:
+            if listener := self._listeners.get(job_id):
+                self._timings[job_id] = timings
+                try:
+                    listener(delta)
+                except Exception:  # one reply's fault must not end the session that all others share
+                    log.exception("request %s failed in the API layer", job_id)
+                    self.cancel(job_id)
+                if delta.finish or delta.failure:
+                    self._forget(job_id)
+
+    def _release(self, due: float) -> None:
+        self.dispatcher.release_due(due)
+        self._settle()
+
+    def _report(self) -> None:
+        outbox = self.dispatcher.outbox
+        ended, gaps, notes = outbox.ended, outbox.gaps, outbox.notes
+        outbox.ended, outbox.gaps, outbox.notes = [], [], []
+        for note in notes:
+            log.info("%s", note.text)
+        for observe in self.observers:
+            observe(ended, gaps, notes)
+
+    def _send(self) -> None:
+        outbox = self.dispatcher.outbox
+        messages, outbox.messages = outbox.messages, []
+        for worker_id, message in messages:
+            if connection := self._connections.get(worker_id):
+                connection.send(message)
+
+    def _forget(self, job_id: str) -> None:
+        self._listeners.pop(job_id, None)
+        self._timings.pop(job_id, None)
+
+    def _not_ready(self) -> Refused:
+        return Refused(503, f"The cluster is not ready: {self._obstacle}.")

@@ -1,0 +1,148 @@
+"""A router's workers: who joins and who leaves, the state of each, their pings and their roles.
+
+It knows nothing of requests. The dispatcher moves those of a worker that leaves or stops answering.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.messages import Ping, Refuse, SetRole, Status
+from pdserve.common.peers import Role, WorkerInfo, mismatch
+from pdserve.common.reasons import RoleReason
+from pdserve.router.dispatch.outbox import Note, Outbox
+from pdserve.router.placement.roles import RolePlanner
+from pdserve.router.workers.state import Worker, WorkerState
+
+PING_INTERVAL = 0.25
+RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
+MAJORITY_SECONDS = 30.0
+
+
+class Roster:
+    def __init__(self, config: RoutingConfig, roles: RolePlanner | None, outbox: Outbox) -> None:
+        self.workers: dict[str, Worker] = {}
+        self._config = config
+        self._roles = roles
+        self._outbox = outbox
+        self._ping_due = 0.0
+        self._first_met_at: float | None = None
+        self._favoured: dict[str, str] | None = None  # a fingerprint
+
+    @property
+    def ready(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.state == "ready"]
+
+    @property
+    def _admitted(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.state != "refused"]
+
+    # Following the registry
+
+    def newcomers(self, listing: Mapping[str, WorkerInfo]) -> list[WorkerInfo]:
+        unknown = (info for info in listing.values() if info.id not in self.workers)
+        return sorted(unknown, key=lambda info: info.fingerprint != self._favoured)
+
+    def leavers(self, listing: Mapping[str, WorkerInfo], now: float) -> Iterator[tuple[str, str]]:
+        """Ids, and the reason for each. The caller removes each in turn."""
+        for worker in list(self.workers.values()):
+            # A worker that answers stays, whatever the registry says: the registry may be the one at fault.
+            if worker.state not in ("ready", "draining") and worker.id not in listing:
+                yield worker.id, "its lease ran out"
+            elif worker.state == "refused" and not self._admitted:
+                yield worker.id, "the workers that it differed from are gone"
+            elif now - worker.heard_at > RECONNECT_SECONDS:
+                yield worker.id, "it stayed silent"
+        if rival := self._majority(listing, now):
+            self._favoured = rival
+            for worker_id in list(self.workers):
+                yield worker_id, "more workers have another model"
+
+    def add(self, info: WorkerInfo, now: float) -> Worker:
+        """It is refused if it differs from those already here."""
+        differs = next((found for other in self._admitted if (found := mismatch(other.info, info))), None)
+        problem = differs and f"{differs}: give every worker the same model and settings"
+        worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
+        if problem:
+            self._outbox.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
+        self._ping(worker)
+        return worker
+
+    def remove(self, worker_id: str, reason: str) -> Worker | None:
+        if worker := self.workers.pop(worker_id, None):
+            self._outbox.notes.append(Note("left", f"worker {worker_id} has left: {reason}", worker_id))
+        return worker
+
+    def _majority(self, listing: Mapping[str, WorkerInfo], now: float) -> dict[str, str] | None:
+        """The first worker that a new router meets may be a stray, which must not shut the others out."""
+        if self.workers and self._first_met_at is None:
+            self._first_met_at = now
+        if self._first_met_at is None or now - self._first_met_at > MAJORITY_SECONDS:
+            return None
+        refused = [
+            w.info.fingerprint for w in self.workers.values() if w.state == "refused" and w.id in listing
+        ]
+        rival = max(refused, key=refused.count, default={})
+        return rival if refused.count(rival) > len(self._admitted) else None
+
+    # States
+
+    def report(self, worker: Worker, status: Status, now: float) -> None:
+        worker.report(status, now)
+        if status.role and status.role != worker.info.role:
+            worker.info, self._ping_due = replace(worker.info, role=status.role), now
+            text = f"worker {worker.id} is now a {status.role} worker"
+            self._outbox.notes.append(Note("role", text, worker.id))
+        if status.stalled:
+            self._change(worker, "unresponsive", "its step has stopped making progress", now)
+        else:
+            self._change(worker, "draining" if status.draining else "ready", None, now)
+
+    def time_out(self, now: float) -> Iterator[Worker]:
+        """Those that have just become unresponsive."""
+        for worker in self._admitted:
+            if worker.state != "unresponsive" and now - worker.heard_at > self._config.worker_timeout:
+                problem = f"it does not answer at {worker.info.address}"
+                if worker.state == "connecting":
+                    problem += ", and never has: check its --host and --advertise-host, and any firewall"
+                self._change(worker, "unresponsive", problem, now)
+                yield worker
+
+    def ping_if_due(self, now: float) -> bool:
+        if now < self._ping_due:
+            return False
+        self._ping_due = now + PING_INTERVAL
+        for worker in self.workers.values():
+            self._ping(worker)
+        return True
+
+    def _change(self, worker: Worker, state: WorkerState, problem: str | None, now: float) -> None:
+        if state == worker.state or state == "connecting":
+            return
+        worker.state, worker.problem = state, problem
+        text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
+        self._outbox.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
+        self._ping_due = now  # partners link to it at once, and a draining one hears that we know
+
+    def _ping(self, worker: Worker) -> None:
+        if worker.state == "refused":
+            return self._outbox.messages.append((worker.id, Refuse(worker.problem or "")))
+        others = self.ready if worker.info.role == "prefill" else []
+        partners = [other.info.ref for other in others if other.info.role == "decode"]
+        changes = worker.index.changes if self._config.policy == "cache_aware" else None
+        ping = Ping(partners, worker.state == "draining", changes, self._roles.name if self._roles else None)
+        self._outbox.messages.append((worker.id, ping))
+
+    # Roles
+
+    def review_roles(self, now: float) -> None:
+        if self._roles and (change := self._roles.decide(self.ready, now)):
+            self.set_role(*change)
+
+    def set_role(self, worker: Worker, role: Role | None, reason: RoleReason = "by_hand") -> None:
+        """A role set by hand stays, until None leaves it to adaptive placement again."""
+        self._outbox.messages.append((worker.id, SetRole(role, by_hand=reason == "by_hand")))
+        if role and role != worker.info.role:
+            text = f"worker {worker.id} is asked to take the role {role}: {reason}"
+            self._outbox.notes.append(Note("role", text, worker.id, reason=reason))

@@ -1,0 +1,53 @@
+"""When a router starts to take traffic."""
+
+from collections.abc import Collection
+
+from pdserve.router.workers.state import Worker
+
+LONE_ROLE_SECONDS = 20.0
+
+
+def _link_problem(source: Worker, target: Worker) -> str:
+    link = source.status.links.get(target.id) if source.status else None
+    return (link and link.problem) or f"{source.id} is proving its link to {target.id}"
+
+
+class Readiness:
+    """A cluster opens once it has been whole, so that a fault in its set-up is not hidden by a fallback.
+
+    From then on, any ready worker will do.
+    """
+
+    def __init__(self, expected: int | None) -> None:
+        self._expected = expected  # how many workers `pdserve up` starts
+        self._opened = False
+        self._first_ready_at: float | None = None
+
+    def obstacle(self, workers: Collection[Worker], now: float) -> str | None:
+        """Why no request can be served now, or None."""
+        ready = [worker for worker in workers if worker.state == "ready"]
+        problems = "; ".join(f"worker {w.id} is {w.state}: {w.problem}" for w in workers if w.problem)
+        if not ready:
+            return problems or "no worker has joined"
+        if self._opened:
+            return None
+        if self._first_ready_at is None:
+            self._first_ready_at = now
+        obstacle = self._unformed(ready, problems, now - self._first_ready_at)
+        self._opened = obstacle is None
+        return obstacle
+
+    def _unformed(self, ready: list[Worker], problems: str, waited: float) -> str | None:
+        prefills, decodes = ([w for w in ready if w.info.role == role] for role in ("prefill", "decode"))
+        unlinked = [(p, d) for p in prefills for d in decodes if not p.reaches(d)]
+        if self._expected is not None:
+            if len(ready) < self._expected:
+                return problems or f"{len(ready)} of {self._expected} workers are ready"
+            return _link_problem(*unlinked[0]) if unlinked else None
+        if len(prefills) + len(decodes) < len(ready) or len(unlinked) < len(prefills) * len(decodes):
+            return None
+        if unlinked:
+            return _link_problem(*unlinked[0])
+        if problems or waited < LONE_ROLE_SECONDS:
+            return problems or f"waiting for a {'decode' if prefills else 'prefill'} worker"
+        return None

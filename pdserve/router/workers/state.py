@@ -1,0 +1,82 @@
+"""What a router believes about one worker."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pdserve.common.messages import Status
+from pdserve.common.peers import WorkerInfo
+from pdserve.router.workers.backlog import Backlog
+from pdserve.router.workers.cache_index import CacheIndex
+
+WorkerState = Literal["connecting", "ready", "draining", "unresponsive", "refused"]
+
+
+@dataclass(eq=False)
+class Worker:
+    info: WorkerInfo
+    heard_at: float
+    state: WorkerState = "connecting"
+    problem: str | None = None
+    status: Status | None = None
+    index: CacheIndex = field(default_factory=CacheIndex)
+    # This router's own share of the load, which is exact and immediate.
+    requests: set[str] = field(default_factory=set)
+    prompt_tokens: int = 0  # still to compute
+    decode_tokens: int = 0  # that will be held while decoding
+    decodes: int = 0  # the requests that hold them
+    last_attempts: int = 0  # jobs here that will fail if this worker crashes
+    backlog: Backlog = field(default_factory=Backlog)
+    # What the last status showed beyond that share: the work of other routers, and quarantine.
+    foreign_prompt_tokens: int = 0
+    foreign_decode_tokens: int = 0
+    tokens_per_second: float = 0.0
+    _rate_mark: tuple[float, int] | None = None
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def is_draining(self) -> bool:
+        """It stays true if the worker then stops answering."""
+        return self.status is not None and self.status.draining
+
+    @property
+    def decode_load(self) -> float:
+        """The larger of its shares of pages and of running requests."""
+        tokens = self.decode_tokens + self.foreign_decode_tokens
+        room = self.info.total_pages * self.info.page_size
+        return max(tokens / room, len(self.requests) / self.info.max_running)
+
+    @property
+    def decoding(self) -> tuple[float, float]:
+        """Its decodes and their tokens in the near future: between those it has and those it is promised."""
+        rows, context = (self.status.decodes, self.status.decode_context) if self.status else (0, 0)
+        return (rows + max(rows, self.decodes)) / 2, (context + max(context, self.decode_tokens)) / 2
+
+    def reaches(self, peer: "Worker") -> bool:
+        link = self.status.links.get(peer.id) if self.status else None
+        return link is not None and link.transport is not None
+
+    def cannot_reach(self, peer: "Worker") -> bool:
+        link = self.status.links.get(peer.id) if self.status else None
+        return link is not None and link.problem is not None
+
+    def report(self, status: Status, now: float) -> None:
+        generated = status.counters.tokens_generated
+        since, before = self._rate_mark or (now, generated)
+        if now - since >= 1:
+            self.tokens_per_second = (generated - before) / (now - since)
+        if now - since >= 1 or not self._rate_mark:
+            self._rate_mark = (now, generated)
+        self.backlog.update(status.progress, now)
+        self.index.update(status.news, now)
+        self.status, status.news = status, None
+        self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
+        held = (status.pages.used + status.pages.quarantined) * self.info.page_size
+        self.foreign_decode_tokens = max(0, held - self.decode_tokens)
+
+
+def fitting(workers: list[Worker], size: int) -> list[Worker]:
+    """Those that can hold a request of this many tokens."""
+    return [worker for worker in workers if size <= worker.info.longest_request]

@@ -1,0 +1,231 @@
+"""A router's dispatcher and its workers' cores, joined by links of given bandwidth and latency."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pdserve.cache.host_tier import HostCopy
+from pdserve.cache.manager import CacheConfig
+from pdserve.common.card import ModelCard
+from pdserve.common.config.serving import HandoffConfig, HostCacheConfig, RoutingConfig, check_chunk_size
+from pdserve.common.config.slo import SloConfig
+from pdserve.common.errors import UsageError
+from pdserve.common.hashing import fingerprint_seed
+from pdserve.common.messages import Frame, Status, ToWorker
+from pdserve.common.peers import Endpoint, Role, WorkerInfo
+from pdserve.common.request import Delta, Job, Timings
+from pdserve.common.system.memory import KV_REGION
+from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pdserve.handoff.outbox import Write
+from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.sim.config import Hardware, Layout, PoolConfig
+from pdserve.sim.profile import Profile
+from pdserve.sim.timeline import MILLISECOND, SECOND, Timeline
+from pdserve.sim.worker import OpenGates, SimulatedWorker
+from pdserve.worker.core import WorkerCore
+
+SESSION = b"router"
+TICK = SECOND // 4  # ticks only drive pings and time-outs
+LINK_PATIENCE = 120 * SECOND
+ENDPOINT = Endpoint("simulated", b"", one_sided=True, rdma=True)
+
+# Hears a job's delta and timings, when the delta reached the router, and whether it sums up a jump.
+Listener = Callable[[str, Delta, Timings, int, bool], None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything about a simulated cluster but its layout."""
+
+    profile: Profile
+    hardware: Hardware = field(default_factory=Hardware)
+    pool: PoolConfig = field(default_factory=PoolConfig)
+    routing: RoutingConfig = field(default_factory=RoutingConfig)
+    handoff: HandoffConfig = field(default_factory=HandoffConfig)
+    jump: bool = True  # over uneventful decode steps; the records are the same either way
+    host: HostCacheConfig = field(default_factory=HostCacheConfig)
+
+    def __post_init__(self) -> None:
+        self.host.check(self.pool.disable_radix_cache)
+        if not self.pages:
+            raise UsageError(
+                "the KV pool is less than one page: raise --max-total-tokens, or lower --page-size"
+            )
+
+    @property
+    def pages(self) -> int:
+        return (self.pool.max_total_tokens or self.profile.pool_tokens) // self.pool.page_size
+
+    @property
+    def page_bytes(self) -> int:
+        return self.profile.kv_bytes_per_token * self.pool.page_size
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.profile.context_length, self.pages * self.pool.page_size)
+
+    @property
+    def link_bytes_per_s(self) -> float:
+        return self.hardware.link_gbps * 1e9 / 8
+
+
+class Cluster:
+    def __init__(
+        self, setup: Setup, layout: Layout, slo: SloConfig, timeline: Timeline, listener: Listener
+    ) -> None:
+        check_chunk_size(layout.chunked_prefill_size)
+        self.dispatcher = Dispatcher("router", setup.routing, slo)
+        self._release_at: float | None = None
+        self.decisions = Counter[str]()
+        self._setup, self._timeline, self._listener = setup, timeline, listener
+        self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
+        pools: dict[Role, int] = {
+            "prefill": layout.prefill,
+            "decode": layout.decode,
+            "colocated": layout.colocated,
+        }
+        self.workers: dict[str, SimulatedWorker] = {}  # a worker's id is its address too
+        for role, count in pools.items():
+            for number in range(count):
+                core = self._core(f"{role}-{number}", role, layout.chunked_prefill_size)
+                self.workers[core.info.id] = SimulatedWorker(
+                    core, setup.profile.steps, timeline, len(self.workers) + 1, self, setup.jump
+                )
+                self.dispatcher.roster.add(core.info, self._now)
+        self._tick()
+        timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_PATIENCE)
+        if timeline.now > LINK_PATIENCE:
+            raise UsageError("the workers could not prove their links in time: raise --link-gbps")
+        for worker in self.workers.values():
+            worker.link_busy = 0
+
+    def start(self, job: Job) -> None:
+        """Raises Refused, as a router does."""
+        self.dispatcher.start([job], self._now)
+        self._settle(self._timeline.now, False)
+
+    @property
+    def _now(self) -> float:
+        return self._timeline.now / SECOND
+
+    def _core(self, name: str, role: Role, chunk_tokens: int) -> WorkerCore:
+        setup, profile, pool = self._setup, self._setup.profile, self._setup.pool
+        steps = profile.steps
+        info = WorkerInfo(
+            id=name,
+            address=name,
+            role=role,
+            pid=0,
+            machine=name,
+            fingerprint={},
+            context_length=profile.context_length,
+            page_size=pool.page_size,
+            total_pages=setup.pages,
+            max_running=pool.max_running_requests,
+            endpoints=(ENDPOINT,),
+        )
+        card = ModelCard(
+            name=profile.model,
+            model_path=profile.model,
+            tokenizer_path=None,
+            model_type="simulated",
+            architectures=[],
+            vocab_size=1 << 31,
+            context_length=profile.context_length,
+            eos_token_ids=[],
+            sampling_defaults={},
+            tokenizer_json=None,
+            chat_templates={},
+            special_tokens={},
+        )
+        cache = CacheConfig(
+            total_pages=setup.pages,
+            page_size=pool.page_size,
+            prefix_cache=not pool.disable_radix_cache,
+            hash_seed=fingerprint_seed(info.fingerprint),
+            host_pages=setup.host.pages(setup.page_bytes, setup.pages)
+            if setup.host.enable_hierarchical_cache
+            else 0,
+        )
+        config = SchedulerConfig(
+            cache,
+            chunk_tokens=profile.context_length if chunk_tokens == -1 else chunk_tokens,
+            max_running=pool.max_running_requests,
+            reserved_tokens=pool.num_reserved_decode_tokens,
+            graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
+        )
+        return WorkerCore(
+            info, card, Scheduler(config), OpenGates(), {KV_REGION: setup.page_bytes}, setup.handoff
+        )
+
+    def _is_linked(self) -> bool:
+        ready = self.dispatcher.roster.ready
+        return len(ready) == len(self.workers) and all(
+            source.reaches(target)
+            for source in ready
+            if source.info.role == "prefill"
+            for target in ready
+            if target.info.role == "decode"
+        )
+
+    def _tick(self) -> None:
+        for worker in self.workers.values():
+            worker.tick()
+        self.dispatcher.tick(self._now)
+        self._settle(self._timeline.now, False)
+        self._timeline.at(self._timeline.now + TICK, self._tick)
+
+    def _settle(self, arrived: int, jumped: bool) -> None:
+        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
+        if outbox.messages:
+            messages, outbox.messages = outbox.messages, []
+            for worker_id, message in messages:
+                self.to_worker(worker_id, SESSION, message)
+        if (due := dispatcher.release_at) is not None and due != self._release_at:
+            self._release_at = due
+            self._timeline.at(max(round(due * SECOND), self._timeline.now), self._release, due)
+        deltas, outbox.deltas = outbox.deltas, []
+        for job_id, delta, timings in deltas:
+            self._listener(job_id, delta, timings, arrived, jumped)
+        for request in outbox.ended:
+            self.decisions.update([request.placed_by or "unplaced", *["deferred"] * bool(request.urgency)])
+        self.decisions.update(f"role_{note.reason}" for note in outbox.notes if note.reason)
+        for unread in (outbox.notes, outbox.gaps, outbox.ended):
+            unread.clear()
+
+    def _release(self, due: float) -> None:
+        self.dispatcher.release_due(due)
+        self._settle(self._timeline.now, False)
+
+    def to_worker(self, worker_id: str, session: bytes, message: ToWorker) -> None:
+        worker, arrival = self.workers[worker_id], self._timeline.now + self._latency
+        self._timeline.at(arrival, worker.deliver, worker.core.handle, session, message, arrival / SECOND)
+
+    def to_router(self, worker_id: str, message: Frame | Status, jumped_at: int | None) -> None:
+        arrival = self._timeline.now + self._latency
+        due = arrival if jumped_at is None else jumped_at + self._latency
+        self._timeline.at(arrival, self._receive, worker_id, message, due, jumped_at is not None)
+
+    def _receive(self, worker_id: str, message: Frame | Status, arrived: int, jumped: bool) -> None:
+        self.dispatcher.handle(worker_id, message, self._now)
+        self._settle(arrived, jumped)
+
+    def copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
+        """Copies take turns in each direction, and leave the steps' times as they are."""
+        seconds = len(order.pairs) * self._setup.page_bytes / (self._setup.hardware.host_link_gbps * 1e9 / 8)
+        end = max(self._timeline.now, worker.copies_until.get(order.to_host, 0)) + round(seconds * SECOND)
+        worker.copies_until[order.to_host] = end
+        self._timeline.at(end, worker.deliver, order.report, seconds)
+
+    def write(self, sender: SimulatedWorker, write: Write) -> None:
+        """Writes take turns on the sender's link and on the receiver's, and are acknowledged."""
+        receiver = self.workers[write.route.peer.id]
+        duration = round(write.size / self._setup.link_bytes_per_s * SECOND)
+        start = max(self._timeline.now, sender.sends_until)
+        sender.sends_until = start + duration
+        receiver.receives_until = max(start, receiver.receives_until) + duration
+        sender.link_busy += duration
+        receiver.link_busy += duration
+        self._timeline.at(
+            receiver.receives_until + 2 * self._latency, sender.deliver, write.report, None, True
+        )

@@ -1,0 +1,80 @@
+"""Fitting a step model to timed steps, and a front end's overhead to a light run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from pdserve.bench.results.format import Result
+from pdserve.common.errors import UsageError
+from pdserve.sim.profile import Curve, Profile, Sample, StepModel
+
+SCALARS = ("mixed_key_ns", "mixed_row_us", "mixed_chunk_us")
+
+
+def _solve(
+    columns: NDArray[np.float64], times: NDArray[np.float64], scale: NDArray[np.float64]
+) -> list[float]:
+    """Least squares in errors relative to `scale`, with no cost below zero."""
+    rows, wanted = columns / scale[:, None], times / scale
+    norms = np.linalg.norm(rows, axis=0)
+    free = norms > 0
+    while True:
+        costs = np.zeros(len(norms))
+        costs[free] = np.linalg.lstsq(rows[:, free] / norms[free], wanted, rcond=1e-8)[0] / norms[free]
+        if costs.min() >= 0:
+            return [float(f"{cost:.5g}") for cost in costs]
+        free[np.argmin(costs * norms)] = False
+
+
+def fit_steps(samples: Sequence[Sample], graph_tokens: int) -> StepModel:
+    """The curves get a point at each size that was timed alone."""
+    decodes = [sample for sample in samples if not sample.chunks]
+    rows = sorted({sample.decodes for sample in decodes})
+    lines = []
+    for count in rows:
+        contexts, times = np.array([(each.context, each.ms) for each in decodes if each.decodes == count]).T
+        lines.append(_solve(np.stack([np.ones_like(contexts), contexts * 1e-6], 1), times, times))
+
+    mixed = [sample for sample in samples if sample.chunks]
+    lone = [sample.chunks[0] for sample in mixed if not sample.decodes and len(sample.chunks) == 1]
+    deep = sorted({length for length, position in lone if position}) or [1]
+    shallow = [length for length in deep if length <= graph_tokens]
+    sizes = {
+        "mixed_ms": sorted({length for length, position in lone if not position}),
+        "graph_key_ns": shallow or [1],
+        "eager_key_ns": deep,
+    }
+
+    def model(costs: Sequence[float]) -> StepModel:
+        values = iter(costs)
+        curves = {name: Curve(points, [next(values) for _ in points]) for name, points in sizes.items()}
+        fields: dict[str, Any] = {**curves, **{name: next(values) for name in SCALARS}}
+        base, per_key = map(list, zip(*lines, strict=True))
+        return StepModel(graph_tokens, Curve(rows, base), Curve(rows, per_key), **fields)
+
+    # The model is linear in its costs, so each column is what it predicts with that cost alone.
+    units = [model(unit) for unit in np.eye(sum(map(len, sizes.values())) + len(SCALARS)).tolist()]
+    columns = [[unit.step_ms(each.decodes, each.context, each.chunks) for unit in units] for each in mixed]
+    times = np.array([sample.ms for sample in mixed])
+    return model(_solve(np.array(columns), times, times))
+
+
+def calibrate(profile: Profile, result: Result, chunk_tokens: int) -> Profile:
+    """Take what first tokens took beyond their steps as the overhead of a request and of a prompt token."""
+    records = [each for each in result.requests if each.status == "ok" and each.ttft_ms and not each.turn]
+    if result.simulated or result.concurrency != 1 or len(records) < 10:
+        raise UsageError(
+            "--calibrate needs 10 or more lone requests: give a result of "
+            "`bench serve --concurrency 1 --length-spread 0.95 --output-len 1`"
+        )
+    beyond = []
+    for record in records:
+        starts = range(record.cached_tokens or 0, record.input_tokens, chunk_tokens)
+        chunks = [(min(chunk_tokens, record.input_tokens - start), start) for start in starts]
+        beyond.append((record.ttft_ms or 0) - sum(profile.steps.step_ms(0, 0, [each]) for each in chunks))
+    columns = np.array([(1, record.input_tokens * 1e-3) for record in records])
+    request_ms, token_us = _solve(columns, np.array(beyond), np.array([each.ttft_ms for each in records]))
+    return replace(profile, request_ms=request_ms, prompt_token_us=token_us)

@@ -1,0 +1,213 @@
+"""`mooncake`: one-sided writes with Mooncake's Transfer Engine."""
+
+import ctypes
+import hashlib
+import importlib
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from pdserve.common.errors import UsageError
+from pdserve.common.net.address import join_address
+from pdserve.transfer.io.cuda import Gpu
+from pdserve.transfer.io.onesided import REGISTRATION_REMEDY, Copy, OneSidedTransport, Target
+from pdserve.transfer.io.rdma_devices import RdmaPort, has_peer_memory
+from pdserve.transfer.transport import TransportContext
+
+INSTALL = (
+    "pip install mooncake-transfer-engine-cuda13 (CUDA 13), mooncake-transfer-engine (CUDA 12) "
+    "or mooncake-transfer-engine-non-cuda (no GPU), only one of them; and apt install libibverbs1 "
+    "ibverbs-providers libnuma1 libcurl4"
+)
+INSTALL_EFA = (
+    "install AWS's EFA software, and replace the package with mooncake-transfer-engine-efa-cuda13 (CUDA 13), "
+    "mooncake-transfer-engine-efa (CUDA 12) or mooncake-transfer-engine-efa-non-cuda (no GPU)"
+)
+PROTOCOL_VARIABLE = "MOONCAKE_PROTOCOL"  # as in SGLang
+# Once Mooncake's call gives up, nothing more can be learnt of the write. So it waits far longer than
+# our own deadline, though not for ever, because it waits by spinning.
+PATIENCE_SECONDS = 120
+NAMEPLATE_BYTES = 32
+NAMEPLATE_SLOTS = 1023
+
+
+class _Contact(Struct):
+    address: str
+    nameplate: int  # where this worker's name can be read
+
+
+def open_mooncake(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> OneSidedTransport:
+    if "MC_FORCE_TCP" in os.environ or os.environ.get(PROTOCOL_VARIABLE) == "tcp":
+        ports = []
+    library = Mooncake(context, gpu, ports)
+    return OneSidedTransport("mooncake", context, library, gpu.index if gpu else None, rdma=bool(ports))
+
+
+def _protocol(ports: list[RdmaPort]) -> str:
+    protocol = os.environ.get(PROTOCOL_VARIABLE) or ("efa" if ports and ports[0].is_efa else "rdma")
+    return "tcp" if protocol == "rdma" and not ports else protocol
+
+
+def _configure(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort], protocol: str) -> None:
+    patience = max(PATIENCE_SECONDS, int(4 * context.timeout))
+    defaults = {
+        "MC_TRANSFER_TIMEOUT": patience,
+        # A shorter time-out here would end the watch early, with bytes still in the peer's socket.
+        "MC_TCP_STATUS_TIMEOUT_SEC": 2 * patience,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": 2 * patience,
+        "MC_LOG_LEVEL": "ERROR",
+    }
+    if ":" in context.advertise_host:
+        defaults["MC_USE_IPV6"] = 1
+    if ports:
+        defaults["MC_IB_PORT"] = ports[0].number
+    if protocol == "tcp":
+        defaults["MC_FORCE_TCP"] = 1  # the protocol argument alone does not choose
+    if gpu and ports and not has_peer_memory():
+        defaults["WITH_NVIDIA_PEERMEM"] = 0  # Mooncake never turns to dma-buf by itself
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))
+
+
+def _nameplate(worker_id: str) -> bytes:
+    return hashlib.sha256(worker_id.encode()).digest()
+
+
+class Mooncake:
+    def __init__(self, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> None:
+        protocol = _protocol(ports)
+        _configure(context, gpu, ports, protocol)
+        try:
+            module = importlib.import_module("mooncake.engine")
+        except ImportError as error:
+            raise UsageError(
+                f"Mooncake cannot be loaded ({error}): {INSTALL_EFA if protocol == 'efa' else INSTALL}"
+            ) from None
+        if gpu and not getattr(module, "SUPPORT_CUDA", True):
+            raise UsageError(f"this build of Mooncake cannot reach GPU memory: {INSTALL}")
+        # Another build would accept the protocol, use verbs, and crash at the first write.
+        if protocol == "efa" and not getattr(module, "SUPPORT_EFA", False):
+            raise UsageError(f"this build of Mooncake cannot use EFA: {INSTALL_EFA}")
+        self._gpu = gpu
+        self._timeout = context.timeout
+        self.engine: Any = module.TransferEngine()
+        host = join_address(context.advertise_host, 0).removesuffix(":0")
+        devices = ",".join(port.device for port in ports)
+        if self.engine.initialize(host, "P2PHANDSHAKE", protocol, devices):
+            raise UsageError(
+                f"Mooncake cannot start with {protocol} on {devices or host}: check --advertise-host, "
+                "and see `pdserve doctor`"
+            )
+        # Our name, then slots to read peers' into: Mooncake itself never checks whom it has reached.
+        self._plates = ctypes.create_string_buffer(
+            _nameplate(context.worker_id), (1 + NAMEPLATE_SLOTS) * NAMEPLATE_BYTES
+        )
+        self._reads = itertools.count()
+        self._registered: list[int] = []
+        ranges = [(region.address, region.size) for region in context.regions.values()]
+        for address, size in [*ranges, (ctypes.addressof(self._plates), len(self._plates))]:
+            if self.engine.register_memory(address, size):
+                raise UsageError(f"Mooncake cannot register {size:,} bytes: {REGISTRATION_REMEDY}")
+            self._registered.append(address)
+        address_here = join_address(context.advertise_host, self.engine.get_rpc_port())
+        self.contact = msgspec.msgpack.encode(_Contact(address_here, ctypes.addressof(self._plates)))
+        self._calls: set[_Call] = set()
+        self._tenants: dict[str, list[str]] = {}
+
+    def segment(self, target: Target) -> str:
+        """Mooncake caches a peer under this text for good, so a restart on the same port would fail.
+
+        Each new worker at an address therefore gets one more zero in front of its port.
+        """
+        address = _contact(target).address
+        tenants = self._tenants.setdefault(address, [])
+        if target.worker_id not in tenants:
+            tenants.append(target.worker_id)
+        host, _, port = address.rpartition(":")
+        return f"{host}:{'0' * tenants.index(target.worker_id)}{port}"
+
+    def connect(self, target: Target) -> None:
+        call = self._call(lambda: self._identify(target))
+        if not call.landed(self._timeout):
+            raise TimeoutError(f"no answer from {_contact(target).address} in {self._timeout:g} s")
+
+    def _identify(self, target: Target) -> None:
+        contact = _contact(target)
+        # The first transfer looks the peer up under a lock that all peers share: never for a frozen one.
+        if self.engine.send_probe(contact.address):
+            raise ConnectionError(f"cannot connect to {contact.address}")
+        offset = NAMEPLATE_BYTES * (1 + next(self._reads) % NAMEPLATE_SLOTS)
+        place = ctypes.addressof(self._plates) + offset
+        ctypes.memset(place, 0, NAMEPLATE_BYTES)
+        failed = self.engine.transfer_sync_read(
+            self.segment(target), place, contact.nameplate, NAMEPLATE_BYTES
+        )
+        if failed or ctypes.string_at(place, NAMEPLATE_BYTES) != _nameplate(target.worker_id):
+            raise ConnectionError(f"worker {target.worker_id} cannot be reached at {contact.address}")
+
+    def start(self, target: Target, copies: list[Copy]) -> "_Call":
+        segment = self.segment(target)
+
+        def write() -> None:
+            # The asynchronous calls report completion too early.
+            if self.engine.batch_transfer_sync_write(segment, *map(list, zip(*copies, strict=True))):
+                raise OSError(f"Mooncake's write to {_contact(target).address} failed")
+
+        return self._call(write)
+
+    def _call(self, function: Callable[[], None]) -> "_Call":
+        def run() -> None:
+            if self._gpu:
+                self._gpu.bind()
+            function()
+
+        return _Call(run, self._calls)
+
+    def disconnect(self, target: Target) -> None:
+        """Mooncake has no call for it; its connections end when the peer does."""
+
+    def close(self) -> None:
+        if not self._calls:  # otherwise a stuck call still uses the engine, and keeps it alive
+            for address in self._registered:
+                self.engine.unregister_memory(address)
+            self.engine = None
+
+
+def _contact(target: Target) -> _Contact:
+    try:
+        return msgspec.msgpack.decode(target.contact, type=_Contact)
+    except msgspec.DecodeError as error:
+        raise ConnectionError(f"malformed mooncake endpoint: {error}") from None
+
+
+class _Call:
+    """A blocking call on a thread of its own, so that it can be outwaited."""
+
+    def __init__(self, function: Callable[[], None], running: set["_Call"]) -> None:
+        self._returned = threading.Event()
+        self._error: Exception | None = None
+        running.add(self)
+        threading.Thread(target=self._run, args=(function, running), name="kv-mooncake", daemon=True).start()
+
+    def _run(self, function: Callable[[], None], running: set["_Call"]) -> None:
+        try:
+            function()
+        except Exception as error:
+            self._error = error
+        running.discard(self)
+        self._returned.set()
+
+    def landed(self, seconds: float) -> bool:
+        if not self._returned.wait(seconds):
+            return False
+        if self._error:
+            raise OSError(str(self._error))
+        return True
+
+    def release(self) -> None:
+        pass

@@ -1,0 +1,198 @@
+"""What Mooncake and NIXL share: writes that the receiver takes no part in, and nobody can cancel.
+
+A write that outlasts its deadline is reported as unsettled, but it is still watched. If it then
+completes, it is reported again as settled, and both sides can have their pages back. If the library
+reports a failure instead, some bytes may be anywhere on the way, and it never settles.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import msgspec
+from msgspec import Struct
+
+from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import Region
+from pdserve.transfer.io.send_queues import Declined, Lanes, Unsettled, within
+from pdserve.transfer.plan import Span
+from pdserve.transfer.transport import TransportContext
+
+STRIPE_BYTES = 1 << 30
+SLOWEST_BYTES_PER_SECOND = 100e6  # neither library shows progress, so a deadline grows with the size
+WATCH_SECONDS = 3600.0
+REGISTRATION_REMEDY = "raise `ulimit -l`; a GPU needs nvidia-peermem or dma-buf; `pdserve doctor` checks both"
+
+Copy = tuple[int, int, int]  # our address, the peer's address, length
+
+
+class Target(Struct, frozen=True):
+    """The details in a one-sided endpoint."""
+
+    worker_id: str
+    contact: bytes  # for the library
+    regions: dict[str, tuple[int, int]]  # address and size
+    gpu: int | None
+
+
+class Flight(Protocol):
+    def landed(self, seconds: float) -> bool:
+        """Wait that long at most. Raises `OSError` if the library has given the write up."""
+
+    def release(self) -> None: ...
+
+
+class Library(Protocol):
+    @property
+    def contact(self) -> bytes: ...
+
+    def connect(self, target: Target) -> None:
+        """Reach that very worker in bounded time, or raise `OSError`. Nothing is written."""
+
+    def start(self, target: Target, copies: list[Copy]) -> Flight:
+        """Raises `OSError` only if nothing was written."""
+
+    def disconnect(self, target: Target) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Link:
+    """The library's state for one peer. It outlives a forgotten channel while a write is watched."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()  # held from the start of a write until its fate is known
+        self.connected: Target | None = None
+
+    def disconnect(self, library: Library) -> None:
+        if self.connected:
+            library.disconnect(self.connected)
+            self.connected = None
+
+
+class _Channel:
+    def __init__(
+        self,
+        context: TransportContext,
+        library: Library,
+        closed: threading.Event,
+        link: _Link,
+        peer_id: str,
+        peer: Endpoint,
+    ) -> None:
+        self._context = context
+        self._library = library
+        self._closed = closed
+        self._link = link
+        self._peer_id = peer_id
+        self._peer = peer
+        self._target: Target | None = None
+        self._interrupted = False
+
+    def send(self, ticket: int, spans: list[Span]) -> None:
+        target = self._target = self._target or _read_target(self._peer_id, self._peer)
+        copies = [_copy(span, self._context.regions, target) for span in spans]
+        if not copies:
+            return
+        if not self._link.turn.acquire(timeout=self._context.timeout):
+            raise TimeoutError("an earlier write to this peer is still stuck")
+        try:
+            if not self._link.connected:
+                self._library.connect(target)
+                self._link.connected = target
+            if self._interrupted:
+                raise ConnectionAbortedError("the link was dropped")
+            flight = self._library.start(target, copies)
+        except BaseException:
+            self._link.turn.release()
+            raise
+        seconds = self._context.timeout + sum(span.length for span in spans) / SLOWEST_BYTES_PER_SECOND
+        try:
+            landed = _follow(flight, seconds, lambda: self._interrupted)
+        except OSError as error:
+            self._finish(flight)
+            raise Unsettled(str(error)) from None
+        if not landed:
+            reason = "the link was dropped" if self._interrupted else f"no completion in {seconds:.1f} s"
+            raise Unsettled(reason, lambda: self._settle(flight))
+        self._finish(flight)
+
+    def _settle(self, flight: Flight) -> bool:
+        try:
+            return _follow(flight, WATCH_SECONDS, self._closed.is_set)
+        except OSError:
+            return False
+        finally:
+            self._finish(flight)
+            self.disconnect()
+
+    def _finish(self, flight: Flight) -> None:
+        flight.release()
+        self._link.turn.release()
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def disconnect(self) -> None:
+        if self._link.turn.acquire(blocking=False):  # else whoever has the turn still needs the connection
+            try:
+                self._link.disconnect(self._library)
+            finally:
+                self._link.turn.release()
+
+
+def _follow(flight: Flight, seconds: float, stop: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not flight.landed(0.1):
+        if stop() or time.monotonic() > deadline:
+            return False
+    return True
+
+
+def _read_target(peer_id: str, peer: Endpoint) -> Target:
+    try:
+        target = msgspec.msgpack.decode(peer.details, type=Target)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Declined(f"malformed {peer.transport} endpoint: {error}") from None
+    if target.worker_id != peer_id:
+        raise Declined(f"worker {peer_id} is gone: the endpoint is another worker's")
+    return target
+
+
+def _copy(span: Span, regions: Mapping[str, Region], target: Target) -> Copy:
+    address, size = target.regions.get(span.region, (0, 0))
+    if not within(span.target, span.length, size):
+        raise Declined(f"{span} lies outside the receiver's memory")
+    return regions[span.region].address + span.source, address + span.target, span.length
+
+
+class OneSidedTransport:
+    def __init__(
+        self, name: str, context: TransportContext, library: Library, gpu: int | None, rdma: bool
+    ) -> None:
+        regions = {name: (region.address, region.size) for name, region in context.regions.items()}
+        details = msgspec.msgpack.encode(Target(context.worker_id, library.contact, regions, gpu))
+        self.endpoint = Endpoint(name, details, one_sided=True, rdma=rdma)
+        self.library = library
+        self._context = context
+        self._closed = threading.Event()
+        self._links: weakref.WeakValueDictionary[str, _Link] = weakref.WeakValueDictionary()
+        # One lane: each library spreads a batch over its own threads and queue pairs.
+        self._lanes = Lanes(context.regions, self._channel, 1, STRIPE_BYTES)
+        self.write, self.forget = self._lanes.write, self._lanes.forget
+
+    def _channel(self, peer_id: str, peer: Endpoint) -> _Channel:
+        link = self._links.setdefault(peer_id, _Link())
+        return _Channel(self._context, self.library, self._closed, link, peer_id, peer)
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        self._lanes.close()
+        for link in list(self._links.values()):
+            with link.turn:  # a watcher lets go as soon as it sees that we are closed
+                link.disconnect(self.library)
+        self.library.close()

@@ -1,0 +1,229 @@
+"""The sending side of every transport: a queue for each peer, emptied by a few threads.
+
+A write is cut into stripes, and each thread (a lane) carries stripes over a channel of its own.
+A peer that hangs therefore holds up nobody else, and no library call runs on the engine's thread.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pdserve.common.peers import Endpoint
+from pdserve.common.system.memory import Region
+from pdserve.transfer.plan import Span
+from pdserve.transfer.transport import WriteResult
+
+log = logging.getLogger(__name__)
+
+MAX_SPANS = 1024  # in one stripe; Mooncake's TCP path refuses much larger batches
+MIN_STRIPE_BYTES = 1 << 20
+
+
+class Declined(Exception):
+    """This write is refused, and the channel is fit for the next."""
+
+
+class Unsettled(Exception):
+    """A one-sided write failed, and its bytes may still land.
+
+    `settle` waits, and returns true once they no longer can, or false if that cannot be learnt.
+    """
+
+    def __init__(self, reason: str, settle: Callable[[], bool] | None = None) -> None:
+        super().__init__(reason)
+        self.settle = settle
+
+
+class Channel(Protocol):
+    """A way to one peer, used by one lane. It connects when it needs to."""
+
+    def send(self, ticket: int, spans: list[Span]) -> None:
+        """Return once the bytes are visible at the peer. Any failure takes bounded time."""
+
+    def interrupt(self) -> None:
+        """Make a `send` on another thread fail soon, where that is possible."""
+
+    def disconnect(self) -> None: ...
+
+
+def batches(spans: Iterable[Span], most_bytes: int) -> Iterator[list[Span]]:
+    """The same bytes in the same order, cut into lists of at most `most_bytes` and MAX_SPANS."""
+    batch: list[Span] = []
+    room = most_bytes
+    for span in spans:
+        if 0 < span.length < room and len(batch) < MAX_SPANS - 1:  # the usual case, kept cheap
+            batch.append(span)
+            room -= span.length
+            continue
+        region, source, target, length = span
+        while length > 0:
+            taken = min(length, room)
+            batch.append(Span(region, source, target, taken))
+            source, target, length, room = source + taken, target + taken, length - taken, room - taken
+            if not room or len(batch) == MAX_SPANS:
+                yield batch
+                batch, room = [], most_bytes
+    if batch:
+        yield batch
+
+
+def within(offset: int, length: int, size: int) -> bool:
+    return offset >= 0 and length > 0 and offset + length <= size
+
+
+@dataclass
+class _Write:
+    ticket: int
+    done: Callable[[WriteResult], None]
+    unfinished: int
+    error: str | None = None
+    unsettled: int = 0
+
+
+class _Peer:
+    def __init__(self, channels: Sequence[Channel]) -> None:
+        self._channels = channels
+        self._stripes: deque[tuple[_Write, list[Span]]] = deque()
+        self._changed = threading.Condition()
+        self._reporting = threading.Lock()
+        self._dropped = False
+        self.lanes = [
+            threading.Thread(target=self._run, args=(channel,), name="kv-send", daemon=True)
+            for channel in channels
+        ]
+        for lane in self.lanes:
+            lane.start()
+
+    def put(self, write: _Write, stripes: list[list[Span]]) -> None:
+        with self._changed:
+            self._stripes.extend((write, stripe) for stripe in stripes)
+            self._changed.notify(len(stripes))
+
+    def drop(self) -> None:
+        with self._changed:
+            self._dropped = True
+            self._fail_queued("the link was dropped")
+            self._changed.notify_all()
+        for channel in self._channels:
+            channel.interrupt()
+
+    def _fail_queued(self, error: str) -> None:
+        with self._changed:
+            for write, _ in self._stripes:
+                write.error = write.error or error
+
+    def _run(self, channel: Channel) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._stripes or self._dropped)
+                if not self._stripes:
+                    break
+                write, stripe = self._stripes.popleft()
+            self._carry(channel, write, stripe)
+        channel.disconnect()
+
+    def _carry(self, channel: Channel, write: _Write, stripe: list[Span]) -> None:
+        unsettled = None
+        try:
+            if write.error is None:
+                channel.send(write.ticket, stripe)
+        except Declined as refusal:
+            write.error = write.error or str(refusal)
+        except Exception as failure:
+            if isinstance(failure, Unsettled):
+                unsettled = failure
+            elif not isinstance(failure, OSError):
+                log.exception("a KV transfer failed unexpectedly")
+            error = str(failure) or type(failure).__name__
+            write.error = write.error or error
+            # Otherwise each write in the queue would wait out a time-out of its own.
+            self._fail_queued(error)
+            channel.disconnect()
+        self._account(write, finished=1, unsettled=1 if unsettled else 0)
+        if unsettled and unsettled.settle:
+            threading.Thread(
+                target=self._watch, args=(write, unsettled.settle), name="kv-settle", daemon=True
+            ).start()
+
+    def _watch(self, write: _Write, settle: Callable[[], bool]) -> None:
+        if settle():
+            self._account(write, finished=0, unsettled=-1)
+
+    def _account(self, write: _Write, finished: int, unsettled: int) -> None:
+        with self._reporting:
+            write.unfinished -= finished
+            write.unsettled += unsettled
+            if write.unfinished or (write.unsettled and not finished):
+                return
+            try:
+                write.done(WriteResult(write.error, settled=not write.unsettled))
+            except Exception:
+                log.exception("the callback of a KV transfer failed")
+
+
+class Lanes:
+    """`write`, `forget` and `close` of a transport, given a way to make its channels."""
+
+    def __init__(
+        self,
+        regions: Mapping[str, Region],
+        channel: Callable[[str, Endpoint], Channel],
+        lanes: int,
+        stripe_bytes: int,
+    ) -> None:
+        self._regions = regions
+        self._channel = channel
+        self._lanes = lanes
+        self._stripe_bytes = stripe_bytes
+        self._peers: dict[str, _Peer] = {}
+        self._leaving: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def write(
+        self,
+        peer_id: str,
+        peer: Endpoint,
+        ticket: int,
+        spans: Sequence[Span],
+        done: Callable[[WriteResult], None],
+    ) -> None:
+        with self._lock:
+            error = "the transport is closed" if self._closed else self._misfit(spans)
+            if error:
+                threading.Thread(target=done, args=(WriteResult(error),), daemon=True).start()
+                return
+            size = sum(span.length for span in spans)
+            most = min(max(-(-size // self._lanes), MIN_STRIPE_BYTES), self._stripe_bytes)
+            stripes = (
+                [list(spans)] if size <= most and len(spans) <= MAX_SPANS else list(batches(spans, most))
+            )
+            if peer_id not in self._peers:
+                self._peers[peer_id] = _Peer([self._channel(peer_id, peer) for _ in range(self._lanes)])
+            self._peers[peer_id].put(_Write(ticket, done, len(stripes)), stripes)
+
+    def forget(self, peer_id: str) -> None:
+        with self._lock:
+            peer = self._peers.pop(peer_id, None)
+            if peer:
+                peer.drop()
+                self._leaving = [lane for lane in self._leaving if lane.is_alive()] + peer.lanes
+
+    def close(self) -> None:
+        """Fail what is queued, and wait until no lane reads our memory."""
+        with self._lock:
+            self._closed = True
+        for peer_id in list(self._peers):
+            self.forget(peer_id)
+        for lane in self._leaving:
+            lane.join()
+
+    def _misfit(self, spans: Sequence[Span]) -> str | None:
+        for span in spans:
+            region = self._regions.get(span.region)
+            if region is None or not within(span.source, span.length, region.size):
+                return f"{span} lies outside the sender's memory"
+        return None
