@@ -38,7 +38,15 @@ Observer = Callable[[list[Request], list[float], list[Note]], None]
 
 
 class Router:
-    def __init__(self, spec: RouterSpec, directory: Directory, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        spec: RouterSpec,
+        directory: Directory,
+        clock: Callable[[], float],
+        publish_waiting: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        """`publish_waiting` is told how many requests have no token yet, before any client gets a token."""
+        self._publish_waiting = publish_waiting
         self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo)
         self.observers: list[Observer] = []
         self._access = spec.access
@@ -241,6 +249,7 @@ class Router:
             observe(ended, gaps, notes)
 
     def _send(self) -> None:
+        self._publish_waiting(self.dispatcher.unanswered)
         outbox = self.dispatcher.outbox
         messages, outbox.messages = outbox.messages, []
         for worker_id, message in messages:
