@@ -19,7 +19,8 @@ from pdserve.api.protocols.chat import ChatReply
 from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
 from pdserve.api.protocols.sglang_generate import make_order
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Job, Logprob, Timings

@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine, EngineSettings

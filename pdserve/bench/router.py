@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from pdserve.api.vocabulary import Detokenizer, Vocabulary
 from pdserve.bench.router_workers import Script, serve_control, serve_http
-from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen
 from pdserve.common.net.secret import AccessConfig

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from pdserve.common.config.serving import HandoffConfig
+from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.hashing import hash_tokens
 from pdserve.common.messages import (
     Commit,

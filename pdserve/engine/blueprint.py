@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout

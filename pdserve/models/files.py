@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
 from pdserve.models.architectures import parse_spec

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory

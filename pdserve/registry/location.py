@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import join_address
 

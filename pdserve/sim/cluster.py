@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pdserve.cache.host_tier import HostCopy
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import HandoffConfig, HostCacheConfig, RoutingConfig, check_chunk_size
+from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import check_chunk_size
+from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.field import setting
-from pdserve.common.config.serving import EngineConfig
 
 MAX_WORKERS = 1024
 USUAL_CHUNK = 8192

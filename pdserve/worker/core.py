@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import HandoffConfig
+from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.messages import (
     AttemptId,
     Cancel,

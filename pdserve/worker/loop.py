@@ -10,7 +10,7 @@ from functools import partial
 import psutil
 import zmq
 
-from pdserve.common.config.serving import PatienceConfig
+from pdserve.common.config.worker import ShutdownConfig
 from pdserve.common.messages import Envelope
 from pdserve.common.peers import WorkerRef
 from pdserve.common.system.clock import AwakeClock
@@ -56,7 +56,7 @@ class _RealPlatform:
 
 class WorkerLoop:
     def __init__(
-        self, core: WorkerCore, executor: Executor, sockets: ControlSockets, patience: PatienceConfig
+        self, core: WorkerCore, executor: Executor, sockets: ControlSockets, patience: ShutdownConfig
     ) -> None:
         engine = executor.engine
         self._core, self._sockets, self._mailbox, self._clock = core, sockets, executor.mailbox, AwakeClock()

@@ -13,16 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from pdserve.common.config.serving import (
-    EngineConfig,
-    EtcdConfig,
-    HandoffConfig,
-    HostCacheConfig,
-    ModelConfig,
-    PatienceConfig,
-    WorkerConfig,
-)
+from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.etcd import EtcdConfig
+from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
 from pdserve.common.net.secret import AccessConfig
@@ -63,7 +60,7 @@ class WorkerSpec:
     handoff: HandoffConfig
     config: WorkerConfig
     access: AccessConfig
-    patience: PatienceConfig
+    patience: ShutdownConfig
     etcd: EtcdConfig
     observe: ObserveConfig
     host_cache: HostCacheConfig

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from pdserve.common.config.serving import HandoffConfig
+from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.messages import Envelope, ToRouter, ToWorker
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.net.zeromq import PEER_QUEUE, bind_control, dialling_socket, start_authenticator

@@ -8,7 +8,7 @@ import pytest
 from pdserve.bench.results.format import Slo, read_result
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.sim.cluster import Setup

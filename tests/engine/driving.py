@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.batch import generate

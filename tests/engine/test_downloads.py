@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from pdserve.bench.workload.tokenizer import load_tokenizer
-from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net import downloads
 from pdserve.models.files import WEIGHT_INDEX, open_model, shard_names
@@ -166,7 +166,7 @@ def test_a_model_that_cannot_be_served_costs_no_download(hub, tmp_path):
 def fetcher():
     code = f"""
 from pdserve.common.net import downloads
-from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.models.files import open_model
 print(open_model(ModelConfig({NAME!r}, skip_tokenizer_init=True)).weights)"""
     pipe, root = subprocess.PIPE, Path(__file__).parents[2]

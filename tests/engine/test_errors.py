@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve.common.config.serving import ModelConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.files import open_model
 from tests.cluster.harness import Process, free_port

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve.cli.launch import supervisor
-from pdserve.common.config.serving import EngineConfig
+from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout, Shard
 from pdserve.common.peers import Endpoint, WorkerRef

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.messages import Frame, LinkState, Output, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling

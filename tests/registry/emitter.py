@@ -10,7 +10,7 @@ import sys
 
 from pdserve.bench.router_workers import Script, serve_control
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd import announce_in_etcd

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo

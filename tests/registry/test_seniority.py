@@ -5,7 +5,7 @@ import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from pdserve.common.config.serving import EtcdConfig
+from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.embedded import announce_over_http

@@ -8,7 +8,7 @@ import typer
 from pdserve.api.protocols.sglang_bootstrap import RoomJob, Rooms
 from pdserve.cli.launch.front import _behind_front
 from pdserve.cli.main import build_app
-from pdserve.common.config.serving import WorkerConfig
+from pdserve.common.config.worker import WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import HostList
 from pdserve.common.net.secret import AccessConfig

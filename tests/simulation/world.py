@@ -8,7 +8,8 @@ from random import Random
 from msgspec.structs import replace
 
 from pdserve.cache.manager import CacheConfig
-from pdserve.common.config.serving import HandoffConfig, RoutingConfig
+from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused

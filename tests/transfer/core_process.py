@@ -9,7 +9,7 @@ import msgspec
 
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import HandoffConfig
+from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.layout import KVLayout
 from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo

@@ -9,7 +9,7 @@ import pytest
 
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config.serving import HandoffConfig
+from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.layout import KVLayout, Shard
 from pdserve.common.messages import Export, Import, Ping, Probe, Probed, Submit
 from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pdserve.cli.settings.options import RANK_SETTINGS, as_command_line, with_settings
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:

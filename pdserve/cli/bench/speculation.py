@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from pdserve.cli.settings.options import RANK_SETTINGS, JsonFile, with_settings
-from pdserve.common.config.serving import EngineConfig, ModelConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.files import check_writable, write_json

@@ -8,7 +8,8 @@ import typer
 
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
 from pdserve.cli.settings.options import JsonFile, as_command_line, with_settings
-from pdserve.common.config.serving import HostCacheConfig, RoutingConfig
+from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
 from pdserve.sim.config import Hardware, PoolConfig

@@ -9,8 +9,10 @@ import typer
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangRouterFlags
-from pdserve.common.config.serving import EtcdConfig, ListenConfig, PatienceConfig, RoutingConfig
+from pdserve.common.config.etcd import EtcdConfig
+from pdserve.common.config.routing import ListenConfig, RoutingConfig
 from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.worker import ShutdownConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
@@ -40,7 +42,7 @@ def router(
     api: ApiConfig,
     access: AccessConfig,
     etcd: EtcdConfig,
-    patience: PatienceConfig,
+    patience: ShutdownConfig,
     observe: ObserveConfig,
     slo: SloConfig,
     sglang: SglangRouterFlags,

@@ -13,18 +13,14 @@ import typer
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import as_command_line, with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
-from pdserve.common.config.serving import (
-    EngineConfig,
-    HandoffConfig,
-    HostCacheConfig,
-    ListenConfig,
-    ModelConfig,
-    PatienceConfig,
-    RoutingConfig,
-    WorkerConfig,
-)
+from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.config.model import ModelConfig
+from pdserve.common.config.routing import ListenConfig, RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
@@ -72,7 +68,7 @@ def up(
     routing: RoutingConfig,
     api: ApiConfig,
     access: AccessConfig,
-    patience: PatienceConfig,
+    patience: ShutdownConfig,
     observe: ObserveConfig,
     slo: SloConfig,
     sglang: SglangWorkerFlags,

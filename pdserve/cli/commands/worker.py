@@ -6,18 +6,15 @@ from contextlib import closing
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
-from pdserve.common.config.serving import (
-    EngineConfig,
-    EtcdConfig,
-    HandoffConfig,
-    HostCacheConfig,
-    ModelConfig,
-    PatienceConfig,
-    RoutingConfig,
-    WorkerConfig,
-)
+from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.etcd import EtcdConfig
+from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.config.model import ModelConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
 
@@ -32,7 +29,7 @@ def worker(
     handoff: HandoffConfig,
     access: AccessConfig,
     etcd: EtcdConfig,
-    patience: PatienceConfig,
+    patience: ShutdownConfig,
     observe: ObserveConfig,
     api: ApiConfig,
     routing: RoutingConfig,

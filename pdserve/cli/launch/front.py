@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from pdserve.common.config.serving import BOOTSTRAP_PORT, WorkerConfig
+from pdserve.common.config.worker import BOOTSTRAP_PORT, WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import WILDCARDS, HostList, bare_host, join_address, listen, own_address
 from pdserve.common.net.secret import AccessConfig

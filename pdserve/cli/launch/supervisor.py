@@ -14,7 +14,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TextIO
 
-from pdserve.common.config.serving import EngineConfig
+from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import ERROR_PREFIX, UsageError
 from pdserve.common.system.devices import gpu_memory
 from pdserve.common.system.processes import death_with_parent

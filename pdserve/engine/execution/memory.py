@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdserve.common.config.serving import EngineConfig
+from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
 from pdserve.common.system.devices import gib, host_memory

@@ -17,7 +17,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Cancel, Export, Frame, Import, Output, Redirect, Status, Submit

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from random import Random
 from typing import NamedTuple
 
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
 from pdserve.common.reasons import PlacementReason
 from pdserve.router.dispatch.requests import Request, Urgency

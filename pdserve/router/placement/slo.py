@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from pdserve.common.config.serving import MECHANISMS, RoutingConfig
+from pdserve.common.config.routing import MECHANISMS, RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Limits

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from pdserve.api.protocols.sglang_bootstrap import RoomJob
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Cancel, Export, Import, Output

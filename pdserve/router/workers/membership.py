@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from pdserve.common.config.serving import RoutingConfig
+from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.messages import Ping, Refuse, SetRole, Status
 from pdserve.common.peers import Role, WorkerInfo, mismatch
 from pdserve.common.reasons import RoleReason

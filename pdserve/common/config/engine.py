@@ -1,0 +1,78 @@
+"""Settings of the engine: devices, parallelism, the KV pool and batching. Names follow SGLang's flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.config.field import setting
+from pdserve.common.errors import UsageError
+from pdserve.common.peers import MAX_RANKS
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Engine"""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
+    base_gpu_id: int = setting(0, "The first GPU to use.", minimum=0)
+    gpu_id_step: int = setting(
+        1, "From one rank's GPU to the next. 0 puts all ranks on one, for testing.", minimum=0
+    )
+    tp_size: int = setting(
+        1,
+        "GPUs, or CPU processes, that share the model.",
+        "--tp",
+        "--tensor-parallel-size",
+        minimum=1,
+        maximum=MAX_RANKS,
+    )
+    ep_size: int = setting(
+        1,
+        "Deal whole experts out to this many sets of those ranks.",
+        "--ep",
+        "--expert-parallel-size",
+        minimum=1,
+    )
+    cpu_threads: int | None = setting(None, "Threads for a worker's CPU arithmetic.", minimum=1)
+    mem_fraction_static: float | None = setting(
+        None,
+        "Share of the device's memory for weights, working memory and KV pool. "
+        "Default: 0.92 of a GPU, or 0.2 of the host.",
+        minimum=0.001,
+        maximum=1,
+    )
+    max_total_tokens: int | None = setting(
+        None, "The KV pool's size in tokens. Default: what memory allows, up to 65536 on the CPU.", minimum=1
+    )
+    page_size: int = setting(64, "Tokens in a KV page.", minimum=1)
+    chunked_prefill_size: int | None = setting(
+        None, "Most prompt tokens in a step; -1 for no limit. Default: 8192 on a GPU, 512 on the CPU."
+    )
+    max_running_requests: int = setting(256, "Most requests that hold pages at once.", minimum=1)
+    num_reserved_decode_tokens: int = setting(
+        128, "Room to grow that admission leaves for each running request.", minimum=0
+    )
+    disable_radix_cache: bool = setting(False, "Do not reuse the KV of earlier prompts.")
+    disable_cuda_graph: bool = setting(False, "Launch every kernel by itself.")
+    disable_overlap_schedule: bool = setting(False, "Read each step's tokens before planning the next.")
+    prefill_attention_backend: Literal["auto", "triton", "cudnn"] = setting(
+        "auto", "auto takes cuDNN for long chunks and Triton for the rest."
+    )
+
+    def __post_init__(self) -> None:
+        check_chunk_size(self.chunked_prefill_size)
+        if self.max_total_tokens and self.max_total_tokens < self.page_size:
+            raise UsageError(
+                f"--max-total-tokens {self.max_total_tokens} is less than one page of {self.page_size}: "
+                "raise it"
+            )
+
+    @property
+    def presumes_gpu(self) -> bool:
+        return self.base_gpu_id > 0 or self.prefill_attention_backend != "auto"
+
+
+def check_chunk_size(size: int | None) -> None:
+    if size is not None and size < 1 and size != -1:
+        raise UsageError(
+            f"--chunked-prefill-size {size} makes no sense: give a positive size, or -1 for none"
+        )

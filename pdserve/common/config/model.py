@@ -1,0 +1,28 @@
+"""Settings that say which model is served, and in what precision. Names follow SGLang's flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.config.field import setting
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    model_path: str = setting("", "A hub name, a folder, or a built-in shape such as 8b or 0.6b.", "--model")
+    tokenizer_path: str | None = setting(None, "Take the tokenizer from this hub name or folder instead.")
+    served_model_name: str | None = setting(None, "The name that clients see. Default: the model path.")
+    revision: str | None = setting(None, "The hub branch, tag or commit.")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "dummy gives seeded random weights, equal on every worker."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "auto is float32 on the CPU, and the checkpoint's 16-bit type on a GPU."
+    )
+    quantization: Literal["fp8"] | None = setting(None, "Quantise the weights at load.")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = setting("auto", "auto follows --dtype.")
+    context_length: int | None = setting(
+        None, "Most tokens in a prompt and its reply. Default: the model's.", minimum=2
+    )
+    skip_tokenizer_init: bool = setting(False, "Serve token ids only.")

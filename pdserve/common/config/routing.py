@@ -1,0 +1,56 @@
+"""Settings of the router: where it listens, and how it queues and places requests."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.common.config.field import setting
+from pdserve.common.errors import UsageError
+
+MECHANISMS = ("short", "slack", "deadlines", "hold", "roles")  # of adaptive placement
+
+
+@dataclass(frozen=True)
+class ListenConfig:
+    """Router"""
+
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(30000, "The HTTP port.", minimum=0, maximum=65535)
+    router_processes: int = setting(1, "Processes that share the port.", minimum=1, maximum=64)
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """Routing"""
+
+    max_queued_requests: int = setting(
+        2048, "Most requests waiting for a first token; the excess gets 429.", minimum=1
+    )
+    max_retries: int = setting(3, "Times a request may continue on another worker after a fault.", minimum=0)
+    failover_timeout: float = setting(
+        60.0, "Seconds that a request waits when no worker at all is left to continue it.", minimum=0
+    )
+    worker_timeout: float = setting(
+        4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5
+    )
+    policy: Literal["cache_aware", "power_of_two", "round_robin", "random"] = setting(
+        "cache_aware", "How a worker is chosen from its pool."
+    )
+    placement: Literal["fixed", "adaptive"] | None = setting(
+        None,
+        "adaptive decides from the SLOs where and when each prompt is computed, and changes workers' roles. "
+        "Default: adaptive with both --slo-ttft-ms and --slo-itl-ms.",
+    )
+    adaptive_without: str = setting(
+        "", f"Parts of adaptive placement to switch off, with commas between: {', '.join(MECHANISMS)}."
+    )
+    max_deferral: float = setting(
+        20.0, "Seconds past its first-token limit for which a request may yield to others.", minimum=0
+    )
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.mechanisms_off - set(MECHANISMS)):
+            raise UsageError(f"--adaptive-without has no part {unknown[0]!r}: give {', '.join(MECHANISMS)}")
+
+    @property
+    def mechanisms_off(self) -> set[str]:
+        return set(self.adaptive_without.replace(",", " ").split())
