@@ -22,7 +22,7 @@ from pdserve.bench.workload.traces import read_trace
 from pdserve.cli.settings.options import as_command_line
 from pdserve.common.config.cache import HostCacheConfig
 from pdserve.common.config.routing import MECHANISMS, RoutingConfig
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
 from pdserve.sim.planner import COLOCATED_CHUNKS, SPLIT_CHUNKS
 from pdserve.sim.profile import load_profile
@@ -117,7 +117,7 @@ class Case:
         routing = RoutingConfig(**{name: value for name, value in flags.items() if name != "host"})
         host = HostCacheConfig(True, HOST_GB) if flags.get("host") else HostCacheConfig()
         schedule = self._workload.schedule(GRID**step)
-        setup = Setup(load_profile("h100-8b"), routing=routing, host=host)
+        setup = ClusterSpec(load_profile("h100-8b"), routing=routing, host=host)
         run = Simulation(setup, layout, self._slo).run(schedule, give_up=True)
         passed = run.summary.requests == schedule.requests and passes(run, self._slo)
         outcome = {

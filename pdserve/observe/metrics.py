@@ -18,7 +18,7 @@ from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.reasons import PlacementReason, RoleReason
 from pdserve.observe.histogram import Histogram
-from pdserve.observe.pools import Pool
+from pdserve.observe.pools import PoolSize
 from pdserve.observe.tally import STAGES, Share
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -134,7 +134,7 @@ def request_families(share: Share, slo: SloConfig) -> Iterator[Metric]:
 
 
 def fleet_families(
-    is_ready: bool, pools: Sequence[Pool], states: Sequence[tuple[str, str]]
+    is_ready: bool, pools: Sequence[PoolSize], states: Sequence[tuple[str, str]]
 ) -> Iterator[Metric]:
     """A router's view of the pools. `states` has each worker's role and state."""
     yield _gauge("ready", "1 if a request can be served.", [], [([], is_ready)])

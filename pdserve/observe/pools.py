@@ -26,7 +26,7 @@ ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
 FLOWS = ("prompt_tokens_computed", "tokens_generated", "kv_bytes_sent", "kv_bytes_received")
 
 
-class Pool(Struct):
+class PoolSize(Struct):
     role: Role
     ready: int
     load: float  # in workers: 1.5 is one full worker and one half full
@@ -89,7 +89,7 @@ class PoolMeter:
         reports = self._reports.get(worker_id)
         return reports.rate(counter) if reports else 0.0
 
-    def pools(self, workers: Collection["Worker"]) -> list[Pool]:
+    def pools(self, workers: Collection["Worker"]) -> list[PoolSize]:
         """A split cluster always has both of its pools, even if one has lost every worker."""
         roles = {worker.info.role for worker in workers}
         if roles != {"colocated"}:
@@ -99,7 +99,7 @@ class PoolMeter:
             members = [worker for worker in workers if worker.info.role == role]
             load = sum(self.load(worker.id) for worker in members)
             needed = max(1, math.ceil(round(load / TARGET_LOAD, 6)))
-            pools.append(Pool(role, sum(worker.state == "ready" for worker in members), load, needed))
+            pools.append(PoolSize(role, sum(worker.state == "ready" for worker in members), load, needed))
         return pools
 
     def _count_flows(self, before: Status, after: Status, number: int) -> None:

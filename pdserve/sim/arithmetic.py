@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pdserve.bench.results.format import Slo
 from pdserve.bench.workload.shape import Schedule
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
 
 
@@ -44,7 +44,7 @@ def _requests(schedule: Schedule, cache_tokens: int) -> Iterator[_Request]:
 
 
 class Arithmetic:
-    def __init__(self, setup: Setup, schedule: Schedule, slo: Slo, workers: int) -> None:
+    def __init__(self, setup: ClusterSpec, schedule: Schedule, slo: Slo, workers: int) -> None:
         self._setup, self._slo, self._steps = setup, slo, setup.profile.steps
         pool = setup.pages * setup.pool.page_size
         everyone = list(_requests(schedule, 0 if setup.pool.disable_radix_cache else pool * workers))

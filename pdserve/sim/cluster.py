@@ -37,7 +37,7 @@ Listener = Callable[[str, Delta, Timings, int, bool], None]
 
 
 @dataclass(frozen=True)
-class Setup:
+class ClusterSpec:
     """Everything about a simulated cluster but its layout."""
 
     profile: Profile
@@ -74,7 +74,7 @@ class Setup:
 
 class Cluster:
     def __init__(
-        self, setup: Setup, layout: Layout, slo: SloConfig, timeline: Timeline, listener: Listener
+        self, setup: ClusterSpec, layout: Layout, slo: SloConfig, timeline: Timeline, listener: Listener
     ) -> None:
         check_chunk_size(layout.chunked_prefill_size)
         self.dispatcher = Dispatcher("router", setup.routing, slo)
@@ -94,7 +94,7 @@ class Cluster:
                 self.workers[core.info.id] = SimulatedWorker(
                     core, setup.profile.steps, timeline, len(self.workers) + 1, self, setup.jump
                 )
-                self.dispatcher.roster.add(core.info, self._now)
+                self.dispatcher.membership.add(core.info, self._now)
         self._tick()
         timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_PATIENCE)
         if timeline.now > LINK_PATIENCE:
@@ -162,7 +162,7 @@ class Cluster:
         )
 
     def _is_linked(self) -> bool:
-        ready = self.dispatcher.roster.ready
+        ready = self.dispatcher.membership.ready
         return len(ready) == len(self.workers) and all(
             source.reaches(target)
             for source in ready
@@ -193,7 +193,7 @@ class Cluster:
         for request in outbox.ended:
             self.decisions.update([request.placed_by or "unplaced", *["deferred"] * bool(request.urgency)])
         self.decisions.update(f"role_{note.reason}" for note in outbox.notes if note.reason)
-        for unread in (outbox.notes, outbox.gaps, outbox.ended):
+        for unread in (outbox.notes, outbox.itls, outbox.ended):
             unread.clear()
 
     def _release(self, due: float) -> None:

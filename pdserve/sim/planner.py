@@ -20,7 +20,7 @@ from pdserve.bench.results.format import Slo
 from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
 from pdserve.sim.arithmetic import Arithmetic
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
 from pdserve.sim.probes import Outcome, probe
 
@@ -78,9 +78,9 @@ def layouts(workers: int) -> list[Layout]:
     ]
 
 
-class Planner:
+class CapacityPlanner:
     def __init__(
-        self, setup: Setup, workload: Workload, slo: Slo, gpus: int, seconds: float, jobs: int
+        self, setup: ClusterSpec, workload: Workload, slo: Slo, gpus: int, seconds: float, jobs: int
     ) -> None:
         self.gpus, self.tp_size = gpus, setup.hardware.tp_size
         if gpus % self.tp_size:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from pdserve.bench.results.format import Run, Slo
 from pdserve.bench.results.sweep import passes
 from pdserve.bench.workload.shape import Schedule
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
 from pdserve.sim.replay import Simulation
 
@@ -17,7 +17,7 @@ class Outcome(Struct):
     stage: str = ""  # what made it fail
 
 
-def probe(setup: Setup, layout: Layout, schedule: Schedule, slo: Slo) -> Outcome:
+def probe(setup: ClusterSpec, layout: Layout, schedule: Schedule, slo: Slo) -> Outcome:
     run = Simulation(setup, layout, slo).run(schedule, give_up=True)
     if run.summary.requests == schedule.requests and passes(run, slo):
         return Outcome(True)

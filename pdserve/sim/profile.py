@@ -47,7 +47,7 @@ class Curve(Struct, frozen=True):
         return self.values[index] if index < len(self.sizes) else self.at(size)
 
 
-class Sample(Struct, array_like=True, frozen=True):
+class TimedStep(Struct, array_like=True, frozen=True):
     """A step that was timed."""
 
     decodes: int
@@ -84,7 +84,7 @@ class StepModel(Struct, frozen=True):
         extras = self.mixed_row_us * decodes + self.mixed_chunk_us * len(chunks)
         return base + (attention + self.mixed_key_ns * context) * 1e-6 + extras * 1e-3
 
-    def errors(self, samples: Iterable[Sample]) -> list[float]:
+    def errors(self, samples: Iterable[TimedStep]) -> list[float]:
         return [self.step_ms(each.decodes, each.context, each.chunks) / each.ms - 1 for each in samples]
 
 
@@ -112,7 +112,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     request_ms: Cost = 0.0
     prompt_token_us: Cost = 0.0
     steps: StepModel
-    samples: list[Sample] = []
+    samples: list[TimedStep] = []
 
 
 def load_profile(name: str) -> Profile:

@@ -12,7 +12,7 @@ from pdserve.bench.workload.shape import Schedule
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Delta, Job, Sampling, Timings
-from pdserve.sim.cluster import Cluster, Setup
+from pdserve.sim.cluster import Cluster, ClusterSpec
 from pdserve.sim.config import Layout
 from pdserve.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.sim.worker import REPLY_TOKEN
@@ -28,7 +28,7 @@ class Simulation:
     """A cluster that starts cold. Each run that follows another finds the caches as that one left them."""
 
     def __init__(
-        self, setup: Setup, layout: Layout, slo: Slo, advance: Callable[[], None] = lambda: None
+        self, setup: ClusterSpec, layout: Layout, slo: Slo, advance: Callable[[], None] = lambda: None
     ) -> None:
         self._setup, self._slo, self._advance = setup, slo, advance
         self._timeline = Timeline()

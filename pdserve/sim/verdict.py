@@ -9,7 +9,7 @@ from pdserve.bench.results.format import Slo
 from pdserve.bench.results.table import describe_slo, figure
 from pdserve.common.system.console import new_table, plain_console, printable
 from pdserve.sim.config import Layout
-from pdserve.sim.planner import TOLERANCE, Bracket, Planner
+from pdserve.sim.planner import TOLERANCE, Bracket, CapacityPlanner
 
 PLAN_VERSION = 1
 
@@ -51,7 +51,7 @@ def _standing(each: Candidate) -> tuple[float, float, float]:
     return each.long_run.at_least if each.long_run else 0, each.short_run.at_least, each.short_run.below
 
 
-def conclude(planner: Planner, slo: Slo, profile: str, model: str, flags: list[str]) -> Plan:
+def conclude(planner: CapacityPlanner, slo: Slo, profile: str, model: str, flags: list[str]) -> Plan:
     def goodput(bracket: Bracket) -> Goodput:
         return Goodput(bracket.low / planner.cell_gpus, bracket.high / planner.cell_gpus, bracket.stage)
 

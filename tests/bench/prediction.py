@@ -22,7 +22,7 @@ from pdserve.bench.results.table import describe_load, figure
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.bench.workload.source import Workload
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
 from pdserve.sim.profile import load_profile
 from pdserve.sim.replay import Simulation
@@ -89,7 +89,7 @@ def measure(url):
 
 def predict(profile):
     for name, scenario in scenarios().items():
-        simulation = Simulation(Setup(load_profile(profile)), scenario.layout, Slo())
+        simulation = Simulation(ClusterSpec(load_profile(profile)), scenario.layout, Slo())
         if scenario.warm_up:
             simulation.run(scenario.warm_up)
         for schedule in scenario.schedules:

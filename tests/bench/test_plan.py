@@ -10,7 +10,7 @@ from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
 from pdserve.sim import planner
 from pdserve.sim.arithmetic import Arithmetic
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Hardware, Layout
 from pdserve.sim.parallel import shard_profile
 from pdserve.sim.probes import Outcome, probe
@@ -19,7 +19,7 @@ from pdserve.sim.replay import Simulation
 from pdserve.sim.verdict import conclude
 from tests.bench.made_up import made_up_profile
 
-SETUP = Setup(made_up_profile())
+SETUP = ClusterSpec(made_up_profile())
 
 
 def workload(**config):
@@ -35,7 +35,7 @@ def workload(**config):
     ],
 )
 def test_a_ceiling_is_just_above_what_a_saturated_cluster_serves(layout, link_gbps, stage):
-    setup = Setup(made_up_profile(), Hardware(link_gbps=link_gbps))
+    setup = ClusterSpec(made_up_profile(), Hardware(link_gbps=link_gbps))
     traffic = workload(num_requests=200, input_len=2000, output_len=8).schedule()
     ceiling = Arithmetic(setup, traffic, Slo(), layout.workers).ceiling(layout)
     assert ceiling.stage == stage
@@ -75,7 +75,7 @@ def test_the_search_finds_the_best_of_each_kind(monkeypatch, split_limit, comman
 
     monkeypatch.setattr(planner, "probe", known)
     slo = Slo(ttft_ms=1000)
-    search = planner.Planner(SETUP, workload(num_requests=100), slo, gpus=4, seconds=200, jobs=2)
+    search = planner.CapacityPlanner(SETUP, workload(num_requests=100), slo, gpus=4, seconds=200, jobs=2)
     search.run(time.monotonic(), print)
     plan = conclude(search, slo, "profile", "m", [])
     assert (plan.command, plan.warnings) == (command, [])
@@ -94,7 +94,7 @@ def test_long_runs_overrule_short_ones(monkeypatch):
     monkeypatch.setattr(planner, "MOST_REQUESTS", 100)
     monkeypatch.setattr(planner, "COLOCATED_CHUNKS", (256, 512))
     slo = Slo(ttft_ms=1000)
-    search = planner.Planner(SETUP, workload(), slo, gpus=1, seconds=200, jobs=1)
+    search = planner.CapacityPlanner(SETUP, workload(), slo, gpus=1, seconds=200, jobs=1)
     search.run(time.monotonic(), print)
     plan = conclude(search, slo, "profile", "m", [])
     assert (plan.best.chunked_prefill_size, plan.goodput_per_gpu) == (256, pytest.approx(15, rel=0.03))
@@ -108,7 +108,9 @@ def test_one_failure_speaks_for_weaker_layouts(monkeypatch):
 
     monkeypatch.setattr(planner, "probe", known)
     monkeypatch.setattr(planner, "ROUGH_TOLERANCE", math.inf)
-    search = planner.Planner(SETUP, workload(num_requests=100), Slo(ttft_ms=1000), 8, seconds=200, jobs=1)
+    search = planner.CapacityPlanner(
+        SETUP, workload(num_requests=100), Slo(ttft_ms=1000), 8, seconds=200, jobs=1
+    )
     search.run(time.monotonic(), print)
     splits = [each for each in search.screened if each.layout.prefill]
     best = max(splits, key=lambda each: each.low)
@@ -166,11 +168,11 @@ def test_a_tensor_parallel_worker_divides_the_work_and_pays_for_its_collectives(
     with pytest.raises(UsageError, match="does not divide 8 heads"):
         shard_profile(made_up_profile(shape=shape), Hardware(tp_size=3))
     with pytest.raises(UsageError, match="not a multiple of --tp-size 4"):
-        planner.Planner(Setup(sharded, hardware), workload(), Slo(ttft_ms=1), 6, 1, 1)
+        planner.CapacityPlanner(ClusterSpec(sharded, hardware), workload(), Slo(ttft_ms=1), 6, 1, 1)
 
     slo = Slo(ttft_ms=100)
-    search = planner.Planner(
-        Setup(sharded, hardware), workload(num_requests=100, output_len=8), slo, 4, 200, 1
+    search = planner.CapacityPlanner(
+        ClusterSpec(sharded, hardware), workload(num_requests=100, output_len=8), slo, 4, 200, 1
     )
     search.run(time.monotonic(), lambda line: None)
     plan = conclude(search, slo, "made-up", "MODEL", sharded.worker_flags)

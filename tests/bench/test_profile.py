@@ -6,7 +6,7 @@ import pytest
 
 from pdserve.bench.results.format import read_result
 from pdserve.common.errors import UsageError
-from pdserve.sim.profile import Curve, Sample
+from pdserve.sim.profile import Curve, TimedStep
 from pdserve.sim.profiling.fit import calibrate, fit_steps
 from tests.bench.made_up import made_up_profile
 
@@ -21,7 +21,7 @@ def test_a_fit_predicts_steps_that_it_has_not_seen():
     truth, rng = made_up_profile().steps, random.Random(0)
 
     def timed(rows, context, chunks):
-        return Sample(rows, context, chunks, truth.step_ms(rows, context, chunks) * rng.gauss(1, 0.005))
+        return TimedStep(rows, context, chunks, truth.step_ms(rows, context, chunks) * rng.gauss(1, 0.005))
 
     def mixes(count):
         for _ in range(count):

@@ -11,7 +11,7 @@ from pdserve.bench.workload.source import Workload
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.scheduling.scheduler import Scheduler
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Hardware, Layout, PoolConfig
 from pdserve.sim.replay import Simulation
 from tests.bench import prediction
@@ -28,7 +28,9 @@ def simulate(setup, layout, traffic):
 
 def plain(**fields):
     """Attention is free, and a message takes 1 ms."""
-    return Setup(made_up_profile(key_ns=0, request_ms=3), Hardware(link_gbps=8, link_latency_ms=1), **fields)
+    return ClusterSpec(
+        made_up_profile(key_ns=0, request_ms=3), Hardware(link_gbps=8, link_latency_ms=1), **fields
+    )
 
 
 def test_a_lone_request_takes_its_steps_and_its_messages():
@@ -100,7 +102,8 @@ def test_jumping_gives_the_same_records_as_stepping(seed, monkeypatch):
         Scheduler, "fast_forward", lambda core, *args: skipped.append(args[0]) or skip(core, *args)
     )
     jumped, stepped = (
-        simulate(Setup(made_up_profile(), pool=pool, jump=jump), layout, traffic) for jump in (True, False)
+        simulate(ClusterSpec(made_up_profile(), pool=pool, jump=jump), layout, traffic)
+        for jump in (True, False)
     )
     assert sum(skipped) > 100
     assert jumped.summary.completed == 30

@@ -16,7 +16,7 @@ from pdserve.common.system.logs import configure_logging
 from pdserve.observe.histogram import Histogram
 from pdserve.observe.pools import PoolMeter
 from pdserve.router.dispatch.outbox import Note
-from pdserve.router.dispatch.requests import Request
+from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.metrics.recorder import Recorder
 from pdserve.router.workers.state import Worker
 
@@ -45,9 +45,9 @@ def test_a_histogram_takes_the_extremes():
 
 
 def ended(ending="length", first=0.05, last=0.1, tokens=11, gap=0.01, arrived=0.0):
-    request = Request(Job(JOB, [1, 2, 3], Sampling(16)), 1, arrived, [7] * tokens, ending=ending)
+    request = RoutedRequest(Job(JOB, [1, 2, 3], Sampling(16)), 1, arrived, [7] * tokens, ending=ending)
     if tokens:
-        request.first_token_at, request.last_token_at, request.longest_gap = first, last, gap
+        request.first_token_at, request.last_token_at, request.max_itl = first, last, gap
     return request
 
 

@@ -24,7 +24,7 @@ class Fleet:
 
     def join(self, name, role="colocated", weights="old"):
         info = WorkerInfo(name, name, role, 0, "", {"weights": weights}, 4096, 16, 4096, self._max_running)
-        self.dispatcher.roster.add(info, 0)
+        self.dispatcher.membership.add(info, 0)
         self.dispatcher.handle(name, Status(name, PageCounts(4096), Counters(), 0, 0, 0, self._links), 0)
 
     def start(self, name, prompts):
@@ -32,7 +32,7 @@ class Fleet:
         self.dispatcher.start(jobs, 0)
 
     def holding(self, name):
-        workers = self.dispatcher.roster.workers.values()
+        workers = self.dispatcher.membership.workers.values()
         return [w.id for w in workers if any(job.startswith(name) for job in w.requests)]
 
     def let_crash(self, name):
@@ -72,7 +72,7 @@ def test_a_request_that_shares_every_worker_with_a_poisonous_one_survives():
     fleet.start("innocent", 8)
     assert fleet.holding("poison") == fleet.holding("innocent") == ["w0", "w1", "w2"]
     for name in ("w0", "w1", "w2"):
-        fleet.dispatcher.roster.workers[name].state = "unresponsive"  # so that no job moves between them
+        fleet.dispatcher.membership.workers[name].state = "unresponsive"  # so that no job moves between them
     fleet.join("w3")
     fleet.join("w4")
     assert len(fleet.let_crash("poison")) == 4
@@ -85,8 +85,8 @@ def test_requests_on_their_last_attempt_keep_apart_even_when_the_load_says_other
     fleet.start("poison", 1)
     fleet.start("innocent", 1)
     fleet.join("busy")
-    fleet.dispatcher.roster.workers["busy"].foreign_decode_tokens = 40_000
-    fleet.dispatcher.roster.workers["busy"].foreign_prompt_tokens = 400_000
+    fleet.dispatcher.membership.workers["busy"].foreign_decode_tokens = 40_000
+    fleet.dispatcher.membership.workers["busy"].foreign_prompt_tokens = 400_000
     fleet.join("idle")
     fleet.let_crash("poison")
     assert list(fleet.failures) == ["poison.0"]
@@ -126,7 +126,7 @@ def test_running_and_queued_jobs_fail_when_other_weights_take_over_and_not_befor
 def test_a_worker_is_ready_from_its_admission_for_as_long_as_no_router_refuses_it():
     admission = Admission()
     assert "no router" in admission.problem
-    admission.admit()
+    admission.admit(0)
     assert admission.problem is None
     assert admission.refuse("it differs", 1) == admission.problem
     assert admission.refuse("it differs", 1.25) is None  # logged once

@@ -14,12 +14,12 @@ from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
 from pdserve.sim import replay
-from pdserve.sim.cluster import Setup
+from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout, PoolConfig
 from pdserve.sim.profile import load_profile
 from pdserve.sim.replay import Simulation
 
-H100 = Setup(load_profile("h100-8b"))
+H100 = ClusterSpec(load_profile("h100-8b"))
 TIGHT, NONE = Slo(1000, None, 25), Slo()
 
 

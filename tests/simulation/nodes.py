@@ -105,11 +105,11 @@ class RouterNode(Node):
             for node in world.workers
             if node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
         }
-        for name, _ in dispatcher.roster.leavers(listing, self.now):
+        for name, _ in dispatcher.membership.leavers(listing, self.now):
             self.broken(self.sessions[name])
-        for info in dispatcher.roster.newcomers(listing):
+        for info in dispatcher.membership.newcomers(listing):
             self.sessions[info.id] = Session(self, world.by_name[info.id])
-            dispatcher.roster.add(info, self.now)
+            dispatcher.membership.add(info, self.now)
         dispatcher.tick(self.now)
 
     def receive(self, session, data):

@@ -244,8 +244,8 @@ class World:
 
     def _change_role(self):
         router, role = self.random.choice(self.routers), self.random.choice(["prefill", "decode", None])
-        if ready := router.dispatcher.roster.ready:
-            router.do(router.dispatcher.roster.set_role, self.random.choice(ready), role)
+        if ready := router.dispatcher.membership.ready:
+            router.do(router.dispatcher.membership.set_role, self.random.choice(ready), role)
 
     def _fault(self):
         random = self.random
@@ -310,7 +310,7 @@ class World:
             jobs = []
         self._unstarted -= 1
         for job in jobs:
-            weights = int(router.dispatcher.roster.ready[0].info.fingerprint["weights"])
+            weights = int(router.dispatcher.membership.ready[0].info.fingerprint["weights"])
             self.note("client", f"{job.id} starts on {router.name}: {len(job.prompt)}, {job.sampling}")
             router.replies[job.id] = reply = Reply(self, job, weights)
             self._replies.append(reply)
@@ -354,7 +354,7 @@ class World:
         unrest = [f"{self._unstarted} things to start"] * bool(self._unstarted)
         for router in self.routers:
             unrest += [f"{job_id} is open on {router.name}" for job_id in router.replies]
-            if router.frozen_at is not None or len(router.dispatcher.roster.ready) != len(self.workers):
+            if router.frozen_at is not None or len(router.dispatcher.membership.ready) != len(self.workers):
                 unrest.append(f"{router.name} does not see every worker ready")
         for node in self.workers:
             core, pages = node.core, node.core.scheduler.cache.counts()
@@ -385,7 +385,7 @@ class World:
             assert not dispatcher._withholding
             self.seen.update(request.urgency.name for request in dispatcher.outbox.ended)
             self.seen.update(request.placed_by for request in dispatcher.outbox.ended)
-            for worker in dispatcher.roster.workers.values():
+            for worker in dispatcher.membership.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
                 assert not (worker.decodes or worker.backlog._urgent or worker.backlog._deferred)
                 assert not worker.last_attempts
@@ -411,7 +411,8 @@ class World:
         for node in self.workers if self.routing.policy == "cache_aware" else ():
             cached = set().union(*node.core.scheduler.cache.keys)
             if any(
-                router.dispatcher.roster.workers[node.name].index._keys != cached for router in self.routers
+                router.dispatcher.membership.workers[node.name].index._keys != cached
+                for router in self.routers
             ):
                 return False
         return True

@@ -47,10 +47,10 @@ def plan(
     from pdserve.bench.results.sweep import slo_of
     from pdserve.bench.workload.source import Workload
     from pdserve.common.system.files import check_writable, write_json
-    from pdserve.sim.cluster import Setup
+    from pdserve.sim.cluster import ClusterSpec
     from pdserve.sim.matching import profile_for
     from pdserve.sim.parallel import shard_profile
-    from pdserve.sim.planner import Planner
+    from pdserve.sim.planner import CapacityPlanner
     from pdserve.sim.profile import load_profile
     from pdserve.sim.verdict import conclude, print_plan
 
@@ -63,8 +63,8 @@ def plan(
     workload = Workload(traffic, LoadConfig(arrivals=arrivals, burst_cv=burst_cv))
     fixed = RoutingConfig(placement="fixed")
     cores = len(os.sched_getaffinity(0))
-    planner = Planner(
-        Setup(profile, hardware, pool, fixed, host=host),
+    planner = CapacityPlanner(
+        ClusterSpec(profile, hardware, pool, fixed, host=host),
         workload,
         slo,
         gpus,

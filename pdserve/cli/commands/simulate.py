@@ -40,8 +40,8 @@ def simulate(
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.workload.source import Workload
     from pdserve.common.system.files import check_writable
-    from pdserve.router.placement.slo import Goals
-    from pdserve.sim.cluster import Setup
+    from pdserve.router.placement.slo import SloTargets
+    from pdserve.sim.cluster import ClusterSpec
     from pdserve.sim.matching import profile_for
     from pdserve.sim.parallel import shard_profile
     from pdserve.sim.profile import load_profile
@@ -52,9 +52,9 @@ def simulate(
         layout = replace(layout, prefill=1, decode=1)
     profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)
     profile = shard_profile(profile, hardware)
-    goals = Goals.of(routing, limits)
-    placement = "adaptive" if goals.is_adaptive else "fixed"
-    setup, slo = Setup(profile, hardware, pool, routing, host=host), slo_of(limits)
+    targets = SloTargets.of(routing, limits)
+    placement = "adaptive" if targets.is_adaptive else "fixed"
+    setup, slo = ClusterSpec(profile, hardware, pool, routing, host=host), slo_of(limits)
     experiment = Experiment(Workload(traffic, load), slo, search)
     result = experiment.perform(
         with_progress(
@@ -74,7 +74,7 @@ def simulate(
     )
     if not layout.colocated and not (layout.prefill and layout.decode):
         result.warnings.append("With one pool missing, the other both prefills and decodes.")
-    if routing.adaptive_without and not goals.is_adaptive:
-        result.warnings.append(f"--adaptive-without has no effect: {goals.describe()}.")
-    print(printable(f"Step times are those of {profile.model} on {profile.device}; {goals.describe()}."))
+    if routing.adaptive_without and not targets.is_adaptive:
+        result.warnings.append(f"--adaptive-without has no effect: {targets.describe()}.")
+    print(printable(f"Step times are those of {profile.model} on {profile.device}; {targets.describe()}."))
     deliver(result, json_file)

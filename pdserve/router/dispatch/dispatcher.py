@@ -25,12 +25,12 @@ from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.outbox import Note, Outbox
-from pdserve.router.dispatch.queue import WaitingLine
-from pdserve.router.dispatch.requests import Assignment, Request
-from pdserve.router.placement.placer import Placement, Placer, choose_refuge, choose_target
+from pdserve.router.dispatch.queue import RequestQueue
+from pdserve.router.dispatch.requests import Assignment, RoutedRequest
+from pdserve.router.placement.placer import Placement, Placer, choose_drain_target, choose_target
 from pdserve.router.placement.roles import RolePlanner
-from pdserve.router.placement.slo import Goals
-from pdserve.router.workers.membership import Roster
+from pdserve.router.placement.slo import SloTargets
+from pdserve.router.workers.membership import Membership
 from pdserve.router.workers.state import Worker
 
 MOVE_INTERVAL = 0.5  # between attempts to move one request
@@ -39,28 +39,28 @@ MOVE_INTERVAL = 0.5  # between attempts to move one request
 class Dispatcher:
     def __init__(self, name: str, config: RoutingConfig, slo: SloConfig | None = None) -> None:
         self.outbox = Outbox()
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, RoutedRequest] = {}
         self.unanswered = 0  # requests with no token yet
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config = config
-        self._goals = goals = Goals.of(config, slo or SloConfig())
-        self._placer = Placer(name, config, goals)
-        roles = RolePlanner(name, self._placer.forecast) if "roles" in goals.uses else None
-        self.roster = Roster(config, roles, self.outbox)
-        self.queue = WaitingLine(self._placer, config.max_retries)
+        self._slo = targets = SloTargets.of(config, slo or SloConfig())
+        self._placer = Placer(name, config, targets)
+        roles = RolePlanner(name, self._placer.costs) if "roles" in targets.uses else None
+        self.membership = Membership(config, roles, self.outbox)
+        self.queue = RequestQueue(self._placer, config.max_retries)
         self._serving: WorkerInfo | None = None  # a worker with the fingerprint that all requests began with
-        self._withholding: dict[Request, None] = {}
+        self._withholding: dict[RoutedRequest, None] = {}
         self._numbers = itertools.count(1)
 
     def start(self, jobs: Sequence[Job], now: float) -> None:
         """Start all of one HTTP request's jobs, or raise Refused and start none."""
-        if not self.roster.ready:
+        if not self.membership.ready:
             raise Refused(503, "No worker is ready.")
         if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
             raise Refused(429, f"{self.unanswered} requests are already waiting: try again shortly.")
         budget = CrashBudget(self._config.max_retries) if len(jobs) > 1 else None
-        requests = [Request(job, next(self._numbers), now, budget=budget) for job in jobs]
-        longest = max(worker.info.longest_request for worker in self.roster.ready)
+        requests = [RoutedRequest(job, next(self._numbers), now, budget=budget) for job in jobs]
+        longest = max(worker.info.longest_request for worker in self.membership.ready)
         for request in requests:
             if request.size > longest:
                 raise Refused(
@@ -82,12 +82,12 @@ class Dispatcher:
 
     def leave(self, worker_id: str, reason: str, now: float) -> None:
         """Forget a worker, and move its requests."""
-        if worker := self.roster.remove(worker_id, reason):
+        if worker := self.membership.remove(worker_id, reason):
             self._evacuate(worker, reason, now)
             self._dispatch(now)
 
     def handle(self, worker_id: str, message: Frame | Status, now: float) -> None:
-        worker = self.roster.workers.get(worker_id)
+        worker = self.membership.workers.get(worker_id)
         if worker is None:
             return
         worker.heard_at = now
@@ -100,37 +100,37 @@ class Dispatcher:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
         else:
             self._check_fingerprint(worker)
-            self.roster.report(worker, message, now)
+            self.membership.report(worker, message, now)
             self._follow_state(worker, now)
         self._dispatch(now)
 
     def tick(self, now: float) -> None:
         self.release_due(now)
-        for worker in self.roster.time_out(now):
+        for worker in self.membership.time_out(now):
             self._follow_state(worker, now)
-        for worker in self.roster.workers.values():
+        for worker in self.membership.workers.values():
             if worker.state == "draining":
                 self._move_off(worker, now)
-        if self.roster.ping_if_due(now):
+        if self.membership.ping_if_due(now):
             self._review(now)
         self._dispatch(now)
 
     @property
     def release_at(self) -> float | None:
         """When `release_due` must be called. A tick could come too late for a first token's limit."""
-        return min(map(self._goals.latest_release, self._withholding)) if self._withholding else None
+        return min(map(self._slo.latest_release, self._withholding)) if self._withholding else None
 
     def release_due(self, now: float) -> None:
-        for request in [each for each in self._withholding if now >= self._goals.latest_release(each)]:
+        for request in [each for each in self._withholding if now >= self._slo.latest_release(each)]:
             self._release(request, now)
 
     def _review(self, now: float) -> None:
-        ready = self.roster.ready
+        ready = self.membership.ready
         for request in self.queue.stranded(ready, self._config.failover_timeout, now):
             self._fail(request, 503, "No worker is left that can continue the request.")
         self.queue.promote_overdue(now)
-        self._placer.forecast.learn(ready)
-        self.roster.review_roles(now)
+        self._placer.costs.learn(ready)
+        self.membership.review_roles(now)
 
     # Taking requests off a worker
 
@@ -177,29 +177,29 @@ class Dispatcher:
             if request.target or now < request.move_due:
                 continue
             request.move_due = now + MOVE_INTERVAL
-            if refuge := choose_refuge(worker, request.usable(self.roster.ready)):
+            if refuge := choose_drain_target(worker, request.usable(self.membership.ready)):
                 self._redirect(request, refuge, now)
                 text = f"request {job_id} moves from {worker.id} to {refuge.id}"
                 self.outbox.notes.append(Note("moved", text, worker.id, job_id))
 
     # Placing requests
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: RoutedRequest) -> None:
         self.queue.add(request)
 
     def _dispatch(self, now: float) -> None:
         if self.queue.may_move:
-            for request, placement in self.queue.place(self.roster.ready, now):
+            for request, placement in self.queue.place(self.membership.ready, now):
                 request.placed_at = request.placed_at or now
                 self._submit(request, placement, now)
 
-    def _submit(self, request: Request, placement: Placement, now: float) -> None:
+    def _submit(self, request: RoutedRequest, placement: Placement, now: float) -> None:
         export = self._add_target(request, placement.target, now) if placement.target else None
         request.source = self._assign(request, placement.source, next(self._numbers), export, now)
         self._placer.placed(request, request.source.attempt, placement, now)
         request.source.charge(request.known, 0 if export else request.footprint)
 
-    def _add_target(self, request: Request, worker: Worker, now: float) -> Export:
+    def _add_target(self, request: RoutedRequest, worker: Worker, now: float) -> Export:
         attempt = next(self._numbers)
         key = f"{self._name}/{attempt}"
         request.target = self._assign(request, worker, attempt, Import(key), now)
@@ -208,13 +208,18 @@ class Dispatcher:
         return Export(key, worker.info.ref)
 
     def _assign(
-        self, request: Request, worker: Worker, attempt: int, handoff: Export | Import | None, now: float
+        self,
+        request: RoutedRequest,
+        worker: Worker,
+        attempt: int,
+        handoff: Export | Import | None,
+        now: float,
     ) -> Assignment:
         job, sampling, tokens = request.job, request.job.sampling, request.job.prompt
         if request.generated:
             sampling, tokens = replace(sampling, score_prompt_from=None), tokens + request.generated
         submit = Submit(
-            job.id, attempt, tokens, len(job.prompt), sampling, handoff, self._goals.limits(request, now)
+            job.id, attempt, tokens, len(job.prompt), sampling, handoff, self._slo.limits(request, now)
         )
         self.outbox.messages.append((worker.id, submit))
         worker.requests.add(job.id)
@@ -224,7 +229,7 @@ class Dispatcher:
         worker.last_attempts += is_last
         return Assignment(worker, attempt, is_last_attempt=is_last)
 
-    def _redirect(self, request: Request, target: Worker | None, now: float) -> None:
+    def _redirect(self, request: RoutedRequest, target: Worker | None, now: float) -> None:
         """The source has the KV: it sends that to `target`, or with None decodes."""
         source = request.source
         assert source
@@ -232,7 +237,7 @@ class Dispatcher:
         source.charge(source.prompt_tokens, 0 if export else request.footprint)
         self.outbox.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
 
-    def _drop(self, request: Request, held: Assignment | None, cancel: bool = True) -> None:
+    def _drop(self, request: RoutedRequest, held: Assignment | None, cancel: bool = True) -> None:
         """Stop listening to an assignment. `cancel` is false if its worker has already ended it."""
         if held is None:
             return
@@ -240,7 +245,7 @@ class Dispatcher:
         self.queue.may_move = True
         held.worker.requests.discard(request.job.id)
         held.worker.last_attempts -= held.is_last_attempt
-        cancel = cancel and held.worker.id in self.roster.workers
+        cancel = cancel and held.worker.id in self.membership.workers
         if request.budget:
             request.budget.remove(held.worker, cancel)
         if cancel:
@@ -280,7 +285,7 @@ class Dispatcher:
                 Note("kept", f"request {output.request} stays on {worker.id}", worker.id, output.request)
             )
 
-    def _log_tokens(self, request: Request, held: Assignment, output: Output, now: float) -> None:
+    def _log_tokens(self, request: RoutedRequest, held: Assignment, output: Output, now: float) -> None:
         if held is request.target:  # it has accepted the commit, so the source has let go
             self._drop(request, request.source, cancel=False)
             request.source, request.target = held, None
@@ -300,8 +305,8 @@ class Dispatcher:
         if request.generated:
             if request.withheld:
                 self._release(request, now)
-            self.outbox.gaps.append(gap := now - request.last_token_at)
-            request.longest_gap, request.last_token_at = max(request.longest_gap, gap), now
+            self.outbox.itls.append(gap := now - request.last_token_at)
+            request.max_itl, request.last_token_at = max(request.max_itl, gap), now
             self.outbox.deltas.append((request.job.id, delta, request.timings))
         else:
             delta.prompt, request.withheld = output.prompt, delta
@@ -309,8 +314,8 @@ class Dispatcher:
             self.unanswered -= 1
             self._withholding[request] = None
             # The wait for the second token is the hand-off's. Before the first, there is time to spare.
-            hides_handoff = "hold" in self._goals.uses and request.target
-            if output.event or not hides_handoff or now >= self._goals.latest_release(request):
+            hides_handoff = "hold" in self._slo.uses and request.target
+            if output.event or not hides_handoff or now >= self._slo.latest_release(request):
                 self._release(request, now)
         request.generated += tokens
         if output.event == "stop" or output.event == "length":
@@ -318,26 +323,26 @@ class Dispatcher:
             self._drop(request, held, cancel=request.target is not None)
             self._close(request)
 
-    def _release(self, request: Request, now: float) -> None:
+    def _release(self, request: RoutedRequest, now: float) -> None:
         """Pass the first token on."""
         assert request.withheld
         self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
         request.withheld, request.first_token_at, request.last_token_at = None, now, now
         del self._withholding[request]
 
-    def _lose(self, request: Request, held: Assignment, reason: str, now: float) -> None:
+    def _lose(self, request: RoutedRequest, held: Assignment, reason: str, now: float) -> None:
         if held is request.source or request.source is None:
             return self._retry(request, held.worker, reason)
         self._drop(request, held)
         # A target that is alive and turned the hand-off down would only be chosen again and again.
-        is_gone = held.worker not in self.roster.ready
+        is_gone = held.worker not in self.membership.ready
         self._redirect(
             request,
-            choose_target(request.source.worker, request.usable(self.roster.ready)) if is_gone else None,
+            choose_target(request.source.worker, request.usable(self.membership.ready)) if is_gone else None,
             now,
         )
 
-    def _retry(self, request: Request, worker: Worker, reason: str) -> None:
+    def _retry(self, request: RoutedRequest, worker: Worker, reason: str) -> None:
         self._drop(request, request.source)
         self._drop(request, request.target)
         request.retries += not worker.is_draining
@@ -347,19 +352,19 @@ class Dispatcher:
         self.outbox.notes.append(Note("failover", text, worker.id, request.job.id))
         self._enqueue(request)
 
-    def _give_up(self, request: Request, worker: Worker, reason: str) -> None:
+    def _give_up(self, request: RoutedRequest, worker: Worker, reason: str) -> None:
         attempts = self._config.max_retries + 1
         message = f"The request failed on {attempts} attempts, the last on {worker.id}: {reason}."
         self._fail(request, 502, message)
 
-    def _fail(self, request: Request, status: int, message: str) -> None:
+    def _fail(self, request: RoutedRequest, status: int, message: str) -> None:
         if request.withheld:
             self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
         request.ending, request.failure = "failed", Failure(status, message)
         self.outbox.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
         self._close(request)
 
-    def _close(self, request: Request) -> None:
+    def _close(self, request: RoutedRequest) -> None:
         if not request.source and not request.target:
             self.queue.discard(request)
         self._drop(request, request.source)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pdserve.common.messages import ToWorker
 from pdserve.common.request import Delta, Timings
-from pdserve.router.dispatch.requests import Request
+from pdserve.router.dispatch.requests import RoutedRequest
 
 
 class Note(NamedTuple):
@@ -23,5 +23,5 @@ class Outbox:
     messages: list[tuple[str, ToWorker]] = field(default_factory=list)  # by worker id
     deltas: list[tuple[str, Delta, Timings]] = field(default_factory=list)  # by job id
     notes: list[Note] = field(default_factory=list)
-    gaps: list[float] = field(default_factory=list)  # seconds between a request's tokens
-    ended: list[Request] = field(default_factory=list)
+    itls: list[float] = field(default_factory=list)  # seconds between a request's tokens
+    ended: list[RoutedRequest] = field(default_factory=list)

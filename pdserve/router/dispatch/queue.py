@@ -4,31 +4,31 @@ import bisect
 from collections.abc import Iterator
 
 from pdserve.router.dispatch.crashes import CrashBudget
-from pdserve.router.dispatch.requests import Request, Urgency
+from pdserve.router.dispatch.requests import RoutedRequest, Urgency
 from pdserve.router.placement.placer import Placement, Placer
 from pdserve.router.workers.state import Worker, fitting
 
 
-class WaitingLine:
+class RequestQueue:
     def __init__(self, placer: Placer, max_retries: int) -> None:
         self.may_move = False  # something has happened that could make room; mere tokens do not
         self._placer = placer
         self._max_retries = max_retries
-        self._requests: list[Request] = []  # in order of rank
-        self._stranded_since: dict[Request, float] = {}
+        self._requests: list[RoutedRequest] = []  # in order of rank
+        self._stranded_since: dict[RoutedRequest, float] = {}
 
     def __len__(self) -> int:
         return len(self._requests)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RoutedRequest) -> None:
         bisect.insort(self._requests, request, key=lambda queued: queued.rank)
         self.may_move = True
 
-    def discard(self, request: Request) -> None:
+    def discard(self, request: RoutedRequest) -> None:
         if request in self._requests:
             self._requests.remove(request)
 
-    def place(self, ready: list[Worker], now: float) -> Iterator[tuple[Request, Placement]]:
+    def place(self, ready: list[Worker], now: float) -> Iterator[tuple[RoutedRequest, Placement]]:
         """Take requests out, in order, for as long as there is room. The caller submits each in turn."""
         index, previous, placement = 0, None, None
         held_back: set[CrashBudget] = set()
@@ -62,19 +62,21 @@ class WaitingLine:
         self.may_move = False
 
     def promote_overdue(self, now: float) -> None:
-        goals = self._placer.goals
+        slo = self._placer.slo
         for request in list(self._requests):
-            if request.urgency is not Urgency.OVERDUE and now > goals.overdue_at(request):
+            if request.urgency is not Urgency.OVERDUE and now > slo.overdue_at(request):
                 self._rerank(request, Urgency.OVERDUE)
 
-    def stranded(self, ready: list[Worker], seconds: float, now: float) -> list[Request]:
+    def stranded(self, ready: list[Worker], seconds: float, now: float) -> list[RoutedRequest]:
         """Those that no worker could have taken for this long."""
         longest = max((worker.info.longest_request for worker in ready), default=0)
         unfit = (request for request in self._requests if request.size > longest)
         self._stranded_since = {request: self._stranded_since.get(request, now) for request in unfit}
         return [request for request, since in self._stranded_since.items() if now - since > seconds]
 
-    def _choose(self, request: Request, workers: list[Worker], now: float) -> tuple[Placement | None, bool]:
+    def _choose(
+        self, request: RoutedRequest, workers: list[Worker], now: float
+    ) -> tuple[Placement | None, bool]:
         """A placement if there is room, and whether some of the workers were ruled out."""
         budget, allowed = request.budget, request.usable(workers)
         if request.is_on_last_attempt(self._max_retries):
@@ -88,11 +90,11 @@ class WaitingLine:
                 placement = self._placer.place(request, allowed, now)
         return placement, len(allowed) < len(workers)
 
-    def _may_defer(self, request: Request) -> bool:
+    def _may_defer(self, request: RoutedRequest) -> bool:
         is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0
-        return is_ordinary and "deadlines" in self._placer.goals.uses
+        return is_ordinary and "deadlines" in self._placer.slo.uses
 
-    def _rerank(self, request: Request, urgency: Urgency) -> None:
+    def _rerank(self, request: RoutedRequest, urgency: Urgency) -> None:
         self._requests.remove(request)
         request.urgency = urgency
         self.add(request)

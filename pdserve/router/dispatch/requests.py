@@ -39,7 +39,7 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class Request:
+class RoutedRequest:
     job: Job
     number: int
     arrived_at: float
@@ -58,7 +58,7 @@ class Request:
     placed_by: str | None = None  # the reason for its first placement
     first_token_at: float | None = None
     last_token_at: float = 0.0
-    longest_gap: float = 0.0
+    max_itl: float = 0.0
     cached_tokens: int = 0
     timings: Timings = field(default_factory=Timings)
     ending: Literal["stop", "length", "failed", "cancelled"] | None = None
@@ -96,7 +96,7 @@ class Request:
         workers = fitting(workers, self.size)
         return self.budget.usable(workers) if self.budget else workers
 
-    def is_sibling_of(self, other: "Request") -> bool:
+    def is_sibling_of(self, other: "RoutedRequest") -> bool:
         fresh = self.job.sampling.has_siblings and not self.generated and not other.generated
         alike = self.budget is other.budget and self.size == other.size
         return fresh and alike and self.job.prompt == other.job.prompt

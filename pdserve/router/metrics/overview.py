@@ -8,7 +8,7 @@ from msgspec import Struct
 from pdserve.common.messages import LinkState
 from pdserve.common.stats import PageCounts
 from pdserve.observe.histogram import Histogram
-from pdserve.observe.pools import WINDOW_SECONDS, Pool, PoolMeter
+from pdserve.observe.pools import WINDOW_SECONDS, PoolMeter, PoolSize
 from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally, slice_at
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Overview(Struct):
     in_flight: int
     totals: dict[str, int]
     recent: Recent
-    pools: list[Pool]
+    pools: list[PoolSize]
     workers: list[WorkerView]
     events: list[Event]  # newest first
     history_step_seconds: int

@@ -13,27 +13,27 @@ from pdserve.observe.tally import HISTORY_SLICES, KEPT_EVENTS, Event, Tally, sli
 
 if TYPE_CHECKING:
     from pdserve.router.dispatch.outbox import Note
-    from pdserve.router.dispatch.requests import Request
+    from pdserve.router.dispatch.requests import RoutedRequest
 
 log = logging.getLogger(__name__)
 
 OVERLOADED = (429, 503)  # refusals that are the cluster's fault, and so count against its SLOs
 
 
-def _latencies(request: "Request") -> dict[str, float]:
+def _latencies(request: "RoutedRequest") -> dict[str, float]:
     """Seconds; a reply of one token has no gaps."""
     if request.first_token_at is None:
         return {}
     found = {"ttft": request.first_token_at - request.arrived_at}
     if len(request.generated) > 1:
         found["tpot"] = (request.last_token_at - request.first_token_at) / (len(request.generated) - 1)
-        found["longest_gap"] = request.longest_gap
+        found["longest_gap"] = request.max_itl
     if request.ending in ("stop", "length"):
         found["e2e"] = request.last_token_at - request.arrived_at
     return found
 
 
-def _reason(request: "Request") -> str | None:
+def _reason(request: "RoutedRequest") -> str | None:
     if request.failure and request.failure.status == 400:  # a worker's words may quote the request
         return "A worker could not run the request as it is; the client was told why."
     return request.failure.message if request.failure else None
@@ -56,7 +56,7 @@ class Recorder:
         """It counts as a refusal, unless it turns out to be the end of a request that had started."""
         self._errors.append((request_id, status))
 
-    def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
+    def observe(self, ended: list["RoutedRequest"], gaps: list[float], notes: list["Note"]) -> None:
         if not (ended or gaps or notes or self._errors):
             return
         new = Tally(durations={"itl": Histogram.of(gaps)} if gaps else {})
@@ -82,17 +82,17 @@ class Recorder:
         self.total.add(new)
         self.updates += 1
 
-    def _misses(self, request: "Request", latencies: dict[str, float]) -> list[str] | None:
+    def _misses(self, request: "RoutedRequest", latencies: dict[str, float]) -> list[str] | None:
         """None if it cannot be judged: its client left before any token was due."""
         if request.ending == "failed":
             return ["failed"]
         if not latencies:
             waited = self._router_time() - request.arrived_at
             return ["ttft"] if waited > self._limits.get("ttft", waited) else None
-        judged = latencies | {"itl": request.longest_gap}
+        judged = latencies | {"itl": request.max_itl}
         return [name for name, limit in self._limits.items() if judged.get(name, 0) > limit]
 
-    def _count_request(self, request: "Request", tally: Tally) -> None:
+    def _count_request(self, request: "RoutedRequest", tally: Tally) -> None:
         timings, latencies = request.timings, _latencies(request)
         stages, misses = stages_ms(timings), self._misses(request, latencies)
         for name, seconds in (latencies | {stage: ms / 1000 for stage, ms in stages.items()}).items():

@@ -28,7 +28,7 @@ from pdserve.router.metrics.recorder import Recorder
 
 if TYPE_CHECKING:
     from pdserve.router.dispatch.outbox import Note
-    from pdserve.router.dispatch.requests import Request
+    from pdserve.router.dispatch.requests import RoutedRequest
     from pdserve.router.server.service import Router
 
 Siblings = Callable[[str], Awaitable[list[bytes]]]
@@ -70,7 +70,7 @@ class _Observatory:
         self._copying: asyncio.Task[None] | None = None
         self._overviews = Overviews(self._meter, slo.limits_ms)
 
-    def observe(self, ended: list["Request"], gaps: list[float], notes: list["Note"]) -> None:
+    def observe(self, ended: list["RoutedRequest"], gaps: list[float], notes: list["Note"]) -> None:
         self.recorder.observe(ended, gaps, notes)
         self._meter.sample(self._router.workers.values(), time.monotonic())
 

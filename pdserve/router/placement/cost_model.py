@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from pdserve.common.stats import StepCost
-from pdserve.router.placement.slo import Goals
+from pdserve.router.placement.slo import SloTargets
 from pdserve.router.workers.backlog import Work
 from pdserve.router.workers.state import Worker
 
@@ -15,9 +15,9 @@ USABLE = 0.8  # of the gap limit: the rest is headroom, and rounding to step siz
 LEAST_SPEED = 0.02
 
 
-class Forecast:
-    def __init__(self, goals: Goals) -> None:
-        self.goals = goals
+class CostModel:
+    def __init__(self, slo: SloTargets) -> None:
+        self.slo = slo
         self._best: dict[int, StepCost] = {}  # the best informed, for each tensor-parallel size
 
     def learn(self, workers: Iterable[Worker]) -> None:
@@ -40,7 +40,7 @@ class Forecast:
             return 1.0
         cost = self.cost(worker)
         decoding = cost.key * context + cost.token * rows
-        step = min(self.goals.gap, self.goals.step)
+        step = min(self.slo.itl, self.slo.step)
         if step == math.inf or cost.least > USABLE * step:
             return 1 / (1 + decoding / (cost.token * TRUSTED_TOKENS))
         return max(LEAST_SPEED, USABLE - decoding / step)
@@ -55,7 +55,7 @@ class Forecast:
     def step_share(self, worker: Worker, rows: int, context: int) -> float:
         """How near to the gap limit these decodes would bring its steps: 0 is a lone one, 1 the limit."""
         cost = self.cost(worker)
-        room = USABLE * self.goals.gap - cost.least
+        room = USABLE * self.slo.itl - cost.least
         if room < cost.least / 4 or cost is UNKNOWN_COST:  # the limit cannot be kept at any load
             return 0.0
         return (cost.key * context + max(0.0, cost.token * rows - cost.least) + cost.token * rows / 3) / room

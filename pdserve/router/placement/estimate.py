@@ -3,8 +3,8 @@
 import math
 from functools import cached_property
 
-from pdserve.router.dispatch.requests import Request, Urgency
-from pdserve.router.placement.cost_model import Forecast
+from pdserve.router.dispatch.requests import RoutedRequest, Urgency
+from pdserve.router.placement.cost_model import CostModel
 from pdserve.router.workers.state import Worker
 
 SHORT_TOKENS = 512
@@ -12,43 +12,43 @@ AFFINITY = 2.0  # extra weight for work that a cache saves: it is sure, and late
 CACHED_ROOM = 0.25  # a decoder that has the whole prompt may be this much fuller than one that has none
 
 
-class Outlook:
+class Estimate:
     """Its first token is predicted only on demand, since most workers are asked only to decode."""
 
-    def __init__(self, worker: Worker, request: Request, forecast: Forecast, now: float) -> None:
+    def __init__(self, worker: Worker, request: RoutedRequest, costs: CostModel, now: float) -> None:
         self.worker = worker
-        self._request, self._forecast, self._now = request, forecast, now
+        self._request, self._costs, self._now = request, costs, now
         self.cached = min(worker.index.match(request.hashes) * worker.info.page_size, request.known - 1)
         self._load = worker.decode_load
         self._step_share = 0.0  # of the gap limit, with this request added
-        if request.decodes and worker.status and forecast.goals.is_adaptive:
+        if request.decodes and worker.status and costs.slo.is_adaptive:
             rows = max(worker.decodes, worker.status.decodes)
             context = max(worker.decode_tokens, worker.status.decode_context)
             if rows:
-                self._step_share = forecast.step_share(worker, rows + 1, context + request.footprint)
+                self._step_share = costs.step_share(worker, rows + 1, context + request.footprint)
         self._fullness = max(self._load, self._step_share)
 
     # Computing the prompt
 
     @cached_property
     def _speed(self) -> float:
-        return self._forecast.speed(self.worker)
+        return self._costs.speed(self.worker)
 
     @cached_property
     def wait(self) -> float:
         """Seconds until it starts on the prompt."""
-        request, forecast = self._request, self._forecast
-        due = math.inf if request.urgency is Urgency.DEFERRED else forecast.goals.deadline(request)
-        return forecast.wait(self.worker, self._speed, due, self._now)
+        request, costs = self._request, self._costs
+        due = math.inf if request.urgency is Urgency.DEFERRED else costs.slo.deadline(request)
+        return costs.wait(self.worker, self._speed, due, self._now)
 
     @cached_property
     def seconds(self) -> float:
         """Until the first token."""
-        return self.wait + self._forecast.work(self.worker, self._request.known, self.cached) / self._speed
+        return self.wait + self._costs.work(self.worker, self._request.known, self.cached) / self._speed
 
     @property
     def price(self) -> float:
-        return self.seconds - AFFINITY * self._forecast.work(self.worker, self.cached, 0)
+        return self.seconds - AFFINITY * self._costs.work(self.worker, self.cached, 0)
 
     # Decoding
 
@@ -64,6 +64,6 @@ class Outlook:
         """A full decoder is worth avoiding even if the prompt is computed afresh. It spreads a hot prefix."""
         if not self._request.decodes:
             return 0.0
-        prompt = self._forecast.work(self.worker, max(self._request.size, SHORT_TOKENS), 0)
-        prefix = self._forecast.work(self.worker, most_cached, 0)
+        prompt = self._costs.work(self.worker, max(self._request.size, SHORT_TOKENS), 0)
+        prefix = self._costs.work(self.worker, most_cached, 0)
         return (prompt + AFFINITY * prefix) * self._fullness**2

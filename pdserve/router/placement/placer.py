@@ -8,10 +8,10 @@ from typing import NamedTuple
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
 from pdserve.common.reasons import PlacementReason
-from pdserve.router.dispatch.requests import Request, Urgency
-from pdserve.router.placement.cost_model import Forecast
-from pdserve.router.placement.estimate import SHORT_TOKENS, Outlook
-from pdserve.router.placement.slo import Goals
+from pdserve.router.dispatch.requests import RoutedRequest, Urgency
+from pdserve.router.placement.cost_model import CostModel
+from pdserve.router.placement.estimate import SHORT_TOKENS, Estimate
+from pdserve.router.placement.slo import SloTargets
 from pdserve.router.workers.state import Worker
 
 # A worker is given this much of what it can hold. The excess is still on its way, through prefill.
@@ -43,7 +43,7 @@ def choose_target(source: Worker, workers: Iterable[Worker]) -> Worker | None:
     return min((w for w in workers if _can_receive(source, w)), key=lambda w: w.decode_load, default=None)
 
 
-def choose_refuge(source: Worker, workers: Iterable[Worker]) -> Worker | None:
+def choose_drain_target(source: Worker, workers: Iterable[Worker]) -> Worker | None:
     """Where a draining worker's request goes: to a prefill worker only if nothing else is left.
 
     With no room there it stays, since it would stop decoding for as long as it waited for pages.
@@ -54,14 +54,14 @@ def choose_refuge(source: Worker, workers: Iterable[Worker]) -> Worker | None:
 
 
 class Placer:
-    def __init__(self, name: str, config: RoutingConfig, goals: Goals) -> None:
-        self.goals = goals
-        self.forecast = Forecast(goals)
+    def __init__(self, name: str, config: RoutingConfig, slo: SloTargets) -> None:
+        self.slo = slo
+        self.costs = CostModel(slo)
         self.policy = config.policy
         self._random = Random(name)
         self._turns = {"source": itertools.count(), "target": itertools.count(), "whole": itertools.count()}
 
-    def place(self, request: Request, workers: list[Worker], now: float) -> Placement | None:
+    def place(self, request: RoutedRequest, workers: list[Worker], now: float) -> Placement | None:
         """None if the request should wait."""
         if not workers:
             return None
@@ -69,19 +69,19 @@ class Placer:
             info, tokens = workers[0].info, request.job.prompt + request.generated
             extend_page_hashes(request.hashes, fingerprint_seed(info.fingerprint), tokens, info.page_size)
         choice = _Choice(self, request, workers, now)
-        return choice.adaptive() if self.goals.is_adaptive else choice.fixed()
+        return choice.adaptive() if self.slo.is_adaptive else choice.fixed()
 
-    def placed(self, request: Request, attempt: int, placement: Placement, now: float) -> None:
+    def placed(self, request: RoutedRequest, attempt: int, placement: Placement, now: float) -> None:
         source = placement.source
-        due = self.goals.overdue_at(request) if request.urgency is Urgency.DEFERRED else None
+        due = self.slo.overdue_at(request) if request.urgency is Urgency.DEFERRED else None
         source.backlog.add(attempt, request.known, placement.cached, due, now)
         source.index.expect(request.hashes, now + placement.seconds + NEWS_SECONDS)
         request.hashes = []
         request.placed_by = request.placed_by or placement.reason
 
     def pick(
-        self, purpose: str, options: list[Outlook], key: Callable[[Outlook], tuple[float, int]]
-    ) -> Outlook:
+        self, purpose: str, options: list[Estimate], key: Callable[[Estimate], tuple[float, int]]
+    ) -> Estimate:
         if self.policy == "round_robin":
             return options[next(self._turns[purpose]) % len(options)]
         if self.policy != "cache_aware":
@@ -92,11 +92,11 @@ class Placer:
 class _Choice:
     """One request's options, at one moment."""
 
-    def __init__(self, placer: Placer, request: Request, workers: list[Worker], now: float) -> None:
-        self._placer, self._goals = placer, placer.goals
+    def __init__(self, placer: Placer, request: RoutedRequest, workers: list[Worker], now: float) -> None:
+        self._placer, self._slo = placer, placer.slo
         self._request, self._now = request, now
-        self._outlooks = {worker: Outlook(worker, request, placer.forecast, now) for worker in workers}
-        self._everyone = list(self._outlooks.values())
+        self._estimates = {worker: Estimate(worker, request, placer.costs, now) for worker in workers}
+        self._everyone = list(self._estimates.values())
         self._most_cached = max(each.cached for each in self._everyone)
 
     def fixed(self) -> Placement | None:
@@ -116,8 +116,8 @@ class _Choice:
         if not options:
             return None
         if self._request.urgency is Urgency.DEFERRED:
-            longest = IDLE_WAIT * self._goals.first_token
-            idle = [each for each in options if self._outlooks[each.source].wait < longest]
+            longest = IDLE_WAIT * self._slo.ttft
+            idle = [each for each in options if self._estimates[each.source].wait < longest]
             return min(idle, key=self._score, default=None)
         timely = [each for each in options if self._is_timely(each)]
         if short := next((each for each in timely if each.reason == "short_prompt"), None):
@@ -126,7 +126,7 @@ class _Choice:
         return best._replace(is_late=not timely)
 
     def _options(self) -> list[Placement]:
-        uses, known = self._goals.uses, self._request.known
+        uses, known = self._slo.uses, self._request.known
         if not self._request.decodes:
             able = self._everyone if "slack" in uses else self._pool("prefill", "colocated")
             return [whole] if (whole := self._whole(able or self._everyone)) else []
@@ -150,14 +150,14 @@ class _Choice:
                 "source", sources, lambda each: (each.price, len(each.worker.requests))
             )
             if reached := [each for each in targets if _can_receive(source.worker, each.worker)]:
-                return self._on(source, self._placer.pick("target", reached, Outlook.burden).worker)
+                return self._on(source, self._placer.pick("target", reached, Estimate.burden).worker)
             sources.remove(source)
         return None
 
-    def _whole(self, pool: list[Outlook], reason: PlacementReason | None = None) -> Placement | None:
+    def _whole(self, pool: list[Estimate], reason: PlacementReason | None = None) -> Placement | None:
         # With deadlines, a wait for room is better spent at the router, which can see it. But a worker that
         # has the prefix is worth a wait: passing it over wastes work just when all are full.
-        most = 1 if self._goals.is_adaptive else OVERBOOKING
+        most = 1 if self._slo.is_adaptive else OVERBOOKING
         usual = min((each.cached for each in pool), default=0) + SHORT_TOKENS
         roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
@@ -169,29 +169,31 @@ class _Choice:
         )
         return self._on(best, None, reason)
 
-    def _on(self, source: Outlook, target: Worker | None, reason: PlacementReason | None = None) -> Placement:
+    def _on(
+        self, source: Estimate, target: Worker | None, reason: PlacementReason | None = None
+    ) -> Placement:
         policy = self._placer.policy
         if reason is None:
             reason = policy if policy != "cache_aware" else "cached_prefix" if source.cached else "earliest"
         return Placement(source.worker, target, reason, source.cached, source.seconds)
 
-    def _pool(self, *roles: str) -> list[Outlook]:
+    def _pool(self, *roles: str) -> list[Estimate]:
         return [each for each in self._everyone if each.worker.info.role in roles]
 
     def _has_pairs(self) -> bool:
         return any(
-            _can_receive(each.worker, other) for each in self._pool("prefill") for other in self._outlooks
+            _can_receive(each.worker, other) for each in self._pool("prefill") for other in self._estimates
         )
 
     def _score(self, placement: Placement) -> float:
-        decoder = self._outlooks[placement.target or placement.source]
-        return self._outlooks[placement.source].price + decoder.crowding(self._most_cached)
+        decoder = self._estimates[placement.target or placement.source]
+        return self._estimates[placement.source].price + decoder.crowding(self._most_cached)
 
     def _is_timely(self, placement: Placement) -> bool:
-        goals, cost = self._goals, self._placer.forecast.cost(placement.source)
+        slo, cost = self._slo, self._placer.costs.cost(placement.source)
         if self._request.generated or not cost.widest:
             return True
         # Steps are launched two ahead, on the source and again on the target.
-        step = min(goals.gap, goals.step, 4 * cost.least)
-        steps = 2 + 3 * (placement.target is not None and "hold" in goals.uses)
-        return placement.seconds + steps * step <= SAFETY * (goals.deadline(self._request) - self._now)
+        step = min(slo.itl, slo.step, 4 * cost.least)
+        steps = 2 + 3 * (placement.target is not None and "hold" in slo.uses)
+        return placement.seconds + steps * step <= SAFETY * (slo.deadline(self._request) - self._now)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pdserve.common.peers import Role
 from pdserve.common.reasons import RoleReason
-from pdserve.router.placement.cost_model import Forecast
+from pdserve.router.placement.cost_model import CostModel
 from pdserve.router.workers.state import Worker
 
 GROW_ABOVE, GROW_SECONDS = 0.7, 1.0  # the decode pool's mean load
@@ -35,9 +35,9 @@ class _Sample(NamedTuple):
 class RolePlanner:
     """It works from the workers' reports, which cover the traffic of every router."""
 
-    def __init__(self, name: str, forecast: Forecast) -> None:
+    def __init__(self, name: str, costs: CostModel) -> None:
         self.name = name
-        self._forecast = forecast
+        self._costs = costs
         self._samples: deque[_Sample] = deque()
         self._watching_since: float | None = None
         self._changed_at = 0.0
@@ -80,7 +80,7 @@ class RolePlanner:
             return 0.0
         rows, context = status.decodes, status.decode_context
         room = max(context / (info.total_pages * info.page_size), rows / info.max_running)
-        return max(room, self._forecast.step_share(worker, rows, context))
+        return max(room, self._costs.step_share(worker, rows, context))
 
 
 def _movable(workers: list[Worker]) -> list[Worker]:

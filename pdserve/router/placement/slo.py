@@ -7,24 +7,24 @@ from pdserve.common.config.routing import MECHANISMS, RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Limits
-from pdserve.router.dispatch.requests import Request, Urgency
+from pdserve.router.dispatch.requests import RoutedRequest, Urgency
 
 HOLD = 0.98  # of the first-token limit
 STEPS_TO_FIRST_TOKEN = 10  # a prompt waits for the steps already launched, so none may be long
 
 
 @dataclass(frozen=True)
-class Goals:
+class SloTargets:
     """Seconds; a limit that is not set is infinite. With fixed placement, all are."""
 
-    first_token: float = math.inf
-    gap: float = math.inf
+    ttft: float = math.inf
+    itl: float = math.inf
     deferral: float = math.inf
     is_adaptive: bool = False
     uses: frozenset[str] = frozenset()  # of MECHANISMS
 
     @classmethod
-    def of(cls, config: RoutingConfig, slo: SloConfig) -> "Goals":
+    def of(cls, config: RoutingConfig, slo: SloConfig) -> "SloTargets":
         limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
         if config.placement == "fixed" or not (config.placement or {"ttft", "itl"} <= limits.keys()):
             return cls()
@@ -41,28 +41,28 @@ class Goals:
     @property
     def step(self) -> float:
         """The longest step that computes a prompt."""
-        return self.first_token / STEPS_TO_FIRST_TOKEN
+        return self.ttft / STEPS_TO_FIRST_TOKEN
 
-    def deadline(self, request: Request) -> float:
-        return request.arrived_at + self.first_token
+    def deadline(self, request: RoutedRequest) -> float:
+        return request.arrived_at + self.ttft
 
-    def overdue_at(self, request: Request) -> float:
+    def overdue_at(self, request: RoutedRequest) -> float:
         return self.deadline(request) + self.deferral
 
-    def latest_release(self, request: Request) -> float:
+    def latest_release(self, request: RoutedRequest) -> float:
         """When a first token that is held back must go. Our clock started after the client's."""
-        return request.arrived_at + HOLD * self.first_token
+        return request.arrived_at + HOLD * self.ttft
 
     def describe(self) -> str:
         if self.is_adaptive:
             return f"placement is adaptive, with {', '.join(sorted(self.uses)) or 'pacing alone'}"
         return "placement is fixed; it adapts with both --slo-ttft-ms and --slo-itl-ms"
 
-    def limits(self, request: Request, now: float) -> Limits | None:
+    def limits(self, request: RoutedRequest, now: float) -> Limits | None:
         if not self.is_adaptive:
             return None
         latest = max(0.0, self.overdue_at(request) - now)
-        if request.generated or self.first_token == math.inf:
-            return Limits(0.0, latest, self.gap, self.step)
+        if request.generated or self.ttft == math.inf:
+            return Limits(0.0, latest, self.itl, self.step)
         due = max(0.0, self.deadline(request) - now) if request.urgency is Urgency.ON_TIME else latest
-        return Limits(due, latest, self.gap, self.step)
+        return Limits(due, latest, self.itl, self.step)

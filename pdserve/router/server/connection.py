@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MESSAGES_A_TURN = 4
 
 
-class Connection:
+class WorkerSession:
     def __init__(
         self,
         context: zmq.asyncio.Context,

@@ -24,7 +24,7 @@ from pdserve.registry.etcd import EtcdDirectory
 from pdserve.registry.fixed import FixedDirectory
 from pdserve.registry.location import locate_etcd
 from pdserve.router.metrics.routes import observe_router
-from pdserve.router.placement.slo import Goals
+from pdserve.router.placement.slo import SloTargets
 from pdserve.router.server.board import Board
 from pdserve.router.server.processes import Children, Orders
 from pdserve.router.server.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
@@ -174,7 +174,7 @@ def serve_router(
 ) -> None:
     """Serve, in one process for each listener, until a signal comes or `companion` ends."""
     if spec.slo.limits_ms or spec.routing.adaptive_without:
-        log.info("%s", Goals.of(spec.routing, spec.slo).describe())
+        log.info("%s", SloTargets.of(spec.routing, spec.slo).describe())
     if len(listeners) == 1:
         return _run(spec, _Seat(listeners[0]), None, companion)
     with contextlib.closing(Children(spec, listeners)) as children:

@@ -20,8 +20,8 @@ from pdserve.common.request import Job, Timings
 from pdserve.registry.directory import Directory
 from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.router.dispatch.outbox import Note
-from pdserve.router.dispatch.requests import Request
-from pdserve.router.server.connection import Connection
+from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.server.connection import WorkerSession
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.readiness import Readiness
 from pdserve.router.workers.state import Worker
@@ -34,7 +34,7 @@ CONNECT_AGAIN_SECONDS = 1.0
 MAX_SOCKETS = 8192  # a worker's session takes three, and ZeroMQ's default is 1,023
 
 # Called several times a second, with the requests that have ended, the gaps between tokens, and the notes.
-Observer = Callable[[list[Request], list[float], list[Note]], None]
+Observer = Callable[[list[RoutedRequest], list[float], list[Note]], None]
 
 
 class Router:
@@ -59,7 +59,7 @@ class Router:
         # The first socket starts ZeroMQ's threads, which abort the process if no descriptor is free by then.
         self._context.socket(zmq.PAIR).close()
         self._connect_at = -math.inf
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, WorkerSession] = {}
         self._listeners: dict[str, Listener] = {}
         self._timings: dict[str, Timings] = {}
         self._card: ModelCard | None = None
@@ -76,11 +76,11 @@ class Router:
 
     @property
     def workers(self) -> dict[str, Worker]:
-        return self.dispatcher.roster.workers
+        return self.dispatcher.membership.workers
 
     @property
     def ready(self) -> list[Worker]:
-        return self.dispatcher.roster.ready
+        return self.dispatcher.membership.ready
 
     @property
     def card(self) -> ModelCard:
@@ -123,7 +123,7 @@ class Router:
         worker = self.workers[worker_id]
         if worker.state != "ready":
             raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
-        self.dispatcher.roster.set_role(worker, role)
+        self.dispatcher.membership.set_role(worker, role)
         self._send()
 
     async def flush_caches(self) -> None:
@@ -170,7 +170,7 @@ class Router:
             raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
 
     def _follow_registry(self, now: float) -> None:
-        listing, roster = self._directory.listing(), self.dispatcher.roster
+        listing, roster = self._directory.listing(), self.dispatcher.membership
         for worker_id, reason in roster.leavers(listing, now):
             self.dispatcher.leave(worker_id, reason, now)
         self._settle()
@@ -182,7 +182,9 @@ class Router:
     def _connect(self, info: WorkerInfo, now: float) -> None:
         heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
         try:
-            self._connections[info.id] = Connection(self._context, info.address, self._access, heard, broken)
+            self._connections[info.id] = WorkerSession(
+                self._context, info.address, self._access, heard, broken
+            )
         except (zmq.ZMQError, OSError) as error:  # the process has run out of file descriptors
             log.error("cannot open a session with worker %s, and will try again: %s", info.id, error)
             self._connect_at = now + CONNECT_AGAIN_SECONDS
@@ -217,7 +219,7 @@ class Router:
     def _settle(self) -> None:
         """Carry out what the dispatcher has decided."""
         dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
-        for worker_id in self._connections.keys() - dispatcher.roster.workers.keys():
+        for worker_id in self._connections.keys() - dispatcher.membership.workers.keys():
             self._connections.pop(worker_id).close()
         self._send()
         if (due := dispatcher.release_at) is not None and due != self._release_at:
@@ -241,8 +243,8 @@ class Router:
 
     def _report(self) -> None:
         outbox = self.dispatcher.outbox
-        ended, gaps, notes = outbox.ended, outbox.gaps, outbox.notes
-        outbox.ended, outbox.gaps, outbox.notes = [], [], []
+        ended, gaps, notes = outbox.ended, outbox.itls, outbox.notes
+        outbox.ended, outbox.itls, outbox.notes = [], [], []
         for note in notes:
             log.info("%s", note.text)
         for observe in self.observers:

@@ -18,7 +18,7 @@ from pdserve.common.net.address import HostList, join_address
 from pdserve.common.request import Job
 from pdserve.registry.directory import Directory
 from pdserve.router.dispatch.dispatcher import Dispatcher
-from pdserve.router.dispatch.requests import Assignment, Request
+from pdserve.router.dispatch.requests import Assignment, RoutedRequest
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import FrontSpec, RouterSpec
 from pdserve.router.workers.state import Worker
@@ -29,7 +29,7 @@ class RoomDispatcher(Dispatcher):
         super().__init__("front", config, slo)
         self._exports = front.side == "prefill"
         self._allowed = HostList(front.allowed_prefill_hosts, "--allowed-prefill-hosts")
-        self._arrivals: list[tuple[Request, RoomJob]] = []
+        self._arrivals: list[tuple[RoutedRequest, RoomJob]] = []
 
     def start(self, jobs: Sequence[Job], now: float) -> None:
         for job in jobs:
@@ -38,7 +38,7 @@ class RoomDispatcher(Dispatcher):
                 raise Refused(403, message, "bootstrap_host")
         super().start(jobs, now)
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: RoutedRequest) -> None:
         """A meeting does not queue here, where the other side would take it for an orphan."""
         if isinstance(request.job, RoomJob) and request.placed_at is None:
             self._arrivals.append((request, request.job))
@@ -51,7 +51,7 @@ class RoomDispatcher(Dispatcher):
             dial = join_address("127.0.0.1" if job.host.lower() == "localhost" else job.host, job.port)
             handoff = Export(job.key) if self._exports else Import(job.key, dial)
             request.placed_at = now
-            worker = self.roster.ready[0]
+            worker = self.membership.ready[0]
             request.source = held = self._assign(request, worker, next(self._numbers), handoff, now)
             held.key = job.key
             held.charge(*((request.known, 0) if self._exports else (0, request.footprint)))
@@ -66,7 +66,7 @@ class RoomDispatcher(Dispatcher):
         else:
             self.outbox.messages.append((worker.id, Cancel(output.request, output.attempt)))
 
-    def _log_tokens(self, request: Request, held: Assignment, output: Output, now: float) -> None:
+    def _log_tokens(self, request: RoutedRequest, held: Assignment, output: Output, now: float) -> None:
         if self._exports and isinstance(request.job, RoomJob):
             output = replace(output, event=output.event or "length")
             if not held.key:

@@ -9,7 +9,7 @@ from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
-from pdserve.router.placement.slo import Goals
+from pdserve.router.placement.slo import SloTargets
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,4 @@ class RouterSpec:
     front: FrontSpec | None = None
 
     def __post_init__(self) -> None:
-        Goals.of(self.routing, self.slo)  # flags that disagree are refused before any process starts
+        SloTargets.of(self.routing, self.slo)  # flags that disagree are refused before any process starts

@@ -20,7 +20,7 @@ RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afr
 MAJORITY_SECONDS = 30.0
 
 
-class Roster:
+class Membership:
     def __init__(self, config: RoutingConfig, roles: RolePlanner | None, outbox: Outbox) -> None:
         self.workers: dict[str, Worker] = {}
         self._config = config

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pdserve.bench.results.format import Result
 from pdserve.common.errors import UsageError
-from pdserve.sim.profile import Curve, Profile, Sample, StepModel
+from pdserve.sim.profile import Curve, Profile, StepModel, TimedStep
 
 SCALARS = ("mixed_key_ns", "mixed_row_us", "mixed_chunk_us")
 
@@ -29,7 +29,7 @@ def _solve(
         free[np.argmin(costs * norms)] = False
 
 
-def fit_steps(samples: Sequence[Sample], graph_tokens: int) -> StepModel:
+def fit_steps(samples: Sequence[TimedStep], graph_tokens: int) -> StepModel:
     """The curves get a point at each size that was timed alone."""
     decodes = [sample for sample in samples if not sample.chunks]
     rows = sorted({sample.decodes for sample in decodes})

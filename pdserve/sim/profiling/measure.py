@@ -18,7 +18,7 @@ from pdserve.engine.engine import Engine
 from pdserve.engine.execution.graphs import MIXED_TOKENS, row_buckets
 from pdserve.engine.execution.launched import LaunchedStep
 from pdserve.engine.step import SlotStart, Step, StepChunk
-from pdserve.sim.profile import ModelShape, Profile, Sample
+from pdserve.sim.profile import ModelShape, Profile, TimedStep
 from pdserve.sim.profiling.fit import fit_steps
 
 TIMED_SECONDS = 0.06  # a step is repeated for about this long
@@ -77,30 +77,30 @@ class Profiler:
         """The longest context that this many decodes can each have."""
         return min(self._longest, self._pool_tokens * 7 // 8 // rows - self._page_size)
 
-    def _shapes(self) -> Iterator[Sample]:
+    def _shapes(self) -> Iterator[TimedStep]:
         for rows in row_buckets(self._slots):
             longest = min(self._room(rows), 16384)
             for context in sorted({longest // 16, longest // 4, longest}):
-                yield Sample(rows, rows * context, [])
+                yield TimedStep(rows, rows * context, [])
         doublings = [size for power in range(4, 18) if (size := 2**power) < self._chunk] + [self._chunk]
         graphed = max(self._graph_sizes, default=0)
         eager = {size for whole in doublings for size in (whole * 3 // 4, whole) if size > graphed}
         just_over = {graphed + 16} if 0 < graphed <= self._chunk - 16 else set()
         for length in sorted({*self._graph_sizes, *eager, *just_over}):
-            yield Sample(0, 0, [(length, 0)])
+            yield TimedStep(0, 0, [(length, 0)])
         for length in doublings:
             deepest = min(self._longest - length, 49152)
             for position in {deepest // 12, deepest // 3, deepest} - {0}:
-                yield Sample(0, 0, [(length, position)])
+                yield TimedStep(0, 0, [(length, position)])
             if length <= graphed <= self._chunk - length:  # the same chunk, in a step too large for a graph
-                yield Sample(0, 0, [(length, deepest), (graphed, 0)])
+                yield TimedStep(0, 0, [(length, deepest), (graphed, 0)])
         for _ in range(RANDOM_MIXES):
             yield self._mix()
 
     def _spread(self, low: int, high: int) -> int:
         return round(low * (max(low, high) / low) ** self._rng.random())
 
-    def _mix(self) -> Sample:
+    def _mix(self) -> TimedStep:
         """Decodes beside the end of one prompt and the starts of others, as the scheduler plans them."""
         rng = self._rng
         count = min(rng.choice((1, 2, 2, 3, 6)), self._slots)
@@ -111,21 +111,21 @@ class Profiler:
         cuts = [0, *sorted(rng.sample(range(2, budget - 1, 2), count - 1)), budget]
         lengths = [end - start for start, end in itertools.pairwise(cuts)]
         position = min(self._spread(SHORTEST_CONTEXT, 32768), self._longest - lengths[0])
-        return Sample(rows, rows * context, [(lengths[0], position), *((each, 0) for each in lengths[1:])])
+        return TimedStep(rows, rows * context, [(lengths[0], position), *((each, 0) for each in lengths[1:])])
 
     @staticmethod
-    def _ends(shape: Sample) -> list[int]:
+    def _ends(shape: TimedStep) -> list[int]:
         decodes = [shape.context // shape.decodes + 1] * shape.decodes if shape.decodes else []
         return decodes + [length + position for length, position in shape.chunks]
 
-    def _fits(self, shape: Sample) -> bool:
+    def _fits(self, shape: TimedStep) -> bool:
         ends = self._ends(shape)
         pages = sum(-(-end // self._page_size) for end in ends)
         return (
             shape.context >= 0 and len(ends) <= self._slots and pages * self._page_size <= self._pool_tokens
         )
 
-    def _step(self, shape: Sample) -> Step:
+    def _step(self, shape: TimedStep) -> Step:
         """Each sequence gets pages of its own, so that no cache hides the reading of them."""
         step, pages, vocabulary = Step(), itertools.count(1), range(self._engine.card.vocab_size)
         for slot, end in enumerate(self._ends(shape)):
@@ -142,7 +142,7 @@ class Profiler:
                 )
         return step
 
-    def _time(self, shape: Sample) -> float:
+    def _time(self, shape: TimedStep) -> float:
         """Seconds a step, with the host running ahead as it does while serving."""
         runner, first = self._engine.runner, self._step(shape)
         start = time.perf_counter()
