@@ -159,15 +159,13 @@ class LLM:
 
 
 def _config(kind: Any, settings: dict[str, Any]) -> Any:
-    """Checked as the command line checks flags."""
+    """Build a settings class from keywords, with the checks of type and range that its flags have."""
     with _as_value_error():
         config = msgspec.convert(settings, kind)
     for field in dataclasses.fields(config):
-        value, limits = getattr(config, field.name), field.metadata["setting"]
-        if value is not None and limits.minimum is not None and value < limits.minimum:
-            raise ValueError(f"`{field.name}` must be at least {limits.minimum}.")
-        if value is not None and limits.maximum is not None and value > limits.maximum:
-            raise ValueError(f"`{field.name}` must be at most {limits.maximum}.")
+        spec = field.metadata["setting"]
+        if not spec.allows(getattr(config, field.name)):
+            raise ValueError(f"`{field.name}` must be {spec.limits}.")
     return config
 
 

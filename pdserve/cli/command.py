@@ -1,5 +1,6 @@
 """What all commands share: help as plain text, and one line for a mistake on the command line."""
 
+import importlib
 import os
 import re
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from pdserve.cli.settings.sources import all_options, complaint, nearest, own_name
+from pdserve.cli.settings.sources import all_options, nearest, origin_of, own_name
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES
 
-# vLLM's names, and those of its serving benchmark and SGLang's.
+# Older Typers raise Click's exceptions; newer ones raise those of their own copy of Click.
+click_errors = importlib.import_module(typer.BadParameter.__module__)
+
+# Our names for flags of vLLM, and of vLLM's and SGLang's serving benchmarks.
 OUR_NAMES = {
     "--max-model-len": "--context-length",
     "--gpu-memory-utilization": "--mem-fraction-static",
@@ -43,7 +47,7 @@ ADVICE = {  # by command, and the start of a flag
 }
 
 
-class Group(TyperGroup):
+class CommandGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """Typer would cut each summary short."""
         with formatter.section("Commands"):
@@ -69,7 +73,8 @@ class Command(TyperCommand):
     allow_extra_args = True  # so that they are refused here, in our own words
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Under headings. Typer's tables cut long flags short in a terminal of usual width."""
+        """List flags as text under headings. Typer's tables cut long flags short in a usual terminal."""
+        ctx.default_map = None  # or `--config FILE --help` would show the file's secrets as defaults
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
@@ -88,16 +93,16 @@ class Command(TyperCommand):
             extra = super().parse_args(ctx, args)
         except typer.BadParameter as error:
             given: Any = error.param
+            complaint = error.message.removeprefix("Value error, ").replace("Input should", "it should")
+            if origin := origin_of(ctx, given.name):
+                raise UsageError(f"{origin} is not valid: {complaint.rstrip('.')}") from None
             name = given.opts[0] if given.param_type_name == "option" else given.metavar or given.name
-            problem = f"is not valid ({complaint(error)})" if error.message else "is missing"
+            problem = f"is not valid ({complaint.rstrip('.')})" if complaint else "is missing"
             raise UsageError(f"{name} {problem}: {see_help}") from None
-        except Exception as error:
-            if not hasattr(error, "option_name"):  # Typer does not export the classes that have one
-                raise
-            if hasattr(error, "possibilities"):
-                flag = error.option_name
-                remedy = self._instead_of(ctx, flag) or f"leave it out, or {see_help}"
-                raise UsageError(f"`{ctx.command_path}` has no {flag}: {remedy}") from None
+        except click_errors.NoSuchOption as error:
+            remedy = self._instead_of(ctx, error.option_name) or f"leave it out, or {see_help}"
+            raise UsageError(f"`{ctx.command_path}` has no {error.option_name}: {remedy}") from None
+        except click_errors.BadOptionUsage as error:
             raise UsageError(f"{str(error).rstrip('.')}: {see_help}") from None
         if extra:
             raise UsageError(f"{extra[0]} follows no flag: {self._flag_for(extra[0]) or see_help}")

@@ -15,7 +15,7 @@ from pdserve.cli.bench.router import bench_router
 from pdserve.cli.bench.serve import bench_serve
 from pdserve.cli.bench.speculation import bench_speculation
 from pdserve.cli.bench.transfer import bench_transfer
-from pdserve.cli.command import Command, Group
+from pdserve.cli.command import Command, CommandGroup
 from pdserve.cli.commands.doctor import doctor
 from pdserve.cli.commands.drain import drain
 from pdserve.cli.commands.plan import plan
@@ -44,7 +44,7 @@ def _root(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        cls=Group,
+        cls=CommandGroup,
         no_args_is_help=True,
         rich_markup_mode=None,
         add_completion=False,
@@ -55,7 +55,7 @@ def build_app() -> typer.Typer:
     for command in (up, worker, router, status, drain, role, doctor, simulate, plan):
         app.command(cls=Command)(command)
     bench = typer.Typer(
-        cls=Group,
+        cls=CommandGroup,
         no_args_is_help=True,
         rich_markup_mode=None,
         help="Measure a server, the engine, kernels or transports.",

@@ -24,12 +24,12 @@ def program():
 @pytest.fixture
 def settings(program, monkeypatch, tmp_path):
     """What a command would run with, given a file's text and some variables."""
-    resolve = options.resolve
+    resolve = options.read_secrets
 
     def stop_there(*arguments):
         raise Resolved(resolve(*arguments))
 
-    monkeypatch.setattr(options, "resolve", stop_there)
+    monkeypatch.setattr(options, "read_secrets", stop_there)
     monkeypatch.chdir(tmp_path)
 
     def run(line, file=None, **variables):
@@ -160,6 +160,20 @@ def test_a_routers_help_leaves_out_what_only_workers_use(program, settings, caps
         program.main([command, "--help"], "pdserve", standalone_mode=False)
         assert (flag in capsys.readouterr().out) == is_listed
     assert str(settings(f"router {flag} 7")[flag[2:].replace("-", "_")]).startswith("7")
+
+
+def test_help_shows_no_secret_from_a_variable_or_the_file(program, tmp_path, monkeypatch, capsys):
+    (tmp_path / "a.yaml").write_text("api-key: hunter2")
+    monkeypatch.setenv("PDSERVE_CLUSTER_SECRET", "hunter3")
+    program.main(["router", "--config", str(tmp_path / "a.yaml"), "--help"], "pdserve", standalone_mode=False)
+    shown = capsys.readouterr().out
+    assert "--api-key" in shown and "hunter" not in shown
+
+
+def test_a_bad_flag_is_not_blamed_on_the_variable_that_it_overrides(settings):
+    with pytest.raises(UsageError, match=r"^--port is not valid .*at most 65535"):
+        settings("router --port 70000", PORT="2")
+    assert settings("router --port 3", PORT="many")["port"] == 3
 
 
 def test_help_imports_nothing_heavy():

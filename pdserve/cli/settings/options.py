@@ -10,10 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.settings.sources import CONFIG, FILE_SUFFIX, resolve, variable
+from pdserve.cli.settings.sources import FILE_SUFFIX, load_defaults, read_secrets, variable
 from pdserve.common.config.field import Setting
-
-CONFIG_HELP = "A YAML file of settings. Flags win over PDSERVE_* variables, and those over the file."
 
 RANK_SETTINGS = ("tp_size", "ep_size", "gpu_id_step")
 
@@ -22,6 +20,20 @@ IbDevice = Annotated[
     str | None,
     typer.Option(
         "--disaggregation-ib-device", help="RDMA device, or a list. Default: the nearest active one."
+    ),
+]
+
+
+_ConfigFile = Annotated[
+    str | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        envvar=variable("config"),
+        show_envvar=False,
+        is_eager=True,  # so that its callback runs before any other flag looks for its default
+        callback=load_defaults,
+        help="A YAML file of settings. Flags override PDSERVE_* variables, which override the file.",
     ),
 ]
 
@@ -39,12 +51,17 @@ def _options(
 ) -> Iterator[inspect.Parameter]:
     spec: Setting = field.metadata["setting"]
     panel = (group.__doc__ or "").splitlines()[0]
+
+    def check(value: Any) -> Any:
+        if not spec.allows(value):
+            raise typer.BadParameter(f"it must be {spec.limits}")
+        return value
+
     option = typer.Option(
         flag(field.name),
         *spec.aliases,
-        help=spec.help,
-        min=spec.minimum,
-        max=spec.maximum,
+        help=f"{spec.help} {spec.limits.capitalize()}." if spec.limits else spec.help,
+        callback=check if spec.limits else None,
         hidden=spec.hidden or is_unlisted,
         rich_help_panel=panel,
     )
@@ -60,6 +77,7 @@ def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) 
 
     Fields of one name share a flag. A parameter of the command's own takes the place of a field's flag.
     `unlisted` names fields that do nothing for this command: they are accepted, and left out of its help.
+    Typer's only public way to declare a flag is a function's signature, so one is built here.
     """
     parameters = inspect.signature(command).parameters
     groups = {
@@ -77,13 +95,12 @@ def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) 
                 exposed.setdefault(option.name, option)
             if field.metadata["setting"].secret:
                 secrets.add(field.name)
-    config = Annotated[str | None, typer.Option("--config", metavar="FILE", help=CONFIG_HELP)]
-    exposed[CONFIG] = _keyword(CONFIG, None, config)
+    exposed["config_file"] = _keyword("config_file", None, _ConfigFile)
     exposed["context"] = _keyword("context", inspect.Parameter.empty, typer.Context)
 
     @functools.wraps(command)
     def run(context: typer.Context, **flags: Any) -> None:
-        values = resolve(context, flags, secrets)
+        values = read_secrets(context, flags, secrets)
         settings = {
             name: group(**{field.name: values[field.name] for field in dataclasses.fields(group)})
             for name, group in groups.items()

@@ -1,5 +1,7 @@
 """Where a setting comes from: a flag, else a PDSERVE_* variable, else the --config file.
 
+Variables and the file become Click's `default_map`: Click converts and checks them, and lets flags win.
+Click's `envvar` cannot read the variables, since it would take Kubernetes' PDSERVE_PORT=tcp://... for ours.
 One environment and one file may serve several commands, so a name is wrong only if no command has it.
 """
 
@@ -7,6 +9,7 @@ import difflib
 import os
 import re
 import sys
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +18,8 @@ import typer
 from pdserve.common.errors import UsageError
 
 PREFIX = "PDSERVE_"
-CONFIG = "config_file"  # the parameter behind --config
 FILE_SUFFIX = "_file"
+_LAYERS = "pdserve.layers"  # in `Context.meta`: what the variables and the file give, strongest first
 
 # Kubernetes describes each Service in variables named after it, such as PDSERVE_PORT=tcp://10.0.0.1:80.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT)\w*=.*|PORT_\d+_(TCP|UDP|SCTP)\w*=.*|PORT=\w+://.*)")
@@ -49,10 +52,6 @@ def all_options(context: typer.Context) -> dict[tuple[str, ...], Options]:
 
 def own_name(context: typer.Context) -> tuple[str, ...]:
     return tuple(context.command_path.removeprefix(context.find_root().command_path).split())
-
-
-def complaint(error: typer.BadParameter) -> str:
-    return error.message.removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
 
 
 def nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
@@ -112,16 +111,32 @@ def _from_file(
     return list(layers.values())
 
 
-def _convert(context: typer.Context, option: Any, given: _Given) -> Any:
-    text = given.text
-    if option.multiple:
-        text = text.replace(",", " ").split() if isinstance(text, str) else text
-    elif isinstance(text, list):
-        text = ",".join(text)
-    try:
-        return option.process_value(context, text)
-    except typer.BadParameter as error:
-        raise UsageError(f"{given.origin} is not valid: {complaint(error)}") from None
+def load_defaults(context: typer.Context, path: str | None) -> None:
+    """The callback of --config, which also runs when no file is given."""
+    commands, here = all_options(context), own_name(context)
+    layers = [_from_environment(commands[here], {key for each in commands.values() for key in each})]
+    if path is not None and not path.isspace():
+        layers += _from_file(path.strip(), here, commands)
+    context.meta[_LAYERS] = layers
+    repeatable = {option.name for option in commands[here].values() if option.multiple}
+    context.default_map = {}
+    for name, (text, _) in ChainMap(*layers).items():
+        if name in repeatable:
+            context.default_map[name] = text.replace(",", " ").split() if isinstance(text, str) else text
+        else:
+            context.default_map[name] = text if isinstance(text, str) else ",".join(text)
+
+
+def _has_source(context: typer.Context, name: str, source: str) -> bool:
+    found = context.get_parameter_source(name)
+    return found is not None and found.name == source  # Typer does not export the enum
+
+
+def origin_of(context: typer.Context, name: str) -> str | None:
+    """The variable, or the line of the file, that a parameter's value came from."""
+    if not _has_source(context, name, "DEFAULT_MAP"):
+        return None
+    return str(ChainMap(*context.meta[_LAYERS])[name].origin)
 
 
 def _read_secret(path: str, origin: str) -> str:
@@ -133,23 +148,16 @@ def _read_secret(path: str, origin: str) -> str:
     return secret
 
 
-def resolve(context: typer.Context, flags: Mapping[str, Any], secrets: Collection[str]) -> dict[str, Any]:
-    """Every parameter's value. `flags` holds those from the command line, and the defaults."""
-    commands, here = all_options(context), own_name(context)
-    options = {option.name: option for option in commands[here].values()}
+def read_secrets(
+    context: typer.Context, flags: Mapping[str, Any], secrets: Collection[str]
+) -> dict[str, Any]:
+    """`flags`, with each secret read from its file if the strongest source that gives it names a file."""
     typed = {
-        name: _Given(flags[name], option.opts[0])
-        for name, option in options.items()
-        if name in flags and getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+        option.name: _Given(flags[option.name], option.opts[0])
+        for option in _options(context.command).values()
+        if _has_source(context, option.name, "COMMANDLINE")
     }
-    layers = [typed, _from_environment(commands[here], {key for each in commands.values() for key in each})]
-    if config := typed.get(CONFIG) or layers[1].get(CONFIG):
-        layers += _from_file(str(config.text), here, commands)
-
-    values = dict(flags)
-    for name in options.keys() - typed.keys():
-        if given := next((layer[name] for layer in layers if name in layer), None):
-            values[name] = _convert(context, options[name], given)
+    values, layers = dict(flags), [typed, *context.meta[_LAYERS]]
     for name in secrets:
         filed = name + FILE_SUFFIX
         layer = next((layer for layer in layers if name in layer or filed in layer), {})

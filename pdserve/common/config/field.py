@@ -15,6 +15,19 @@ class Setting:
     secret: bool = False
     hidden: bool = False  # left out of --help
 
+    @property
+    def limits(self) -> str:
+        """The allowed range in words, or nothing if there is none."""
+        ends = {"at least": self.minimum, "at most": self.maximum}
+        return " and ".join(f"{words} {end:.15g}" for words, end in ends.items() if end is not None)
+
+    def allows(self, value: Any) -> bool:
+        """The one check of limits, for flags, variables, the --config file and `LLM`."""
+        return value is None or (
+            (self.minimum is None or value >= self.minimum)
+            and (self.maximum is None or value <= self.maximum)
+        )
+
 
 def setting(
     default: T,
