@@ -13,11 +13,11 @@ from pdserve.api.backend import Listener
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
 from pdserve.api.output.generation import Generation
-from pdserve.api.output.sample import Finish, Sample
-from pdserve.api.prompting.jobs import Planner, split_prompts
+from pdserve.api.output.sample import Finish, OutputSample
+from pdserve.api.prompting.jobs import JobPlanner, split_prompts
 from pdserve.api.protocols.chat import ChatReply
 from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
-from pdserve.api.protocols.sglang_generate import make_order
+from pdserve.api.protocols.sglang_generate import make_spec
 from pdserve.common.card import ModelCard
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
@@ -117,7 +117,7 @@ class LLM:
             for prompt, given in zip(each, _merged(params, options, len(each)), strict=True):
                 wanted = _convert(given, _GenerateOptions)
                 top = wanted.logprobs or 0 if wanted.score_prompt else wanted.logprobs
-                orders.append(make_order(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
+                orders.append(make_spec(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
             samples = planner.samples(orders)
         self._run(samples)
         return [_output(sample.prompt_index, sample) for sample in samples]
@@ -141,14 +141,14 @@ class LLM:
         ]
 
     @contextlib.contextmanager
-    def _planning(self) -> Iterator[Planner]:
-        planner = Planner(self._model, self._api, self._engine.longest_request, "offline")
+    def _planning(self) -> Iterator[JobPlanner]:
+        planner = JobPlanner(self._model, self._api, self._engine.longest_request, "offline")
         with _as_value_error():
             yield planner
         for grammar in planner.grammars:
             self._model.grammars.check(grammar)
 
-    def _run(self, samples: list[Sample]) -> None:
+    def _run(self, samples: list[OutputSample]) -> None:
         backend = _EngineBackend(self._engine)
         generation = Generation(backend, samples, False, None, lambda: None)
         generation.start()
@@ -194,7 +194,7 @@ def _convert(options: dict[str, Any], kind: type[T]) -> T:
     return msgspec.json.decode(msgspec.json.encode(options), type=kind)
 
 
-def _output(prompt_index: int, sample: Sample, message: dict[str, Any] | None = None) -> Output:
+def _output(prompt_index: int, sample: OutputSample, message: dict[str, Any] | None = None) -> Output:
     return Output(
         prompt_index,
         sample.text if message is None else message["content"] or "",

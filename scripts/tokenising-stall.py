@@ -7,7 +7,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
-from pdserve.bench.router import TEXT, make_script, pdserve_router
+from pdserve.bench.micro.router.measure import TEXT, make_script, pdserve_router
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 100_000

@@ -1,6 +1,6 @@
 """The HTTP application.
 
-A request is received (bodies), parsed (schemas), planned into jobs (planner) by its route's `Reply`
+A request is received (bodies), parsed (schemas), planned into jobs (planner) by its route's `HttpReply`
 (completions, chat, generate), and run (generation) for as long as its client stays (streaming).
 """
 
@@ -21,21 +21,21 @@ from starlette.types import ASGIApp
 from pdserve import __version__
 from pdserve.api.backend import Backend
 from pdserve.api.config import ApiConfig
-from pdserve.api.http.access import Gate, error_response
+from pdserve.api.http.access import AccessMiddleware, error_response
 from pdserve.api.http.bodies import Bodies
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.http.openapi import describe_bodies
-from pdserve.api.http.parse_threads import Lanes
+from pdserve.api.http.parse_threads import ParseThreads
 from pdserve.api.http.streaming import Flusher, ReplyResponse
 from pdserve.api.model import CurrentModel
 from pdserve.api.output.generation import Generation
-from pdserve.api.prompting.jobs import Planner
+from pdserve.api.prompting.jobs import JobPlanner
 from pdserve.api.protocols import schemas, tokenizing
 from pdserve.api.protocols.chat import ChatReply
 from pdserve.api.protocols.completions import CompletionReply
 from pdserve.api.protocols.sglang_bootstrap import Rooms, Side
 from pdserve.api.protocols.sglang_generate import GenerateReply
-from pdserve.api.reply import Reply
+from pdserve.api.reply import HttpReply
 from pdserve.common.errors import Refused
 
 Body = TypeVar("Body")
@@ -50,7 +50,9 @@ WHERE_ROUTES_ARE = "OpenAI's begin with /v1, the live page is /dashboard, and /o
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        return Gate(super().build_middleware_stack(), self.state.api_config, self.state.open_paths)
+        return AccessMiddleware(
+            super().build_middleware_stack(), self.state.api_config, self.state.open_paths
+        )
 
     def openapi(self) -> dict[str, Any]:
         return describe_bodies(super().openapi())
@@ -119,7 +121,7 @@ class _Routes:
         self._config = config
         self._model = CurrentModel(backend)
         self._bodies = Bodies(config)
-        self._lanes = Lanes()
+        self._lanes = ParseThreads()
         self._flusher = Flusher()
         self._created = int(time.time())
 
@@ -203,12 +205,12 @@ class _Routes:
             "max_model_len": self._backend.longest_request,
         }
 
-    async def _planner(self, request: Request) -> Planner:
+    async def _planner(self, request: Request) -> JobPlanner:
         model = await self._model.get()
-        return Planner(model, self._config, self._backend.longest_request, request.state.request_id)
+        return JobPlanner(model, self._config, self._backend.longest_request, request.state.request_id)
 
     async def _handle(
-        self, request: Request, kind: type[Body], work: Callable[[Body, Planner], Result]
+        self, request: Request, kind: type[Body], work: Callable[[Body, JobPlanner], Result]
     ) -> Result:
         """Parse the body and do `work` on it, without holding up other clients, while this one stays."""
         async with self._bodies.receive(request) as received:
@@ -228,7 +230,11 @@ class _Routes:
             return result
 
     def _plan(
-        self, data: bytearray, kind: type[Body], work: Callable[[Body, Planner], Result], planner: Planner
+        self,
+        data: bytearray,
+        kind: type[Body],
+        work: Callable[[Body, JobPlanner], Result],
+        planner: JobPlanner,
     ) -> Result:
         check_json_size(data, self._config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
         body = schemas.parse(data, kind)
@@ -237,6 +243,6 @@ class _Routes:
         except RecursionError:
             raise Refused(400, "The body is nested too deeply.") from None
 
-    def _run(self, request: Request, reply: Reply) -> Response:
+    def _run(self, request: Request, reply: HttpReply) -> Response:
         with_timings = request.headers.get("x-pdserve-timings") == "1"
         return ReplyResponse(reply, self._backend, self._flusher, self._config, with_timings)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.api.output.sample import Sample
+from pdserve.api.output.sample import OutputSample
 from pdserve.common.request import Failure
 
 DONE = b"data: [DONE]\n\n"
@@ -27,8 +27,8 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-class Reply(ABC):
-    def __init__(self, samples: Sequence[Sample], streamed: bool) -> None:
+class HttpReply(ABC):
+    def __init__(self, samples: Sequence[OutputSample], streamed: bool) -> None:
         self.samples = samples
         self.streamed = streamed
 
@@ -37,12 +37,12 @@ class Reply(ABC):
         """The body of a reply that is not streamed, once every sample has finished."""
 
     @abstractmethod
-    def token_event(self, sample: Sample, text: str) -> bytes:
+    def token_event(self, sample: OutputSample, text: str) -> bytes:
         """The event for a sample's newest token, which set `text` free. This is the hot path."""
 
     def closing_events(self) -> bytes:
         return DONE
 
-    def failure_event(self, sample: Sample, failure: Failure) -> bytes:
+    def failure_event(self, sample: OutputSample, failure: Failure) -> bytes:
         """The last event of a failed stream. No `[DONE]` follows, so that it cannot pass for a whole one."""
         return event(error_body(failure.status, failure.message))

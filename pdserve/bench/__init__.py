@@ -1,1 +1,1 @@
-"""Benchmarks, the load generator, the simulator and the planner."""
+"""Benchmarks: the load generator with its workloads and reports, and micro-benchmarks of single parts."""

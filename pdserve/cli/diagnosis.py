@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from pdserve.bench.transfer import PAGES_DIFFER, TransferResult
+from pdserve.bench.micro.transfer.sender import PAGES_DIFFER, TransferResult
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import why_no_gpu
 from pdserve.transfer.backends import mooncake, nixl

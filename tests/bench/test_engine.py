@@ -7,7 +7,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from pdserve.bench import engine, peer
+from pdserve.bench.micro import engine
+from pdserve.bench.micro import vllm_figures as peer
 from pdserve.cli.main import build_app
 from pdserve.common.errors import UsageError
 from tests.models import make_model
@@ -55,7 +56,7 @@ def test_the_shape_wins_over_a_shared_model_path(monkeypatch):
 )
 def test_a_run_is_compared_only_with_a_like_run_of_the_peer(tmp_path, monkeypatch, flags, precision, figure):
     model, path = str(make_model(tmp_path / "model")), tmp_path / "result.json"
-    monkeypatch.setattr(engine, "SUITE", (engine.Row(1, 8, 2),))
+    monkeypatch.setattr(engine, "SUITE", (engine.BatchShape(1, 8, 2),))
     monkeypatch.setattr(peer, "CARD", "CPU")
     monkeypatch.setattr(peer, "FIGURES", {(model, "bf16"): (100,), (model, "fp8 weights and KV"): (200,)})
     output = run(f"--model {model} --skip-tokenizer-init --dtype bfloat16 {flags} --json {path}").output

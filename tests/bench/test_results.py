@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pdserve.bench.load.protocol import BadReply, Reply
+from pdserve.bench.load.protocol import BadReply, StreamedReply
 from pdserve.bench.results.format import Record, Run, Slo
 from pdserve.bench.results.summary import summarise
 from pdserve.bench.results.sweep import Experiment
@@ -30,7 +30,7 @@ def generated(tokens, finish=None):
 
 
 def read(events, wanted=3):
-    reply, record = Reply(), Record(0, 0, 1.0, 10, wanted)
+    reply, record = StreamedReply(), Record(0, 0, 1.0, 10, wanted)
     for now, event in events:
         for byte in f": ping\r\ndata: {json.dumps(event)}\r\n\r\n".encode():
             reply.feed(bytes([byte]), now)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from pdserve.bench import kernels as bench
+from pdserve.bench.micro.kernels import attention as bench
 from pdserve.cli.bench.kernels import bench_kernels
 from pdserve.common.errors import UsageError
 
@@ -16,7 +16,7 @@ def test_a_machine_with_no_gpu_is_told_so(monkeypatch):
 
 @pytest.mark.gpu
 def test_each_contender_is_checked_timed_and_printed(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(bench, "STEPS", [bench.Step(4, 1, 999), bench.Step(1, 1024, 1024)])
+    monkeypatch.setattr(bench, "STEPS", [bench.StepSize(4, 1, 999), bench.StepSize(1, 1024, 1024)])
     bench_kernels("0.6b", flashinfer="off", json_file=tmp_path / "kernels.json")
     report = json.loads((tmp_path / "kernels.json").read_text())
     assert report["skipped"] == {}

@@ -7,7 +7,7 @@ import pytest
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
-from pdserve.api.prompting.jobs import Order, Planner
+from pdserve.api.prompting.jobs import JobPlanner, PromptSpec
 from pdserve.api.protocols.schemas import Options
 from pdserve.common.card import ModelCard
 from pdserve.common.config.routing import RoutingConfig
@@ -45,8 +45,8 @@ async def swap_models_under_a_planned_request():
         router.tick()
 
     def plan():
-        planner = Planner(Model(router.card), ApiConfig(), 64, "id")
-        return [(sample.job, print) for sample in planner.samples([Order([1, 2], Options(n=2))])]
+        planner = JobPlanner(Model(router.card), ApiConfig(), 64, "id")
+        return [(sample.job, print) for sample in planner.samples([PromptSpec([1, 2], Options(n=2))])]
 
     running = asyncio.create_task(router.run())
     await asyncio.sleep(0)

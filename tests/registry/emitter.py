@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from pdserve.bench.router_workers import Script, serve_control
+from pdserve.bench.micro.router.workers import Script, serve_control
 from pdserve.common.card import ModelCard
 from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig

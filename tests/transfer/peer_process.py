@@ -6,7 +6,7 @@ import sys
 import time
 from collections import defaultdict
 
-from pdserve.bench.transfer_pool import Pool
+from pdserve.bench.micro.transfer.pool import SyntheticPool
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import KV_REGION
 from pdserve.transfer.catalog import open_transports
@@ -18,7 +18,7 @@ from pdserve.transfer.transport import TransportContext
 
 class Commands:
     def open(self, transport, worker_id, pages, page_bytes, device, host, **settings):
-        self.pool = Pool(pages, page_bytes, device)
+        self.pool = SyntheticPool(pages, page_bytes, device)
         self.probes = ProbeBuffer(self.pool.regions)
         regions = self.probes.regions
         self.gate = Gate({name: region.page_bytes for name, region in regions.items()})

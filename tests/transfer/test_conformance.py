@@ -8,7 +8,7 @@ import msgspec
 import psutil
 import pytest
 
-from pdserve.bench.transfer_pool import resolve_device
+from pdserve.bench.micro.transfer.pool import resolve_device
 from pdserve.transfer.gate import PROBE_TICKET
 from tests.transfer.peers import (
     EACH_DEVICE,

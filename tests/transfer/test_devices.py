@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from pdserve.bench.transfer_pool import Pool
+from pdserve.bench.micro.transfer.pool import SyntheticPool
 from pdserve.cli import diagnosis
 from pdserve.cli.diagnosis import check_gpudirect, check_locked_memory, check_no_gpu, check_ports
 from pdserve.common.errors import UsageError
@@ -118,7 +118,7 @@ def test_doctors_findings(root):
 
 
 def open_and_close(backend, **settings):
-    pool = Pool(1, 4096, "cpu")
+    pool = SyntheticPool(1, 4096, "cpu")
     transports = catalog.open_transports(backend, TransportContext("w", pool.regions, pool.gate, **settings))
     for transport in transports.values():
         transport.close()
@@ -170,7 +170,7 @@ def recorders(monkeypatch, root):
 
 
 def open_on(opener, root):
-    pool = Pool(1, 4096, "cpu")
+    pool = SyntheticPool(1, 4096, "cpu")
     opener(
         TransportContext("w", pool.regions, pool.gate), MagicMock(index=0), choose_ports("mlx5_2", root=root)
     )

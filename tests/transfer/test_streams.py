@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from pdserve.bench.transfer_pool import Pool
+from pdserve.bench.micro.transfer.pool import SyntheticPool
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import split_address
 from pdserve.transfer.catalog import open_transports
@@ -28,7 +28,7 @@ SIZE = 1 << 20
 
 class End:
     def __init__(self, transport, name, **settings):
-        self.id, self.pool = name, Pool(8, SIZE, "cpu")
+        self.id, self.pool = name, SyntheticPool(8, SIZE, "cpu")
         self.pool.fill(name, range(9))
         context = TransportContext(name, self.pool.regions, self.pool.gate, **{"timeout": 60} | settings)
         self.transport = open_transports(transport, context)[transport]
@@ -254,7 +254,7 @@ def test_tcp_joins_a_gpu_and_a_host(spawn):
 
 
 def test_local_needs_shareable_memory():
-    pool = Pool(1, 4096, "cpu")
+    pool = SyntheticPool(1, 4096, "cpu")
     context = TransportContext("p", {"kv": dataclasses.replace(pool.region, fd=None)}, pool.gate)
     with pytest.raises(UsageError, match="use tcp"):
         open_transports("local", context)

@@ -48,7 +48,7 @@ async def require_admin(request: Request) -> None:
         raise Refused(status, "This route needs the admin API key, as `Authorization: Bearer KEY`.")
 
 
-class Gate:
+class AccessMiddleware:
     """The outermost layer. Paths under `open_paths` need no API key, and are served even when it is full."""
 
     def __init__(self, app: ASGIApp, config: ApiConfig, open_paths: Sequence[str]) -> None:

@@ -32,7 +32,7 @@ class Phase(enum.Enum):
     IDLE = enum.auto()
 
 
-class Connection:
+class ClientConnection:
     def __init__(
         self, transport: asyncio.Transport, close: Callable[[Refused | None], None], now: float
     ) -> None:
@@ -51,9 +51,9 @@ class Connections:
         self._config = config
         self._now = 0.0  # advanced by the sweeps, so that a pause of this process is not blamed on clients
         # Every connection is in one of these, the oldest first.
-        self._waiting: OrderedDict[Connection, None] = OrderedDict()  # it has no admitted request
-        self._uploading: OrderedDict[Connection, None] = OrderedDict()
-        self._serving: OrderedDict[Connection, None] = OrderedDict()
+        self._waiting: OrderedDict[ClientConnection, None] = OrderedDict()  # it has no admitted request
+        self._uploading: OrderedDict[ClientConnection, None] = OrderedDict()
+        self._serving: OrderedDict[ClientConnection, None] = OrderedDict()
         self._events: Counter[str] = Counter()
         self._reported_at = -REPORT_SECONDS
 
@@ -69,19 +69,19 @@ class Connections:
         requests = min(self._config.max_connections, usable - spare)
         return requests, requests + spare
 
-    def open(self, transport: asyncio.Transport, close: Callable[[Refused | None], None]) -> Connection:
+    def open(self, transport: asyncio.Transport, close: Callable[[Refused | None], None]) -> ClientConnection:
         _, most = self.limits()
         while len(self) >= most and (replaceable := self._waiting or self._uploading):
             self._abort(next(iter(replaceable)), "replaced by a new one at the limit")
-        connection = Connection(transport, close, self._now)
+        connection = ClientConnection(transport, close, self._now)
         self._waiting[connection] = None
         return connection
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: ClientConnection) -> None:
         for group in (self._waiting, self._uploading, self._serving):
             group.pop(connection, None)
 
-    def admit(self, connection: Connection) -> bool:
+    def admit(self, connection: ClientConnection) -> bool:
         """A request's headers have arrived. At the limit it replaces the oldest unfinished upload."""
         if not connection.is_admitted:
             most, _ = self.limits()
@@ -93,7 +93,7 @@ class Connections:
                 self._events["with a request beyond the limit"] += 1
         return connection.is_admitted
 
-    def enter(self, connection: Connection, phase: Phase) -> None:
+    def enter(self, connection: ClientConnection, phase: Phase) -> None:
         if phase is connection.phase or connection.transport.is_closing():
             return
         if (connection.phase, phase) != (Phase.NEW, Phase.HEADERS):
@@ -102,7 +102,7 @@ class Connections:
         connection.is_admitted &= phase in (Phase.BODY, Phase.SERVING)
         self._file(connection)
 
-    def received_body(self, connection: Connection, size: int) -> None:
+    def received_body(self, connection: ClientConnection, size: int) -> None:
         connection.body_bytes += size
         if connection.body_bytes >= PROGRESS_BYTES:
             connection.since, connection.body_bytes = self._now, 0
@@ -122,10 +122,10 @@ class Connections:
             self._cut_off_readers()
             self._report()
 
-    def _all(self) -> list[Connection]:
+    def _all(self) -> list[ClientConnection]:
         return [*self._waiting, *self._uploading, *self._serving]
 
-    def _file(self, connection: Connection) -> None:
+    def _file(self, connection: ClientConnection) -> None:
         self.forget(connection)
         if not connection.is_admitted:
             self._waiting[connection] = None
@@ -169,13 +169,13 @@ class Connections:
             total -= connection.unread
             self._abort(connection, "cut off as unread replies passed --max-buffered-bytes")
 
-    def _close(self, connection: Connection, refusal: Refused | None, event: str) -> None:
+    def _close(self, connection: ClientConnection, refusal: Refused | None, event: str) -> None:
         connection.close(refusal)
         connection.is_admitted = False
         self._file(connection)
         self._events[event] += 1
 
-    def _abort(self, connection: Connection, event: str) -> None:
+    def _abort(self, connection: ClientConnection, event: str) -> None:
         connection.transport.abort()
         self.forget(connection)
         self._events[event] += 1

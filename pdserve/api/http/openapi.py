@@ -161,7 +161,7 @@ def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
     for name in schemas.MISPLACED:
         del components["GenerateRequest"]["properties"][name]
     for name in schemas.UNSUPPORTED_IN_MESSAGES:
-        components["Message"]["properties"].pop(name, None)
+        components["ChatMessage"]["properties"].pop(name, None)
     del components["ChatRequest"]["properties"]["input_ids"]
     del components["SamplingParams"]["properties"]["response_format"]
     shared = page.setdefault("components", {})

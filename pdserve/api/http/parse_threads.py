@@ -16,7 +16,7 @@ T = TypeVar("T")
 LANES = ((64 << 10, 4), (1 << 20, 2), (math.inf, 1))  # each lane's largest body in bytes, and its threads
 
 
-class Lanes:
+class ParseThreads:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(sum(threads for _, threads in LANES), "planner")
         # Bodies wait for these and not in the pool's queue, which would keep a cancelled one in memory.

@@ -17,8 +17,8 @@ from pdserve.api.config import ApiConfig
 from pdserve.api.http.bodies import disconnection
 from pdserve.api.http.uvicorn_server import chunked_transport_of, transport_of
 from pdserve.api.output.generation import Generation
-from pdserve.api.output.sample import Sample
-from pdserve.api.reply import Reply
+from pdserve.api.output.sample import OutputSample
+from pdserve.api.reply import HttpReply
 from pdserve.common.errors import Refused
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Flusher:
 
 
 class _EventWriter:
-    def __init__(self, reply: Reply, flusher: Flusher, limit: int, wake: asyncio.Event) -> None:
+    def __init__(self, reply: HttpReply, flusher: Flusher, limit: int, wake: asyncio.Event) -> None:
         self._token_event = reply.token_event
         self._flusher = flusher
         self._limit = limit
@@ -61,7 +61,7 @@ class _EventWriter:
         self._transport: asyncio.WriteTransport | None = None
         self.overflowed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def write(self, sample: Sample, text: str) -> None:
+    def write(self, sample: OutputSample, text: str) -> None:
         data = self._token_event(sample, text)
         if not self._backlog:
             self._flusher.add(self)
@@ -99,7 +99,7 @@ class _EventWriter:
 
 class ReplyResponse(Response):
     def __init__(
-        self, reply: Reply, backend: Backend, flusher: Flusher, config: ApiConfig, with_timings: bool
+        self, reply: HttpReply, backend: Backend, flusher: Flusher, config: ApiConfig, with_timings: bool
     ) -> None:
         super().__init__()
         self._reply = reply

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pdserve.api.backend import Backend
-from pdserve.api.output.sample import Sample
+from pdserve.api.output.sample import OutputSample
 from pdserve.common.request import Delta, Failure, Timings
 
 logger = logging.getLogger(__name__)
@@ -17,20 +17,20 @@ class Generation:
     def __init__(
         self,
         backend: Backend,
-        samples: Sequence[Sample],
+        samples: Sequence[OutputSample],
         with_timings: bool,
-        on_token: Callable[[Sample, str], None] | None,
+        on_token: Callable[[OutputSample, str], None] | None,
         on_end: Callable[[], None],
     ) -> None:
-        self.failed: tuple[Sample, Failure] | None = None
+        self.failed: tuple[OutputSample, Failure] | None = None
         self._backend = backend
         self._running = {sample.job.id: sample for sample in samples}
         self._with_timings = with_timings
         self._on_token = on_token
         self._on_end = on_end
         # A sample's first event carries the prompt's scores, so its deltas wait until its scorer reports.
-        self._early: dict[Sample, list[Delta]] = {s: [] for s in samples if s.scorer and on_token}
-        self._early_timings: dict[Sample, Timings] = {}
+        self._early: dict[OutputSample, list[Delta]] = {s: [] for s in samples if s.scorer and on_token}
+        self._early_timings: dict[OutputSample, Timings] = {}
 
     @property
     def is_over(self) -> bool:
@@ -44,7 +44,7 @@ class Generation:
         while self._running:
             self._backend.cancel(self._running.popitem()[0])
 
-    def _hear_in_order(self, sample: Sample, delta: Delta) -> None:
+    def _hear_in_order(self, sample: OutputSample, delta: Delta) -> None:
         if sample in self._early and delta.failure is None:
             if self._with_timings and delta.finish:  # the backend forgets them once the job has ended
                 self._early_timings[sample] = self._backend.timings(sample.job.id)
@@ -56,7 +56,7 @@ class Generation:
                     if sibling.job.id in self._running:
                         self._hear(sibling, early)
 
-    def _hear(self, sample: Sample, delta: Delta) -> None:
+    def _hear(self, sample: OutputSample, delta: Delta) -> None:
         try:
             if delta.prompt is not None:
                 sample.report = delta.prompt
@@ -77,7 +77,7 @@ class Generation:
             logger.exception("Job %s: could not write the reply", sample.job.id)
             self._fail(sample, Failure(500, "The server could not write the reply."))
 
-    def _finish(self, sample: Sample, text: str) -> None:
+    def _finish(self, sample: OutputSample, text: str) -> None:
         if self._running.pop(sample.job.id, None) is None:
             return
         if self._with_timings:
@@ -89,7 +89,7 @@ class Generation:
         if not self._running:
             self._on_end()
 
-    def _fail(self, sample: Sample, failure: Failure) -> None:
+    def _fail(self, sample: OutputSample, failure: Failure) -> None:
         self.failed = self.failed or (sample, failure)
         self.cancel()
         self._on_end()

@@ -10,7 +10,7 @@ from pdserve.common.request import Job, Logprob, PromptReport, Timings
 Finish = Literal["stop", "length"]
 
 
-class Sample:
+class OutputSample:
     def __init__(
         self,
         job: Job,
@@ -25,7 +25,7 @@ class Sample:
         self.index = index  # among all the samples of the request
         self.prompt_index = prompt_index
         self.report = PromptReport()
-        self.scorer: Sample | None = None  # the sibling whose job scores the prompt for this sample too
+        self.scorer: OutputSample | None = None  # the sibling whose job scores the prompt for this sample too
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
         self.pieces: list[str] = []  # the text that each token set free

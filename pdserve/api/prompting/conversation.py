@@ -6,13 +6,13 @@ import msgspec
 
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.output.tool_calls import HERMES
-from pdserve.api.prompting.jobs import Planner
-from pdserve.api.prompting.tools import knows_tools, spell_out_tools, tool_format
-from pdserve.api.protocols.schemas import UNSUPPORTED_IN_MESSAGES, ChatRequest, Message, ToolCall
+from pdserve.api.prompting.jobs import JobPlanner
+from pdserve.api.prompting.tools import inline_tools, knows_tools, tool_format
+from pdserve.api.protocols.schemas import UNSUPPORTED_IN_MESSAGES, ChatMessage, ChatRequest, ToolCall
 from pdserve.common.errors import Refused
 
 
-def render_prompt(body: ChatRequest, planner: Planner) -> str:
+def render_prompt(body: ChatRequest, planner: JobPlanner) -> str:
     planner.model.vocabulary.require_tokenizer()
     tools = msgspec.to_builtins(body.tools or []) if body.tool_choice != "none" else []
     templates = planner.model.templates
@@ -21,7 +21,7 @@ def render_prompt(body: ChatRequest, planner: Planner) -> str:
     messages = [_for_template(message, "developer" in template) for message in body.messages]
     if not knows_tools(template):
         layout = tool_format(planner.config.tool_call_parser, template) or HERMES
-        messages = spell_out_tools(messages, tools, layout)
+        messages = inline_tools(messages, tools, layout)
     continue_final = bool(body.continue_final_message)
     if continue_final and body.add_generation_prompt:
         message = "`continue_final_message` and `add_generation_prompt` exclude each other."
@@ -40,7 +40,7 @@ def render_prompt(body: ChatRequest, planner: Planner) -> str:
     return templates.render(messages, variables, continue_final)
 
 
-def _check_arguments_size(messages: list[Message]) -> None:
+def _check_arguments_size(messages: list[ChatMessage]) -> None:
     """Earlier calls' arguments are JSON inside strings, which the check of the body could not see."""
     given = (call.function.arguments for message in messages for call in message.tool_calls or ())
     check_json_size(",".join(text for text in given if isinstance(text, str)).encode(errors="replace"))
@@ -54,7 +54,7 @@ def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
-def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
+def _for_template(message: ChatMessage, knows_developer: bool) -> dict[str, Any]:
     for name in UNSUPPORTED_IN_MESSAGES:
         if getattr(message, name):
             raise Refused(400, f"`{name}` in a message is not supported.", "messages")

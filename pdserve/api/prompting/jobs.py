@@ -11,7 +11,7 @@ import msgspec
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
-from pdserve.api.output.sample import Sample
+from pdserve.api.output.sample import OutputSample
 from pdserve.api.protocols.schemas import Options
 from pdserve.api.protocols.sglang_bootstrap import Rooms
 from pdserve.api.protocols.unsupported import refuse_unsupported
@@ -28,7 +28,7 @@ COLDEST = 1e-5  # dividing logits by less than this overflows, and picks the lik
 
 
 @dataclass(frozen=True)
-class Order:
+class PromptSpec:
     """One prompt, and what is wanted of it."""
 
     prompt: Prompt
@@ -61,7 +61,7 @@ def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
 
 
 @dataclass(frozen=True)
-class Planner:
+class JobPlanner:
     """Plans one request. It does not touch the backend, so it can run on any thread."""
 
     model: Model
@@ -86,12 +86,12 @@ class Planner:
                 400, f"The request asks for {samples} samples (prompts times n); the limit is {limit}."
             )
 
-    def samples(self, orders: Sequence[Order]) -> list[Sample]:
+    def samples(self, orders: Sequence[PromptSpec]) -> list[OutputSample]:
         """Every order's `n` samples, in order."""
         self.check_count(sum(order.options.n or 1 for order in orders))
         stem = f"{self.request_id}-{secrets.token_hex(6)}"  # a client may repeat its request id
         vocabulary = self.model.vocabulary
-        samples: list[Sample] = []
+        samples: list[OutputSample] = []
         prompt_tokens = repeated = 0
         biases: dict[int, LogitBias] = {}  # by the id of the request's mapping, which its prompts share
         for prompt_index, order in enumerate(orders):
@@ -120,7 +120,7 @@ class Planner:
                 job = msgspec.structs.replace(job, card=self.model.card)
                 text = Detokenizer(vocabulary, hidden)
                 samples.append(
-                    Sample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)
+                    OutputSample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)
                 )
                 if number and sampling.score_prompt_from:
                     samples[index].scorer = samples[index - number]
@@ -132,7 +132,7 @@ class Planner:
             bad = next(token for token in tokens if not 0 <= token < size)
             raise Refused(400, f"`{param}` has token id {bad}; this model's ids are 0 to {size - 1}.", param)
 
-    def _tokens(self, order: Order) -> list[int]:
+    def _tokens(self, order: PromptSpec) -> list[int]:
         tokens = order.prompt
         if isinstance(tokens, str):
             tokens = self.model.vocabulary.encode(tokens, order.add_special_tokens, self.longest_request)
@@ -151,7 +151,7 @@ class Planner:
             limit += ", which is what the KV pool holds"
         return Refused(400, f"{problem}: {limit}.", param)
 
-    def _max_tokens(self, order: Order, prompt_length: int) -> int:
+    def _max_tokens(self, order: PromptSpec, prompt_length: int) -> int:
         room = self.longest_request - prompt_length
         wanted, least = order.options.max_tokens, order.options.min_tokens or 0
         if wanted is None:
@@ -167,7 +167,7 @@ class Planner:
         return max(wanted, 1)
 
     def _sampling(
-        self, order: Order, prompt_length: int, grammar: Grammar | None, bias: LogitBias
+        self, order: PromptSpec, prompt_length: int, grammar: Grammar | None, bias: LogitBias
     ) -> Sampling:
         options, card = order.options, self.model.card
         defaults = card.sampling_defaults if self.config.sampling_defaults == "model" else {}
@@ -213,7 +213,7 @@ class Planner:
             raise Refused(400, "This model is served without a tokenizer: use `stop_token_ids`.", "stop")
         return stops
 
-    def _grammar(self, order: Order) -> Grammar | None:
+    def _grammar(self, order: PromptSpec) -> Grammar | None:
         options = order.options
         given = [order.grammar] if order.grammar else []
         if options.json_schema not in (None, ""):
@@ -238,7 +238,7 @@ class Planner:
         return grammar
 
 
-def _repeated_tokens(order: Order, prompt_length: int) -> int:
+def _repeated_tokens(order: PromptSpec, prompt_length: int) -> int:
     """How many of the prompt's tokens, and of their alternatives, the order's replies will list."""
     listed = prompt_length if order.repeats_prompt else 0
     if order.score_prompt_from is not None:

@@ -63,7 +63,7 @@ def plan_tool_use(
     return ToolUse(layout, names, parallel, optional_calls(layout, functions, vocabulary, answer, parallel))
 
 
-def spell_out_tools(
+def inline_tools(
     messages: list[dict[str, Any]], tools: list[dict[str, Any]], layout: ToolFormat
 ) -> list[dict[str, Any]]:
     """For a template that would drop them: the tools, earlier calls and their results as ordinary text."""

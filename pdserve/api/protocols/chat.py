@@ -5,10 +5,10 @@ import string
 from typing import Any
 
 from pdserve.api.output import reasoning
-from pdserve.api.output.sample import Sample
+from pdserve.api.output.sample import OutputSample
 from pdserve.api.output.tool_calls import FORCED, CallPiece
 from pdserve.api.prompting.conversation import render_prompt
-from pdserve.api.prompting.jobs import Order, Planner
+from pdserve.api.prompting.jobs import JobPlanner, PromptSpec
 from pdserve.api.prompting.tools import plan_tool_use, tool_format
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.protocols.schemas import ChatRequest
@@ -23,7 +23,7 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, planner: Planner) -> None:
+    def __init__(self, body: ChatRequest, planner: JobPlanner) -> None:
         check_best_of(body)
         if body.echo:
             raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
@@ -47,7 +47,7 @@ class ChatReply(OpenAIReply):
         markers = (tools.format.markers if tools else []) + (
             [reasoning.OPEN, reasoning.CLOSE] if reasons else []
         )
-        order = Order(
+        order = PromptSpec(
             prompt,
             body,
             add_special_tokens=bool(body.add_special_tokens),  # the template has written them
@@ -66,23 +66,23 @@ class ChatReply(OpenAIReply):
         if reasons or tools:
             self._parse = self._fields
 
-    def message(self, sample: Sample) -> dict[str, Any]:
+    def message(self, sample: OutputSample) -> dict[str, Any]:
         """A finished sample's whole message. Call it once: it uses up the sample's parsers."""
         message = {"role": "assistant", "content": None, **self._fields(sample, sample.text)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         return message
 
-    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, "message", self.message(sample), 0)
 
-    def _chunk_choice(self, sample: Sample, piece: Any) -> dict[str, Any]:
+    def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]:
         delta = self._plain_choice(piece)["delta"]
         if sample.index >= self._introduced:
             delta = {"role": "assistant", **delta}
         return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
 
-    def _introductions(self, sample: Sample) -> list[dict[str, Any]]:
+    def _introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
         """The official client fails on a choice that appears before those with lower indexes."""
         skipped = range(self._introduced, sample.index)
         self._introduced = max(self._introduced, sample.index + 1)
@@ -92,7 +92,7 @@ class ChatReply(OpenAIReply):
     def _plain_choice(self, piece: Any) -> dict[str, Any]:
         return {"delta": piece if self._parse else {"content": piece}}
 
-    def _fields(self, sample: Sample, text: str) -> dict[str, Any]:
+    def _fields(self, sample: OutputSample, text: str) -> dict[str, Any]:
         """The fields of a message that `text` adds to."""
         fields: dict[str, Any] = {}
         last = sample.finish is not None
@@ -109,7 +109,7 @@ class ChatReply(OpenAIReply):
             fields["content"] = text
         return fields
 
-    def _choice(self, sample: Sample, key: str, message: dict[str, Any], start: int) -> dict[str, Any]:
+    def _choice(self, sample: OutputSample, key: str, message: dict[str, Any], start: int) -> dict[str, Any]:
         choice: dict[str, Any] = {key: message}
         if sample.finish == "stop" and self._tools and self._tools[sample.index].calls:
             choice["finish_reason"] = "tool_calls"

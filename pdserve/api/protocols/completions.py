@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pdserve.api.output.sample import Sample
-from pdserve.api.prompting.jobs import Order, Planner, split_prompts
+from pdserve.api.output.sample import OutputSample
+from pdserve.api.prompting.jobs import JobPlanner, PromptSpec, split_prompts
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.protocols.schemas import CompletionRequest
 from pdserve.api.reply import finite
@@ -18,13 +18,13 @@ class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, planner: Planner) -> None:
+    def __init__(self, body: CompletionRequest, planner: JobPlanner) -> None:
         check_best_of(body)
         prompts = split_prompts(body.prompt, "prompt")
         planner.check_count(len(prompts))
         grammar = format_grammar(body)
         orders = [
-            Order(
+            PromptSpec(
                 prompt,
                 body,
                 DEFAULT_MAX_TOKENS,
@@ -42,16 +42,16 @@ class CompletionReply(OpenAIReply):
             self._echoes = [p if isinstance(p, str) else self._vocabulary.decode(p) for p in prompts]
         self._offsets: dict[int, tuple[Detokenizer, int]] = {}
 
-    def _whole_choice(self, sample: Sample) -> dict[str, Any]:
+    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, sample.text, 0)
 
-    def _chunk_choice(self, sample: Sample, piece: str) -> dict[str, Any]:
+    def _chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
         return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
 
     def _plain_choice(self, piece: str) -> dict[str, Any]:
         return {"text": piece}
 
-    def _choice(self, sample: Sample, text: str, start: int) -> dict[str, Any]:
+    def _choice(self, sample: OutputSample, text: str, start: int) -> dict[str, Any]:
         """The choice for the tokens from `start` on. The first brings the echoed prompt."""
         echoing = bool(self._echoes) and start == 0
         echo = self._echoes[sample.prompt_index] if echoing else ""
@@ -83,7 +83,7 @@ class CompletionReply(OpenAIReply):
         top.setdefault(label, finite(score.value))
         return top
 
-    def _text_offsets(self, sample: Sample, tokens: list[int], start: int) -> list[int]:
+    def _text_offsets(self, sample: OutputSample, tokens: list[int], start: int) -> list[int]:
         """Where each token begins in the choice's text. Text held back for a stop string counts."""
         text, offset = self._offsets.get(sample.index) or (
             Detokenizer(self._vocabulary, sample.hidden),

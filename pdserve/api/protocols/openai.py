@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from pdserve.api.output.sample import Sample
-from pdserve.api.prompting.jobs import Planner, json_grammar
+from pdserve.api.output.sample import OutputSample
+from pdserve.api.prompting.jobs import JobPlanner, json_grammar
 from pdserve.api.protocols.schemas import OpenAIRequest, StreamOptions
-from pdserve.api.reply import DONE, Reply, event
+from pdserve.api.reply import DONE, HttpReply, event
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 
@@ -37,12 +37,12 @@ def _id_label(token: int) -> str:
     return f"token_id:{token}"
 
 
-class OpenAIReply(Reply):
+class OpenAIReply(HttpReply):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: OpenAIRequest, planner: Planner, samples: Sequence[Sample]) -> None:
+    def __init__(self, body: OpenAIRequest, planner: JobPlanner, samples: Sequence[OutputSample]) -> None:
         super().__init__(samples, bool(body.stream))
         self._vocabulary = planner.model.vocabulary
         self._with_token_ids = bool(body.return_token_ids)
@@ -60,23 +60,23 @@ class OpenAIReply(Reply):
         self._said_once: dict[str, Any] = {}  # fields of the whole body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
-        self._parse: Callable[[Sample, str], object] | None = None  # else a token's piece is its text
+        self._parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
         # Most events differ only in their piece. After a sample's first, they are filled into a frame.
         self._is_plain = not (self._with_logprobs or self._with_token_ids or self._running_usage)
         self._frames: list[tuple[bytes, bytes] | None] = [None] * len(samples)
         self._encode = msgspec.json.Encoder().encode
 
     @abstractmethod
-    def _whole_choice(self, sample: Sample) -> dict[str, Any]: ...
+    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, sample: Sample, piece: Any) -> dict[str, Any]: ...
+    def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]: ...
 
     @abstractmethod
     def _plain_choice(self, piece: str) -> dict[str, Any]:
         """A chunk's choice that has nothing but the piece."""
 
-    def _introductions(self, sample: Sample) -> list[dict[str, Any]]:
+    def _introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
         """Chunks that must come before this sample's."""
         return []
 
@@ -87,7 +87,7 @@ class OpenAIReply(Reply):
             body["timings"] = self.samples[0].timings
         return body
 
-    def token_event(self, sample: Sample, text: str) -> bytes:
+    def token_event(self, sample: OutputSample, text: str) -> bytes:
         piece = text if self._parse is None else self._parse(sample, text)
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
@@ -118,7 +118,7 @@ class OpenAIReply(Reply):
             chunk["usage"] = None
         return chunk
 
-    def _completed(self, sample: Sample, choice: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+    def _completed(self, sample: OutputSample, choice: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
         choice = {"index": sample.index, "logprobs": None, "finish_reason": sample.finish, **choice}
         if sample.finish is not None:
             choice["matched_stop"] = sample.matched

@@ -129,7 +129,7 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -157,7 +157,7 @@ class Tool(Struct):
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
@@ -213,7 +213,7 @@ class TokenizeRequest(Checked, kw_only=True):
     """Give `prompt` or `messages`."""
 
     prompt: str | list[str] | None = None
-    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pdserve.api.output.sample import Sample
-from pdserve.api.prompting.jobs import Order, Planner, Prompt, split_prompts
+from pdserve.api.output.sample import OutputSample
+from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
 from pdserve.api.protocols.schemas import MISPLACED, GenerateRequest, SamplingParams
 from pdserve.api.protocols.unsupported import refuse_unsupported
-from pdserve.api.reply import Reply, error_body, event, finite
+from pdserve.api.reply import HttpReply, error_body, event, finite
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
@@ -37,9 +37,9 @@ def _each(value: T | list[T], count: int, param: str) -> list[T]:
     return value
 
 
-def make_order(
+def make_spec(
     prompt: Prompt, params: SamplingParams, priority: int | None, top: int | None, start: int
-) -> Order:
+) -> PromptSpec:
     if params.response_format:
         raise Refused(400, "`response_format` is for OpenAI's routes: use `json_schema`.", "response_format")
     renamed = {
@@ -48,7 +48,7 @@ def make_order(
         "seed": params.sampling_seed,
         "priority": priority,
     }
-    return Order(
+    return PromptSpec(
         prompt,
         msgspec.structs.replace(
             params, **{key: value for key, value in renamed.items() if value is not None}
@@ -76,8 +76,8 @@ def _as_list(items: bytearray) -> msgspec.Raw:
     return msgspec.Raw(b"[" + items[1:] + b"]")  # each item was written with a comma before it
 
 
-class GenerateReply(Reply):
-    def __init__(self, body: GenerateRequest, planner: Planner) -> None:
+class GenerateReply(HttpReply):
+    def __init__(self, body: GenerateRequest, planner: JobPlanner) -> None:
         self._began = time.monotonic()
         refuse_unsupported(body)
         for name in MISPLACED:
@@ -95,7 +95,7 @@ class GenerateReply(Reply):
         self._starts: list[int] = _each(start, count, "logprob_start_len")
         self._rids: list[str] = _each(body.rid or "", count, "rid")
         orders = [
-            make_order(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
+            make_spec(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
             for i in range(count)
         ]
         super().__init__(planner.samples(orders), bool(body.stream))
@@ -110,7 +110,7 @@ class GenerateReply(Reply):
         results = [self._result(sample) for sample in self.samples]
         return results if self._is_batch else results[0]
 
-    def token_event(self, sample: Sample, text: str) -> bytes:
+    def token_event(self, sample: OutputSample, text: str) -> bytes:
         written = self._written[sample.index]
         if written.frame is None or sample.finish is not None:
             result = self._result(sample)
@@ -129,13 +129,13 @@ class GenerateReply(Reply):
         parts = event({**result, "text": slot, "output_ids": slot, "meta_info": meta}).replace(b"%", b"%%")
         return b'%b"%%b"%b[%%b]%b%%d%b' % tuple(parts.split(b"\0"))
 
-    def failure_event(self, sample: Sample, failure: Failure) -> bytes:
+    def failure_event(self, sample: OutputSample, failure: Failure) -> bytes:
         result = self._result(sample)
         reason = {"type": "abort", "message": failure.message, "status_code": failure.status}
         result["meta_info"]["finish_reason"] = reason
         return event(result | error_body(failure.status, failure.message))
 
-    def _result(self, sample: Sample) -> dict[str, Any]:
+    def _result(self, sample: OutputSample) -> dict[str, Any]:
         written = self._written[sample.index]
         for position in range(written.count, len(sample.tokens)):
             written.text += self._encode(sample.pieces[position])[1:-1]
@@ -162,7 +162,7 @@ class GenerateReply(Reply):
                 result["timings"] = sample.timings
         return result
 
-    def _logprob_fields(self, sample: Sample, written: _Written) -> dict[str, msgspec.Raw]:
+    def _logprob_fields(self, sample: OutputSample, written: _Written) -> dict[str, msgspec.Raw]:
         with_tops = bool(sample.job.sampling.logprobs)
         for token, score in zip(
             sample.tokens[written.count :], sample.logprobs[written.count :], strict=True
@@ -176,7 +176,7 @@ class GenerateReply(Reply):
             fields["output_top_logprobs"] = _as_list(written.tops)
         return fields
 
-    def _prompt_fields(self, sample: Sample, with_tops: bool) -> dict[str, msgspec.Raw]:
+    def _prompt_fields(self, sample: OutputSample, with_tops: bool) -> dict[str, msgspec.Raw]:
         """As in SGLang, the token at `logprob_start_len` is listed with no score."""
         start = self._starts[sample.prompt_index]
         tokens = sample.job.prompt[start:] if start >= 0 else []

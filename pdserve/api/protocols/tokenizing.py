@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from pdserve.api.prompting.conversation import render_prompt
-from pdserve.api.prompting.jobs import Planner, split_prompts
+from pdserve.api.prompting.jobs import JobPlanner, split_prompts
 from pdserve.api.protocols.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
 from pdserve.api.protocols.unsupported import PROMPT_FIELDS, refuse_unsupported
 from pdserve.common.card import ModelCard
@@ -15,11 +15,11 @@ from pdserve.common.errors import Refused
 TEXT_TOKENS = 1 << 18
 
 
-def _most_tokens(planner: Planner) -> int:
+def _most_tokens(planner: JobPlanner) -> int:
     return max(TEXT_TOKENS, 2 * planner.longest_request)
 
 
-def tokenize(body: TokenizeRequest, planner: Planner) -> dict[str, Any]:
+def tokenize(body: TokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise Refused(400, "Give either `prompt` or `messages`.", "prompt")
     refuse_unsupported(body, PROMPT_FIELDS)
@@ -49,7 +49,7 @@ def _as_json(values: list[Any]) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(values))
 
 
-def detokenize(body: DetokenizeRequest, planner: Planner) -> dict[str, Any]:
+def detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
     vocabulary = planner.model.vocabulary
     vocabulary.require_tokenizer()
     lists: list[Any] = split_prompts(body.tokens, "tokens")

@@ -10,8 +10,8 @@ import msgspec
 from tokenizers import Tokenizer
 
 from pdserve.bench.load.config import ServerConfig
-from pdserve.bench.load.prompts import IdSpeller, Speller, TextSpeller
-from pdserve.bench.load.protocol import PATHS, BadReply, Reply, error_text, merged, request_body
+from pdserve.bench.load.prompts import IdWriter, PromptWriter, TextWriter
+from pdserve.bench.load.protocol import PATHS, BadReply, StreamedReply, error_text, merged, request_body
 from pdserve.bench.results.format import Record
 from pdserve.bench.workload.shape import Piece, Turn
 from pdserve.common.errors import UsageError
@@ -86,9 +86,9 @@ class Dialogue:
         body = request_body(server.config.endpoint, server.model, self._history, turn.output_len)
         return msgspec.json.encode(merged(body, server.extra))
 
-    async def send(self, body: bytes, record: Record, origin: float) -> Reply:
+    async def send(self, body: bytes, record: Record, origin: float) -> StreamedReply:
         """Fill the record in, whatever happens. Its times are in seconds after `origin`."""
-        server, reply, clock = self._server, Reply(), time.perf_counter
+        server, reply, clock = self._server, StreamedReply(), time.perf_counter
         url = server.base + PATHS[server.config.endpoint]
         record.send_lag_ms = round(max(0.0, clock() - origin - record.due_s) * 1000, 3)
         try:
@@ -113,11 +113,11 @@ class Dialogue:
         reply.fill(record, ended)
         return reply
 
-    def hear(self, reply: Reply, turn: Turn) -> None:
+    def hear(self, reply: StreamedReply, turn: Turn) -> None:
         """Add a reply to the history. Where its tokens are unknown, made-up ones keep the length right."""
         server = self._server
         heard: str | list[int] | None = reply.text
-        if isinstance(server.speller, IdSpeller):
+        if isinstance(server.speller, IdWriter):
             heard = reply.token_ids
             if not heard and server.tokenizer:
                 heard = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
@@ -130,7 +130,7 @@ class Dialogue:
         self._history = part if self._history is None else self._history + part
 
 
-def _estimate(tokenizer: Tokenizer, reply: Reply, wanted: int) -> int:
+def _estimate(tokenizer: Tokenizer, reply: StreamedReply, wanted: int) -> int:
     """Tokens in a reply that came without a count. Text does not always split as it was generated."""
     if reply.events >= wanted:
         return wanted
@@ -169,12 +169,12 @@ def _extra_body(text: str | None) -> dict[str, Any]:
         ) from None
 
 
-def _speller(config: ServerConfig, tokenizer: Tokenizer | None) -> Speller:
+def _speller(config: ServerConfig, tokenizer: Tokenizer | None) -> PromptWriter:
     chat = config.endpoint == "chat"
     if chat and config.prompt_format == "ids":
         raise UsageError("chat takes text, not token ids: leave out --prompt-format")
     if config.prompt_format == "ids" or not (chat or tokenizer or config.prompt_format == "text"):
-        return IdSpeller(tokenizer)
+        return IdWriter(tokenizer)
     if tokenizer is None:
         raise UsageError("text of a given length in tokens needs the server's tokenizer: add --tokenizer")
-    return TextSpeller(tokenizer)
+    return TextWriter(tokenizer)

@@ -18,7 +18,7 @@ from msgspec import Struct
 from pdserve.bench.forks import Forks
 from pdserve.bench.heap import frozen_heap
 from pdserve.bench.load.client import Dialogue, Server
-from pdserve.bench.results.format import Generator, Interrupted, Record, Run, Slo
+from pdserve.bench.results.format import GeneratorStats, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import spread, summarise
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.common.errors import UsageError
@@ -198,7 +198,9 @@ def _judge(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None
         symptoms.append(f"it read tokens {loop.p99:.0f} ms late (p99)")
     elif slo.itl_ms and (loop.max or 0) > slo.itl_ms and "max_gap_ms" in summary.misses:
         symptoms.append(f"it paused once for {loop.max:.0f} ms, which is over --slo-itl-ms")
-    run.generator = Generator(send_lag, loop.p99 or 0, loop.max or 0, round(cpu_share, 3), bool(symptoms))
+    run.generator = GeneratorStats(
+        send_lag, loop.p99 or 0, loop.max or 0, round(cpu_share, 3), bool(symptoms)
+    )
     if symptoms:
         run.warnings.append(
             f"The load generator was itself a bottleneck: {'; '.join(symptoms)}. "

@@ -23,12 +23,12 @@ def _draws(salt: str, pieces: Iterable[Piece], choices: int) -> NDArray[np.uint3
     return np.frombuffer(b"".join(streams), np.uint32) % np.uint32(choices)
 
 
-class Speller(Protocol):
+class PromptWriter(Protocol):
     def spell(self, turn: Turn, salt: str, opening: bool) -> str | list[int]:
         """A turn's new tokens. Runs with different salts share nothing, so no cache outlives its run."""
 
 
-class IdSpeller:
+class IdWriter:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         ids: Iterable[int] = PLAIN_IDS
@@ -42,7 +42,7 @@ class IdSpeller:
         return self._ids[_draws(salt, turn.pieces, len(self._ids))].tolist()
 
 
-class TextSpeller:
+class TextWriter:
     """Writes in units that the tokenizer reads back as one token each, whatever their neighbours."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

@@ -98,7 +98,7 @@ class _Event(Struct, gc=False):
     timings: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class Reply:
+class StreamedReply:
     """Reads one stream of server-sent events, and decides which of them carried tokens.
 
     An event without text may be a token (a server with no tokenizer, half a character) or mere framing

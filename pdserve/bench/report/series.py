@@ -73,16 +73,18 @@ class _Curve(Struct):
     runs: list[_Point]
 
 
-class Overview(Struct):
+class ReportSummary(Struct):
     series: list[_Curve]
     version: int = RESULT_VERSION
 
 
-def overview(series: Sequence[Series]) -> Overview:
+def overview(series: Sequence[Series]) -> ReportSummary:
     def points(runs: list[Run]) -> list[_Point]:
         return [_Point(run.rate, run.concurrency, run.summary) for run in runs]
 
-    return Overview([_Curve(each.label, each.simulated, each.max_rate, points(each.runs)) for each in series])
+    return ReportSummary(
+        [_Curve(each.label, each.simulated, each.max_rate, points(each.runs)) for each in series]
+    )
 
 
 def print_overview(series: Sequence[Series]) -> None:

@@ -54,7 +54,7 @@ class Slo(Struct, frozen=True):
         return [name for name, limit in self.limits.items() if (getattr(record, name) or 0) > limit]
 
 
-class Spread(Struct):
+class LatencyStats(Struct):
     """Percentiles over the completed requests; all null if there were none."""
 
     mean: float | None = None
@@ -77,15 +77,15 @@ class Summary(Struct):
     attainment: float
     goodput_rps: float
     misses: dict[str, int]  # a request may miss in several ways
-    ttft_ms: Spread
-    second_token_ms: Spread
-    tpot_ms: Spread
-    max_gap_ms: Spread
-    e2e_ms: Spread
+    ttft_ms: LatencyStats
+    second_token_ms: LatencyStats
+    tpot_ms: LatencyStats
+    max_gap_ms: LatencyStats
+    e2e_ms: LatencyStats
     stages_ms: dict[str, float] | None  # means of queue, prefill, other and transfer, from a pdserve server
 
 
-class Generator(Struct):
+class GeneratorStats(Struct):
     """How well the load generator kept up."""
 
     send_lag_p99_ms: float
@@ -112,7 +112,7 @@ class Run(Struct, kw_only=True):
     concurrency: int | None = None
     summary: Summary
     warnings: list[str] = []
-    generator: Generator | None = None
+    generator: GeneratorStats | None = None
     workers: list[WorkerUse] | None = None
     decisions: dict[str, int] | None = None  # a simulated router's, by reason
     requests: list[Record] = []

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from pdserve.bench.results.format import Record, Slo, Spread, Summary
+from pdserve.bench.results.format import LatencyStats, Record, Slo, Summary
 
 
 class TokenClock:
@@ -44,12 +44,12 @@ def _ms(seconds: float) -> float:
     return round(seconds * 1000, 3)
 
 
-def spread(values: Iterable[float | None]) -> Spread:
+def spread(values: Iterable[float | None]) -> LatencyStats:
     known = np.array([value for value in values if value is not None])
     if not known.size:
-        return Spread()
+        return LatencyStats()
     figures = (known.mean(), *np.percentile(known, [50, 90, 99]), known.max())
-    return Spread(*(round(float(figure), 3) for figure in figures))
+    return LatencyStats(*(round(float(figure), 3) for figure in figures))
 
 
 def summarise(records: Sequence[Record], slo: Slo) -> Summary:

@@ -33,11 +33,11 @@ def bench_engine(
     json_file: JsonFile = None,
 ) -> None:
     """Run the standard suite of offline batches on one engine."""
-    from pdserve.bench.engine import FORMAT_VERSION, SUITE, EngineBench, Row
-    from pdserve.bench.peer import MAX_RUNNING, find_peer
+    from pdserve.bench.micro.engine import FORMAT_VERSION, SUITE, BatchShape, EngineBench
+    from pdserve.bench.micro.vllm_figures import MAX_RUNNING, find_peer
     from pdserve.common.system.console import new_table, plain_console
 
-    rows = [Row.parse(text) for text in row] if row else list(SUITE)
+    rows = [BatchShape.parse(text) for text in row] if row else list(SUITE)
     check_writable(json_file)
 
     import torch

@@ -8,7 +8,7 @@ from pdserve.cli.settings.options import JsonFile
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.bench.kernels import Report
+    from pdserve.bench.micro.kernels.attention import Report
 
 
 def bench_kernels(
@@ -38,8 +38,8 @@ def bench_kernels(
     if not torch.cuda.is_available():  # before the next import: a CPU build of torch brings no Triton
         raise UsageError("there is no GPU to measure: run this on a machine with an NVIDIA GPU")
 
-    from pdserve.bench.kernels import KernelBench
-    from pdserve.bench.large_kernels import ExpertBench, LatentBench
+    from pdserve.bench.micro.kernels.attention import KernelBench
+    from pdserve.bench.micro.kernels.moe_and_mla import ExpertBench, LatentBench
 
     try:
         with plain_console(stderr=True).status("Compiling kernels") as status:

@@ -27,7 +27,7 @@ def bench_router(
     """Measure the tokens that a router streams per second of its CPU time, beside sglang-router."""
     from rich.table import Table
 
-    from pdserve.bench import router
+    from pdserve.bench.micro.router import measure as router
     from pdserve.common.net.address import raise_file_limit
     from pdserve.common.system.console import plain_console
     from pdserve.common.system.files import check_writable, write_json

@@ -17,7 +17,7 @@ from pdserve.common.system.files import check_writable, write_json
 GPU_SHARE = 0.46  # for each of the two engines
 
 
-class Workload(StrEnum):
+class Scenario(StrEnum):
     ROUND = auto()
     MISS = auto()
     FULL = auto()
@@ -37,7 +37,7 @@ def bench_speculation(
     model: ModelConfig,
     settings: EngineConfig,
     speculation: SpeculationConfig,
-    workload: Annotated[list[Workload] | None, typer.Option(help=WORKLOAD_HELP)] = None,
+    workload: Annotated[list[Scenario] | None, typer.Option(help=WORKLOAD_HELP)] = None,
     tokens: Annotated[int, typer.Option(min=4, help="Most tokens in a reply.")] = 256,
     repeats: Annotated[int, typer.Option(min=1, help="Times to run each workload.")] = 3,
     json_file: JsonFile = None,
@@ -46,13 +46,13 @@ def bench_speculation(
     if not speculation.speculative_algorithm:
         raise UsageError("there is nothing to compare: give --speculative-algorithm")
     looks_up = speculation.speculative_algorithm == "NGRAM"
-    if looks_up and Workload.ROUND in (workload or []):
+    if looks_up and Scenario.ROUND in (workload or []):
         raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
     check_writable(json_file)
 
     import torch
 
-    from pdserve.bench.speculation import FORMAT_VERSION, SpeculationBench
+    from pdserve.bench.micro.speculation import FORMAT_VERSION, SpeculationBench
     from pdserve.common.system.console import new_table, plain_console
     from pdserve.engine.blueprint import choose_device
     from pdserve.engine.engine import Engine, EngineSettings
@@ -66,8 +66,8 @@ def bench_speculation(
     with progress.status(f"Starting two engines on {card}"):
         speculative = Engine(EngineSettings(model, settings, speculation))
         plain = Engine(EngineSettings(model, settings))
-    random = [Workload.MISS, Workload.FULL] if looks_up else [Workload.ROUND, Workload.MISS, Workload.FULL]
-    usual = [Workload.EDIT, Workload.CHAT] if plain.card.chat_templates else random
+    random = [Scenario.MISS, Scenario.FULL] if looks_up else [Scenario.ROUND, Scenario.MISS, Scenario.FULL]
+    usual = [Scenario.EDIT, Scenario.CHAT] if plain.card.chat_templates else random
     bench, results = SpeculationBench(plain, speculative, tokens, repeats), []
     for each in workload or usual:
         with progress.status(f"Running {each}"):

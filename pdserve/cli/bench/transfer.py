@@ -43,12 +43,12 @@ def bench_transfer(
     json_file: JsonFile = None,
 ) -> None:
     """Time each transport beside a plain copy, a plain socket and the bare library."""
-    from pdserve.bench.transfer import measure
-    from pdserve.bench.transfer_receiver import Place, serve_one_run
+    from pdserve.bench.micro.transfer.receiver import EndConfig, serve_one_run
+    from pdserve.bench.micro.transfer.sender import measure
     from pdserve.common.system.console import new_table, plain_console
     from pdserve.common.system.files import check_writable, write_json
 
-    place = Place(device, ib_device, cluster_secret.encode() if cluster_secret else None, base_gpu_id)
+    place = EndConfig(device, ib_device, cluster_secret.encode() if cluster_secret else None, base_gpu_id)
     if receiver_gpu_id is not None and (wait or peer):
         raise UsageError("--receiver-gpu-id is for one host: between two, give each end --base-gpu-id")
     if wait:

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from pdserve.bench.transfer_pool import Pool, resolve_device
+from pdserve.bench.micro.transfer.pool import SyntheticPool, resolve_device
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.catalog import open_transports
@@ -26,7 +26,7 @@ CONTROL_TIMEOUT = 120.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class EndConfig:
     """Where one end's pool and transports are."""
 
     device: str = "auto"
@@ -35,25 +35,25 @@ class Place:
     gpu: int = 0
 
 
-class Setup(Struct, tag=True):
+class PoolSize(Struct, tag="Setup"):
     pages: Annotated[int, Meta(gt=0, le=MAX_PAGES)]
     page_bytes: Annotated[int, Meta(gt=0)]
 
 
-class Order(Struct, tag=True):
+class ReceiverCommand(Struct, tag="Order"):
     verb: Literal["open", "clear", "checksum", "sink"]
     transport: str = ""
     pages: list[int] = []
 
 
-class Reply(Struct, tag=True):
+class ReceiverReply(Struct, tag="Reply"):
     worker_id: str = ""
     hardware: str = ""
     endpoint: Endpoint | None = None
     checksums: list[int] = []
 
 
-def context_for(pool: Pool, place: Place, control: socket.socket) -> TransportContext:
+def context_for(pool: SyntheticPool, place: EndConfig, control: socket.socket) -> TransportContext:
     """Transports advertise the address at which the other end already reaches us."""
     host = control.getsockname()[0]
     return TransportContext(
@@ -61,28 +61,28 @@ def context_for(pool: Pool, place: Place, control: socket.socket) -> TransportCo
     )
 
 
-def serve(control: socket.socket, place: Place) -> None:
+def serve(control: socket.socket, place: EndConfig) -> None:
     control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire = Wire(control, CONTROL_TIMEOUT)
     admit(wire, NAME, place.secret)
-    setup = wire.receive(Setup)
+    setup = wire.receive(PoolSize)
     try:
-        pool = Pool(setup.pages, setup.page_bytes, resolve_device(place.device, place.gpu))
+        pool = SyntheticPool(setup.pages, setup.page_bytes, resolve_device(place.device, place.gpu))
     except UsageError as error:
         wire.send(Ack(str(error)))
         raise
     receiver = _Receiver(wire, pool, context_for(pool, place, control))
-    wire.send(Reply(receiver.context.worker_id, pool.hardware))
+    wire.send(ReceiverReply(receiver.context.worker_id, pool.hardware))
     with contextlib.closing(receiver), contextlib.suppress(ConnectionResetError):
         while True:
             wire.idle()
             try:
-                wire.send(receiver.obey(wire.receive(Order)))
+                wire.send(receiver.obey(wire.receive(ReceiverCommand)))
             except UsageError as error:
                 wire.send(Ack(str(error)))
 
 
-def serve_one_run(listener: socket.socket, place: Place, refused: Callable[[str], None]) -> None:
+def serve_one_run(listener: socket.socket, place: EndConfig, refused: Callable[[str], None]) -> None:
     """Wait for a sender. A connection that turns out not to be one does not end the wait."""
     while True:
         control, address = listener.accept()
@@ -94,7 +94,7 @@ def serve_one_run(listener: socket.socket, place: Place, refused: Callable[[str]
 
 
 class _Receiver:
-    def __init__(self, wire: Wire, pool: Pool, context: TransportContext) -> None:
+    def __init__(self, wire: Wire, pool: SyntheticPool, context: TransportContext) -> None:
         self.context = context
         self._wire = wire
         self._pool = pool
@@ -102,19 +102,19 @@ class _Receiver:
         self._host_buffer = pool.region.buffer or memoryview(bytearray(pool.region.size))
         pool.gate.open(TICKET, pool.pages)
 
-    def obey(self, order: Order) -> Reply:
+    def obey(self, order: ReceiverCommand) -> ReceiverReply:
         match order.verb:
             case "open":
                 self.close()
                 self._transport = open_transports(order.transport, self.context)[order.transport]
-                return Reply(endpoint=self._transport.endpoint)
+                return ReceiverReply(endpoint=self._transport.endpoint)
             case "clear":
                 self._pool.clear()
             case "checksum":
-                return Reply(checksums=self._pool.checksums(order.pages))
+                return ReceiverReply(checksums=self._pool.checksums(order.pages))
             case "sink":
                 self._wire.receive_bytes(self._host_buffer[: len(order.pages) * self._pool.region.page_bytes])
-        return Reply()
+        return ReceiverReply()
 
     def close(self) -> None:
         if self._transport:
@@ -127,4 +127,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)  # the sender has said the same
     descriptor, device, ib_device, gpu = sys.argv[1:]
     with contextlib.suppress(OSError, UsageError):  # the sender reports them
-        serve(socket.socket(fileno=int(descriptor)), Place(device, ib_device=ib_device or None, gpu=int(gpu)))
+        serve(
+            socket.socket(fileno=int(descriptor)),
+            EndConfig(device, ib_device=ib_device or None, gpu=int(gpu)),
+        )

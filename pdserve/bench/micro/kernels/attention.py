@@ -32,7 +32,7 @@ _WRONG = 0.05  # a relative error that rounding does not explain
 Launch = Callable[[int], Tensor]  # from a layer's index to its result
 
 
-class Step(NamedTuple):
+class StepSize(NamedTuple):
     sequences: int
     tokens: int  # new, in each sequence
     cached: int
@@ -47,13 +47,19 @@ class Step(NamedTuple):
 
 
 STEPS = (
-    *(Step(batch, 1, context - 1) for batch, context in ((1, 32768), (16, 1024), (64, 1024), (64, 4096))),
-    *(Step(batch, 1, context - 1) for batch, context in ((72, 2048), (256, 512), (256, 1024))),
-    *(Step(32, 256, 0), Step(8, 1024, 0), Step(1, 4096, 0), Step(1, 4096, 8192), Step(1, 8192, 24576)),
+    *(StepSize(batch, 1, context - 1) for batch, context in ((1, 32768), (16, 1024), (64, 1024), (64, 4096))),
+    *(StepSize(batch, 1, context - 1) for batch, context in ((72, 2048), (256, 512), (256, 1024))),
+    *(
+        StepSize(32, 256, 0),
+        StepSize(8, 1024, 0),
+        StepSize(1, 4096, 0),
+        StepSize(1, 4096, 8192),
+        StepSize(1, 8192, 24576),
+    ),
 )
 
 
-class Row(Struct):
+class KernelTiming(Struct):
     kind: str  # decode or prefill
     sequences: int
     tokens: int
@@ -73,7 +79,7 @@ class Report(Struct, kw_only=True):
     kv_cache_dtype: str
     memory_tb_s: float
     matmul_tflop_s: float
-    rows: list[Row]
+    rows: list[KernelTiming]
     skipped: dict[str, str]
 
 
@@ -120,7 +126,7 @@ def new_report(shape: str, kv_cache_dtype: str) -> Report:
 class _Case:
     """One step's inputs, in the form that each contender takes."""
 
-    def __init__(self, step: Step, attention: Attention, pool: Tensor, kernels: CudaKernels) -> None:
+    def __init__(self, step: StepSize, attention: Attention, pool: Tensor, kernels: CudaKernels) -> None:
         self.step, self.attention, self.kernels, self.device = step, attention, kernels, pool.device
         self.gpu = Gpu.of(pool.device)
         self.caches = pool.unbind(1)
@@ -243,7 +249,7 @@ class KernelBench:
             self.report.skipped["FlashInfer"] = "it is not installed"
             self._flashinfer = "off"
 
-    def run(self, step: Step) -> None:
+    def run(self, step: StepSize) -> None:
         """Adds the step's rows to the report."""
         case = _Case(step, self._attention, self._pool, self._kernels)
         self._measure(case, "pdserve", case.served())
@@ -281,4 +287,4 @@ class KernelBench:
             kind, ceiling = "prefill", self.report.matmul_tflop_s
             work = 4 * step.tokens * (step.cached + step.tokens / 2) * attention.heads
         rate = step.sequences * work * attention.head_dim / seconds / 1e12
-        self.report.rows.append(Row(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))
+        self.report.rows.append(KernelTiming(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))

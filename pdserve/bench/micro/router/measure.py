@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pdserve.api.vocabulary import Detokenizer, Vocabulary
-from pdserve.bench.router_workers import Script, serve_control, serve_http
+from pdserve.bench.micro.router.workers import Script, serve_control, serve_http
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen

@@ -18,16 +18,16 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from pdserve.bench.transfer_pool import Pool, resolve_device
-from pdserve.bench.transfer_receiver import (
+from pdserve.bench.micro.transfer.pool import SyntheticPool, resolve_device
+from pdserve.bench.micro.transfer.receiver import (
     CONTROL_TIMEOUT,
     MAX_PAGES,
     NAME,
     TICKET,
-    Order,
-    Place,
-    Reply,
-    Setup,
+    EndConfig,
+    PoolSize,
+    ReceiverCommand,
+    ReceiverReply,
     context_for,
 )
 from pdserve.common.errors import UsageError
@@ -51,7 +51,7 @@ WARM_UPS = 2
 PAGES_DIFFER = "the pages that arrived differ from those sent"
 
 
-class Row(Struct):
+class TransferTiming(Struct):
     name: str
     tokens: int
     bytes: int
@@ -69,7 +69,7 @@ class TransferResult(Struct):
     sender: str
     receiver: str
     one_host: bool
-    rows: list[Row] = []
+    rows: list[TransferTiming] = []
     skipped: dict[str, str] = {}  # transports that one of the ends cannot open, and why
     failed: dict[str, str] = {}
     version: int = 1
@@ -80,7 +80,7 @@ def measure(
     tokens: Sequence[int],
     transports: Sequence[str],
     repeats: int,
-    place: Place,
+    place: EndConfig,
     peer: str | None,
     receiver_gpu: int | None = None,
 ) -> TransferResult:
@@ -129,13 +129,13 @@ def _dial(peer: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _own_receiver(place: Place, gpu: int | None) -> Iterator[socket.socket]:
+def _own_receiver(place: EndConfig, gpu: int | None) -> Iterator[socket.socket]:
     gpu = place.gpu if gpu is None else gpu
     with socket.create_server(("127.0.0.1", 0)) as listener:
         control = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as theirs:
             arguments = [str(theirs.fileno()), place.device, place.ib_device or "", str(gpu)]
-            command = [sys.executable, "-m", "pdserve.bench.transfer_receiver", *arguments]
+            command = [sys.executable, "-m", "pdserve.bench.micro.transfer.receiver", *arguments]
             child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     try:
         yield control
@@ -152,7 +152,7 @@ class _Run:
     def __init__(
         self,
         control: socket.socket,
-        place: Place,
+        place: EndConfig,
         page_bytes: int,
         tokens: Sequence[int],
         repeats: int,
@@ -162,23 +162,23 @@ class _Run:
         self._page_bytes = page_bytes
         self._repeats = repeats
         self._device = resolve_device(place.device, place.gpu)
-        self.pool = Pool(max(self._pages.values()), page_bytes, self._device)
+        self.pool = SyntheticPool(max(self._pages.values()), page_bytes, self._device)
         self.pool.fill(0, self.pool.pages)
         self._checksums = dict(zip(self.pool.pages, self.pool.checksums(self.pool.pages), strict=True))
-        self._context = context_for(self.pool, Place(ib_device=place.ib_device, secret=secret), control)
+        self._context = context_for(self.pool, EndConfig(ib_device=place.ib_device, secret=secret), control)
         control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._wire = Wire(control, CONTROL_TIMEOUT)
         introduce(self._wire, self._context.worker_id, NAME, secret)
-        self.receiver = self._ask(Setup(len(self.pool.pages), page_bytes))
+        self.receiver = self._ask(PoolSize(len(self.pool.pages), page_bytes))
 
-    def baselines(self) -> list[Row]:
-        twin = Pool(len(self.pool.pages), self._page_bytes, self._device)
+    def baselines(self) -> list[TransferTiming]:
+        twin = SyntheticPool(len(self.pool.pages), self._page_bytes, self._device)
         host_buffer = self.pool.region.buffer or memoryview(bytearray(b"\1") * self.pool.region.size)
 
         def plain_socket(pages: int) -> None:
-            self._wire.send(Order("sink", pages=list(range(pages))))
+            self._wire.send(ReceiverCommand("sink", pages=list(range(pages))))
             self._wire.send_bytes(host_buffer[: pages * self._page_bytes])
-            self._wire.receive(Reply)
+            self._wire.receive(ReceiverReply)
 
         rows = []
         for tokens, pages in self._pages.items():
@@ -187,14 +187,14 @@ class _Run:
             rows += self._time(tokens, {"plain socket": partial(plain_socket, pages)})
         return rows
 
-    def transport(self, name: str) -> list[Row]:
+    def transport(self, name: str) -> list[TransferTiming]:
         with contextlib.closing(open_transports(name, self._context)[name]) as transport:
-            theirs = self._ask(Order("open", name)).endpoint
+            theirs = self._ask(ReceiverCommand("open", name)).endpoint
             if theirs is None or theirs.scope != transport.endpoint.scope:
                 raise UsageError("it works only within one host, between pools of one kind")
             return [row for tokens in self._pages for row in self._series(transport, theirs, tokens)]
 
-    def _series(self, transport: Transport, theirs: Endpoint, tokens: int) -> list[Row]:
+    def _series(self, transport: Transport, theirs: Endpoint, tokens: int) -> list[TransferTiming]:
         shuffle, name = random.Random(tokens), theirs.transport
         sources, targets = (shuffle.sample(self.pool.pages, self._pages[tokens]) for _ in range(2))
         spans = plan_pages(KV_REGION, self._page_bytes, sources, targets)
@@ -205,9 +205,11 @@ class _Run:
             if error := results.get().error:
                 raise _Failed(error)
 
-        self._ask(Order("clear"))
+        self._ask(ReceiverCommand("clear"))
         write()
-        if self._ask(Order("checksum", pages=targets)).checksums != [self._checksums[p] for p in sources]:
+        if self._ask(ReceiverCommand("checksum", pages=targets)).checksums != [
+            self._checksums[p] for p in sources
+        ]:
             raise _Failed(PAGES_DIFFER)
         ways: dict[str, Callable[[], None]] = {name: write}
         if isinstance(transport, OneSidedTransport):
@@ -228,7 +230,9 @@ class _Run:
         assert isinstance(library, Nixl)
         return partial(_bare_nixl, library, target, calls)
 
-    def _time(self, tokens: int, ways: dict[str, Callable[[], None]], rdma: bool = False) -> list[Row]:
+    def _time(
+        self, tokens: int, ways: dict[str, Callable[[], None]], rdma: bool = False
+    ) -> list[TransferTiming]:
         """The ways take turns, so that noise falls on all of them alike."""
         times: dict[str, list[float]] = {name: [] for name in ways}
         for _ in range(WARM_UPS + self._repeats):
@@ -240,12 +244,14 @@ class _Run:
         for name, all_times in times.items():
             kept = all_times[WARM_UPS:]
             median = statistics.median(kept)
-            rows.append(Row(name, tokens, size, size / median / 1e6, median, min(kept), max(kept), rdma))
+            rows.append(
+                TransferTiming(name, tokens, size, size / median / 1e6, median, min(kept), max(kept), rdma)
+            )
         return rows
 
-    def _ask(self, order: Order | Setup) -> Reply:
+    def _ask(self, order: ReceiverCommand | PoolSize) -> ReceiverReply:
         self._wire.send(order)
-        return self._wire.receive(Reply)
+        return self._wire.receive(ReceiverReply)
 
 
 def _bare_mooncake(library: Mooncake, segment: str, calls: list[list[Copy]]) -> None:

@@ -27,7 +27,7 @@ def resolve_device(device: str, gpu: int = 0) -> str:
     return "cpu"
 
 
-class Pool:
+class SyntheticPool:
     """`pages` pages after the scratch page, all zero, in one allocation."""
 
     def __init__(self, pages: int, page_bytes: int, device: str) -> None:
@@ -75,7 +75,7 @@ class Pool:
     def checksums(self, pages: Iterable[int]) -> list[int]:
         return [zlib.crc32(self.load(page)) for page in pages]
 
-    def copy_from(self, other: "Pool", size: int) -> None:
+    def copy_from(self, other: "SyntheticPool", size: int) -> None:
         """One contiguous copy within this process: the most that a transport could reach."""
         if self.region.tensor is None or other.region.tensor is None:
             ctypes.memmove(self.region.address, other.region.address, size)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.bench.kernels import Report, Row, Step, new_report, seconds_of
+from pdserve.bench.micro.kernels.attention import KernelTiming, Report, StepSize, new_report, seconds_of
 from pdserve.kernels.cuda.attention.latent import attend_absorbed, plan_latent
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.launch import Gpu
@@ -53,7 +53,11 @@ def _torch_products(x: Tensor, experts: Experts) -> Callable[[], object]:
 
 class ExpertBench:
     note = "Decode counts the weights of the experts touched. The first two columns are whole layers."
-    steps = (*(Step(batch, 1, 0) for batch in (1, 16, 32, 64, 128, 256)), Step(1, 1024, 0), Step(1, 4096, 0))
+    steps = (
+        *(StepSize(batch, 1, 0) for batch in (1, 16, 32, 64, 128, 256)),
+        StepSize(1, 1024, 0),
+        StepSize(1, 4096, 0),
+    )
 
     def __init__(self, shape: str) -> None:
         spec = parse_spec(SHAPES[shape])
@@ -74,7 +78,7 @@ class ExpertBench:
         self._kernels = CudaKernels(KernelLimits(4096, 256, 4096), torch.device("cuda"))
         self.report: Report = new_report(shape, "bfloat16")
 
-    def run(self, step: Step) -> None:
+    def run(self, step: StepSize) -> None:
         x, layers, report = _random(step.sequences * step.tokens, self._hidden), self._layers, self.report
         ours, theirs = torch.zeros_like(x), torch.zeros_like(x)
         self._kernels.experts_add(x, layers[0], ours)
@@ -93,12 +97,14 @@ class ExpertBench:
         for name, launches in contenders.items():
             seconds = _time_each(launches)
             rate = work / seconds / 1e12
-            report.rows.append(Row(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))
+            report.rows.append(KernelTiming(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))
 
 
 class LatentBench:
     note = "The decode kernel alone, counting the compressed KV that it reads."
-    steps = tuple(Step(n, 1, context - 1) for n, context in ((1, 32768), (16, 1024), (64, 4096), (256, 1024)))
+    steps = tuple(
+        StepSize(n, 1, context - 1) for n, context in ((1, 32768), (16, 1024), (64, 4096), (256, 1024))
+    )
 
     def __init__(self, shape: str) -> None:
         spec = parse_spec(SHAPES[shape])
@@ -115,7 +121,7 @@ class LatentBench:
         self._pool = _random(4096, LAYERS, 1, 1, PAGE, latent.rank + spec.head_dim)
         self.report: Report = new_report(shape, "bfloat16")
 
-    def run(self, step: Step) -> None:
+    def run(self, step: StepSize) -> None:
         attention, count = self._attention, step.sequences
         heads, key_dim, rank = attention.key_up.shape
         table = torch.randperm(len(self._pool), device="cuda")[: count * step.pages].view(count, -1).int()
@@ -138,5 +144,7 @@ class LatentBench:
         error, seconds = _error(got, scores.softmax(-1) @ stored[..., :rank]), _time_each(launches)
         rate = 2 * stored.numel() / seconds / 1e12
         self.report.rows.append(
-            Row("decode", *step, "pdserve", seconds * 1e6, rate, rate / self.report.memory_tb_s, error)
+            KernelTiming(
+                "decode", *step, "pdserve", seconds * 1e6, rate, rate / self.report.memory_tb_s, error
+            )
         )

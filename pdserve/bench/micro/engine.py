@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
-class Row(NamedTuple):
+class BatchShape(NamedTuple):
     requests: int
     input: int
     output: int
@@ -29,7 +29,7 @@ class Row(NamedTuple):
         return f"{self.requests}x{self.input}/{self.output}"
 
     @classmethod
-    def parse(cls, text: str) -> "Row":
+    def parse(cls, text: str) -> "BatchShape":
         match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)/([1-9]\d*)", text.replace(" ", ""))
         if not match:
             raise UsageError(f"--row {text} is not REQUESTSxINPUT/OUTPUT: write it like 256x1024/256")
@@ -37,17 +37,17 @@ class Row(NamedTuple):
 
 
 SUITE = (
-    Row(1, 128, 512),
-    Row(256, 256, 512),
-    Row(256, 1024, 256),
-    Row(64, 4096, 256),
-    Row(64, 4096, 1),
-    Row(4, 32768, 1),
+    BatchShape(1, 128, 512),
+    BatchShape(256, 256, 512),
+    BatchShape(256, 1024, 256),
+    BatchShape(64, 4096, 256),
+    BatchShape(64, 4096, 1),
+    BatchShape(4, 32768, 1),
 )
 
 
 @dataclass
-class RowResult:
+class BatchResult:
     shape: str
     requests: int
     input: int
@@ -68,7 +68,7 @@ class RowResult:
 class EngineBench:
     """Distinct random prompts, all submitted at once, end-of-sequence ignored, prefill included."""
 
-    def __init__(self, engine: "Engine", shape: str, peer: Mapping[Row, int]) -> None:
+    def __init__(self, engine: "Engine", shape: str, peer: Mapping[BatchShape, int]) -> None:
         self._engine = engine
         self._shape = shape
         self._peer = peer
@@ -78,16 +78,16 @@ class EngineBench:
             for verb in verbs:
                 setattr(owner, verb, partial(self._timed, getattr(owner, verb)))
 
-    def check(self, row: Row) -> None:
+    def check(self, row: BatchShape) -> None:
         if row.input + row.output > self._engine.longest_request:
             raise UsageError(
                 f"the row {row} needs {row.input + row.output} tokens a request, but context and KV pool "
                 f"allow {self._engine.longest_request}: choose other rows with --row, or add memory"
             )
 
-    def run(self, row: Row, temperature: float = 0.0, top_p: float = 1.0) -> RowResult:
+    def run(self, row: BatchShape, temperature: float = 0.0, top_p: float = 1.0) -> BatchResult:
         engine, counters = self._engine, self._engine.scheduler.counters
-        warm_up = Row(min(row.requests, 8), min(row.input, 2048), min(row.output, 8))
+        warm_up = BatchShape(min(row.requests, 8), min(row.input, 2048), min(row.output, 8))
         for _ in generate(engine, self._jobs(warm_up, temperature, top_p)):
             pass
         jobs = self._jobs(row, temperature, top_p)
@@ -98,7 +98,7 @@ class EngineBench:
             start = time.perf_counter()
             generated = sum(len(delta.tokens) for _, delta in generate(engine, jobs))
             seconds = time.perf_counter() - start
-        return RowResult(
+        return BatchResult(
             self._shape,
             *row,
             seconds=seconds,
@@ -116,7 +116,7 @@ class EngineBench:
         self._host_seconds.append(time.thread_time() - start)
         return outcome
 
-    def _jobs(self, row: Row, temperature: float, top_p: float) -> list[Job]:
+    def _jobs(self, row: BatchShape, temperature: float, top_p: float) -> list[Job]:
         prompts = self._random.integers(self._engine.card.vocab_size, size=(row.requests, row.input)).tolist()
         return [
             Job(str(index), prompt, Sampling(row.output, seed=index, temperature=temperature, top_p=top_p))

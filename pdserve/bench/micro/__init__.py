@@ -1,0 +1,1 @@
+"""Benchmarks of one part alone: the engine, speculation, kernels, the router and KV transfer."""

@@ -1,0 +1,1 @@
+"""`pdserve bench transfer`"""
