@@ -12,7 +12,7 @@ SMOL_TOKENS, TINY_TOKENS = 49152, 4096
 @functools.cache
 def smol_folder():
     from pdserve.common.config.model import ModelConfig
-    from pdserve.models.files import open_model
+    from pdserve.models.loading.files import open_model
 
     return open_model(ModelConfig(SMOL)).weights
 

@@ -18,7 +18,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import why_no_gpu
 from pdserve.transfer.backends import mooncake, nixl
 from pdserve.transfer.catalog import TRANSPORTS, is_installed
-from pdserve.transfer.io.cuda import Gpu
+from pdserve.transfer.io.cuda import CudaDevice
 from pdserve.transfer.io.rdma_devices import ROOT, RdmaPort, choose_ports, has_peer_memory, rdma_ports
 
 TRIAL_SECONDS = 180
@@ -69,7 +69,7 @@ def _cards() -> list[_Card]:
     for index in indexes:
         properties = torch.cuda.get_device_properties(index)
         speck = torch.empty(1, device=f"cuda:{index}")
-        gpu = Gpu(speck.data_ptr())
+        gpu = CudaDevice(speck.data_ptr())
         dma_buf = bool(gpu.attribute(_SUPPORTS_DMA_BUF))
         peers = {
             other for other in indexes if other == index or torch.cuda.can_device_access_peer(index, other)

@@ -116,7 +116,7 @@ Event = Literal[
 ]
 
 
-class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+class AttemptOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     request: str
     attempt: int
     position: int  # of the first of `tokens`, counted from the start of the prompt
@@ -129,7 +129,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Frame(Message):
-    outputs: list[Output]
+    outputs: list[AttemptOutput]
 
 
 class LinkState(Struct, omit_defaults=True):

@@ -20,12 +20,12 @@ from typing import Protocol
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.hashing import hash_tokens
 from pdserve.common.messages import (
+    AttemptOutput,
     Commit,
     Drained,
     Grant,
     Import,
     Offer,
-    Output,
     Queued,
     Revoke,
     Want,
@@ -138,11 +138,11 @@ class Importer:
         del self._by_key[entry.key]
         if grant := entry.grant:
             pinned = self._cache.pin(grant.pages)  # another rank may be in the middle of a copy
-            self._gates.close(grant.ticket, lambda landed: self._cache.unpin(pinned))
+            self._gates.close(grant.ticket, lambda received_bytes: self._cache.unpin(pinned))
         if not entry.sender or not entry.offer:
             return
         revoke = Revoke(entry.key, entry.offer.offer, grant.ticket if grant else 0)
-        self._outbox.tell(entry.sender, revoke)
+        self._outbox.send(entry.sender, revoke)
         if grant and self._one_sided[entry.offer.transport]:
             pages, ask_at = self._cache.quarantine(grant.pages), now + self._config.transfer_timeout / 10
             self._quarantine[revoke.ticket] = _Quarantine(entry.sender, revoke, pages, ask_at)
@@ -197,7 +197,7 @@ class Importer:
                 self._cache.unpin(self._quarantine.pop(ticket).pages)
             elif now >= held.ask_at:
                 held.ask_at = now + timeout / 10
-                self._outbox.tell(held.sender, held.revoke)
+                self._outbox.send(held.sender, held.revoke)
 
     def sender_exited(self, sender_id: str, now: float) -> None:
         """The process is known to be gone. Silence, or an expired lease, is not knowing."""
@@ -218,7 +218,7 @@ class Importer:
             if entry.offer == offer:
                 entry.heard_at = now
                 if entry.grant and entry.is_open:
-                    self._outbox.tell(sender, entry.grant)
+                    self._outbox.send(sender, entry.grant)
             return
         entry.sender, entry.offer, entry.heard_at = sender, offer, now
         if offer.transport not in self._one_sided or not len(seq.tokens) <= offer.length <= seq.kv_limit:
@@ -232,9 +232,9 @@ class Importer:
         assert entry.sender and entry.grant
         if self._by_key.get(entry.key) is entry:
             entry.is_open = True
-            self._outbox.tell(entry.sender, entry.grant)
+            self._outbox.send(entry.sender, entry.grant)
 
-    def _commit(self, entry: _Import, commit: Commit, now: float, landed: int) -> None:
+    def _commit(self, entry: _Import, commit: Commit, now: float, received_bytes: int) -> None:
         assert entry.offer and entry.grant
         attempt, seq, expected = entry.attempt, entry.attempt.seq, len(entry.grant.pages) * self._page_bytes
         if self._by_key.get(entry.key) is not entry:  # it was given up while the gates were closing
@@ -243,7 +243,9 @@ class Importer:
             return self._fail(entry, "the commit has the wrong number of tokens", now)
         if commit.digest != hash_tokens(b"", seq.tokens + commit.tokens):
             return self._fail(entry, "the commit is for another prompt", now)
-        if commit.written != expected or not (self._one_sided[entry.offer.transport] or landed == expected):
+        if commit.written != expected or not (
+            self._one_sided[entry.offer.transport] or received_bytes == expected
+        ):
             return self._fail(entry, f"the commit came before all {expected} bytes", now)
         del self._by_key[entry.key], self._by_seq[seq]
         self._scheduler.counters.kv_bytes_received += expected
@@ -254,7 +256,7 @@ class Importer:
         )
         self._scheduler.receive(seq, commit.tokens, commit.undrafted_from)
         session, request, number = attempt.id
-        repeat = Output(request, number, entry.grant.known, commit.tokens, commit.logprobs, seq.finish)
+        repeat = AttemptOutput(request, number, entry.grant.known, commit.tokens, commit.logprobs, seq.finish)
         repeat.prompt, repeat.timings = attempt.report, attempt.timings
         self._outbox.emit(session, repeat)
 

@@ -17,12 +17,12 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.system.memory import KV_REGION, Region
-from pdserve.engine.blueprint import Blueprint, Pools, choose_device, warn_of_unused_gpu
 from pdserve.engine.execution.graphs import mixed_sizes
 from pdserve.engine.execution.host_memory import HostPool, host_pages
 from pdserve.engine.execution.launched import LaunchedStep
 from pdserve.engine.execution.memory import MemoryBudget, allocate_pool
 from pdserve.engine.execution.runner import Runner
+from pdserve.engine.plan import EnginePlan, Pools, choose_device, warn_of_unused_gpu
 from pdserve.engine.sampling.grammar import Grammars
 from pdserve.engine.sampling.masks import TokenMasks
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
@@ -33,12 +33,12 @@ from pdserve.engine.step import MAX_STEPS_IN_FLIGHT, Step
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
 from pdserve.kernels.vector_math import settle_vector_math
-from pdserve.models.blocks import Parts
+from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.group import Group
+from pdserve.models.loading.weights import Checkpoint, DummyWeights, Loader
 from pdserve.models.rope import cos_sin_table
 from pdserve.models.spec import ModelSpec
-from pdserve.models.weights import Checkpoint, DummyWeights, Loader
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +82,10 @@ class Engine:
         self._host_cache, self._before_launch = settings.host_cache, before_launch
         self.device = choose_device(config, self.group.shard.rank)
         self._on_gpu = self.device.type == "cuda"
-        if self.group.leads:
+        if self.group.is_first_rank:
             warn_of_unused_gpu(config)
         self._has_graphs = self._on_gpu and self.group.capturable and not config.disable_cuda_graph
-        self._plan = plan = Blueprint(model, config, self._speculation, self.device)
+        self._plan = plan = EnginePlan(model, config, self._speculation, self.device)
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes
         self.layouts = {name: layout for name, (layout, _) in plan.pools.items()}  # of all ranks together
         self.layout = self.layouts[KV_REGION]
@@ -139,7 +139,7 @@ class Engine:
         own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in self._plan.pools.items()}
         held, working = self._measure(own) if self._on_gpu else (self.weight_bytes, 0)
         page_bytes = sum(layout.page_bytes for layout, _ in own.values())
-        pages = self.group.least(budget.pool_pages(page_bytes, held - others, working), self.device)
+        pages = self.group.all_reduce_min(budget.pool_pages(page_bytes, held - others, working), self.device)
         self.regions = self._allocate(own, pages)
         self.pool = self.runner.pools[0]
         log.info("KV pool of %d tokens, %.2f GiB", pages * self.layout.page_size, pages * page_bytes / 2**30)
@@ -154,8 +154,8 @@ class Engine:
         loader = Loader(source, self.device, plan.precision, self.group.shard)
         kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
         cos_sin = cos_sin_table(spec.rope, spec.head_dim, self.card.context_length).to(self.device)
-        parts = Parts(spec, loader, kernels, self.group, cos_sin, self._config.ep_size)
-        return Decoder(parts), parts.checksum()
+        context = BuildContext(spec, loader, kernels, self.group, cos_sin, self._config.ep_size)
+        return Decoder(context), context.checksum()
 
     def _make_runner(self, decoder: Decoder) -> tuple[Runner, str]:
         """The runner, and its draft model's part of the fingerprint."""
@@ -175,10 +175,10 @@ class Engine:
         pools, group = self.runner.pools, self.group
         wanted = (
             host_pages(self._host_cache, pools, group.shard.size, self.layout.page_size)
-            if group.leads
+            if group.is_first_rank
             else sys.maxsize
         )
-        return HostPool(pools, group.least(wanted, self.device), self.enter_thread)
+        return HostPool(pools, group.all_reduce_min(wanted, self.device), self.enter_thread)
 
     def _make_scheduler(self, pages: int) -> Scheduler:
         config, plan, running = self._config, self._plan, self._config.max_running_requests

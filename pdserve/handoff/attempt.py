@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pdserve.common.messages import AttemptId, Output
+from pdserve.common.messages import AttemptId, AttemptOutput
 from pdserve.common.request import Logprob, PromptReport, Timings
 from pdserve.engine.scheduling.sequence import Advance, Sequence
 
@@ -18,12 +18,14 @@ class Attempt:
     timings: Timings = field(default_factory=Timings)
     stage_began: float | None = None  # at its admission, and then at its first token or the commit
 
-    def output(self, advance: Advance, worker_id: str, now: float) -> Output:
+    def output(self, advance: Advance, worker_id: str, now: float) -> AttemptOutput:
         """The message for the router. Those of the first two steps also say where the time went."""
         (_, request, attempt), seq, tokens = self.id, self.seq, advance.tokens
         if advance.error:
-            return Output(request, attempt, 0, [], event=seq.finish, detail=advance.error)
-        output = Output(request, attempt, len(seq.tokens) - len(tokens), tokens, advance.logprobs, seq.finish)
+            return AttemptOutput(request, attempt, 0, [], event=seq.finish, detail=advance.error)
+        output = AttemptOutput(
+            request, attempt, len(seq.tokens) - len(tokens), tokens, advance.logprobs, seq.finish
+        )
         if advance.logprobs:
             self.logprobs += advance.logprobs
         if self.timings.first_decode_ms is None:

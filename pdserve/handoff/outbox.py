@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pdserve.common.messages import AttemptId, Envelope, Event, Frame, Output, PeerBody, ToRouter
+from pdserve.common.messages import AttemptId, AttemptOutput, Envelope, Event, Frame, PeerBody, ToRouter
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.transfer.plan import Span
 
@@ -58,40 +58,40 @@ class Network(Protocol):
 @dataclass
 class WorkerOutbox:
     me: WorkerRef
-    outputs: dict[bytes, list[Output]] = field(default_factory=dict)  # one frame for each session
+    outputs: dict[bytes, list[AttemptOutput]] = field(default_factory=dict)  # one frame for each session
     replies: list[tuple[bytes, ToRouter]] = field(default_factory=list)
-    letters: list[tuple[str, Envelope]] = field(default_factory=list)  # by address
+    peer_messages: list[tuple[str, Envelope]] = field(default_factory=list)  # by address
     writes: list[Write] = field(default_factory=list)
     nonce_jobs: list[NonceJob] = field(default_factory=list)
-    forgotten: list[WorkerRef] = field(default_factory=list)  # drop connections to these, before writing
-    notes: list[str] = field(default_factory=list)  # for the log
+    disconnects: list[WorkerRef] = field(default_factory=list)  # drop connections to these, before writing
+    log_lines: list[str] = field(default_factory=list)  # for the log
 
-    def emit(self, session: bytes, output: Output) -> None:
+    def emit(self, session: bytes, output: AttemptOutput) -> None:
         self.outputs.setdefault(session, []).append(output)
 
     def announce(self, id: AttemptId, event: Event, detail: str) -> None:
-        self.emit(id.session, Output(id.request, id.attempt, 0, [], event=event, detail=detail))
+        self.emit(id.session, AttemptOutput(id.request, id.attempt, 0, [], event=event, detail=detail))
 
-    def tell(self, peer: WorkerRef, body: PeerBody) -> None:
-        self.letters.append((peer.address, Envelope(self.me, peer.id, body)))
+    def send(self, peer: WorkerRef, body: PeerBody) -> None:
+        self.peer_messages.append((peer.address, Envelope(self.me, peer.id, body)))
 
     def dial(self, address: str, body: PeerBody) -> None:
-        self.letters.append((address, Envelope(self.me, None, body)))
+        self.peer_messages.append((address, Envelope(self.me, None, body)))
 
     def flush(self, network: Network) -> None:
         for session, outputs in self.outputs.items():
             network.reply(session, Frame(outputs))
-        for address, envelope in self.letters:
+        for address, envelope in self.peer_messages:
             network.post(address, envelope)
         for session, reply in self.replies:
             network.reply(session, reply)
-        for peer in self.forgotten:
+        for peer in self.disconnects:
             network.disconnect(peer)
         for write in self.writes:
             network.write(write)
         for job in self.nonce_jobs:
             network.run_nonce_job(job)
-        for note in self.notes:
-            network.log(note)
-        self.outputs, self.letters, self.replies, self.forgotten = {}, [], [], []
-        self.writes, self.nonce_jobs, self.notes = [], [], []
+        for line in self.log_lines:
+            network.log(line)
+        self.outputs, self.peer_messages, self.replies, self.disconnects = {}, [], [], []
+        self.writes, self.nonce_jobs, self.log_lines = [], [], []

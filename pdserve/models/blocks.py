@@ -10,13 +10,13 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import stack
 from pdserve.models.group import Group
+from pdserve.models.loading.weights import Loader, TensorSlice
 from pdserve.models.spec import ExpertSpec, LatentSpec, ModelSpec
-from pdserve.models.weights import Cut, Loader
 
 LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
 
-def _alike(name: str, *linears: Linear) -> tuple[Linear, ...]:
+def _same_precision(name: str, *linears: Linear) -> tuple[Linear, ...]:
     """Projections that are about to be joined into one, which has one precision."""
     if len({linear.scale is None for linear in linears}) > 1:
         raise UsageError(
@@ -27,7 +27,7 @@ def _alike(name: str, *linears: Linear) -> tuple[Linear, ...]:
 
 
 @dataclass(frozen=True)
-class Parts:
+class BuildContext:
     """What every block is built from."""
 
     spec: ModelSpec
@@ -39,7 +39,7 @@ class Parts:
 
     def checksum(self) -> str:
         """Of the weights that all ranks have loaded so far."""
-        return f"{int(self.group.gather(self.loader.checksum.value[None]).sum()) % 2**64:016x}"
+        return f"{int(self.group.all_gather(self.loader.checksum.value[None]).sum()) % 2**64:016x}"
 
     def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
         return Norm(self.loader.tensor(f"{name}.weight", size), eps or self.spec.norm_eps)
@@ -49,45 +49,45 @@ class Parts:
     ) -> tuple[Linear, Linear]:
         """The joined gate and up projections, and the down projection."""
         hidden, share = self.spec.hidden, shard.part(width)
-        gate, up = (self.loader.linear(name, width, hidden, Cut(share), bias) for name in names[:2])
-        down = self.loader.linear(names[2], hidden, width, Cut(columns=share), bias)
-        return self.kernels.join_gate_up(*_alike(names[0].rpartition(".")[0], gate, up)), down
+        gate, up = (self.loader.linear(name, width, hidden, TensorSlice(share), bias) for name in names[:2])
+        down = self.loader.linear(names[2], hidden, width, TensorSlice(columns=share), bias)
+        return self.kernels.join_gate_up(*_same_precision(names[0].rpartition(".")[0], gate, up)), down
 
 
 class Block:
-    def __init__(self, parts: Parts, norm: str) -> None:
-        self._kernels, self._group = parts.kernels, parts.group
-        self._norm = parts.norm(norm, parts.spec.hidden)
+    def __init__(self, context: BuildContext, norm: str) -> None:
+        self._kernels, self._group = context.kernels, context.group
+        self._norm = context.norm(norm, context.spec.hidden)
 
     def _add(self, x: Tensor, linear: Linear, hidden: Tensor) -> None:
-        self._group.begin_sum(hidden)
+        self._group.prepare_all_reduce(hidden)
         self._kernels.linear_add(x, linear, hidden)
-        self._group.sum(hidden)
+        self._group.all_reduce(hidden)
 
 
 class GroupedQueryBlock(Block):
-    def __init__(self, parts: Parts, layer: str, inputs: int | None = None) -> None:
-        super().__init__(parts, f"{layer}.input_layernorm")
-        spec, loader, shard, name = parts.spec, parts.loader, parts.group.shard, f"{layer}.self_attn"
+    def __init__(self, context: BuildContext, layer: str, inputs: int | None = None) -> None:
+        super().__init__(context, f"{layer}.input_layernorm")
+        spec, loader, shard, name = context.spec, context.loader, context.group.shard, f"{layer}.self_attn"
         dim, kv_heads, inputs = spec.head_dim, shard.kv_heads(spec.kv_heads), inputs or spec.hidden
         queries = shard.part(spec.heads * dim)
-        keys = Cut(
+        keys = TensorSlice(
             range(kv_heads.start * dim, kv_heads.stop * dim),
             None,
             shard.rank % shard.copies(spec.kv_heads) == 0,
         )
         projections = (
-            loader.linear(f"{name}.q_proj", spec.heads * dim, inputs, Cut(queries), spec.qkv_bias),
+            loader.linear(f"{name}.q_proj", spec.heads * dim, inputs, TensorSlice(queries), spec.qkv_bias),
             loader.linear(f"{name}.k_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
             loader.linear(f"{name}.v_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
         )
-        self._qkv = stack(*_alike(name, *projections))
+        self._qkv = stack(*_same_precision(name, *projections))
         self._output = loader.linear(
-            f"{name}.o_proj", spec.hidden, spec.heads * dim, Cut(columns=queries), spec.output_bias
+            f"{name}.o_proj", spec.hidden, spec.heads * dim, TensorSlice(columns=queries), spec.output_bias
         )
-        q_norm, k_norm = (parts.norm(f"{name}.{x}_norm", dim) if spec.qk_norm else None for x in "qk")
+        q_norm, k_norm = (context.norm(f"{name}.{x}_norm", dim) if spec.qk_norm else None for x in "qk")
         self.attention = Attention(
-            len(queries) // dim, len(kv_heads), dim, parts.cos_sin, q_norm, k_norm, spec.window
+            len(queries) // dim, len(kv_heads), dim, context.cos_sin, q_norm, k_norm, spec.window
         )
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -105,40 +105,42 @@ def _pair_halves(linear: Linear, width: int, rotated: int) -> Linear:
 class LatentBlock(Block):
     """Ranks share out the heads, and each keeps the whole compressed KV."""
 
-    def __init__(self, parts: Parts, layer: str, latent: LatentSpec) -> None:
-        super().__init__(parts, f"{layer}.input_layernorm")
-        spec, loader, shard, name = parts.spec, parts.loader, parts.group.shard, f"{layer}.self_attn"
+    def __init__(self, context: BuildContext, layer: str, latent: LatentSpec) -> None:
+        super().__init__(context, f"{layer}.input_layernorm")
+        spec, loader, shard, name = context.spec, context.loader, context.group.shard, f"{layer}.self_attn"
         self._head_width, self._cached = latent.key_dim + spec.head_dim, latent.rank + spec.head_dim
         width, inputs = spec.heads * self._head_width, latent.query_rank or spec.hidden
         query = loader.linear(
-            f"{name}.q{'_b' * bool(latent.query_rank)}_proj", width, inputs, Cut(shard.part(width))
+            f"{name}.q{'_b' * bool(latent.query_rank)}_proj", width, inputs, TensorSlice(shard.part(width))
         )
-        compress = loader.linear(f"{name}.kv_a_proj_with_mqa", self._cached, spec.hidden, loader.whole)
+        compress = loader.linear(f"{name}.kv_a_proj_with_mqa", self._cached, spec.hidden, loader.replicated)
         if latent.interleaved:
             query = _pair_halves(query, self._head_width, spec.head_dim)
             compress = _pair_halves(compress, self._cached, spec.head_dim)
-        self._widen_query: tuple[Norm, Linear] | None = None
+        self._query_up: tuple[Norm, Linear] | None = None
         if latent.query_rank:
-            self._widen_query = parts.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
-            query = loader.linear(f"{name}.q_a_proj", inputs, spec.hidden, loader.whole)
-        self._down = stack(*_alike(name, compress, query))
+            self._query_up = context.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
+            query = loader.linear(f"{name}.q_a_proj", inputs, spec.hidden, loader.replicated)
+        self._down = stack(*_same_precision(name, compress, query))
         width = spec.heads * (latent.key_dim + latent.value_dim)
-        up = loader.matrix(f"{name}.kv_b_proj", width, latent.rank, Cut(shard.part(width)))
+        up = loader.matrix(f"{name}.kv_b_proj", width, latent.rank, TensorSlice(shard.part(width)))
         key_up, value_up = up.view(spec.heads // shard.size, -1, latent.rank).split(
             [latent.key_dim, latent.value_dim], 1
         )
-        norm = parts.norm(f"{name}.kv_a_layernorm", latent.rank, LATENT_NORM_EPS)
+        norm = context.norm(f"{name}.kv_a_layernorm", latent.rank, LATENT_NORM_EPS)
         self.attention = LatentAttention(
-            key_up.contiguous(), value_up.mT.contiguous(), norm, parts.cos_sin, latent.scale
+            key_up.contiguous(), value_up.mT.contiguous(), norm, context.cos_sin, latent.scale
         )
         width = spec.heads * latent.value_dim
-        self._output = loader.linear(f"{name}.o_proj", spec.hidden, width, Cut(columns=shard.part(width)))
+        self._output = loader.linear(
+            f"{name}.o_proj", spec.hidden, width, TensorSlice(columns=shard.part(width))
+        )
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         down = self._kernels.norm_linear(hidden, self._norm, self._down)
         compressed, q = down[:, : self._cached], down[:, self._cached :]
-        if self._widen_query:
-            q = self._kernels.norm_linear(q, *self._widen_query)
+        if self._query_up:
+            q = self._kernels.norm_linear(q, *self._query_up)
         q = q.unflatten(1, (-1, self._head_width))
         self._add(
             self._kernels.attend_latent(q, compressed, self.attention, cache, batch), self._output, hidden
@@ -146,12 +148,12 @@ class LatentBlock(Block):
 
 
 class MlpBlock(Block):
-    def __init__(self, parts: Parts, layer: str) -> None:
-        super().__init__(parts, f"{layer}.post_attention_layernorm")
+    def __init__(self, context: BuildContext, layer: str) -> None:
+        super().__init__(context, f"{layer}.post_attention_layernorm")
         names = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
-        spec = parts.spec
-        self._gate_up, self._down = parts.feed_forward(
-            names, spec.intermediate, parts.group.shard, spec.mlp_bias
+        spec = context.spec
+        self._gate_up, self._down = context.feed_forward(
+            names, spec.intermediate, context.group.shard, spec.mlp_bias
         )
 
     def __call__(self, hidden: Tensor) -> None:
@@ -167,32 +169,32 @@ def _by_expert(linears: tuple[Linear, ...]) -> Linear:
 class ExpertBlock(Block):
     """Whole experts are dealt out to `ep_size` sets of ranks, and the ranks of a set cut each one's width."""
 
-    def __init__(self, parts: Parts, layer: str, spec: ExpertSpec) -> None:
-        super().__init__(parts, f"{layer}.post_attention_layernorm")
+    def __init__(self, context: BuildContext, layer: str, spec: ExpertSpec) -> None:
+        super().__init__(context, f"{layer}.post_attention_layernorm")
         loader, shard, name, count = (
-            parts.loader,
-            parts.group.shard,
+            context.loader,
+            context.group.shard,
             f"{layer}.{spec.block}",
             spec.routing.experts,
         )
-        together = shard.size // parts.ep_size
-        held = Shard(shard.rank // together, parts.ep_size).part(count)
-        within = Shard(shard.rank % together, together)
+        ranks_per_group = shard.size // context.ep_size
+        held = Shard(shard.rank // ranks_per_group, context.ep_size).part(count)
+        within = Shard(shard.rank % ranks_per_group, ranks_per_group)
         each = [
-            parts.feed_forward(
+            context.feed_forward(
                 [f"{name}.experts.{e}.{p}" for p in spec.projections], spec.intermediate, within
             )
             for e in held
         ]
-        gate_up, down = (_by_expert(_alike(name, *same)) for same in zip(*each, strict=True))
+        gate_up, down = (_by_expert(_same_precision(name, *same)) for same in zip(*each, strict=True))
         bias = None
         if spec.routing.biased:
             bias = loader.tensor(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
-        router = loader.tensor(f"{name}.gate.weight", count, parts.spec.hidden)
+        router = loader.tensor(f"{name}.gate.weight", count, context.spec.hidden)
         self.experts = Experts(spec.routing, router, bias, held, gate_up, down)
         names = [f"{name}.shared_experts.{projection}" for projection in spec.projections]
         self._shared = (
-            parts.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None
+            context.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None
         )
 
     def __call__(self, hidden: Tensor) -> None:
@@ -202,8 +204,8 @@ class ExpertBlock(Block):
             kernels.norm_gated_linear(hidden, self._norm, self._shared[0]),
             self._shared[1],
         )
-        self._group.begin_sum(hidden)
+        self._group.prepare_all_reduce(hidden)
         if shared:
             kernels.linear_add(*shared, hidden)
         kernels.experts_add(x, self.experts, hidden)
-        self._group.sum(hidden)
+        self._group.all_reduce(hidden)

@@ -7,22 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import Attention, Batch, Linear
-from pdserve.models.blocks import ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock, Parts
-from pdserve.models.weights import Cut
+from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
+from pdserve.models.loading.weights import TensorSlice
 
-Passed = Callable[[int], None]  # told how many layers have been queued
+LayerCallback = Callable[[int], None]  # told how many layers have been queued
 
 
 class Decoder:
-    def __init__(self, parts: Parts) -> None:
-        self.spec = spec = parts.spec
-        self.kernels, self.group = parts.kernels, parts.group
+    def __init__(self, context: BuildContext) -> None:
+        self.spec = spec = context.spec
+        self.kernels, self.group = context.kernels, context.group
         self._vocabulary = self.group.shard.part(spec.vocab_size)
-        self.embedding = self._by_token(parts, "model.embed_tokens.weight")
-        self.layers = [self._layer(parts, index) for index in range(spec.layers)]
-        self._final_norm = parts.norm("model.norm", spec.hidden)
+        self.embedding = self._load_vocab_shard(context, "model.embed_tokens.weight")
+        self.layers = [self._layer(context, index) for index in range(spec.layers)]
+        self._final_norm = context.norm("model.norm", spec.hidden)
         self._head = Linear(
-            self.embedding if spec.tied_embeddings else self._by_token(parts, "lm_head.weight")
+            self.embedding if spec.tied_embeddings else self._load_vocab_shard(context, "lm_head.weight")
         )
         first = self.layers[0][0].attention
         self._attention = first if isinstance(first, Attention) else None
@@ -30,7 +30,12 @@ class Decoder:
         self.taps: dict[int, Callable[[Tensor], None]] = {}
 
     def forward(
-        self, tokens: Tensor, hidden: Tensor, batch: Batch, caches: list[Tensor], passed: Passed | None = None
+        self,
+        tokens: Tensor,
+        hidden: Tensor,
+        batch: Batch,
+        caches: list[Tensor],
+        on_layer: LayerCallback | None = None,
     ) -> None:
         """Fill `hidden` with the tokens' last hidden states."""
         self.embed(tokens, hidden)
@@ -41,14 +46,14 @@ class Decoder:
                 tap(hidden)
             attend(hidden, cache, batch)
             feed_forward(hidden)
-            if passed:  # after the layer's last collective, so every rank has stored its KV
-                passed(index + 1)
+            if on_layer:  # after the layer's last collective, so every rank has stored its KV
+                on_layer(index + 1)
         if tap := self.taps.get(len(self.layers)):
             tap(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         ours = self.kernels.norm_linear(hidden, self._final_norm, self._head)
-        return self.group.gather(ours)[:, : self.spec.vocab_size].contiguous()
+        return self.group.all_gather(ours)[:, : self.spec.vocab_size].contiguous()
 
     def warm_up(self, cache: Tensor) -> None:
         if self._attention:
@@ -60,22 +65,22 @@ class Decoder:
             return
         rows = tokens - self._vocabulary.start
         held = rows.clamp(0, len(self.embedding) - 1)
-        self.group.sum(torch.mul(self.embedding[held], (rows == held)[:, None], out=hidden))
+        self.group.all_reduce(torch.mul(self.embedding[held], (rows == held)[:, None], out=hidden))
 
-    def _by_token(self, parts: Parts, name: str) -> Tensor:
+    def _load_vocab_shard(self, context: BuildContext, name: str) -> Tensor:
         """Our share of the vocabulary's rows, padded to be as long as every other rank's."""
         size = self.spec.vocab_size
-        rows = parts.loader.tensor(name, size, self.spec.hidden, cut=Cut(self._vocabulary))
+        rows = context.loader.tensor(name, size, self.spec.hidden, part=TensorSlice(self._vocabulary))
         missing = -(-size // self.group.shard.size) - len(rows)
         return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
     def _layer(
-        self, parts: Parts, index: int
+        self, context: BuildContext, index: int
     ) -> tuple[GroupedQueryBlock | LatentBlock, MlpBlock | ExpertBlock]:
         name, latent, experts = f"model.layers.{index}", self.spec.latent, self.spec.experts
         return (
-            LatentBlock(parts, name, latent) if latent else GroupedQueryBlock(parts, name),
-            ExpertBlock(parts, name, experts)
+            LatentBlock(context, name, latent) if latent else GroupedQueryBlock(context, name),
+            ExpertBlock(context, name, experts)
             if experts and index in experts.layers
-            else MlpBlock(parts, name),
+            else MlpBlock(context, name),
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pdserve.common.layout import Shard
 
-PATIENCE = timedelta(hours=1)  # ranks load at different speeds; a dead one is noticed by other means
+TIMEOUT = timedelta(hours=1)  # ranks load at different speeds; a dead one is noticed by other means
 
 
 def open_store(port: int, listener: int | None = None) -> Any:
@@ -20,7 +20,7 @@ def open_store(port: int, listener: int | None = None) -> Any:
         port,
         None,
         listener is not None,
-        PATIENCE,
+        TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener,
     )
@@ -32,10 +32,10 @@ def connect(store: Any, shard: Shard, backend: str) -> "Group":
         # NCCL's sockets authenticate nobody, and by default it opens them on the first outside interface.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
         options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = PATIENCE
+        options._timeout = TIMEOUT
         return Group(shard, dist.ProcessGroupNCCL(store, shard.rank, shard.size, options), capturable=True)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], PATIENCE
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
     return Group(shard, dist.ProcessGroupGloo(store, shard.rank, shard.size, options), capturable=False)
 
 
@@ -46,21 +46,21 @@ class Group:
         self._backend = backend
 
     @property
-    def leads(self) -> bool:
+    def is_first_rank(self) -> bool:
         return self.shard.rank == 0
 
-    def begin_sum(self, residual: Tensor) -> None:
+    def prepare_all_reduce(self, residual: Tensor) -> None:
         """Every rank is about to add its part to `residual`, which must itself count only once."""
-        if not self.leads:
+        if not self.is_first_rank:
             residual.zero_()
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self._backend:
             self._backend.allreduce([tensor]).wait()
         return tensor
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's columns, side by side."""
         if not self._backend:
             return part
@@ -73,5 +73,5 @@ class Group:
         if self._backend:
             self._backend.broadcast([tensor]).wait()
 
-    def least(self, value: int, device: torch.device) -> int:
-        return int(self.gather(torch.tensor([value], device=device)).min())
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
+        return int(self.all_gather(torch.tensor([value], device=device)).min())

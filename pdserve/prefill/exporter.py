@@ -37,10 +37,10 @@ class Routes(Protocol):
     def route(self, peer: WorkerRef, now: float) -> Route | str | None:
         """The proven route, or why there is none, or None while it is being proved."""
 
-    def trouble(self, peer: WorkerRef, now: float) -> str | None:
+    def suspected_problem(self, peer: WorkerRef, now: float) -> str | None:
         """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
 
-    def doubt(self, peer: WorkerRef) -> None:
+    def reverify(self, peer: WorkerRef) -> None:
         """A write failed: prove the route again."""
 
 
@@ -89,7 +89,7 @@ class Exporter:
         self._by_key: dict[str, _Export] = {}
         self._by_seq: dict[Sequence, _Export] = {}
         self._early: dict[str, tuple[WorkerRef, float]] = {}  # receivers that dialled before the request came
-        self._unsettled = Counter[tuple[str, int]]()  # writes that may still land, by peer and ticket
+        self._writes_in_flight = Counter[tuple[str, int]]()  # writes that may still land, by peer and ticket
         self._unreported = 0
 
     def __contains__(self, key: str) -> bool:
@@ -101,7 +101,7 @@ class Exporter:
         return self._unreported > 0
 
     def may_write_to(self, peer: WorkerRef) -> bool:
-        return any(peer_id == peer.id for peer_id, _ in self._unsettled)
+        return any(peer_id == peer.id for peer_id, _ in self._writes_in_flight)
 
     def begin(self, attempt: Attempt, export: Export) -> None:
         """Hand off after the next token, which no receiver knows yet. Replaces an earlier export."""
@@ -115,7 +115,7 @@ class Exporter:
         if (export := self._by_seq.get(seq)) is not None:
             self._close(export)
             if export.peer:
-                self._outbox.tell(export.peer, Withdraw(export.key, export.offer))
+                self._outbox.send(export.peer, Withdraw(export.key, export.offer))
 
     def handle(self, sender: WorkerRef, message: Want | Grant | Revoke, now: float) -> None:
         export = self._by_key.get(message.key)
@@ -124,14 +124,14 @@ class Exporter:
                 self._early[message.key] = (sender, now)
             elif export is not None and export.peer in (None, sender):
                 export.peer = sender
-                self._outbox.tell(sender, Queued(export.key))
+                self._outbox.send(sender, Queued(export.key))
             return
         ours = export is not None and export.peer == sender and export.offer == message.offer
         if isinstance(message, Revoke):
             if export and ours:
                 self._keep(export, f"{sender.id} gave it up")
-            if not self._unsettled[sender.id, message.ticket]:
-                self._outbox.tell(sender, Drained(message.ticket))
+            if not self._writes_in_flight[sender.id, message.ticket]:
+                self._outbox.send(sender, Drained(message.ticket))
         elif export and ours and export.route and not export.grant:
             self._accept(export, export.route, message)
 
@@ -202,7 +202,7 @@ class Exporter:
         if export.route and now >= export.offer_due:
             export.offer_due = now + self._config.transfer_timeout / 10
             offer = Offer(export.key, export.offer, export.length, export.route.endpoint.transport)
-            self._outbox.tell(export.route.peer, offer)
+            self._outbox.send(export.route.peer, offer)
         if export.route and export.grant:
             self._send_pages(export, export.route, export.grant)
             if export.paused_at is not None and not export.writing:
@@ -211,8 +211,8 @@ class Exporter:
             patience = self._config.grant_timeout if export.peer else self._config.transfer_timeout
             if now - export.paused_at >= patience:
                 lack = "no room was granted" if export.peer else "no receiver asked for it"
-                trouble = export.peer and self._routes.trouble(export.peer, now)
-                self._keep(export, trouble or f"{lack} in {patience:g} s")
+                cause = export.peer and self._routes.suspected_problem(export.peer, now)
+                self._keep(export, cause or f"{lack} in {patience:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
         if (
@@ -244,7 +244,7 @@ class Exporter:
             for span in plan_parts(name, self._page_bytes[name], part, sources, targets)
         ]
         size = sum(span.length for span in spans)
-        self._unsettled[route.peer.id, grant.ticket] += 1
+        self._writes_in_flight[route.peer.id, grant.ticket] += 1
         self._unreported += 1
         export.writing += 1
         report = partial(self._written, export, route.peer, grant.ticket, sources, size)
@@ -258,10 +258,10 @@ class Exporter:
         sources: list[int],
         size: int,
         error: str | None,
-        settled: bool,
+        drained: bool,
     ) -> None:
-        if settled:
-            self._unsettled -= Counter([(peer.id, ticket)])
+        if drained:
+            self._writes_in_flight -= Counter([(peer.id, ticket)])
         if not sources:  # the second report of a write that had failed
             return
         # A straggling write may read these pages after they are reused. That is harmless: it is never
@@ -271,7 +271,7 @@ class Exporter:
         export.writing -= 1
         if error:
             export.failure = f"writing to {peer.id} failed: {error}"
-            self._routes.doubt(peer)
+            self._routes.reverify(peer)
         else:
             export.written += size
             self._scheduler.counters.kv_bytes_sent += size
@@ -293,14 +293,14 @@ class Exporter:
             attempt.timings,
         )
         commit.undrafted_from = export.undrafted_from
-        self._outbox.tell(route.peer, commit)
+        self._outbox.send(route.peer, commit)
         self._outbox.announce(attempt.id, "handed_off", export.key)
         self._close(export)
         self._scheduler.remove(seq)
 
     def _keep(self, export: _Export, reason: str) -> None:
         self.abandon(export.seq)
-        self._outbox.notes.append(f"request {export.attempt.id.request} stays here: {reason}")
+        self._outbox.log_lines.append(f"request {export.attempt.id.request} stays here: {reason}")
         self._outbox.announce(export.attempt.id, "kept", export.key)
 
     def _close(self, export: _Export) -> None:

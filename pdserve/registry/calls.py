@@ -14,7 +14,7 @@ MAX_ANSWER_BYTES = 16 << 20
 UNREACHED = "start the {}, with --host 0.0.0.0 if it is on another machine, or check {}"
 
 
-class Answer(NamedTuple):
+class CallResponse(NamedTuple):
     body: bytes
     headers: http.client.HTTPMessage
 
@@ -35,7 +35,9 @@ def parse_url(url: str) -> SplitResult:
     raise UsageError(f"{url} is not a server's URL: write it like http://10.0.0.1:30000")
 
 
-def call(method: str, url: str, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Answer:
+def call(
+    method: str, url: str, path: str, headers: Mapping[str, str], body: bytes | None = None
+) -> CallResponse:
     """It uses no proxy and follows no redirect: a cluster's own traffic goes only where it was sent."""
     parts = parse_url(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -43,7 +45,7 @@ def call(method: str, url: str, path: str, headers: Mapping[str, str], body: byt
         with closing(kind(parts.netloc, timeout=TIMEOUT_SECONDS)) as connection:
             connection.request(method, parts.path.rstrip("/") + path, body, dict(headers))
             response = connection.getresponse()
-            answer = Answer(response.read(MAX_ANSWER_BYTES), response.headers)
+            answer = CallResponse(response.read(MAX_ANSWER_BYTES), response.headers)
     except (OSError, http.client.HTTPException, UnicodeError) as error:
         raise CallFailed(0, f"cannot reach {url}: {getattr(error, 'strerror', None) or error}") from None
     if response.status == 200:

@@ -13,7 +13,7 @@ class Directory(Protocol):
     def listing(self) -> Mapping[str, WorkerInfo]:
         """The workers that hold a lease, by id, as last known. It does not block."""
 
-    def doubt(self, worker_id: str) -> None:
+    def mark_unreachable(self, worker_id: str) -> None:
         """The worker's connection broke: leave it out until there is a new sign of life."""
 
     @property

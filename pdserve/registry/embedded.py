@@ -37,7 +37,7 @@ class EmbeddedDirectory:
         self._leases = {name: lease for name, lease in self._leases.items() if lease[1] > now}
         return {name: info for name, (info, _) in self._leases.items()}
 
-    def doubt(self, worker_id: str) -> None:
+    def mark_unreachable(self, worker_id: str) -> None:
         self._leases.pop(worker_id, None)
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class FixedDirectory:
         now = time.monotonic()
         return {info.id: info for info, expiry in list(self._answers.values()) if expiry > now}
 
-    def doubt(self, worker_id: str) -> None:
+    def mark_unreachable(self, worker_id: str) -> None:
         for url, (info, _) in list(self._answers.items()):
             if info.id == worker_id:
                 self._answers.pop(url, None)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import locate
 from pdserve.models.architectures import parse_spec
-from pdserve.models.files import read_json
+from pdserve.models.loading.files import read_json
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 from pdserve.sim.profile import ModelShape, Profile

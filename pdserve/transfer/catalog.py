@@ -8,7 +8,7 @@ from pdserve.common.net.address import is_loopback
 from pdserve.transfer.backends import mooncake, nixl
 from pdserve.transfer.backends.local import open_local
 from pdserve.transfer.backends.tcp import open_tcp
-from pdserve.transfer.io.cuda import Gpu, gpu_of
+from pdserve.transfer.io.cuda import CudaDevice, gpu_of
 from pdserve.transfer.io.rdma_devices import RdmaPort, choose_ports
 from pdserve.transfer.transport import Transport, TransportContext
 
@@ -57,7 +57,9 @@ def open_transports(backend: str, context: TransportContext) -> dict[str, Transp
     return {**opened, "tcp": tcp}
 
 
-def _open_rdma(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> dict[str, Transport]:
+def _open_rdma(
+    context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]
+) -> dict[str, Transport]:
     """The first library that works, if RDMA could be of use."""
     # A worker on loopback has no peer on another host, and must not open the libraries' ports unasked.
     if not ports or (is_loopback(context.host) and not context.ib_device):
@@ -75,7 +77,9 @@ def _open_rdma(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]
     return {}
 
 
-def _open_library(name: str, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> Transport:
+def _open_library(
+    name: str, context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]
+) -> Transport:
     transport = (mooncake.open_mooncake if name == "mooncake" else nixl.open_nixl)(context, gpu, ports)
     if transport.endpoint.rdma:
         log.info("%s uses %s", name, ", ".join(port.device for port in ports))

@@ -18,7 +18,7 @@ class GateClosed(Exception):
 @dataclass
 class Permit:
     pages: frozenset[int]
-    landed: int = 0  # a transport adds bytes here once they are visible on the device
+    received_bytes: int = 0  # a transport adds bytes here once they are visible on the device
     open: bool = True
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -40,7 +40,7 @@ class Gate:
             return 0
         with permit.lock:
             permit.open = False
-            return permit.landed
+            return permit.received_bytes
 
     def check(self, ticket: int, spans: Iterable[Span]) -> None:
         """Raise unless every target byte lies in the ticket's pages. Call once for each write."""

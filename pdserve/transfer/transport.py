@@ -27,12 +27,12 @@ class TransportContext:
 class WriteResult:
     """No error means that every byte is visible on the receiver's device.
 
-    A failed one-sided write whose bytes may still land has `settled` false. If the transport
-    later learns that none can, it reports a second time with `settled` true.
+    A failed one-sided write whose bytes may still land has `drained` false. If the transport
+    later learns that none can, it reports a second time with `drained` true.
     """
 
     error: str | None = None
-    settled: bool = True
+    drained: bool = True
 
 
 class Transport(Protocol):

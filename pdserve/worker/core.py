@@ -47,8 +47,8 @@ from pdserve.engine.step import Step, StepResult
 from pdserve.handoff.attempt import Attempt
 from pdserve.handoff.outbox import WorkerOutbox
 from pdserve.prefill.exporter import Exporter
-from pdserve.worker.admission import Admission
 from pdserve.worker.links import Links
+from pdserve.worker.readiness import Readiness
 from pdserve.worker.role import RoleKeeper
 
 SESSION_TIMEOUT = 5.0  # seconds of silence after which a router's requests are cancelled
@@ -73,7 +73,7 @@ class WorkerCore:
         self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
         self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
         self.importer = Importer(scheduler, gates, info.endpoints, page_bytes, config, self.outbox)
-        self.admission = Admission()
+        self.readiness = Readiness()
         self.draining = False
         self.stalled = False  # the driver says when its device is stuck
         self.on_ended: Callable[[Attempt], None] = lambda attempt: None  # for metrics; called once for each
@@ -100,21 +100,21 @@ class WorkerCore:
         """Ask every router to move our requests elsewhere."""
         if not self.draining:
             self.draining, self._unaware = True, set(self._sessions)
-            self.outbox.notes.append(f"draining {len(self.attempts)} requests")
+            self.outbox.log_lines.append(f"draining {len(self.attempts)} requests")
             self.outbox.replies += [(session, self.status()) for session in self._sessions]
 
     def say_goodbye(self) -> None:
         """The last call before an exit, so that peers on other hosts need not keep pages in quarantine."""
         for peer in self.links.peers:
             if not self.exporter.may_write_to(peer):
-                self.outbox.tell(peer, Gone(self.info.id))
+                self.outbox.send(peer, Gone(self.info.id))
 
     def handle(self, session: bytes, message: ToWorker, now: float) -> None:
         if isinstance(message, Envelope):
             return self._from_peer(message, now)
         if isinstance(message, Refuse):  # it opens no session, so a drain does not wait for this router
-            if note := self.admission.refuse(message.reason, now):
-                self.outbox.notes.append(note)
+            if line := self.readiness.refuse(message.reason, now):
+                self.outbox.log_lines.append(line)
             return self.outbox.replies.append((session, self.status()))
         self._sessions[session] = now
         match message:
@@ -127,12 +127,12 @@ class WorkerCore:
                     self._end(attempt.seq, now)
                     self._forget(attempt)
             case Ping():
-                self.admission.admit(now)
+                self.readiness.admit(now)
                 self._answer(session, message, now)
             case SetRole():
                 if (role := self._role.decide(session, message)) and role != self.info.role:
                     self.info = replace(self.info, role=role)
-                    self.outbox.notes.append(f"its role is now {role}")
+                    self.outbox.log_lines.append(f"its role is now {role}")
                 self.outbox.replies += [(each, self.status()) for each in self._sessions]
             case Drain():
                 self.drain()
@@ -186,7 +186,7 @@ class WorkerCore:
             if attempt.seq.state is State.ENDED:
                 self._forget(attempt)
         self.pacer.tick(now)
-        self.outbox.notes += self.pacer.warnings(now)
+        self.outbox.log_lines += self.pacer.warnings(now)
         self.links.tick(now)
         self.exporter.tick(now)
         self.importer.tick(now)
@@ -282,7 +282,7 @@ class WorkerCore:
         sender, body = envelope.sender, envelope.body
         if envelope.receiver not in (None, self.info.id):
             if envelope.receiver and not isinstance(body, Gone):
-                self.outbox.tell(sender, Gone(envelope.receiver))
+                self.outbox.send(sender, Gone(envelope.receiver))
         elif isinstance(body, Gone):
             self.peer_exited(body.id, now)
         elif isinstance(body, Hello | Probe | Probed):

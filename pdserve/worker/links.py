@@ -89,14 +89,14 @@ class Links:
         self._greet(link, now)
         return link.route or link.problem
 
-    def trouble(self, peer: WorkerRef, now: float) -> str | None:
+    def suspected_problem(self, peer: WorkerRef, now: float) -> str | None:
         """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
         link = self._link(peer, now)
         if now - link.heard_at > 1.5 * self._timeout / GREETINGS_PER_TIMEOUT:
             return f"{self._name(link)} has been silent for {now - link.heard_at:.1f} s"
         return None if link.route else f"{self._name(link)} is still being tested"
 
-    def doubt(self, peer: WorkerRef) -> None:
+    def reverify(self, peer: WorkerRef) -> None:
         link = self._links.get(peer.id)
         if link and link.route and not link.attempt:
             self._prove(link, [link.route.endpoint], [])
@@ -125,7 +125,7 @@ class Links:
 
     def drop(self, peer_id: str) -> None:
         if link := self._links.pop(peer_id, None):
-            self._outbox.forgotten.append(link.peer)
+            self._outbox.disconnects.append(link.peer)
 
     def tick(self, now: float) -> None:
         for link in list(self._links.values()):
@@ -153,7 +153,7 @@ class Links:
         self._say_hello(link.peer, wants_answer=True)
         if (attempt := link.attempt) and attempt.written:  # Probe or Probed may have been lost
             attempt.reminders += 1
-            self._outbox.tell(link.peer, attempt.probe)
+            self._outbox.send(link.peer, attempt.probe)
             if attempt.reminders > GREETINGS_PER_TIMEOUT:
                 self._conclude(link, attempt, "the receiver did not confirm the test write")
 
@@ -164,7 +164,7 @@ class Links:
         else:
             slot = len(slots)
         slots[peer.id] = slot
-        self._outbox.tell(peer, Hello(self._me, wants_answer, slot))
+        self._outbox.send(peer, Hello(self._me, wants_answer, slot))
 
     def _greeted(self, link: _Link, hello: Hello, now: float) -> None:
         link.heard_at, link.hello = now, hello
@@ -210,16 +210,16 @@ class Links:
             Write(attempt.route, PROBE_TICKET, spans, partial(self._written, link, attempt))
         )
 
-    def _written(self, link: _Link, attempt: _Attempt, error: str | None, settled: bool) -> None:
+    def _written(self, link: _Link, attempt: _Attempt, error: str | None, drained: bool) -> None:
         if not self._is_current(link, attempt):
             return
         if error:
             return self._conclude(link, attempt, error)
         attempt.written = True
-        self._outbox.tell(link.peer, attempt.probe)
+        self._outbox.send(link.peer, attempt.probe)
 
     def _answer(self, sender: WorkerRef, nonce: bytes, problem: str | None) -> None:
-        self._outbox.tell(sender, Probed(nonce, problem))
+        self._outbox.send(sender, Probed(nonce, problem))
 
     def _conclude(self, link: _Link, attempt: _Attempt, error: str | None) -> None:
         assert link.hello
@@ -232,12 +232,14 @@ class Links:
         elif not link.route:
             reason = _why(endpoint, len(usable_endpoints(self._me, link.hello.info)))
             tried = f" ({'; '.join(attempt.failures)})" if attempt.failures else ""
-            self._outbox.notes.append(f"KV goes to {link.peer.id} over {endpoint.transport}: {reason}{tried}")
+            self._outbox.log_lines.append(
+                f"KV goes to {link.peer.id} over {endpoint.transport}: {reason}{tried}"
+            )
             link.route, link.problem = attempt.route, None
 
     def _break(self, link: _Link, problem: str, is_news: bool = True) -> None:
         if is_news and problem != link.problem:
-            self._outbox.notes.append(problem)
+            self._outbox.log_lines.append(problem)
         if link.route or link.attempt:
-            self._outbox.forgotten.append(link.peer)
+            self._outbox.disconnects.append(link.peer)
         link.route, link.attempt, link.problem = None, None, problem

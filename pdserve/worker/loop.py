@@ -15,10 +15,10 @@ from pdserve.common.messages import Envelope
 from pdserve.common.peers import WorkerRef
 from pdserve.common.system.clock import AwakeClock
 from pdserve.engine.step import Step
-from pdserve.worker.compiling import GrammarGate
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.driver import Driver
 from pdserve.worker.executor.executor import Executor
+from pdserve.worker.grammar_queue import GrammarQueue
 from pdserve.worker.sockets import ControlSockets
 from pdserve.worker.watchdog import Watchdog
 
@@ -61,7 +61,7 @@ class WorkerLoop:
         engine = executor.engine
         self._core, self._sockets, self._mailbox, self._clock = core, sockets, executor.mailbox, AwakeClock()
         self._driver = Driver(core, _RealPlatform(core, executor, sockets, self._clock), engine.depth)
-        self._grammars = GrammarGate(core, engine.grammars, self._mailbox, self._clock)
+        self._grammars = GrammarQueue(core, engine.grammars, self._mailbox, self._clock)
         engine.masks.on_ready = partial(self._mailbox.post, lambda: None)  # wakes the loop to plan a step
         self._watchdog = Watchdog(patience.watchdog_timeout, executor.cpu_seconds)
         self._drain_timeout = patience.drain_timeout
@@ -86,7 +86,7 @@ class WorkerLoop:
             now = self._clock()
             if self._sockets.listener in readable:
                 for session, message in self._sockets.receive():
-                    if not self._grammars.holds(session, message):
+                    if not self._grammars.defer(session, message):
                         self._core.handle(session, message, now)
             if now >= tick_due:
                 tick_due = now + TICK_SECONDS
@@ -102,6 +102,6 @@ class WorkerLoop:
         self._sockets.close_idle(now)
         if core.draining:
             self._drain_deadline = self._drain_deadline or now + self._drain_timeout
-            if (core.drained and not self._grammars.held) or now > self._drain_deadline:
+            if (core.drained and not self._grammars.deferred) or now > self._drain_deadline:
                 log.info("exiting with %d requests left", len(core.attempts))
                 self.stop()

@@ -114,7 +114,7 @@ class _Watch:
             )
         if path == "/health" and (status.stalled or status.draining):
             return 503, b"its step has stopped making progress\n" if status.stalled else b"draining\n"
-        if path == "/health" and (problem := self._core.admission.problem):
+        if path == "/health" and (problem := self._core.readiness.problem):
             return 503, f"{problem}\n".encode()
         return 200, b"ok\n"
 

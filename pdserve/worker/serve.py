@@ -28,9 +28,9 @@ from pdserve.engine.engine import EngineSettings
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.calls import parse_url
 from pdserve.registry.embedded import announce_over_http
-from pdserve.registry.etcd import announce_in_etcd
-from pdserve.registry.etcd_client import import_stubs
-from pdserve.registry.location import is_etcd, locate_etcd
+from pdserve.registry.etcd.client import import_stubs
+from pdserve.registry.etcd.directory import announce_in_etcd
+from pdserve.registry.etcd.location import is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
 from pdserve.transfer.catalog import check_choice
 from pdserve.worker.core import WorkerCore

@@ -5,8 +5,8 @@ import torch
 import transformers
 from transformers.integrations import sdpa_attention
 
+from pdserve.models.loading.weights import DummyWeights
 from pdserve.models.shapes import SHAPES
-from pdserve.models.weights import DummyWeights
 from tests.cluster.harness import Cluster, generate_body
 from tests.models import random_prompt
 

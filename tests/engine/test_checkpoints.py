@@ -15,13 +15,13 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.reference.linear import FP8, quantize_rows
 from pdserve.models.architectures import parse_spec
-from pdserve.models.blocks import Parts
+from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
-from pdserve.models.files import read_json
-from pdserve.models.fingerprint import NOT_COMPARED, Checksum, describe_spec
 from pdserve.models.group import Group, connect
+from pdserve.models.loading.files import read_json
+from pdserve.models.loading.fingerprint import NOT_COMPARED, Checksum, describe_spec
+from pdserve.models.loading.weights import Checkpoint, Loader, Precision
 from pdserve.models.shapes import SHAPES
-from pdserve.models.weights import Checkpoint, Loader, Precision
 from tests.engine.driving import record_logits, replies, start_engine
 from tests.engine.test_architectures import VARIANTS
 from tests.models import edit_config, make_model, random_prompt
@@ -65,7 +65,7 @@ def checksum(folder, size=1, ep_size=1):
         group = connect(store, Shard(rank, size), "gloo") if size > 1 else Group()
         precision = Precision(torch.float32, False, spec.scale_block)
         loader = Loader(Checkpoint(Path(folder)), torch.device("cpu"), precision, group.shard)
-        Decoder(parts := Parts(spec, loader, CpuKernels(), group, torch.empty(0), ep_size))
+        Decoder(parts := BuildContext(spec, loader, CpuKernels(), group, torch.empty(0), ep_size))
         return parts.checksum(), group
 
     with ThreadPoolExecutor(size) as pool:

@@ -10,9 +10,9 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system import devices
-from pdserve.engine.blueprint import choose_device, warn_of_unused_gpu
-from pdserve.models.files import describe_model
-from pdserve.models.prepare import prepare_weights
+from pdserve.engine.plan import choose_device, warn_of_unused_gpu
+from pdserve.models.loading.files import describe_model
+from pdserve.models.loading.prepare import prepare_weights
 
 DRIVER = """
 #include <stddef.h>

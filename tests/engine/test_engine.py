@@ -11,7 +11,7 @@ from pdserve.kernels import vector_math
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import quantize_rows
-from pdserve.models.weights import DummyWeights
+from pdserve.models.loading.weights import DummyWeights
 from tests.engine.driving import record_logits, replies, run, start_engine
 from tests.engine.test_architectures import VARIANTS
 from tests.models import Reference, edit_config, make_model, random_prompt

@@ -30,9 +30,9 @@ def _stay(folder, point):
 
 def _hook_writes(folder):
     from pdserve.transfer.gate import PROBE_TICKET
-    from pdserve.transfer.io.send_queues import Lanes, batches
+    from pdserve.transfer.io.send_queues import SendQueues, batches
 
-    write = Lanes.write
+    write = SendQueues.write
 
     def in_halves(lanes, peer_id, peer, ticket, spans, done):
         halves = batches(spans, -(-sum(span.length for span in spans) // 2))
@@ -49,7 +49,7 @@ def _hook_writes(folder):
             return write(lanes, peer_id, peer, ticket, spans, done)
         threading.Thread(target=in_halves, args=(lanes, peer_id, peer, ticket, spans, done)).start()
 
-    Lanes.write = hooked
+    SendQueues.write = hooked
 
 
 def _hook_steps(folder):

@@ -154,8 +154,11 @@ def test_nccl_collectives_are_captured_in_graphs(two_heads):
     from tests.engine.driving import replies, start_engine
 
     group, captured = connect(torch.distributed.HashStore(), Shard(0, 1), "nccl"), []
-    reduce = group.sum
-    group.sum = lambda tensor: (captured.append(torch.cuda.is_current_stream_capturing()), reduce(tensor))[1]
+    reduce = group.all_reduce
+    group.all_reduce = lambda tensor: (
+        captured.append(torch.cuda.is_current_stream_capturing()),
+        reduce(tensor),
+    )[1]
     engine = start_engine(two_heads, "cuda", group=group)
     assert any(captured)
     assert listening_hosts(psutil.Process()) <= {"127.0.0.1", "::1"}

@@ -16,7 +16,7 @@ from pdserve.handoff.outbox import Route, Write
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from pdserve.transfer.plan import plan_pages, plan_parts, plan_ranks
-from pdserve.worker.executor.commands import Listen, Reply
+from pdserve.worker.executor.commands import Listen, RankReply
 from pdserve.worker.executor.transfers import Transfers
 
 PAGES = 6
@@ -52,7 +52,7 @@ class HeldRank:
 
     def call(self, command, done):
         if isinstance(command, Listen):
-            return done(Reply(endpoints={"x": Endpoint("x", b"")}))
+            return done(RankReply(endpoints={"x": Endpoint("x", b"")}))
         self._held.append(done)
 
 
@@ -62,14 +62,14 @@ def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
     route = Route(WorkerRef("peer", ""), receiver.listen("x", "peer", 0)[0], 2)
     spans = plan_pages("kv", layout.page_bytes, [1], [2])
     sender.write(Write(route, 1, spans, lambda *result: results.append(result)))
-    held[0](Reply())
-    held[1](Reply("lost", settled=False))
-    held[2](Reply("lost", settled=False))
-    held[1](Reply("lost"))
+    held[0](RankReply())
+    held[1](RankReply("lost", drained=False))
+    held[2](RankReply("lost", drained=False))
+    held[1](RankReply("lost"))
     assert (len(held), results) == (4, [])
-    held[3](Reply())
+    held[3](RankReply())
     assert results == [("lost", False)]
-    held[2](Reply("lost"))
+    held[2](RankReply("lost"))
     assert results[1:] == [("lost", True)]
 
 

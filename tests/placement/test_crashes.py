@@ -3,12 +3,12 @@
 import pytest
 
 from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.messages import Frame, LinkState, Output, Refuse, Status
+from pdserve.common.messages import AttemptOutput, Frame, LinkState, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.router.dispatch.dispatcher import Dispatcher
-from pdserve.worker.admission import REFUSAL_SECONDS, Admission
+from pdserve.worker.readiness import REFUSAL_SECONDS, Readiness
 
 SPLIT = ["prefill", "decode"] * 4
 COLOCATED = ["colocated"] * 8
@@ -46,7 +46,7 @@ class Fleet:
 
     def say(self, job, tokens, event=None, detail=""):
         request = self.dispatcher.requests[job]
-        output = Output(job, request.source.attempt, request.known, tokens, None, event, detail)
+        output = AttemptOutput(job, request.source.attempt, request.known, tokens, None, event, detail)
         self.dispatcher.handle(request.source.worker.id, Frame([output]), 0)
 
     @property
@@ -124,7 +124,7 @@ def test_running_and_queued_jobs_fail_when_other_weights_take_over_and_not_befor
 
 
 def test_a_worker_is_ready_from_its_admission_for_as_long_as_no_router_refuses_it():
-    admission = Admission()
+    admission = Readiness()
     assert "no router" in admission.problem
     admission.admit(0)
     assert admission.problem is None

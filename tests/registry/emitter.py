@@ -13,8 +13,8 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.registry.embedded import announce_over_http
-from pdserve.registry.etcd import announce_in_etcd
-from pdserve.registry.location import is_etcd, locate_etcd
+from pdserve.registry.etcd.directory import announce_in_etcd
+from pdserve.registry.etcd.location import is_etcd, locate_etcd
 
 MODULE = "tests.registry.emitter"
 CARD = ModelCard("counter", "counter", None, "llama", [], 4096, 4096, [], {}, None, {}, {})

@@ -14,9 +14,9 @@ from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.directory import LEASE_SECONDS
-from pdserve.registry.etcd import EtcdDirectory, announce_in_etcd
-from pdserve.registry.etcd_client import EtcdClient, import_stubs
-from pdserve.registry.location import locate_etcd
+from pdserve.registry.etcd.client import EtcdClient, import_stubs
+from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
+from pdserve.registry.etcd.location import locate_etcd
 from tests.cluster.harness import Cluster, free_port, wait_for
 from tests.conftest import SMALL_PAGES
 from tests.models import random_prompt
@@ -86,7 +86,7 @@ def test_workers_come_and_go_under_their_own_prefix(etcd):
         with announce(url, "goes"):
             wait_listed(directory, "stays", "goes")
         wait_listed(directory, "stays")
-        directory.doubt("stays")
+        directory.mark_unreachable("stays")
         assert not directory.listing()
 
 

@@ -9,8 +9,8 @@ from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.embedded import announce_over_http
-from pdserve.registry.etcd import EtcdDirectory, announce_in_etcd
-from pdserve.registry.location import locate_etcd
+from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
+from pdserve.registry.etcd.location import locate_etcd
 from tests.cluster.harness import wait_for
 from tests.registry.etcd_server import Etcd
 

@@ -324,7 +324,7 @@ class Transfer:
                 receiver.gate.check(self._write.ticket, self._write.spans)
                 with receiver.gate.copying(self._write.ticket) as permit:
                     self._copy(cells)
-                    permit.landed += len(cells)
+                    permit.received_bytes += len(cells)
             except GateClosed as refusal:
                 self._error = str(refusal)
         if self._cells:

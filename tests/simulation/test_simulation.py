@@ -90,7 +90,7 @@ def silence_taken_for_exit(monkeypatch):
 
 
 def no_attempt_check_before_a_copy(monkeypatch):
-    monkeypatch.setattr(Gate, "close", lambda gate, ticket: gate._permits[ticket].landed)
+    monkeypatch.setattr(Gate, "close", lambda gate, ticket: gate._permits[ticket].received_bytes)
 
 
 def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypatch):

@@ -361,7 +361,7 @@ class World:
             if (
                 node.frozen_at is not None
                 or core.draining
-                or core.admission.problem
+                or core.readiness.problem
                 or core.attempts
                 or pages.used
                 or pages.quarantined

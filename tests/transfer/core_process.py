@@ -68,14 +68,14 @@ class CoreCommands(Commands):
             core.step_done(self._compute(step), now)
             core.advance(now)
         out = take_outbox(core)
-        for peer in out.forgotten:
+        for peer in out.disconnects:
             self.transport.forget(peer.id)
         for write in out.writes:
-            route, done = write.route, lambda r, w=write: self.finished.put((w.report, r.error, r.settled))
+            route, done = write.route, lambda r, w=write: self.finished.put((w.report, r.error, r.drained))
             self.transport.write(route.peer.id, route.endpoint, write.ticket, write.spans, done)
         for job in out.nonce_jobs:
             self.transfers.run_nonce_job(job)
-        letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.letters]
+        letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.peer_messages]
         outputs = [[output.tokens, output.event] for output in out.outputs.get(b"router", [])]
         return letters, outputs, msgspec.to_builtins(core.status())
 

@@ -1,6 +1,6 @@
 """Runs a pdserve command whose KV writes report success and move nothing."""
 
-from pdserve.transfer.io.send_queues import Lanes
+from pdserve.transfer.io.send_queues import SendQueues
 from pdserve.transfer.transport import WriteResult
 
 
@@ -11,5 +11,5 @@ def write_nothing(lanes, peer_id, peer, ticket, spans, done):
 if __name__ == "__main__":
     from pdserve.cli.main import main
 
-    Lanes.write = write_nothing
+    SendQueues.write = write_nothing
     main()

@@ -62,7 +62,7 @@ class Commands:
         )
 
     def reports(self, name):
-        return [[result.error, result.settled] for result in self.reported[name]]
+        return [[result.error, result.drained] for result in self.reported[name]]
 
     def forget(self, peer_id):
         self.transport.forget(peer_id)

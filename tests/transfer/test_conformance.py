@@ -136,8 +136,8 @@ def test_many_writes_at_once_in_both_directions(sender, receiver):
 )
 def test_a_range_outside_the_pools_is_refused(sender, receiver, span):
     before = receiver.ask("checksums")
-    error, settled = sender.write_spans(receiver, receiver.grant(ALL), [span])
-    assert error and settled
+    error, drained = sender.write_spans(receiver, receiver.grant(ALL), [span])
+    assert error and drained
     assert receiver.ask("checksums") == before
     assert sender.write(receiver, [1], [1]) == OK
 
@@ -168,7 +168,7 @@ def test_the_sender_aborts(sender, receiver, stage):
     reused = receiver.ask("fill", 3)
     connect(sender, receiver)
     assert receiver.ask("checksums")[1:] == reused[1:]
-    assert [len(sender.ask("reports", name)) for name in names] == [2 - settled for _, settled in outcomes]
+    assert [len(sender.ask("reports", name)) for name in names] == [2 - drained for _, drained in outcomes]
 
 
 @pytest.mark.parametrize("stage", ["before", "under way"])
@@ -179,16 +179,16 @@ def test_the_receiver_aborts_and_the_write_comes_late(sender, receiver, stage):
         with receiver.frozen():
             name = sender.start_write(receiver, ticket, ALL, ALL)
             sender.freeze()
-    landed = receiver.ask("revoke", ticket)
+    received_bytes = receiver.ask("revoke", ticket)
     reused = receiver.ask("fill", 3)
     sender.wake()
     if stage == "before":
         name = sender.start_write(receiver, ticket, ALL, ALL)
-    error, settled = sender.outcome(name)
-    assert settled
+    error, drained = sender.outcome(name)
+    assert drained
     if not sender.one_sided:
         assert receiver.ask("checksums") == reused
-        assert (error is None) == (landed == PAGES * PAGE_BYTES)
+        assert (error is None) == (received_bytes == PAGES * PAGE_BYTES)
     elif stage == "before":
         # Nothing stops it, which is why the endpoint says one-sided and such pages are quarantined.
         assert (error, receiver.ask("checksums")[1:]) == (None, sent[1:])
@@ -202,11 +202,11 @@ def test_a_frozen_receiver_times_out_holds_up_no_other_and_works_again(another, 
     with receiver.frozen():
         name = sender.start_write(receiver, ticket, ALL, ALL)
         connect(sender, bystander)
-        error, settled = sender.outcome(name)
+        error, drained = sender.outcome(name)
     if error is None:  # a NIC, or a shared mapping, needs no help from the receiver
         assert sender.one_sided
     else:
-        assert settled != sender.one_sided
+        assert drained != sender.one_sided
     if sender.one_sided:
         until(lambda: sender.ask("reports", name)[-1][1])
         assert receiver.ask("checksums")[1:] == sent[1:]
@@ -272,6 +272,6 @@ def test_a_write_for_another_worker_is_refused(sender, receiver):
     if sender.transport == "mooncake":  # as if that worker had had the same address and memory
         details = msgspec.msgpack.decode(bytes.fromhex(receiver.endpoint[1])) | {"worker_id": "earlier"}
         earlier.endpoint[1] = msgspec.msgpack.encode(details).hex()
-    error, settled = sender.outcome(sender.start_write(earlier, receiver.grant([1]), [1], [1]))
-    assert "earlier" in error and settled
+    error, drained = sender.outcome(sender.start_write(earlier, receiver.grant([1]), [1], [1]))
+    assert "earlier" in error and drained
     assert receiver.ask("checksums") == before

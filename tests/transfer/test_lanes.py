@@ -8,7 +8,7 @@ import pytest
 
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import host_region
-from pdserve.transfer.io.send_queues import MAX_SPANS, Lanes, Unsettled, batches
+from pdserve.transfer.io.send_queues import MAX_SPANS, SendQueues, StillInFlight, batches
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import WriteResult
 
@@ -33,7 +33,7 @@ class Stuck:
     def send(self, ticket, spans):
         self.sent += 1
         assert self.release.wait(60)
-        raise Unsettled("stuck", self.settles.get)
+        raise StillInFlight("stuck", self.settles.get)
 
     def interrupt(self):
         pass
@@ -45,17 +45,17 @@ class Stuck:
 @pytest.mark.parametrize("learns", [True, False])
 def test_a_failure_ends_the_queue_behind_it_and_settles_only_when_the_channel_says_so(learns):
     channel, first, second = Stuck(queue.SimpleQueue()), queue.SimpleQueue(), queue.SimpleQueue()
-    lanes = Lanes({"kv": host_region(1, 4096)}, lambda *_: channel, 1, stripe_bytes=1024)
+    lanes = SendQueues({"kv": host_region(1, 4096)}, lambda *_: channel, 1, stripe_bytes=1024)
     for results in (first, second):
         lanes.write("d", Endpoint("test", b""), 1, [Span("kv", 0, 0, 4096)], results.put)
     channel.release.set()
-    assert first.get(timeout=60) == WriteResult("stuck", settled=False)
-    assert second.get(timeout=60) == WriteResult("stuck", settled=True)
+    assert first.get(timeout=60) == WriteResult("stuck", drained=False)
+    assert second.get(timeout=60) == WriteResult("stuck", drained=True)
     assert channel.sent == 1 and first.empty()
     watchers = [thread for thread in threading.enumerate() if thread.name == "kv-settle"]
     channel.settles.put(learns)
     for watcher in watchers:
         watcher.join()
     assert first.empty() != learns
-    assert not learns or first.get() == WriteResult("stuck", settled=True)
+    assert not learns or first.get() == WriteResult("stuck", drained=True)
     lanes.close()

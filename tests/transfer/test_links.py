@@ -18,7 +18,7 @@ from pdserve.common.system.memory import KV_REGION, host_region
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
 from pdserve.worker.core import WorkerCore
-from pdserve.worker.executor.commands import LocalRank, Reply, Send
+from pdserve.worker.executor.commands import LocalRank, RankReply, Send
 from pdserve.worker.executor.transfers import Transfers, rank_id
 from tests.transfer.peers import take_outbox
 
@@ -40,7 +40,7 @@ class Port(LocalRank):
         if isinstance(command, Send):
             self.written_to.add(command.peer_id)
             if (command.peer.transport, command.peer_id) in self.lost:
-                return done(Reply())
+                return done(RankReply())
         super().call(command, done)
 
 
@@ -111,9 +111,9 @@ class Network:
             rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
             core.step_done(StepResult([1] * rows), self.now)
         out = take_outbox(core)
-        worker.log += out.notes
+        worker.log += out.log_lines
         worker.events += [output.event for output in out.outputs.get(b"r", []) if output.event]
-        for address, envelope in out.letters:
+        for address, envelope in out.peer_messages:
             if not self.drops(envelope):
                 self.workers[address].core.handle(b"peer", envelope, self.now)
         for write in out.writes:
@@ -139,7 +139,7 @@ def test_no_link_is_proved_while_any_pair_of_ranks_moves_nothing(net, backend, s
     assert {peer for _, peer in pairs} == {rank_id("d", rank) for rank in range(receivers)}
     for rank, peer in pairs:  # the nonce of the last good probe is still in the receiver's memory
         prefill.ports[rank].lost = {(backend, peer)}
-        prefill.core.links.doubt(decode.ref)
+        prefill.core.links.reverify(decode.ref)
         net.run(lambda: prefill.link(decode).problem)
         net.wait(3)
         link = prefill.link(decode)
@@ -170,11 +170,11 @@ def test_a_slot_is_given_again_only_after_its_sender_has_long_been_silent(net):
     decode = net.add("d")
     steady = net.add("p", partners=[decode])
     steady.core.links.route(decode.ref, 0)
-    ((_, greeting),) = take_outbox(steady.core).letters
+    ((_, greeting),) = take_outbox(steady.core).peer_messages
     for number in range(2 * PROBE_SLOTS):
         for sender in (steady.ref, WorkerRef(str(number), "")):
             decode.core.links.handle(sender, greeting.body, 0)
-    slots = [letter.body.probe_slot for _, letter in take_outbox(decode.core).letters]
+    slots = [letter.body.probe_slot for _, letter in take_outbox(decode.core).peer_messages]
     assert set(slots[::2]) == {0} and set(slots[1::2]) == set(range(1, PROBE_SLOTS))
 
 

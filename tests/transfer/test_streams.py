@@ -18,7 +18,16 @@ from pdserve.common.net.address import split_address
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import PROBE_TICKET
 from pdserve.transfer.io.send_queues import Declined
-from pdserve.transfer.io.wire import MAGIC, Ack, Answer, Challenge, Hello, Wire, Write, introduce
+from pdserve.transfer.io.wire import (
+    MAGIC,
+    Ack,
+    Challenge,
+    ChallengeResponse,
+    ClientHello,
+    Wire,
+    WriteHeader,
+    introduce,
+)
 from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.transport import TransportContext, WriteResult
 from tests.transfer.peers import PAGE_BYTES, PAGES, private_network, until
@@ -100,7 +109,7 @@ def test_a_ticket_closes_at_once_while_its_sender_stalls_and_the_rest_is_discard
     with receiver.dial() as sock:
         wire = Wire(sock, 60)
         introduce(wire, "p", "d", None)
-        wire.send(Write(1, [Span("kv", 0, SIZE, 8)]))
+        wire.send(WriteHeader(1, [Span("kv", 0, SIZE, 8)]))
         sock.sendall(b"half")
         until(lambda: receiver.pool.load(1)[:4] == b"half")
         assert receiver.pool.gate.close(1) == 4
@@ -108,7 +117,7 @@ def test_a_ticket_closes_at_once_while_its_sender_stalls_and_the_rest_is_discard
         sock.sendall(b"late")
         with pytest.raises(Declined):
             wire.receive(Ack)
-        wire.send(Write(PROBE_TICKET, [Span("kv", 0, 0, 4)]))
+        wire.send(WriteHeader(PROBE_TICKET, [Span("kv", 0, 0, 4)]))
         sock.sendall(b"next")
         wire.receive(Ack)
     assert (receiver.contents(), receiver.pool.load(0)[:4]) == (before, b"next")
@@ -125,8 +134,8 @@ def test_both_ends_need_the_same_secret(end, ours, theirs):
 def test_the_receiver_checks_the_proof_itself(end):
     with end("d", secret=b"a").dial() as sock:
         wire = Wire(sock, 60)
-        wire.send(Hello("p", "d", bytes(32)))
-        wire.send(Answer(wire.receive(Challenge).proof))  # its own proof is not the sender's
+        wire.send(ClientHello("p", "d", bytes(32)))
+        wire.send(ChallengeResponse(wire.receive(Challenge).proof))  # its own proof is not the sender's
         with pytest.raises(Declined, match="secret"):
             wire.receive(Ack)
         assert hung_up(sock)
@@ -144,7 +153,7 @@ GARBAGE = {
     "bad-text": frame(b"\x82\xa4type\xa5Hello\xa6sender\xa1\xff"),
     "nested": frame(b"\x82\xa1x" + b"\x91" * 100000),
     "error": frame(msgspec.msgpack.encode(Ack("no"))),
-    "oversized-write": frame(msgspec.msgpack.encode(Write(1, [Span("kv", 0, SIZE, 2**62)]))),
+    "oversized-write": frame(msgspec.msgpack.encode(WriteHeader(1, [Span("kv", 0, SIZE, 2**62)]))),
 }
 
 
@@ -227,9 +236,9 @@ def test_local_lets_go_of_a_dead_senders_pool(spawn):
     sender, receiver = spawn("local"), spawn("local")
     maps = Path(f"/proc/{receiver.process.pid}/maps")
     assert sender.write(receiver, [1], [1]) == (None, True)
-    assert maps.read_text().count("pdserve-kv") == 2
+    assert maps.read_text().count("pdserve-kv") == 4  # each side has a pool and a probe buffer
     sender.kill()
-    until(lambda: maps.read_text().count("pdserve-kv") == 1)
+    until(lambda: maps.read_text().count("pdserve-kv") == 2)
 
 
 @pytest.mark.gpu

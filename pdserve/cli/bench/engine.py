@@ -42,8 +42,8 @@ def bench_engine(
 
     import torch
 
-    from pdserve.engine.blueprint import choose_device
     from pdserve.engine.engine import EngineSettings
+    from pdserve.engine.plan import choose_device
     from pdserve.worker.executor.executor import Executor
 
     device = choose_device(settings)

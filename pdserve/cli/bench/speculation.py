@@ -54,8 +54,8 @@ def bench_speculation(
 
     from pdserve.bench.micro.speculation import FORMAT_VERSION, SpeculationBench
     from pdserve.common.system.console import new_table, plain_console
-    from pdserve.engine.blueprint import choose_device
     from pdserve.engine.engine import Engine, EngineSettings
+    from pdserve.engine.plan import choose_device
 
     device, progress = choose_device(settings), plain_console(stderr=True)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

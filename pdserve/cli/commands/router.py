@@ -64,8 +64,8 @@ def router(
     from pdserve.common.net.address import WILDCARDS, bare_host, join_address, listen_many
     from pdserve.common.system.logs import configure_logging
     from pdserve.registry.calls import parse_url
-    from pdserve.registry.etcd_client import import_stubs
-    from pdserve.registry.location import ETCD_PORT, is_etcd, locate_etcd
+    from pdserve.registry.etcd.client import import_stubs
+    from pdserve.registry.etcd.location import ETCD_PORT, is_etcd, locate_etcd
     from pdserve.router.server.serve import serve_router
     from pdserve.router.server.spec import RouterSpec
 

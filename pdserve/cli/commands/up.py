@@ -98,8 +98,8 @@ def up(
     )
     from pdserve.common.net.address import bare_host, join_address, listen_many
     from pdserve.common.system.logs import configure_logging
-    from pdserve.models.files import describe_model
-    from pdserve.models.prepare import prepare_weights
+    from pdserve.models.loading.files import describe_model
+    from pdserve.models.loading.prepare import prepare_weights
     from pdserve.router.server.serve import serve_router
     from pdserve.router.server.spec import RouterSpec
 

@@ -25,7 +25,7 @@ from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.verifier import Verifier
 from pdserve.engine.step import SlotStart, Step, StepChunk
 from pdserve.kernels.interface import Chunk, KernelLimits
-from pdserve.models.decoder import Decoder, Passed
+from pdserve.models.decoder import Decoder, LayerCallback
 
 
 class Runner:
@@ -73,18 +73,18 @@ class Runner:
     @torch.inference_mode()
     def launch(self, step: Step) -> LaunchedStep:
         launched = LaunchedStep()
-        with self.progress.marking(step.layer_groups) as passed:
+        with self.progress.marking(step.layer_groups) as on_layer:
             self._update_tables(step)
             if self._verifier:  # the draft policy compares the times of rounds and of plain steps
                 launched.start = Moment(self._device, is_timed=True)
             if self._verifier and step.round:
                 self._verifier.run(step, step.round, launched, padded=bool(self._row_buckets))
             else:
-                self._run(step, launched, passed)
+                self._run(step, launched, on_layer)
         if self._drafter:
             # The drafter writes its pages after the step's last collective. Without one more, the first
             # rank could complete the step, and have those pages copied, before another had written them.
-            self.model.group.sum(self._barrier)
+            self.model.group.all_reduce(self._barrier)
         launched.end = Moment(self._device, is_timed=bool(launched.start))
         return launched
 
@@ -126,7 +126,7 @@ class Runner:
         for step in steps:
             self.launch(step).result()
 
-    def _run(self, step: Step, launched: LaunchedStep, passed: Passed | None) -> None:
+    def _run(self, step: Step, launched: LaunchedStep, on_layer: LayerCallback | None) -> None:
         decodes, inputs = len(step.decode_slots), self._inputs
         exact = Shape(decodes + sum(len(chunk.tokens) for chunk in step.chunks), decodes, len(step.chunks))
         context = max((chunk.position + len(chunk.tokens) for chunk in step.chunks), default=0)
@@ -136,7 +136,7 @@ class Runner:
         if padded:
             self._graphs.replay(padded)
         else:
-            self._forward(exact, chunks, passed)
+            self._forward(exact, chunks, on_layer)
         if slots:
             count = round_up(self._row_buckets, len(slots)) if self._row_buckets else len(slots)
             hidden = (
@@ -155,9 +155,11 @@ class Runner:
                 hidden = self._hidden[placed.offset :]
                 launched.prompt_logprobs[chunk.slot] = self._sampler.score_prompt(chunk, hidden)
 
-    def _forward(self, shape: Shape, chunks: list[Chunk] | None = None, passed: Passed | None = None) -> None:
+    def _forward(
+        self, shape: Shape, chunks: list[Chunk] | None = None, on_layer: LayerCallback | None = None
+    ) -> None:
         tokens, batch = self._inputs.token_ids(shape), self._inputs.batch(shape, chunks)
-        self.model.forward(tokens, self._hidden[: shape.tokens], batch, self._caches, passed)
+        self.model.forward(tokens, self._hidden[: shape.tokens], batch, self._caches, on_layer)
         if self._drafter and (shape.chunks or self._drafter.follows_plain_steps):
             batch = self._inputs.batch(shape, chunks)  # a new one, without the model's attention plan
             self._drafter.follow(tokens, batch)

@@ -97,7 +97,7 @@ class Sampler:
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """As `Kernels.sample`. Only the first rank samples, so the ranks can never disagree."""
         model = self._model
-        if model.group.leads:
+        if model.group.is_first_rank:
             drawn = model.kernels.sample(logits, slots, positions, self._table)
         else:
             drawn = slots.new_empty(2, len(slots))

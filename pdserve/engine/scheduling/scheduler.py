@@ -22,7 +22,7 @@ from pdserve.cache.manager import CacheConfig, KVCache
 from pdserve.common.request import Logprob, PromptReport
 from pdserve.common.stats import Counters
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
-from pdserve.engine.scheduling.sequence import Advance, Order, Sequence, State
+from pdserve.engine.scheduling.sequence import Advance, QueueKey, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
 
 NONFINITE = (
@@ -73,7 +73,7 @@ class Scheduler:
     def add(self, seq: Sequence, incoming: int = 0) -> None:
         """Queue a sequence. With `incoming`, a peer sends the KV of that many tokens after admission."""
         request = seq.request
-        seq.order = Order(not seq.generated, -request.sampling.priority, request.due, next(self._arrivals))
+        seq.order = QueueKey(not seq.generated, -request.sampling.priority, request.due, next(self._arrivals))
         seq.incoming, seq.owes_report = incoming, not incoming
         bisect.insort(self.waiting, seq, key=_order)
 

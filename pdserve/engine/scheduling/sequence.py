@@ -51,7 +51,7 @@ class State(Enum):
     ENDED = auto()  # its pages are freed once its steps in flight have completed
 
 
-class Order(NamedTuple):
+class QueueKey(NamedTuple):
     """A place in the queue. Lower is served first."""
 
     is_new: bool  # False for a reply that has begun elsewhere, and for a request that has waited too long
@@ -70,7 +70,7 @@ class Sequence:
     kv_limit: int = field(init=False)  # no step computes KV beyond this many tokens
 
     state: State = State.WAITING
-    order: Order = Order(False, 0, 0.0, 0)  # noqa: RUF009
+    order: QueueKey = QueueKey(False, 0, 0.0, 0)  # noqa: RUF009
     slot: int = -1  # its row in the runner's tables
     computed: int = 0  # tokens whose KV is in the pool
     planned: int = 0  # the same, counting steps in flight

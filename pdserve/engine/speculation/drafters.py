@@ -15,7 +15,7 @@ from torch import Tensor
 from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.kernels.interface import Batch
 from pdserve.models.decoder import Decoder
-from pdserve.models.eagle import EagleHead
+from pdserve.models.drafts.eagle import EagleHead
 
 # Given a place in the chain and logits in the target's vocabulary: the draft, under the target's own noise.
 Choose = Callable[[int, Tensor], Tensor]

@@ -6,13 +6,13 @@ from pdserve.common.layout import KVLayout
 from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import Eagle, ModelDrafter, SmallModel
 from pdserve.kernels.interface import Kernels
-from pdserve.models.blocks import Parts
+from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
-from pdserve.models.draft_files import DraftFiles
-from pdserve.models.eagle import EagleHead
-from pdserve.models.fingerprint import describe_spec
+from pdserve.models.drafts.eagle import EagleHead
+from pdserve.models.drafts.files import DraftFiles
+from pdserve.models.loading.fingerprint import describe_spec
+from pdserve.models.loading.weights import Checkpoint, DummyWeights, Loader, Precision, StateDict
 from pdserve.models.rope import cos_sin_table
-from pdserve.models.weights import Checkpoint, DummyWeights, Loader, Precision, StateDict
 
 DRAFT_REGION, FEATURE_REGION = "draft", "features"
 
@@ -38,12 +38,12 @@ def load_drafter(
         source = StateDict(files.weights) if files.weights.is_file() else Checkpoint(files.weights)
     loader = Loader(source, device, Precision(target.embedding.dtype, False, spec.scale_block), group.shard)
     cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(device)
-    parts, rows = Parts(spec, loader, kernels, group, cos_sin, 1), sizes.rows[-1]
+    context, rows = BuildContext(spec, loader, kernels, group, cos_sin, 1), sizes.rows[-1]
     drafter: ModelDrafter
     if files.eagle:
-        drafter = Eagle(EagleHead(parts, files.eagle, source, target), target, rows, sizes.max_tokens)
+        drafter = Eagle(EagleHead(context, files.eagle, source, target), target, rows, sizes.max_tokens)
         kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
     else:
-        drafter, kind = SmallModel(Decoder(parts), target, rows), "STANDALONE"
+        drafter, kind = SmallModel(Decoder(context), target, rows), "STANDALONE"
     fields = ", ".join(f"{name} {value}" for name, value in describe_spec(files.eagle or spec).items())
-    return drafter, f"{kind} (weights {parts.checksum()}, {fields})"
+    return drafter, f"{kind} (weights {context.checksum()}, {fields})"

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Cancel, Export, Frame, Import, Output, Redirect, Status, Submit
+from pdserve.common.messages import AttemptOutput, Cancel, Export, Frame, Import, Redirect, Status, Submit
 from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job
 from pdserve.router.dispatch.crashes import CrashBudget
@@ -257,7 +257,7 @@ class Dispatcher:
 
     # What workers say of requests
 
-    def _accept(self, worker: Worker, output: Output, now: float) -> None:
+    def _accept(self, worker: Worker, output: AttemptOutput, now: float) -> None:
         request = self.requests.get(output.request)
         if request is None:
             return
@@ -285,7 +285,9 @@ class Dispatcher:
                 Note("kept", f"request {output.request} stays on {worker.id}", worker.id, output.request)
             )
 
-    def _log_tokens(self, request: RoutedRequest, held: Assignment, output: Output, now: float) -> None:
+    def _log_tokens(
+        self, request: RoutedRequest, held: Assignment, output: AttemptOutput, now: float
+    ) -> None:
         if held is request.target:  # it has accepted the commit, so the source has let go
             self._drop(request, request.source, cancel=False)
             request.source, request.target = held, None

@@ -20,9 +20,9 @@ from pdserve.common.system.clock import AwakeClock
 from pdserve.common.system.logs import configure_logging
 from pdserve.registry.directory import RENEW_SECONDS, Directory
 from pdserve.registry.embedded import EmbeddedDirectory
-from pdserve.registry.etcd import EtcdDirectory
+from pdserve.registry.etcd.directory import EtcdDirectory
+from pdserve.registry.etcd.location import locate_etcd
 from pdserve.registry.fixed import FixedDirectory
-from pdserve.registry.location import locate_etcd
 from pdserve.router.metrics.routes import observe_router
 from pdserve.router.placement.slo import SloTargets
 from pdserve.router.server.board import Board

@@ -212,7 +212,7 @@ class Router:
             self._settle()
 
     def _broken(self, worker_id: str, reason: str) -> None:
-        self._directory.doubt(worker_id)
+        self._directory.mark_unreachable(worker_id)
         self.dispatcher.leave(worker_id, reason, self.clock())
         self._settle()
 

@@ -13,7 +13,7 @@ from pdserve.api.protocols.sglang_bootstrap import RoomJob
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Cancel, Export, Import, Output
+from pdserve.common.messages import AttemptOutput, Cancel, Export, Import
 from pdserve.common.net.address import HostList, join_address
 from pdserve.common.request import Job
 from pdserve.registry.directory import Directory
@@ -57,7 +57,7 @@ class RoomDispatcher(Dispatcher):
             held.charge(*((request.known, 0) if self._exports else (0, request.footprint)))
         super()._dispatch(now)
 
-    def _accept(self, worker: Worker, output: Output, now: float) -> None:
+    def _accept(self, worker: Worker, output: AttemptOutput, now: float) -> None:
         if output.event != "kept":
             return super()._accept(worker, output, now)
         request = self.requests.get(output.request)
@@ -66,7 +66,9 @@ class RoomDispatcher(Dispatcher):
         else:
             self.outbox.messages.append((worker.id, Cancel(output.request, output.attempt)))
 
-    def _log_tokens(self, request: RoutedRequest, held: Assignment, output: Output, now: float) -> None:
+    def _log_tokens(
+        self, request: RoutedRequest, held: Assignment, output: AttemptOutput, now: float
+    ) -> None:
         if self._exports and isinstance(request.job, RoomJob):
             output = replace(output, event=output.event or "length")
             if not held.key:

@@ -19,10 +19,10 @@ from msgspec import Meta, Struct
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.io.cuda import CopyStream, CudaError, Gpu, gpu_of
+from pdserve.transfer.io.cuda import CopyStream, CudaDevice, CudaError, gpu_of
 from pdserve.transfer.io.send_queues import Declined, batches, within
 from pdserve.transfer.io.stream import StreamTransport
-from pdserve.transfer.io.wire import Ack, ProtocolError, Wire, Write
+from pdserve.transfer.io.wire import Ack, ProtocolError, Wire, WriteHeader
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
@@ -59,12 +59,12 @@ def open_local(context: TransportContext) -> StreamTransport:
     return StreamTransport(context, endpoint, listener, medium, 1, stripe_bytes)
 
 
-def _scope(gpu: Gpu | None) -> str:
+def _scope(gpu: CudaDevice | None) -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{'cuda' if gpu else 'cpu'}"
 
 
-def _describe(context: TransportContext, gpu: Gpu | None) -> _Pool:
+def _describe(context: TransportContext, gpu: CudaDevice | None) -> _Pool:
     shared = []
     for name, region in context.regions.items():
         if gpu is None and region.fd is None:
@@ -81,7 +81,7 @@ def _describe(context: TransportContext, gpu: Gpu | None) -> _Pool:
 
 
 class _Local:
-    def __init__(self, context: TransportContext, gpu: Gpu | None) -> None:
+    def __init__(self, context: TransportContext, gpu: CudaDevice | None) -> None:
         self._context = context
         self._gpu = gpu
         self._pool = _describe(context, gpu)
@@ -96,14 +96,14 @@ class _Local:
             raise ConnectionError(f"the peer is not on this host, or has exited: {error}") from None
         return sock
 
-    def sender(self, wire: Wire) -> "_Lender":
+    def sender(self, wire: Wire) -> "_HeaderOnlySender":
         wire.send(self._pool)
         wire.send_files([region.fd for region in self._context.regions.values() if region.fd is not None])
         try:
             wire.receive(Ack)
         except Declined as refusal:
             raise ProtocolError(str(refusal)) from None
-        return _Lender()
+        return _HeaderOnlySender()
 
     def receiver(self, wire: Wire) -> "_Copier":
         copier = _Copier(self._context, self._gpu)
@@ -117,7 +117,7 @@ class _Local:
         return copier
 
 
-class _Lender:
+class _HeaderOnlySender:
     """The sender has nothing to do: its header says where the bytes are."""
 
     def send(self, spans: list[Span]) -> None:
@@ -128,13 +128,13 @@ class _Lender:
 
 
 class _Copier:
-    def __init__(self, context: TransportContext, gpu: Gpu | None) -> None:
+    def __init__(self, context: TransportContext, gpu: CudaDevice | None) -> None:
         self._context = context
         self._gpu = gpu
-        self._held = contextlib.ExitStack()
+        self._resources = contextlib.ExitStack()
         self._streams = [CopyStream(gpu) for _ in range(GPU_STREAMS)] if gpu else []
         for stream in self._streams:
-            self._held.callback(stream.close)
+            self._resources.callback(stream.close)
         self._addresses: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
 
@@ -157,20 +157,20 @@ class _Copier:
     def _map_host(self, shared: _Shared, fd: int) -> int:
         if os.fstat(fd).st_size < shared.size:
             raise ProtocolError("the region is smaller than stated")
-        mapping = self._held.enter_context(mmap.mmap(fd, shared.size))
+        mapping = self._resources.enter_context(mmap.mmap(fd, shared.size))
         return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
-    def _map_gpu(self, gpu: Gpu, shared: _Shared, handle: bytes, wire: Wire) -> int:
+    def _map_gpu(self, gpu: CudaDevice, shared: _Shared, handle: bytes, wire: Wire) -> int:
         (pid,) = struct.unpack_from("i", wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if pid == os.getpid():  # a process cannot open its own handle, and has no need to
             return shared.address
         base, size = gpu.map(handle)
-        self._held.callback(gpu.unmap, base)
+        self._resources.callback(gpu.unmap, base)
         if not within(shared.offset, shared.size, size):
             raise ProtocolError("the region is smaller than stated")
         return base + shared.offset
 
-    def receive(self, write: Write) -> None:
+    def receive(self, write: WriteHeader) -> None:
         gate, regions = self._context.gate, self._context.regions
         gate.check(write.ticket, write.spans)
         if not all(within(span.source, span.length, self._sizes.get(span.region, 0)) for span in write.spans):
@@ -186,7 +186,7 @@ class _Copier:
                 else:
                     for copy in copies:
                         ctypes.memmove(*copy)
-                permit.landed += sum(span.length for span in batch)
+                permit.received_bytes += sum(span.length for span in batch)
 
     def _copy_on_gpu(self, copies: list[tuple[int, int, int]]) -> None:
         used = self._streams[: len(copies)]
@@ -198,4 +198,4 @@ class _Copier:
                 stream.wait()
 
     def close(self) -> None:
-        self._held.close()
+        self._resources.close()

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import join_address
-from pdserve.transfer.io.cuda import Gpu
+from pdserve.transfer.io.cuda import CudaDevice
 from pdserve.transfer.io.onesided import REGISTRATION_REMEDY, Copy, OneSidedTransport, Target
 from pdserve.transfer.io.rdma_devices import RdmaPort, has_peer_memory
 from pdserve.transfer.transport import TransportContext
@@ -31,9 +31,9 @@ INSTALL_EFA = (
 PROTOCOL_VARIABLE = "MOONCAKE_PROTOCOL"  # as in SGLang
 # Once Mooncake's call gives up, nothing more can be learnt of the write. So it waits far longer than
 # our own deadline, though not for ever, because it waits by spinning.
-PATIENCE_SECONDS = 120
-NAMEPLATE_BYTES = 32
-NAMEPLATE_SLOTS = 1023
+LIBRARY_TIMEOUT_SECONDS = 120
+ID_BYTES = 32
+ID_SLOTS = 1023
 
 
 class _Contact(Struct):
@@ -41,7 +41,9 @@ class _Contact(Struct):
     nameplate: int  # where this worker's name can be read
 
 
-def open_mooncake(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> OneSidedTransport:
+def open_mooncake(
+    context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]
+) -> OneSidedTransport:
     if "MC_FORCE_TCP" in os.environ or os.environ.get(PROTOCOL_VARIABLE) == "tcp":
         ports = []
     library = Mooncake(context, gpu, ports)
@@ -53,13 +55,15 @@ def _protocol(ports: list[RdmaPort]) -> str:
     return "tcp" if protocol == "rdma" and not ports else protocol
 
 
-def _configure(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort], protocol: str) -> None:
-    patience = max(PATIENCE_SECONDS, int(4 * context.timeout))
+def _configure(
+    context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort], protocol: str
+) -> None:
+    timeout = max(LIBRARY_TIMEOUT_SECONDS, int(4 * context.timeout))
     defaults = {
-        "MC_TRANSFER_TIMEOUT": patience,
+        "MC_TRANSFER_TIMEOUT": timeout,
         # A shorter time-out here would end the watch early, with bytes still in the peer's socket.
-        "MC_TCP_STATUS_TIMEOUT_SEC": 2 * patience,
-        "MC_TCP_PROGRESS_TIMEOUT_SEC": 2 * patience,
+        "MC_TCP_STATUS_TIMEOUT_SEC": 2 * timeout,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": 2 * timeout,
         "MC_LOG_LEVEL": "ERROR",
     }
     if ":" in context.advertise_host:
@@ -74,12 +78,12 @@ def _configure(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]
         os.environ.setdefault(name, str(value))
 
 
-def _nameplate(worker_id: str) -> bytes:
+def _id_hash(worker_id: str) -> bytes:
     return hashlib.sha256(worker_id.encode()).digest()
 
 
 class Mooncake:
-    def __init__(self, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> None:
+    def __init__(self, context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]) -> None:
         protocol = _protocol(ports)
         _configure(context, gpu, ports, protocol)
         try:
@@ -104,20 +108,18 @@ class Mooncake:
                 "and see `pdserve doctor`"
             )
         # Our name, then slots to read peers' into: Mooncake itself never checks whom it has reached.
-        self._plates = ctypes.create_string_buffer(
-            _nameplate(context.worker_id), (1 + NAMEPLATE_SLOTS) * NAMEPLATE_BYTES
-        )
+        self._ids = ctypes.create_string_buffer(_id_hash(context.worker_id), (1 + ID_SLOTS) * ID_BYTES)
         self._reads = itertools.count()
         self._registered: list[int] = []
         ranges = [(region.address, region.size) for region in context.regions.values()]
-        for address, size in [*ranges, (ctypes.addressof(self._plates), len(self._plates))]:
+        for address, size in [*ranges, (ctypes.addressof(self._ids), len(self._ids))]:
             if self.engine.register_memory(address, size):
                 raise UsageError(f"Mooncake cannot register {size:,} bytes: {REGISTRATION_REMEDY}")
             self._registered.append(address)
         address_here = join_address(context.advertise_host, self.engine.get_rpc_port())
-        self.contact = msgspec.msgpack.encode(_Contact(address_here, ctypes.addressof(self._plates)))
+        self.contact = msgspec.msgpack.encode(_Contact(address_here, ctypes.addressof(self._ids)))
         self._calls: set[_Call] = set()
-        self._tenants: dict[str, list[str]] = {}
+        self._workers_at: dict[str, list[str]] = {}
 
     def segment(self, target: Target) -> str:
         """Mooncake caches a peer under this text for good, so a restart on the same port would fail.
@@ -125,15 +127,15 @@ class Mooncake:
         Each new worker at an address therefore gets one more zero in front of its port.
         """
         address = _contact(target).address
-        tenants = self._tenants.setdefault(address, [])
-        if target.worker_id not in tenants:
-            tenants.append(target.worker_id)
+        workers = self._workers_at.setdefault(address, [])
+        if target.worker_id not in workers:
+            workers.append(target.worker_id)
         host, _, port = address.rpartition(":")
-        return f"{host}:{'0' * tenants.index(target.worker_id)}{port}"
+        return f"{host}:{'0' * workers.index(target.worker_id)}{port}"
 
     def connect(self, target: Target) -> None:
         call = self._call(lambda: self._identify(target))
-        if not call.landed(self._timeout):
+        if not call.wait(self._timeout):
             raise TimeoutError(f"no answer from {_contact(target).address} in {self._timeout:g} s")
 
     def _identify(self, target: Target) -> None:
@@ -141,13 +143,11 @@ class Mooncake:
         # The first transfer looks the peer up under a lock that all peers share: never for a frozen one.
         if self.engine.send_probe(contact.address):
             raise ConnectionError(f"cannot connect to {contact.address}")
-        offset = NAMEPLATE_BYTES * (1 + next(self._reads) % NAMEPLATE_SLOTS)
-        place = ctypes.addressof(self._plates) + offset
-        ctypes.memset(place, 0, NAMEPLATE_BYTES)
-        failed = self.engine.transfer_sync_read(
-            self.segment(target), place, contact.nameplate, NAMEPLATE_BYTES
-        )
-        if failed or ctypes.string_at(place, NAMEPLATE_BYTES) != _nameplate(target.worker_id):
+        offset = ID_BYTES * (1 + next(self._reads) % ID_SLOTS)
+        place = ctypes.addressof(self._ids) + offset
+        ctypes.memset(place, 0, ID_BYTES)
+        failed = self.engine.transfer_sync_read(self.segment(target), place, contact.nameplate, ID_BYTES)
+        if failed or ctypes.string_at(place, ID_BYTES) != _id_hash(target.worker_id):
             raise ConnectionError(f"worker {target.worker_id} cannot be reached at {contact.address}")
 
     def start(self, target: Target, copies: list[Copy]) -> "_Call":
@@ -202,7 +202,7 @@ class _Call:
         running.discard(self)
         self._returned.set()
 
-    def landed(self, seconds: float) -> bool:
+    def wait(self, seconds: float) -> bool:
         if not self._returned.wait(seconds):
             return False
         if self._error:

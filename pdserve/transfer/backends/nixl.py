@@ -18,7 +18,7 @@ import psutil
 
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import WILDCARDS, bare_host
-from pdserve.transfer.io.cuda import Gpu
+from pdserve.transfer.io.cuda import CudaDevice
 from pdserve.transfer.io.onesided import REGISTRATION_REMEDY, Copy, OneSidedTransport, Target
 from pdserve.transfer.io.rdma_devices import RdmaPort
 from pdserve.transfer.transport import TransportContext
@@ -30,7 +30,7 @@ PROGRESS_DELAY_MICROSECONDS = 100_000  # traffic wakes the thread sooner
 SHORTEST_SLEEP = 1e-4  # the kernel's timers make a shorter one about this long
 
 
-def open_nixl(context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> OneSidedTransport:
+def open_nixl(context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]) -> OneSidedTransport:
     library = Nixl(context, gpu, ports)
     return OneSidedTransport("nixl", context, library, gpu.index if gpu else None, rdma=bool(ports))
 
@@ -67,7 +67,7 @@ def _as_os_error(doing: str) -> Iterator[None]:
 
 
 class Nixl:
-    def __init__(self, context: TransportContext, gpu: Gpu | None, ports: list[RdmaPort]) -> None:
+    def __init__(self, context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]) -> None:
         # These two load the system's libibverbs beside the wheel's own, and the process then crashes at exit.
         os.environ.setdefault("UCX_MODULES", "^efa,rdmacm")
         # Left alone, UCX listens on every interface, and may choose TCP over a slow RDMA device.
@@ -150,7 +150,7 @@ class _Request:
         self._handle = handle
         self._posted: float | None = None
 
-    def landed(self, seconds: float) -> bool:
+    def wait(self, seconds: float) -> bool:
         agent, success = self._library.agent, self._library.bindings.NIXL_SUCCESS
         self._library.bind()
         until = time.monotonic() + seconds

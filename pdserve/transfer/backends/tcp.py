@@ -7,14 +7,14 @@ from typing import cast
 from pdserve.common.net.address import join_address, listen, split_address
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.io.cuda import CopyStream, Gpu, gpu_of
+from pdserve.transfer.io.cuda import CopyStream, CudaDevice, gpu_of
 from pdserve.transfer.io.send_queues import batches
 from pdserve.transfer.io.stream import Receiver, Sender, StreamTransport
-from pdserve.transfer.io.wire import ProtocolError, Wire, Write
+from pdserve.transfer.io.wire import ProtocolError, Wire, WriteHeader
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
-LANES = 4
+CONNECTIONS = 4
 STRIPE_BYTES = 32 << 20
 STAGE_BYTES = 2 << 20
 
@@ -23,7 +23,9 @@ def open_tcp(context: TransportContext) -> StreamTransport:
     medium = _Tcp(context)
     listener = listen(context.host, context.port, "--transfer-port")
     address = join_address(context.advertise_host, listener.getsockname()[1])
-    return StreamTransport(context, Endpoint("tcp", address.encode()), listener, medium, LANES, STRIPE_BYTES)
+    return StreamTransport(
+        context, Endpoint("tcp", address.encode()), listener, medium, CONNECTIONS, STRIPE_BYTES
+    )
 
 
 class _Tcp:
@@ -84,7 +86,7 @@ class _HostSender:
 class _GpuSender:
     """One pinned buffer fills from the GPU while the other drains into the socket."""
 
-    def __init__(self, context: TransportContext, wire: Wire, gpu: Gpu) -> None:
+    def __init__(self, context: TransportContext, wire: Wire, gpu: CudaDevice) -> None:
         self._regions = context.regions
         self._wire = wire
         self._stages = [CopyStream(gpu, STAGE_BYTES) for _ in range(2)]
@@ -118,26 +120,26 @@ class _HostReceiver:
         self._wire = wire
         self._unread = 0
 
-    def receive(self, write: Write) -> None:
+    def receive(self, write: WriteHeader) -> None:
         self._unread = sum(span.length for span in write.spans)
         if self._unread > STRIPE_BYTES or any(span.length <= 0 for span in write.spans):
             raise ProtocolError("a write's size is out of range")
         try:
             self._context.gate.check(write.ticket, write.spans)
-            self._land(write)
+            self._copy_in(write)
         except GateClosed:
             waste = memoryview(bytearray(min(self._unread, STAGE_BYTES)))
             for left in range(self._unread, 0, -STAGE_BYTES):
                 self._wire.receive_bytes(waste[:left])
             raise
 
-    def _land(self, write: Write) -> None:
+    def _copy_in(self, write: WriteHeader) -> None:
         for span in write.spans:
             room = _view(self._context, span.region, span.target, span.length)
             while room:
                 with self._context.gate.copying(write.ticket) as permit:
                     count = self._wire.receive_ready(room)
-                    permit.landed += count
+                    permit.received_bytes += count
                 room, self._unread = room[count:], self._unread - count
                 if room:
                     self._wire.await_bytes()
@@ -149,11 +151,11 @@ class _HostReceiver:
 class _GpuReceiver(_HostReceiver):
     """The socket's own buffer keeps filling during the short copy to the GPU, so one stage is enough."""
 
-    def __init__(self, context: TransportContext, wire: Wire, gpu: Gpu) -> None:
+    def __init__(self, context: TransportContext, wire: Wire, gpu: CudaDevice) -> None:
         super().__init__(context, wire)
         self._stage = CopyStream(gpu, STAGE_BYTES)
 
-    def _land(self, write: Write) -> None:
+    def _copy_in(self, write: WriteHeader) -> None:
         regions, stage = self._context.regions, self._stage
         for batch in batches(write.spans, STAGE_BYTES):
             length = sum(span.length for span in batch)
@@ -165,7 +167,7 @@ class _GpuReceiver(_HostReceiver):
                     for span, place in _packed(batch, stage.address)
                 )
                 stage.wait()
-                permit.landed += length
+                permit.received_bytes += length
 
     def close(self) -> None:
         self._stage.close()

@@ -24,7 +24,7 @@ class _IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
-class Gpu:
+class CudaDevice:
     """The GPU that holds `address`. Any thread may use it."""
 
     def __init__(self, address: int) -> None:
@@ -94,7 +94,7 @@ class Gpu:
 class CopyStream:
     """A high-priority stream that never waits for the engine's, with an optional pinned buffer."""
 
-    def __init__(self, gpu: Gpu, pinned_bytes: int = 0) -> None:
+    def __init__(self, gpu: CudaDevice, pinned_bytes: int = 0) -> None:
         self._gpu = gpu
         self._stream, pinned = c_void_p(), c_void_p()
         gpu.call("cuStreamCreateWithPriority", byref(self._stream), _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY)
@@ -117,7 +117,7 @@ class CopyStream:
             self._gpu.call("cuMemFreeHost", c_void_p(self.address))
 
 
-def gpu_of(regions: Mapping[str, Region]) -> Gpu | None:
+def gpu_of(regions: Mapping[str, Region]) -> CudaDevice | None:
     """The GPU that holds a worker's regions, or None if they are on the host. They are never mixed."""
     region = next(iter(regions.values()))
-    return Gpu(region.address) if region.buffer is None else None
+    return CudaDevice(region.address) if region.buffer is None else None

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import Region
-from pdserve.transfer.io.send_queues import Declined, Lanes, Unsettled, within
+from pdserve.transfer.io.send_queues import Declined, SendQueues, StillInFlight, within
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
@@ -37,8 +37,8 @@ class Target(Struct, frozen=True):
     gpu: int | None
 
 
-class Flight(Protocol):
-    def landed(self, seconds: float) -> bool:
+class PendingWrite(Protocol):
+    def wait(self, seconds: float) -> bool:
         """Wait that long at most. Raises `OSError` if the library has given the write up."""
 
     def release(self) -> None: ...
@@ -51,7 +51,7 @@ class Library(Protocol):
     def connect(self, target: Target) -> None:
         """Reach that very worker in bounded time, or raise `OSError`. Nothing is written."""
 
-    def start(self, target: Target, copies: list[Copy]) -> Flight:
+    def start(self, target: Target, copies: list[Copy]) -> PendingWrite:
         """Raises `OSError` only if nothing was written."""
 
     def disconnect(self, target: Target) -> None: ...
@@ -104,32 +104,32 @@ class _Channel:
                 self._link.connected = target
             if self._interrupted:
                 raise ConnectionAbortedError("the link was dropped")
-            flight = self._library.start(target, copies)
+            pending = self._library.start(target, copies)
         except BaseException:
             self._link.turn.release()
             raise
         seconds = self._context.timeout + sum(span.length for span in spans) / SLOWEST_BYTES_PER_SECOND
         try:
-            landed = _follow(flight, seconds, lambda: self._interrupted)
+            completed = _wait_for(pending, seconds, lambda: self._interrupted)
         except OSError as error:
-            self._finish(flight)
-            raise Unsettled(str(error)) from None
-        if not landed:
+            self._finish(pending)
+            raise StillInFlight(str(error)) from None
+        if not completed:
             reason = "the link was dropped" if self._interrupted else f"no completion in {seconds:.1f} s"
-            raise Unsettled(reason, lambda: self._settle(flight))
-        self._finish(flight)
+            raise StillInFlight(reason, lambda: self._wait_drained(pending))
+        self._finish(pending)
 
-    def _settle(self, flight: Flight) -> bool:
+    def _wait_drained(self, pending: PendingWrite) -> bool:
         try:
-            return _follow(flight, WATCH_SECONDS, self._closed.is_set)
+            return _wait_for(pending, WATCH_SECONDS, self._closed.is_set)
         except OSError:
             return False
         finally:
-            self._finish(flight)
+            self._finish(pending)
             self.disconnect()
 
-    def _finish(self, flight: Flight) -> None:
-        flight.release()
+    def _finish(self, pending: PendingWrite) -> None:
+        pending.release()
         self._link.turn.release()
 
     def interrupt(self) -> None:
@@ -143,9 +143,9 @@ class _Channel:
                 self._link.turn.release()
 
 
-def _follow(flight: Flight, seconds: float, stop: Callable[[], bool]) -> bool:
+def _wait_for(pending: PendingWrite, seconds: float, stop: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + seconds
-    while not flight.landed(0.1):
+    while not pending.wait(0.1):
         if stop() or time.monotonic() > deadline:
             return False
     return True
@@ -180,8 +180,8 @@ class OneSidedTransport:
         self._closed = threading.Event()
         self._links: weakref.WeakValueDictionary[str, _Link] = weakref.WeakValueDictionary()
         # One lane: each library spreads a batch over its own threads and queue pairs.
-        self._lanes = Lanes(context.regions, self._channel, 1, STRIPE_BYTES)
-        self.write, self.forget = self._lanes.write, self._lanes.forget
+        self._queues = SendQueues(context.regions, self._channel, 1, STRIPE_BYTES)
+        self.write, self.forget = self._queues.write, self._queues.forget
 
     def _channel(self, peer_id: str, peer: Endpoint) -> _Channel:
         link = self._links.setdefault(peer_id, _Link())
@@ -191,7 +191,7 @@ class OneSidedTransport:
         if self._closed.is_set():
             return
         self._closed.set()
-        self._lanes.close()
+        self._queues.close()
         for link in list(self._links.values()):
             with link.turn:  # a watcher lets go as soon as it sees that we are closed
                 link.disconnect(self.library)

@@ -26,15 +26,15 @@ class Declined(Exception):
     """This write is refused, and the channel is fit for the next."""
 
 
-class Unsettled(Exception):
+class StillInFlight(Exception):
     """A one-sided write failed, and its bytes may still land.
 
-    `settle` waits, and returns true once they no longer can, or false if that cannot be learnt.
+    `wait_drained` waits, and returns true once they no longer can, or false if that cannot be learnt.
     """
 
-    def __init__(self, reason: str, settle: Callable[[], bool] | None = None) -> None:
+    def __init__(self, reason: str, wait_drained: Callable[[], bool] | None = None) -> None:
         super().__init__(reason)
-        self.settle = settle
+        self.wait_drained = wait_drained
 
 
 class Channel(Protocol):
@@ -80,7 +80,7 @@ class _Write:
     done: Callable[[WriteResult], None]
     unfinished: int
     error: str | None = None
-    unsettled: int = 0
+    in_flight: int = 0
 
 
 class _Peer:
@@ -90,12 +90,12 @@ class _Peer:
         self._changed = threading.Condition()
         self._reporting = threading.Lock()
         self._dropped = False
-        self.lanes = [
+        self.threads = [
             threading.Thread(target=self._run, args=(channel,), name="kv-send", daemon=True)
             for channel in channels
         ]
-        for lane in self.lanes:
-            lane.start()
+        for thread in self.threads:
+            thread.start()
 
     def put(self, write: _Write, stripes: list[list[Span]]) -> None:
         with self._changed:
@@ -122,19 +122,19 @@ class _Peer:
                 if not self._stripes:
                     break
                 write, stripe = self._stripes.popleft()
-            self._carry(channel, write, stripe)
+            self._send_stripe(channel, write, stripe)
         channel.disconnect()
 
-    def _carry(self, channel: Channel, write: _Write, stripe: list[Span]) -> None:
-        unsettled = None
+    def _send_stripe(self, channel: Channel, write: _Write, stripe: list[Span]) -> None:
+        in_flight = None
         try:
             if write.error is None:
                 channel.send(write.ticket, stripe)
         except Declined as refusal:
             write.error = write.error or str(refusal)
         except Exception as failure:
-            if isinstance(failure, Unsettled):
-                unsettled = failure
+            if isinstance(failure, StillInFlight):
+                in_flight = failure
             elif not isinstance(failure, OSError):
                 log.exception("a KV transfer failed unexpectedly")
             error = str(failure) or type(failure).__name__
@@ -142,41 +142,41 @@ class _Peer:
             # Otherwise each write in the queue would wait out a time-out of its own.
             self._fail_queued(error)
             channel.disconnect()
-        self._account(write, finished=1, unsettled=1 if unsettled else 0)
-        if unsettled and unsettled.settle:
+        self._account(write, finished=1, in_flight=1 if in_flight else 0)
+        if in_flight and in_flight.wait_drained:
             threading.Thread(
-                target=self._watch, args=(write, unsettled.settle), name="kv-settle", daemon=True
+                target=self._watch, args=(write, in_flight.wait_drained), name="kv-settle", daemon=True
             ).start()
 
-    def _watch(self, write: _Write, settle: Callable[[], bool]) -> None:
-        if settle():
-            self._account(write, finished=0, unsettled=-1)
+    def _watch(self, write: _Write, wait_drained: Callable[[], bool]) -> None:
+        if wait_drained():
+            self._account(write, finished=0, in_flight=-1)
 
-    def _account(self, write: _Write, finished: int, unsettled: int) -> None:
+    def _account(self, write: _Write, finished: int, in_flight: int) -> None:
         with self._reporting:
             write.unfinished -= finished
-            write.unsettled += unsettled
-            if write.unfinished or (write.unsettled and not finished):
+            write.in_flight += in_flight
+            if write.unfinished or (write.in_flight and not finished):
                 return
             try:
-                write.done(WriteResult(write.error, settled=not write.unsettled))
+                write.done(WriteResult(write.error, drained=not write.in_flight))
             except Exception:
                 log.exception("the callback of a KV transfer failed")
 
 
-class Lanes:
+class SendQueues:
     """`write`, `forget` and `close` of a transport, given a way to make its channels."""
 
     def __init__(
         self,
         regions: Mapping[str, Region],
         channel: Callable[[str, Endpoint], Channel],
-        lanes: int,
+        threads: int,
         stripe_bytes: int,
     ) -> None:
         self._regions = regions
         self._channel = channel
-        self._lanes = lanes
+        self._thread_count = threads
         self._stripe_bytes = stripe_bytes
         self._peers: dict[str, _Peer] = {}
         self._leaving: list[threading.Thread] = []
@@ -192,17 +192,19 @@ class Lanes:
         done: Callable[[WriteResult], None],
     ) -> None:
         with self._lock:
-            error = "the transport is closed" if self._closed else self._misfit(spans)
+            error = "the transport is closed" if self._closed else self._out_of_bounds(spans)
             if error:
                 threading.Thread(target=done, args=(WriteResult(error),), daemon=True).start()
                 return
             size = sum(span.length for span in spans)
-            most = min(max(-(-size // self._lanes), MIN_STRIPE_BYTES), self._stripe_bytes)
+            most = min(max(-(-size // self._thread_count), MIN_STRIPE_BYTES), self._stripe_bytes)
             stripes = (
                 [list(spans)] if size <= most and len(spans) <= MAX_SPANS else list(batches(spans, most))
             )
             if peer_id not in self._peers:
-                self._peers[peer_id] = _Peer([self._channel(peer_id, peer) for _ in range(self._lanes)])
+                self._peers[peer_id] = _Peer(
+                    [self._channel(peer_id, peer) for _ in range(self._thread_count)]
+                )
             self._peers[peer_id].put(_Write(ticket, done, len(stripes)), stripes)
 
     def forget(self, peer_id: str) -> None:
@@ -210,7 +212,7 @@ class Lanes:
             peer = self._peers.pop(peer_id, None)
             if peer:
                 peer.drop()
-                self._leaving = [lane for lane in self._leaving if lane.is_alive()] + peer.lanes
+                self._leaving = [thread for thread in self._leaving if thread.is_alive()] + peer.threads
 
     def close(self) -> None:
         """Fail what is queued, and wait until no lane reads our memory."""
@@ -218,10 +220,10 @@ class Lanes:
             self._closed = True
         for peer_id in list(self._peers):
             self.forget(peer_id)
-        for lane in self._leaving:
-            lane.join()
+        for thread in self._leaving:
+            thread.join()
 
-    def _misfit(self, spans: Sequence[Span]) -> str | None:
+    def _out_of_bounds(self, spans: Sequence[Span]) -> str | None:
         for span in spans:
             region = self._regions.get(span.region)
             if region is None or not within(span.source, span.length, region.size):

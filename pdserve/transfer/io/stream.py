@@ -12,8 +12,8 @@ from typing import Protocol
 
 from pdserve.common.peers import Endpoint
 from pdserve.transfer.gate import GateClosed
-from pdserve.transfer.io.send_queues import Declined, Lanes
-from pdserve.transfer.io.wire import Ack, Wire, Write, admit, introduce
+from pdserve.transfer.io.send_queues import Declined, SendQueues
+from pdserve.transfer.io.wire import Ack, Wire, WriteHeader, admit, introduce
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
@@ -29,7 +29,7 @@ class Sender(Protocol):
 
 
 class Receiver(Protocol):
-    def receive(self, write: Write) -> None:
+    def receive(self, write: WriteHeader) -> None:
         """Land the bytes or raise `GateClosed`. Either way the wire is left at the next frame."""
 
     def close(self) -> None: ...
@@ -62,7 +62,7 @@ class _Connection:
                 raise ConnectionAbortedError("the link was dropped")
             introduce(self._wire, self._context.worker_id, self._peer_id, self._context.secret)
             self._sender = self._medium.sender(self._wire)
-        self._wire.send(Write(ticket, spans))
+        self._wire.send(WriteHeader(ticket, spans))
         self._sender.send(spans)
         self._wire.receive(Ack)
 
@@ -86,17 +86,17 @@ class StreamTransport:
         endpoint: Endpoint,
         listener: socket.socket,
         medium: Medium,
-        lanes: int,
+        threads: int,
         stripe_bytes: int,
     ) -> None:
         self.endpoint = endpoint
         self._context = context
         self._listener = listener
         self._medium = medium
-        self._lanes = Lanes(
-            context.regions, lambda *peer: _Connection(context, medium, *peer), lanes, stripe_bytes
+        self._queues = SendQueues(
+            context.regions, lambda *peer: _Connection(context, medium, *peer), threads, stripe_bytes
         )
-        self.write = self._lanes.write
+        self.write = self._queues.write
         self._incoming: dict[Wire, threading.Thread] = {}
         self._senders: dict[Wire, str] = {}
         self._closed = False
@@ -104,7 +104,7 @@ class StreamTransport:
         self._acceptor.start()
 
     def forget(self, peer_id: str) -> None:
-        self._lanes.forget(peer_id)
+        self._queues.forget(peer_id)
         for wire, sender in self._senders.copy().items():
             if sender == peer_id:
                 wire.interrupt()
@@ -115,7 +115,7 @@ class StreamTransport:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()
-        self._lanes.close()
+        self._queues.close()
         for wire, thread in self._incoming.copy().items():
             wire.interrupt()
             thread.join()
@@ -144,7 +144,7 @@ class StreamTransport:
                 while True:
                     wire.idle()
                     try:
-                        receiver.receive(wire.receive(Write))
+                        receiver.receive(wire.receive(WriteHeader))
                     except GateClosed as refusal:
                         wire.send(Ack(str(refusal)))
                     else:

@@ -35,7 +35,7 @@ Name = Annotated[str, Meta(max_length=256)]
 Nonce = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class Hello(Struct, tag=True):
+class ClientHello(Struct, tag="Hello"):
     sender: Name
     receiver: Name
     nonce: Nonce
@@ -46,11 +46,11 @@ class Challenge(Struct, tag=True):
     proof: bytes
 
 
-class Answer(Struct, tag=True):
+class ChallengeResponse(Struct, tag="Answer"):
     proof: bytes
 
 
-class Write(Struct, tag=True):
+class WriteHeader(Struct, tag="Write"):
     ticket: int
     spans: Annotated[list[Span], Meta(max_length=MAX_SPANS)]
 
@@ -163,7 +163,7 @@ class Wire:
 
 def introduce(wire: Wire, sender: str, receiver: str, secret: bytes | None) -> None:
     """The sender's half of the handshake."""
-    hello = Hello(sender, receiver, os.urandom(32))
+    hello = ClientHello(sender, receiver, os.urandom(32))
     try:
         wire.send(hello)
         challenge = wire.receive(Challenge)
@@ -172,7 +172,7 @@ def introduce(wire: Wire, sender: str, receiver: str, secret: bytes | None) -> N
                 f"the cluster secret differs between {sender} and {receiver}: "
                 "give both the same PDSERVE_CLUSTER_SECRET"
             )
-        wire.send(Answer(_proof(secret, "sender", hello, challenge.nonce)))
+        wire.send(ChallengeResponse(_proof(secret, "sender", hello, challenge.nonce)))
         wire.receive(Ack)
     except Declined as refusal:
         raise ProtocolError(str(refusal)) from None
@@ -180,12 +180,12 @@ def introduce(wire: Wire, sender: str, receiver: str, secret: bytes | None) -> N
 
 def admit(wire: Wire, worker_id: str, secret: bytes | None) -> str:
     """The receiver's half of the handshake. Returns the sender's id."""
-    hello = wire.receive(Hello)
+    hello = wire.receive(ClientHello)
     if hello.receiver != worker_id:
         raise _refuse(wire, f"worker {hello.receiver} is gone: another worker has its address")
     nonce = os.urandom(32)
     wire.send(Challenge(nonce, _proof(secret, "receiver", hello, nonce)))
-    if not hmac.compare_digest(wire.receive(Answer).proof, _proof(secret, "sender", hello, nonce)):
+    if not hmac.compare_digest(wire.receive(ChallengeResponse).proof, _proof(secret, "sender", hello, nonce)):
         raise _refuse(wire, "the cluster secret differs")
     wire.send(Ack())
     return hello.sender
@@ -196,7 +196,7 @@ def _refuse(wire: Wire, reason: str) -> ProtocolError:
     return ProtocolError(reason)
 
 
-def _proof(secret: bytes | None, side: str, hello: Hello, nonce: bytes) -> bytes:
+def _proof(secret: bytes | None, side: str, hello: ClientHello, nonce: bytes) -> bytes:
     if not secret:
         return b""
     return hmac.digest(secret, msgspec.msgpack.encode((MAGIC, side, hello, nonce)), "sha256")

@@ -15,14 +15,14 @@ from pdserve.transfer.probe import Compare, ProbeBuffer, Store
 from pdserve.transfer.transport import Transport, TransportContext
 
 
-class Reply(Struct, omit_defaults=True):
+class RankReply(Struct, omit_defaults=True):
     error: str | None = None
-    settled: bool = True  # if not, a second reply may follow, as in `WriteResult`
-    landed: int = 0  # bytes, from CloseGate
+    drained: bool = True  # if not, a second reply may follow, as in `WriteResult`
+    received_bytes: int = 0  # bytes, from CloseGate
     endpoints: dict[str, Endpoint] = {}  # from Listen
 
 
-Done = Callable[[Reply], None]
+Done = Callable[[RankReply], None]
 
 
 class Rank(Protocol):
@@ -53,7 +53,7 @@ class Listen(Struct, tag=True):
     def run(self, rank: LocalRank, done: Done) -> None:
         context = TransportContext(regions=rank.probes.regions, gate=rank.gate, **self.settings)
         rank.transports = open_transports(self.backend, context)
-        done(Reply(endpoints={name: transport.endpoint for name, transport in rank.transports.items()}))
+        done(RankReply(endpoints={name: transport.endpoint for name, transport in rank.transports.items()}))
 
 
 class Send(Struct, tag=True):
@@ -68,7 +68,7 @@ class Send(Struct, tag=True):
             self.peer,
             self.ticket,
             self.spans,
-            lambda result: done(Reply(result.error, result.settled)),
+            lambda result: done(RankReply(result.error, result.drained)),
         )
 
 
@@ -79,7 +79,7 @@ class Disconnect(Struct, tag=True):
         for transport in rank.transports.values():
             for peer_id in self.peer_ids:
                 transport.forget(peer_id)
-        done(Reply())
+        done(RankReply())
 
 
 class OpenGate(Struct, tag=True):
@@ -88,21 +88,21 @@ class OpenGate(Struct, tag=True):
 
     def run(self, rank: LocalRank, done: Done) -> None:
         rank.gate.open(self.ticket, self.pages)
-        done(Reply())
+        done(RankReply())
 
 
 class CloseGate(Struct, tag=True):
     ticket: int
 
     def run(self, rank: LocalRank, done: Done) -> None:
-        done(Reply(landed=rank.gate.close(self.ticket)))
+        done(RankReply(received_bytes=rank.gate.close(self.ticket)))
 
 
 class UseProbeBuffer(Struct, tag=True):
     task: Store | Compare
 
     def run(self, rank: LocalRank, done: Done) -> None:
-        rank.probes.run(self.task, lambda result: done(Reply(result.error)))
+        rank.probes.run(self.task, lambda result: done(RankReply(result.error)))
 
 
 class CopyPages(Struct, tag=True):
@@ -111,7 +111,7 @@ class CopyPages(Struct, tag=True):
 
     def run(self, rank: LocalRank, done: Done) -> None:
         assert rank.host_pool
-        rank.host_pool.copy(self.to_host, self.pairs, lambda error: done(Reply(error)))
+        rank.host_pool.copy(self.to_host, self.pairs, lambda error: done(RankReply(error)))
 
 
 Command = Listen | Send | Disconnect | OpenGate | CloseGate | UseProbeBuffer | CopyPages

@@ -9,13 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from pdserve.common.layout import Shard
-from pdserve.engine.blueprint import choose_device
 from pdserve.engine.engine import Engine, EngineSettings
 from pdserve.engine.execution.launched import LaunchedStep
+from pdserve.engine.plan import choose_device
 from pdserve.engine.step import Step, StepResult
-from pdserve.models.files import describe_model
 from pdserve.models.group import Group, connect, open_store
-from pdserve.models.prepare import prepare_weights
+from pdserve.models.loading.files import describe_model
+from pdserve.models.loading.prepare import prepare_weights
 from pdserve.worker.executor.commands import LocalRank
 from pdserve.worker.executor.follower import RemoteRank, Start
 from pdserve.worker.executor.transfers import Transfers

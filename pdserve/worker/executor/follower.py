@@ -23,7 +23,7 @@ from pdserve.common.system.processes import death_with_parent
 from pdserve.engine.engine import Engine, EngineSettings
 from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store
-from pdserve.worker.executor.commands import Command, Done, LocalRank, Reply
+from pdserve.worker.executor.commands import Command, Done, LocalRank, RankReply
 
 FATAL = -1  # in place of a call's number: the reply says why the rank is exiting
 
@@ -85,11 +85,11 @@ class RemoteRank:
         reason = "its process has ended"
         with suppress(EOFError, OSError):
             while True:
-                number, reply = self._control.receive(tuple[int, Reply])
+                number, reply = self._control.receive(tuple[int, RankReply])
                 if number == FATAL:
                     reason = " ".join(reply.error.split())
                     break
-                (self._calls.pop(number) if reply.settled else self._calls[number])(reply)
+                (self._calls.pop(number) if reply.drained else self._calls[number])(reply)
         if not self._stopping:
             print(f"{ERROR_PREFIX}rank {self._rank} has failed: {reason}", file=sys.stderr, flush=True)
             os._exit(1)
@@ -101,7 +101,7 @@ def _run_steps(engine: Engine, steps: _Channel) -> None:
 
 
 def _run_commands(rank: LocalRank, control: _Channel) -> None:
-    def answer(number: int, reply: Reply) -> None:
+    def answer(number: int, reply: RankReply) -> None:
         control.send((number, reply))
 
     while True:
@@ -113,7 +113,7 @@ def _die(control: _Channel, error: BaseException | None) -> NoReturn:
     try:
         if error and not isinstance(error, EOFError | ConnectionError | UsageError):
             traceback.print_exception(error)
-        control.send((FATAL, Reply(str(error))))
+        control.send((FATAL, RankReply(str(error))))
     finally:
         os._exit(1)  # another thread may be stuck in a collective
 

@@ -29,7 +29,7 @@ from pdserve.worker.executor.commands import (
     Listen,
     OpenGate,
     Rank,
-    Reply,
+    RankReply,
     Send,
     UseProbeBuffer,
 )
@@ -39,22 +39,22 @@ def rank_id(worker_id: str, rank: int) -> str:
     return f"{worker_id}/{rank}" if rank else worker_id
 
 
-def gather(calls: list[tuple[Rank, Command]], done: Callable[[list[Reply]], None]) -> None:
+def gather(calls: list[tuple[Rank, Command]], done: Callable[[list[RankReply]], None]) -> None:
     """Call `done` once all have replied, and again if some were unsettled and all have since settled."""
-    replies: dict[int, Reply] = {}
+    replies: dict[int, RankReply] = {}
     lock = threading.Lock()
 
-    def collect(index: int, reply: Reply) -> None:
+    def collect(index: int, reply: RankReply) -> None:
         with lock:
             is_first, replies[index] = index not in replies, reply
-            if len(replies) == len(calls) and (is_first or all(each.settled for each in replies.values())):
+            if len(replies) == len(calls) and (is_first or all(each.drained for each in replies.values())):
                 done(list(replies.values()))
 
     for index, (rank, command) in enumerate(calls):
         rank.call(command, partial(collect, index))
 
 
-def _first_error(replies: list[Reply]) -> str | None:
+def _first_error(replies: list[RankReply]) -> str | None:
     return next((reply.error for reply in replies if reply.error), None)
 
 
@@ -73,7 +73,7 @@ class Transfers:
         opened = []
         for number, rank in enumerate(self._ranks):
             own = {"worker_id": rank_id(worker_id, number), "port": port and port + number}
-            reply = Future[Reply]()
+            reply = Future[RankReply]()
             rank.call(Listen(backend, settings | own), reply.set_result)
             opened.append(reply.result().endpoints)
         return tuple(
@@ -99,7 +99,7 @@ class Transfers:
             return self._post(write.report, f"{peer_id} has no usable {peer.transport} endpoint", True)
         gather(
             calls,
-            lambda replies: self._post(write.report, _first_error(replies), all(r.settled for r in replies)),
+            lambda replies: self._post(write.report, _first_error(replies), all(r.drained for r in replies)),
         )
 
     def disconnect(self, peer: WorkerRef) -> None:
@@ -110,12 +110,12 @@ class Transfers:
         self._on_all(OpenGate(ticket, pages), lambda replies: self._from_gate(done))
 
     def close(self, ticket: int, done: Callable[[int], None]) -> None:
-        def closed(replies: list[Reply]) -> None:
+        def closed(replies: list[RankReply]) -> None:
             # It counts the bytes of unsharded pages, and none unless every rank has its share.
             whole = sum(layout.page_bytes for layout in self._layouts.values())
             share = sum(layout.of(self._shards[0]).page_bytes for layout in self._layouts.values())
-            landed = {reply.landed for reply in replies}
-            self._from_gate(done, landed.pop() * whole // share if len(landed) == 1 else 0)
+            received_bytes = {reply.received_bytes for reply in replies}
+            self._from_gate(done, received_bytes.pop() * whole // share if len(received_bytes) == 1 else 0)
 
         self._on_all(CloseGate(ticket), closed)
 
@@ -139,7 +139,7 @@ class Transfers:
         command = CopyPages(copy.to_host, copy.pairs)
         self._on_all(command, lambda replies: self._post(copied, _first_error(replies), time.monotonic()))
 
-    def _on_all(self, command: Command, done: Callable[[list[Reply]], None]) -> None:
+    def _on_all(self, command: Command, done: Callable[[list[RankReply]], None]) -> None:
         gather([(rank, command) for rank in self._ranks], done)
 
     def _from_gate(self, done: Callable[..., None], *arguments: int) -> None:

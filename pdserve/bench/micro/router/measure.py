@@ -25,7 +25,7 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen
 from pdserve.common.net.secret import AccessConfig
-from pdserve.models.files import open_model
+from pdserve.models.loading.files import open_model
 from pdserve.registry.calls import CallFailed, call
 from pdserve.registry.embedded import announce_over_http
 

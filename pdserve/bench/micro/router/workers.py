@@ -20,13 +20,13 @@ import zmq
 from pdserve.common.card import ModelCard
 from pdserve.common.messages import (
     AttemptId,
+    AttemptOutput,
     Cancel,
     Card,
     Export,
     Frame,
     GetCard,
     LinkState,
-    Output,
     Ping,
     Status,
     Submit,
@@ -65,7 +65,7 @@ class ControlWorker:
     def beat(self) -> None:
         frames, tokens = defaultdict(list), self._script.tokens
         for leg, (submit, count) in list(self._running.items()):
-            output = Output(
+            output = AttemptOutput(
                 leg.request, leg.attempt, submit.prompt_length + count, [tokens[count % len(tokens)]]
             )
             frames[leg.session].append(output)
@@ -79,7 +79,7 @@ class ControlWorker:
     def _handle(self, session: bytes, message: ToWorker) -> None:
         match message:
             case Submit(handoff=Export(key=key)):
-                done = Output(message.request, message.attempt, 0, [], None, "handed_off", key)
+                done = AttemptOutput(message.request, message.attempt, 0, [], None, "handed_off", key)
                 self.sockets.reply(session, Frame([done]))
             case Submit():
                 generated = len(message.tokens) - message.prompt_length

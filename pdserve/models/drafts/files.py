@@ -9,7 +9,7 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder
-from pdserve.models.eagle_files import (
+from pdserve.models.drafts.eagle_files import (
     EagleSpec,
     describe_head,
     dummy_head,
@@ -17,7 +17,7 @@ from pdserve.models.eagle_files import (
     head_weights,
     read_config,
 )
-from pdserve.models.files import ModelFiles, describe_model, fetch_weights, read_json
+from pdserve.models.loading.files import ModelFiles, describe_model, fetch_weights, read_json
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 

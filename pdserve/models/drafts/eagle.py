@@ -14,19 +14,19 @@ from torch import Tensor
 
 from pdserve.common.errors import UsageError
 from pdserve.kernels.interface import Batch, Linear
-from pdserve.models.blocks import GroupedQueryBlock, MlpBlock, Parts
+from pdserve.models.blocks import BuildContext, GroupedQueryBlock, MlpBlock
 from pdserve.models.decoder import Decoder
-from pdserve.models.eagle_files import EagleSpec
-from pdserve.models.weights import Cut, Source
+from pdserve.models.drafts.eagle_files import EagleSpec
+from pdserve.models.loading.weights import Source, TensorSlice
 
 
 class _JoinedAttention(GroupedQueryBlock):
     """Its inputs are a normalised embedding and a normalised hidden state, side by side."""
 
-    def __init__(self, parts: Parts, layer: str, norm_before_residual: bool) -> None:
-        super().__init__(parts, layer, 2 * parts.spec.hidden)
+    def __init__(self, context: BuildContext, layer: str, norm_before_residual: bool) -> None:
+        super().__init__(context, layer, 2 * context.spec.hidden)
         self.attention = replace(self.attention, first_position=1)
-        self._hidden_norm = parts.norm(f"{layer}.hidden_norm", parts.spec.hidden)
+        self._hidden_norm = context.norm(f"{layer}.hidden_norm", context.spec.hidden)
         self._norm_before_residual = norm_before_residual
         queries, qkv = self.attention.heads * self.attention.head_dim, self._qkv
         self._kv = Linear(
@@ -54,25 +54,25 @@ class _JoinedAttention(GroupedQueryBlock):
 
 
 class EagleHead:
-    def __init__(self, parts: Parts, spec: EagleSpec, source: Source, target: Decoder) -> None:
+    def __init__(self, context: BuildContext, spec: EagleSpec, source: Source, target: Decoder) -> None:
         layer = "layers.0" if source.has("layers.0.hidden_norm.weight") else "midlayer"
-        self.spec = replace(parts.spec, qk_norm=source.has(f"{layer}.self_attn.q_norm.weight"))
-        parts, loader, hidden = replace(parts, spec=self.spec), parts.loader, self.spec.hidden
-        self._kernels, self._group, self._target = parts.kernels, parts.group, target
+        self.spec = replace(context.spec, qk_norm=source.has(f"{layer}.self_attn.q_norm.weight"))
+        context, loader, hidden = replace(context, spec=self.spec), context.loader, self.spec.hidden
+        self._kernels, self._group, self._target = context.kernels, context.group, target
         self._taps = spec.taps
         # A block of columns for each tapped layer, so that its input is used where it lies.
         self._fusion = [
-            loader.linear("fc", hidden, len(spec.taps) * hidden, replace(loader.whole, columns=columns))
+            loader.linear("fc", hidden, len(spec.taps) * hidden, replace(loader.replicated, columns=columns))
             for columns in (range(index * hidden, (index + 1) * hidden) for index in range(len(spec.taps)))
         ]
-        self._attention = _JoinedAttention(parts, layer, spec.norm_before_residual)
-        self._feed_forward = MlpBlock(parts, layer)
-        self._norm = parts.norm("norm", hidden)
+        self._attention = _JoinedAttention(context, layer, spec.norm_before_residual)
+        self._feed_forward = MlpBlock(context, layer)
+        self._norm = context.norm("norm", hidden)
         self._embedding = None
         if source.has("embed_tokens.weight"):
             self._embedding = loader.tensor("embed_tokens.weight", target.spec.vocab_size, hidden)
-        size, shard = self.spec.vocab_size, parts.group.shard
-        rows = loader.tensor("lm_head.weight", size, hidden, cut=Cut(shard.part(size)))
+        size, shard = self.spec.vocab_size, context.group.shard
+        rows = loader.tensor("lm_head.weight", size, hidden, part=TensorSlice(shard.part(size)))
         self._head = Linear(F.pad(rows, (0, 0, 0, -(-size // shard.size) - len(rows))))
         self.token_ids = torch.arange(size, device=loader.device)  # the target's id for each of ours
         if source.has("d2t"):
@@ -100,7 +100,7 @@ class EagleHead:
     def logits(self, hidden: Tensor) -> Tensor:
         """In the order of `token_ids`."""
         ours = self._kernels.norm_linear(hidden, self._norm, self._head)
-        return self._group.gather(ours)[:, : self.spec.vocab_size]
+        return self._group.all_gather(ours)[:, : self.spec.vocab_size]
 
     def warm_up(self, cache: Tensor) -> None:
         self._kernels.warm_up(

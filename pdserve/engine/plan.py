@@ -16,10 +16,10 @@ from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.speculation.loading import draft_pools
 from pdserve.kernels.interface import KernelLimits
 from pdserve.kernels.reference.linear import FP8
-from pdserve.models.files import describe_model
-from pdserve.models.fingerprint import describe_spec
-from pdserve.models.prepare import prepare_weights, serving_dtype, weight_bytes
-from pdserve.models.weights import Precision
+from pdserve.models.loading.files import describe_model
+from pdserve.models.loading.fingerprint import describe_spec
+from pdserve.models.loading.prepare import prepare_weights, serving_dtype, weight_bytes
+from pdserve.models.loading.weights import Precision
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def _chunk_tokens(config: EngineConfig, device: torch.device, context_length: in
     return context_length if size == -1 else size
 
 
-class Blueprint:
+class EnginePlan:
     def __init__(
         self, model: ModelConfig, config: EngineConfig, speculation: SpeculationConfig, device: torch.device
     ) -> None:

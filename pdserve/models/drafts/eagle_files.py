@@ -6,7 +6,7 @@ from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
-from pdserve.models.files import fetch_weights, read_json
+from pdserve.models.loading.files import fetch_weights, read_json
 from pdserve.models.spec import ModelSpec, base_spec, reading_config
 
 STATE_DICT = "pytorch_model.bin"

@@ -3,7 +3,7 @@
 REFUSAL_SECONDS = 2.0  # a router repeats its refusal several times in this period
 
 
-class Admission:
+class Readiness:
     """A worker is not ready until a router has admitted it, nor while any router refuses it.
 
     If it were ready before its first refusal, a rolling update would go on to replace the next good worker.
@@ -20,6 +20,6 @@ class Admission:
 
     def refuse(self, reason: str, now: float) -> str | None:
         """Returns a line for the log, unless the refusal is only being repeated."""
-        is_news = now >= self._refused_until
+        is_new = now >= self._refused_until
         self.problem, self._refused_until = f"a router refuses this worker: {reason}", now + REFUSAL_SECONDS
-        return self.problem if is_news else None
+        return self.problem if is_new else None

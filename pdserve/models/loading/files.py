@@ -24,7 +24,7 @@ TEXT_FILES = [
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
-WHOLE_WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+UNSHARDED_WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -72,8 +72,8 @@ def fetch_weights(source: Folder) -> None:
     if shards := shard_names(source.path):
         source.fetch(shards)
         return
-    source.fetch([WHOLE_WEIGHTS])
-    if not (source.path / WHOLE_WEIGHTS).exists():  # only a listing can name shards that have no index
+    source.fetch([UNSHARDED_WEIGHTS])
+    if not (source.path / UNSHARDED_WEIGHTS).exists():  # only a listing can name shards that have no index
         source.fetch(source.listed("model*.safetensors"))
 
 

@@ -8,8 +8,8 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
-from pdserve.models.draft_files import DraftFiles, describe_drafter, fetch_drafter
-from pdserve.models.files import ModelFiles, fetch_weights
+from pdserve.models.drafts.files import DraftFiles, describe_drafter, fetch_drafter
+from pdserve.models.loading.files import ModelFiles, fetch_weights
 from pdserve.models.spec import ModelSpec
 
 

@@ -14,19 +14,19 @@ from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import FP8, quantize_rows
-from pdserve.models.files import shard_names
-from pdserve.models.fingerprint import Checksum
+from pdserve.models.loading.files import shard_names
+from pdserve.models.loading.fingerprint import Checksum
 
 UNSCALED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
-class Cut:
+class TensorSlice:
     """The part of a tensor that a rank holds. None is all of that axis."""
 
     rows: range | None = None
     columns: range | None = None
-    counts: bool = True  # in the checksum; of the ranks that hold the same part, only one does
+    in_checksum: bool = True  # in the checksum; of the ranks that hold the same part, only one does
 
     @property
     def origin(self) -> tuple[int, int]:
@@ -39,7 +39,7 @@ class Cut:
 
 
 class Source(Protocol):
-    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor: ...
 
     def has(self, name: str) -> bool:
         """Whether a tensor of this name is stored."""
@@ -67,7 +67,7 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)  # mapped: only what is copied is read
 
-    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         if name not in self._files:
             raise UsageError(f"the checkpoint in {self._folder} lacks {name}: fetch all of its files again")
         tensor = self._tensor(name)
@@ -76,7 +76,7 @@ class Checkpoint:
                 f"{name} is {list(tensor.shape)} in {self._folder}, but config.json implies {list(shape)}: "
                 "use the config that belongs to these weights"
             )
-        return tensor[cut.slices(tensor.ndim)] if cut else tensor
+        return tensor[part.slices(tensor.ndim)] if part else tensor
 
 
 class StateDict(Checkpoint):
@@ -113,12 +113,12 @@ class DummyWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, shape: tuple[int, ...] | None, cut: Cut | None = None) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         assert shape, "dummy weights have no scales"
         if name.endswith("norm.weight"):
             return self._values.new_ones(shape)  # no rank cuts these
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
-        windows, wanted = self._values.unfold(0, shape[-1], 1), (cut or Cut()).slices(len(shape))
+        windows, wanted = self._values.unfold(0, shape[-1], 1), (part or TensorSlice()).slices(len(shape))
         if len(shape) == 1:
             return windows[first % self.STARTS][wanted]
         rows = torch.arange(shape[0], device=self._values.device)[wanted[0]]
@@ -138,62 +138,64 @@ class Loader:
     def __init__(self, source: Source, device: torch.device, precision: Precision, shard: Shard) -> None:
         self.device = device
         self.shard = shard
-        self.whole = Cut(counts=shard.rank == 0)
+        self.replicated = TensorSlice(in_checksum=shard.rank == 0)
         self.checksum = Checksum(device)
         self._source = source
         self._precision = precision
 
     def tensor(
-        self, name: str, *shape: int, cut: Cut | None = None, dtype: torch.dtype | None = None
+        self, name: str, *shape: int, part: TensorSlice | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        cut, dtype = cut or self.whole, dtype or self._precision.dtype
+        part, dtype = part or self.replicated, dtype or self._precision.dtype
         if len(shape) == 2:  # an embedding, an output head or a router, any of which may be stored in fp8
-            return self._widened(name.removesuffix(".weight"), shape[0], shape[1], cut).to(dtype)
-        tensor = self._read(name, shape, cut)
+            return self._dequantized(name.removesuffix(".weight"), shape[0], shape[1], part).to(dtype)
+        tensor = self._read(name, shape, part)
         if dtype.is_floating_point and tensor.dtype not in UNSCALED:
             raise _unsupported(name, tensor)
         return tensor.to(dtype)
 
-    def matrix(self, name: str, outputs: int, inputs: int, cut: Cut) -> Tensor:
+    def matrix(self, name: str, outputs: int, inputs: int, part: TensorSlice) -> Tensor:
         """A projection's weight in the activations' dtype, however it is stored."""
-        return self._widened(name, outputs, inputs, cut).to(self._precision.dtype)
+        return self._dequantized(name, outputs, inputs, part).to(self._precision.dtype)
 
-    def linear(self, name: str, outputs: int, inputs: int, cut: Cut, bias: bool = False) -> Linear:
-        weight, scale = self._weight(name, outputs, inputs, cut)
+    def linear(self, name: str, outputs: int, inputs: int, part: TensorSlice, bias: bool = False) -> Linear:
+        weight, scale = self._weight(name, outputs, inputs, part)
         offset = None
         # Where ranks add up their results, one of them brings the bias.
-        if bias and (cut.columns is None or cut.columns.start == 0):
-            offset = self.tensor(f"{name}.bias", outputs, cut=replace(cut, columns=None))
+        if bias and (part.columns is None or part.columns.start == 0):
+            offset = self.tensor(f"{name}.bias", outputs, part=replace(part, columns=None))
         if scale is None and self._precision.quantize:
             weight, scale = quantize_rows(weight)
         return Linear(weight.to(self._precision.dtype) if scale is None else weight, offset, scale)
 
-    def _widened(self, name: str, outputs: int, inputs: int, cut: Cut) -> Tensor:
-        weight, scale = self._weight(name, outputs, inputs, cut)
+    def _dequantized(self, name: str, outputs: int, inputs: int, part: TensorSlice) -> Tensor:
+        weight, scale = self._weight(name, outputs, inputs, part)
         return weight if scale is None else weight.float().mul_(scale[:, None])
 
-    def _weight(self, name: str, outputs: int, inputs: int, cut: Cut) -> tuple[Tensor, Tensor | None]:
+    def _weight(
+        self, name: str, outputs: int, inputs: int, part: TensorSlice
+    ) -> tuple[Tensor, Tensor | None]:
         """The weight, and if it is still in fp8, the scale of each row."""
-        weight = self._read(f"{name}.weight", (outputs, inputs), cut)
+        weight = self._read(f"{name}.weight", (outputs, inputs), part)
         if weight.dtype in UNSCALED:
             return weight, None
         if weight.dtype != FP8:
             raise _unsupported(f"{name}.weight", weight)
-        rows, columns = cut.slices(2)
+        rows, columns = part.slices(2)
         if block := self._precision.scale_block:
             grid = (-(-outputs // block[0]), -(-inputs // block[1]))
-            scales = self._scales(f"{name}.weight_scale_inv", grid, cut)
+            scales = self._scales(f"{name}.weight_scale_inv", grid, part)
             down, across = (torch.arange(size, device=self.device) for size in (outputs, inputs))
             return weight.float() * scales[down[rows] // block[0]][:, across[columns] // block[1]], None
-        scale = self._scales(f"{name}.weight_scale", None, cut)
+        scale = self._scales(f"{name}.weight_scale", None, part)
         if scale.numel() != 1 and scale.shape not in ((outputs,), (outputs, 1)):
             raise UsageError(
                 f"{name} has fp8 scales of shape {list(scale.shape)}: expected one, or one for each row"
             )
         return weight, scale.flatten().expand(outputs)[rows].contiguous()
 
-    def _scales(self, name: str, shape: tuple[int, ...] | None, cut: Cut) -> Tensor:
-        """All the scales of a weight, of which this rank holds `cut`."""
+    def _scales(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice) -> Tensor:
+        """All the scales of a weight, of which this rank holds `part`."""
         if not self._source.has(name):
             raise UsageError(
                 f"the checkpoint has an fp8 weight but lacks its scale, {name}: fetch all of its files "
@@ -203,14 +205,14 @@ class Loader:
         if not stored.is_floating_point():
             raise _unsupported(name, stored)
         scales = stored.float().to(self.device, copy=True)
-        if cut.counts and cut.origin == (0, 0):  # true of exactly one rank
+        if part.in_checksum and part.origin == (0, 0):  # true of exactly one rank
             self.checksum.add(name, scales.flatten())
         return scales
 
-    def _read(self, name: str, shape: tuple[int, ...], cut: Cut) -> Tensor:
-        tensor = self._source.read(name, shape, cut).to(self.device, copy=True).contiguous()
-        if cut.counts:
-            self.checksum.add(name, tensor, *cut.origin)
+    def _read(self, name: str, shape: tuple[int, ...], part: TensorSlice) -> Tensor:
+        tensor = self._source.read(name, shape, part).to(self.device, copy=True).contiguous()
+        if part.in_checksum:
+            self.checksum.add(name, tensor, *part.origin)
         return tensor
 
 

@@ -10,33 +10,33 @@ from pdserve.worker.core import WorkerCore
 from pdserve.worker.mailbox import Mailbox
 
 
-class GrammarGate:
+class GrammarQueue:
     def __init__(
         self, core: WorkerCore, grammars: Grammars, mailbox: Mailbox, clock: Callable[[], float]
     ) -> None:
-        self.held: dict[AttemptId, tuple[Future[None], list[ToWorker]]] = {}
+        self.deferred: dict[AttemptId, tuple[Future[None], list[ToWorker]]] = {}
         self._core, self._grammars, self._mailbox, self._clock = core, grammars, mailbox, clock
         self._threads = ThreadPoolExecutor(2, "grammar")
 
-    def holds(self, session: bytes, message: ToWorker) -> bool:
+    def defer(self, session: bytes, message: ToWorker) -> bool:
         """If so, the core gets the message later."""
         if not isinstance(message, Submit | Redirect | Cancel):
             return False
         id = AttemptId(session, message.request, message.attempt)
         grammar = message.sampling.grammar if isinstance(message, Submit) else None
-        if id in self.held:
-            compiling, messages = self.held[id]
+        if id in self.deferred:
+            compiling, messages = self.deferred[id]
             messages.append(message)
             if isinstance(message, Cancel):
                 compiling.cancel()  # a client that has left must not keep others waiting for these threads
         elif grammar and not self._grammars.is_compiled(grammar):
             compiling = self._threads.submit(self._grammars.compile, grammar)
-            self.held[id] = compiling, [message]
+            self.deferred[id] = compiling, [message]
             compiling.add_done_callback(partial(self._mailbox.post, self._release, id))
-        return id in self.held
+        return id in self.deferred
 
     def _release(self, id: AttemptId, done: Future[None]) -> None:
-        _, messages = self.held.pop(id)
+        _, messages = self.deferred.pop(id)
         if done.cancelled():
             return
         if error := done.exception():

@@ -11,7 +11,7 @@ from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import join_address
-from pdserve.registry.location import EtcdLocation
+from pdserve.registry.etcd.location import EtcdLocation
 
 CALL_SECONDS = 1.5  # with the pause after it, short enough to try a second endpoint within one lease
 CHANNEL_OPTIONS = (

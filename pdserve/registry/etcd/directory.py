@@ -16,8 +16,8 @@ from pdserve.common.errors import Refused
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.directory import LEASE_SECONDS
-from pdserve.registry.etcd_client import CALL_SECONDS, EtcdClient, EtcdFailed
-from pdserve.registry.location import EtcdLocation
+from pdserve.registry.etcd.client import CALL_SECONDS, EtcdClient, EtcdFailed
+from pdserve.registry.etcd.location import EtcdLocation
 from pdserve.registry.registration import read_registration
 from pdserve.registry.repeater import Repeater
 
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
 WATCH_SECONDS = 4.0
-DOUBT_SECONDS = LEASE_SECONDS + 2  # by then a dead worker's key is gone, so one that is still there lives
+UNREACHABLE_SECONDS = (
+    LEASE_SECONDS + 2
+)  # by then a dead worker's key is gone, so one that is still there lives
 
 
 class _Record(msgspec.Struct):
@@ -70,7 +72,7 @@ class EtcdDirectory:
         self._records: dict[bytes, bytes] = {}
         # Replaced whole by the registry's thread, and read by the router's.
         self._verdicts: dict[tuple[bytes, bytes], WorkerInfo | str] = {}
-        self._doubts: dict[str, float] = {}
+        self._unreachable_until: dict[str, float] = {}
         self._follower = Repeater(self._follow, f"following {location.prefix.decode()} in etcd at {location}")
 
     @property
@@ -80,12 +82,14 @@ class EtcdDirectory:
 
     def listing(self) -> Mapping[str, WorkerInfo]:
         now = time.monotonic()
-        self._doubts = {name: until for name, until in self._doubts.items() if until > now}
+        self._unreachable_until = {
+            name: until for name, until in self._unreachable_until.items() if until > now
+        }
         listed = (verdict for verdict in self._verdicts.values() if isinstance(verdict, WorkerInfo))
-        return {info.id: info for info in listed if info.id not in self._doubts}
+        return {info.id: info for info in listed if info.id not in self._unreachable_until}
 
-    def doubt(self, worker_id: str) -> None:
-        self._doubts[worker_id] = time.monotonic() + DOUBT_SECONDS
+    def mark_unreachable(self, worker_id: str) -> None:
+        self._unreachable_until[worker_id] = time.monotonic() + UNREACHABLE_SECONDS
 
     def close(self) -> None:
         self._follower.close()
