@@ -21,6 +21,9 @@ from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.handoff.outbox import Write
 from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.dispatch.driver import RouterDriver
+from pdserve.router.dispatch.outbox import Note
+from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.sim.config import Hardware, Layout, PoolConfig
 from pdserve.sim.profile import Profile
 from pdserve.sim.timeline import MILLISECOND, SECOND, Timeline
@@ -29,10 +32,10 @@ from pdserve.worker.core import WorkerCore
 
 SESSION = b"router"
 TICK = SECOND // 4  # ticks only drive pings and time-outs
-LINK_PATIENCE = 120 * SECOND
+LINK_TIMEOUT = 120 * SECOND
 ENDPOINT = Endpoint("simulated", b"", one_sided=True, rdma=True)
 
-# Hears a job's delta and timings, when the delta reached the router, and whether it sums up a jump.
+# Gets a job's delta and timings, when the delta reached the router, and whether it covers a jump's steps.
 Listener = Callable[[str, Delta, Timings, int, bool], None]
 
 
@@ -78,34 +81,35 @@ class Cluster:
     ) -> None:
         check_chunk_size(layout.chunked_prefill_size)
         self.dispatcher = Dispatcher("router", setup.routing, slo)
-        self._release_at: float | None = None
-        self.decisions = Counter[str]()
+        self._driver = RouterDriver(self.dispatcher, self)
+        self._decisions = Counter[str]()
+        self._jump_arrived: int | None = None  # while the output of a jump is being delivered
         self._setup, self._timeline, self._listener = setup, timeline, listener
         self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
-        pools: dict[Role, int] = {
-            "prefill": layout.prefill,
-            "decode": layout.decode,
-            "colocated": layout.colocated,
-        }
         self.workers: dict[str, SimulatedWorker] = {}  # a worker's id is its address too
-        for role, count in pools.items():
+        for role, count in layout.pools.items():
             for number in range(count):
                 core = self._core(f"{role}-{number}", role, layout.chunked_prefill_size)
                 self.workers[core.info.id] = SimulatedWorker(
                     core, setup.profile.steps, timeline, len(self.workers) + 1, self, setup.jump
                 )
-                self.dispatcher.membership.add(core.info, self._now)
+        self._listing = {name: worker.core.info for name, worker in self.workers.items()}
         self._tick()
-        timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_PATIENCE)
-        if timeline.now > LINK_PATIENCE:
-            raise UsageError("the workers could not prove their links in time: raise --link-gbps")
+        timeline.run(until=lambda: self._is_linked() or timeline.now > LINK_TIMEOUT)
+        if timeline.now > LINK_TIMEOUT:
+            raise UsageError("the workers could not verify their links in time: raise --link-gbps")
         for worker in self.workers.values():
             worker.link_busy = 0
 
     def start(self, job: Job) -> None:
         """Raises Refused, as a router does."""
         self.dispatcher.start([job], self._now)
-        self._settle(self._timeline.now, False)
+        self._driver.flush()
+
+    @property
+    def decisions(self) -> dict[str, int]:
+        self._driver.flush_records()
+        return dict(self._decisions)
 
     @property
     def _now(self) -> float:
@@ -174,44 +178,47 @@ class Cluster:
     def _tick(self) -> None:
         for worker in self.workers.values():
             worker.tick()
-        self.dispatcher.tick(self._now)
-        self._settle(self._timeline.now, False)
+        self._driver.tick(self._listing, self._now)
         self._timeline.at(self._timeline.now + TICK, self._tick)
 
-    def _settle(self, arrived: int, jumped: bool) -> None:
-        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
-        if outbox.messages:
-            messages, outbox.messages = outbox.messages, []
-            for worker_id, message in messages:
-                self.to_worker(worker_id, SESSION, message)
-        if (due := dispatcher.release_at) is not None and due != self._release_at:
-            self._release_at = due
-            self._timeline.at(max(round(due * SECOND), self._timeline.now), self._release, due)
-        deltas, outbox.deltas = outbox.deltas, []
-        for job_id, delta, timings in deltas:
-            self._listener(job_id, delta, timings, arrived, jumped)
-        for request in outbox.ended:
-            self.decisions.update([request.placed_by or "unplaced", *["deferred"] * bool(request.urgency)])
-        self.decisions.update(f"role_{note.reason}" for note in outbox.notes if note.reason)
-        for unread in (outbox.notes, outbox.itls, outbox.ended):
-            unread.clear()
+    # The router driver's platform
 
-    def _release(self, due: float) -> None:
-        self.dispatcher.release_due(due)
-        self._settle(self._timeline.now, False)
+    def connect(self, info: WorkerInfo) -> None:
+        pass
+
+    def disconnect(self, worker_id: str) -> None:
+        pass
+
+    def send(self, messages: list[tuple[str, ToWorker]]) -> None:
+        for worker_id, message in messages:
+            self.to_worker(worker_id, SESSION, message)
+
+    def deliver(self, job_id: str, delta: Delta, timings: Timings) -> None:
+        arrived = self._jump_arrived
+        self._listener(job_id, delta, timings, arrived or self._timeline.now, arrived is not None)
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        self._timeline.at(max(round(when * SECOND), self._timeline.now), callback)
+
+    def record(self, ended: list[RoutedRequest], itls: list[float], notes: list[Note]) -> None:
+        self._decisions.update(request.placed_by or "unplaced" for request in ended)
+        self._decisions.update("deferred" for request in ended if request.urgency)
+        self._decisions.update(f"role_{note.reason}" for note in notes if note.reason)
+
+    # The workers' fabric
 
     def to_worker(self, worker_id: str, session: bytes, message: ToWorker) -> None:
         worker, arrival = self.workers[worker_id], self._timeline.now + self._latency
         self._timeline.at(arrival, worker.deliver, worker.core.handle, session, message, arrival / SECOND)
 
     def to_router(self, worker_id: str, message: Frame | Status, jumped_at: int | None) -> None:
-        arrival = self._timeline.now + self._latency
-        due = arrival if jumped_at is None else jumped_at + self._latency
-        self._timeline.at(arrival, self._receive, worker_id, message, due, jumped_at is not None)
+        self._timeline.at(self._timeline.now + self._latency, self._receive, worker_id, message, jumped_at)
 
-    def _receive(self, worker_id: str, message: Frame | Status, arrived: int, jumped: bool) -> None:
+    def _receive(self, worker_id: str, message: Frame | Status, jumped_at: int | None) -> None:
         self.dispatcher.handle(worker_id, message, self._now)
-        self._settle(arrived, jumped)
+        self._jump_arrived = None if jumped_at is None else jumped_at + self._latency
+        self._driver.flush()
+        self._jump_arrived = None
 
     def copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
         """Copies take turns in each direction, and leave the steps' times as they are."""

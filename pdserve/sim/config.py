@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.field import setting
+from pdserve.common.peers import Role
 
 MAX_WORKERS = 1024
 USUAL_CHUNK = 8192
@@ -21,14 +22,17 @@ class Layout:
     chunked_prefill_size: int = setting(USUAL_CHUNK, "Most prompt tokens in a step; -1 for no limit.")
 
     @property
+    def pools(self) -> dict[Role, int]:
+        return {"prefill": self.prefill, "decode": self.decode, "colocated": self.colocated}
+
+    @property
     def workers(self) -> int:
         return self.prefill + self.decode + self.colocated
 
     @property
     def name(self) -> str:
-        pools = {"prefill": self.prefill, "decode": self.decode, "co-located": self.colocated}
-        counts = " + ".join(f"{count} {role}" for role, count in pools.items() if count)
-        return f"{counts}, chunks of {self.chunked_prefill_size}"
+        counts = " + ".join(f"{count} {role}" for role, count in self.pools.items() if count)
+        return f"{counts.replace('colocated', 'co-located')}, chunks of {self.chunked_prefill_size}"
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Simulation:
             concurrency=self._schedule.concurrency,
             summary=summarise(records, self._slo),
             workers=[worker.use(duration) for worker in self._cluster.workers.values()],
-            decisions=dict(self._cluster.decisions),
+            decisions=self._cluster.decisions,
             requests=records,
         )
 

@@ -3,6 +3,7 @@
 import pytest
 
 from pdserve.common.config.routing import RoutingConfig
+from pdserve.common.config.slo import SloConfig
 from pdserve.common.messages import AttemptOutput, Frame, LinkState, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling
@@ -16,7 +17,7 @@ COLOCATED = ["colocated"] * 8
 
 class Fleet:
     def __init__(self, roles, max_running=64, **routing):
-        self.dispatcher = Dispatcher("router", RoutingConfig(**routing))
+        self.dispatcher = Dispatcher("router", RoutingConfig(**routing), SloConfig())
         self._links = {f"w{number}": LinkState("tcp") for number in range(len(roles))}
         self._max_running = max_running
         for name, role in zip(self._links, roles, strict=True):

@@ -12,6 +12,7 @@ from pdserve.common.system.clock import LONGEST_GAP
 from pdserve.common.system.memory import KV_REGION
 from pdserve.decode.importer import EXIT_GRACE
 from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.transfer.gate import Gate, GateClosed
 from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION
 from pdserve.worker.core import WorkerCore
@@ -21,6 +22,14 @@ from tests.simulation.model import CRASHING, POISON, Device
 TICK = 0.25
 LEASE = 3.0
 CARD = ModelCard("fake", "fake", None, "fake", [], POISON + 1, 4096, [], {}, None, {}, {})
+
+# Whether a request has a source, and whether it has a target.
+ASSIGNMENTS = {
+    "queued": (False, False),
+    "running": (True, False),
+    "handing_off": (True, True),
+    "handed_off": (False, True),
+}
 
 encode = msgspec.msgpack.Encoder().encode
 decode_for_worker = msgspec.msgpack.Decoder(ToWorker).decode
@@ -95,22 +104,19 @@ class RouterNode(Node):
     def __init__(self, world):
         super().__init__(world, world.new_name("router"))
         self.dispatcher = Dispatcher(self.name, world.routing, world.slo)
+        self.driver = RouterDriver(self.dispatcher, self)
+        self.ended = []
         self.sessions = {}
         self.replies = {}  # those that are open, by job id
 
     def tick(self):
-        world, dispatcher = self.world, self.dispatcher
+        world = self.world
         listing = {
             node.name: node.core.info
             for node in world.workers
             if node.alive and (node.frozen_at is None or world.now - node.frozen_at < LEASE)
         }
-        for name, _ in dispatcher.membership.leavers(listing, self.now):
-            self.broken(self.sessions[name])
-        for info in dispatcher.membership.newcomers(listing):
-            self.sessions[info.id] = Session(self, world.by_name[info.id])
-            dispatcher.membership.add(info, self.now)
-        dispatcher.tick(self.now)
+        self.driver.tick(listing, self.now)
 
     def receive(self, session, data):
         if self.sessions.get(session.worker.name) is session:
@@ -118,25 +124,40 @@ class RouterNode(Node):
 
     def broken(self, session):
         if self.sessions.get(session.worker.name) is session:
-            session.open = False
-            del self.sessions[session.worker.name]
             self.dispatcher.leave(session.worker.name, "its connection closed", self.now)
 
     def proceed(self):
-        dispatcher = self.dispatcher
-        messages, dispatcher.outbox.messages = dispatcher.outbox.messages, []
+        self.driver.flush()
+        self.driver.flush_records()
+        for request in self.dispatcher.requests.values():
+            assert (bool(request.source), bool(request.target)) == ASSIGNMENTS[request.stage]
+
+    # The driver's platform
+
+    def connect(self, info):
+        self.sessions[info.id] = Session(self, self.world.by_name[info.id])
+
+    def disconnect(self, worker_id):
+        self.sessions.pop(worker_id).open = False
+
+    def send(self, messages):
         if self.world.receivers_dial:
             self._let_receivers_dial(messages)
         for name, message in messages:
             if session := self.sessions.get(name):
                 session.send(session.worker, message)
-        deltas, dispatcher.outbox.deltas = dispatcher.outbox.deltas, []
-        for job_id, delta, _ in deltas:
-            assert job_id in self.replies, f"{job_id} got {delta} after its ending"
-            if self.replies[job_id].hear(delta):
-                del self.replies[job_id]
-        while dispatcher.outbox.notes:
-            note = dispatcher.outbox.notes.pop(0)
+
+    def deliver(self, job_id, delta, timings):
+        assert job_id in self.replies, f"{job_id} got {delta} after its ending"
+        if self.replies[job_id].hear(delta):
+            del self.replies[job_id]
+
+    def call_at(self, when, callback):
+        self.world.after(max(0, when - self.now), self.do, callback)
+
+    def record(self, ended, itls, notes):
+        self.ended += ended
+        for note in notes:
             self.world.note(self.name, note.text, note.kind)
 
     def _let_receivers_dial(self, messages):

@@ -23,7 +23,7 @@ from tests.simulation.nodes import RouterNode, WorkerNode
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
 STORM = 50_000  # events in half a second
-PATIENCE = 300.0  # simulated seconds for the cluster to come to rest
+REST_TIMEOUT = 300.0  # simulated seconds for the cluster to come to rest
 
 
 class Reply:
@@ -63,7 +63,7 @@ class World:
         self.seen = Counter()
         self._events = []
         self._numbers = itertools.count()
-        self._letters_due = Counter()
+        self._messages_due = Counter()
         self._replies = []
         self._unstarted = 0
         self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
@@ -156,8 +156,8 @@ class World:
 
     def post(self, sender, address, data):
         """Between workers, where a message may be lost, repeated or overtaken."""
-        due = self._letters_due[sender, address] = max(
-            self._letters_due[sender, address], self.now + self.latency()
+        due = self._messages_due[sender, address] = max(
+            self._messages_due[sender, address], self.now + self.latency()
         )
         if not self.unlucky(self.loss):
             self.at(due + self.unlucky(self.delays) * self.random.uniform(0, 1), self._deliver, address, data)
@@ -169,7 +169,7 @@ class World:
         node.do(node.receive, None, data)
 
     def _run_until(self, condition):
-        deadline = self.now + PATIENCE
+        deadline = self.now + REST_TIMEOUT
         while not condition():
             assert self.now < deadline, f"no progress: {self._unrest()}"
             pause, first = self.now + 0.5, next(self._numbers)
@@ -341,7 +341,7 @@ class World:
                 is_loading = seq.state.name == "RECEIVING" and not seq.incoming
                 self.seen["cancel loading"] += is_loading and attempt.id.request == job_id
         self.note("client", f"{job_id} is cancelled")
-        self.seen["cancel withheld"] += bool(router.dispatcher.requests[job_id].withheld)
+        self.seen["cancel withheld"] += router.dispatcher.requests[job_id].reply == "withheld"
         del router.replies[job_id]
         router.dispatcher.cancel(job_id)
         if self.random.random() < 0.5:  # the id is free again at once, for quite another request
@@ -383,8 +383,8 @@ class World:
             dispatcher = router.dispatcher
             assert not (dispatcher.requests or dispatcher.queue or dispatcher.unanswered)
             assert not dispatcher._withholding
-            self.seen.update(request.urgency.name for request in dispatcher.outbox.ended)
-            self.seen.update(request.placed_by for request in dispatcher.outbox.ended)
+            self.seen.update(request.urgency.name for request in router.ended)
+            self.seen.update(request.placed_by for request in router.ended)
             for worker in dispatcher.membership.workers.values():
                 assert (worker.requests, worker.prompt_tokens, worker.decode_tokens) == (set(), 0, 0)
                 assert not (worker.decodes or worker.backlog._urgent or worker.backlog._deferred)

@@ -18,7 +18,7 @@ class CrashBudget:
     """Shared by the jobs of one HTTP request."""
 
     def __init__(self, max_retries: int) -> None:
-        self.crashes = 0  # workers that were lost while they held one of the jobs
+        self.crashes = 0  # workers that were lost while they ran one of the jobs
         # One attempt is kept in reserve, for an innocent request whose workers all crash together.
         # Two workers are always allowed at first, since a hand-off needs two.
         self._width = max(max_retries, 2)
@@ -36,7 +36,8 @@ class CrashBudget:
             del self._jobs_on[worker]
 
     def count_crash(self, worker: Worker) -> None:
-        self.crashes += worker in self._exposed
+        if worker in self._exposed:
+            self.crashes += 1
         self._cancelled_on.pop(worker, None)
 
     def usable(self, workers: list[Worker]) -> list[Worker]:

@@ -1,19 +1,18 @@
-"""The router without its sockets or clock: it owns every request, and keeps its token log.
+"""The router's logic, without sockets or a clock: it owns every request and keeps its token log.
 
-A request queues here until there is room to decode it. It is then given to a *source*, which computes
-it, and usually to a *target*, which takes it over after a hand-off. Tokens are accepted by position, so
-a repeated one does nothing, and an assignment that has been dropped is not heard at all. When the worker
-that holds a request is lost, the log is submitted again elsewhere: the client sees only a pause. A
-draining worker's requests are given a target in mid-reply, and move with their KV.
+A request queues here until there is room to decode it. It is then given to a *source*, which computes it,
+and usually to a *target*, which takes it over after a hand-off. `states.py` lists the legal transitions.
+
+Tokens are accepted by position, so a repeated one does nothing, and output from a dropped assignment is
+ignored. When a worker is lost, the token log is submitted again elsewhere. A draining worker's requests
+are given a target in mid-reply, and move with their KV.
 
 A request stays with the weights that it began with. If workers with other weights take over, it fails.
-
-The roster keeps the workers' states. What both decide goes into the outbox.
 """
 
 import itertools
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -36,24 +35,38 @@ from pdserve.router.workers.state import Worker
 MOVE_INTERVAL = 0.5  # between attempts to move one request
 
 
+class ExternalPairing(Protocol):
+    """Hand-offs that another router has arranged. This dispatcher then has only one worker."""
+
+    def handoff_for(self, job: Job) -> Export | Import | None:
+        """None for an ordinary job. Raises Refused."""
+
+    def translate(self, worker_id: str, frame: Frame, dispatcher: "Dispatcher") -> Iterator[AttemptOutput]:
+        """The worker's outputs, as the dispatcher should see them."""
+
+
 class Dispatcher:
-    def __init__(self, name: str, config: RoutingConfig, slo: SloConfig | None = None) -> None:
+    def __init__(
+        self, name: str, config: RoutingConfig, slo: SloConfig, pairing: ExternalPairing | None = None
+    ) -> None:
         self.outbox = Outbox()
         self.requests: dict[str, RoutedRequest] = {}
         self.unanswered = 0  # requests with no token yet
         self._name = name  # keeps the hand-off keys of different routers apart
-        self._config = config
-        self._slo = targets = SloTargets.of(config, slo or SloConfig())
+        self._config, self._pairing = config, pairing
+        self._slo = targets = SloTargets.of(config, slo)
         self._placer = Placer(name, config, targets)
         roles = RolePlanner(name, self._placer.costs) if "roles" in targets.uses else None
         self.membership = Membership(config, roles, self.outbox)
         self.queue = RequestQueue(self._placer, config.max_retries)
         self._serving: WorkerInfo | None = None  # a worker with the fingerprint that all requests began with
-        self._withholding: dict[RoutedRequest, None] = {}
+        self._withholding: dict[RoutedRequest, None] = {}  # an ordered set
+        self._may_place = False  # the queue or the room for it has changed, which most tokens do not do
         self._numbers = itertools.count(1)
 
     def start(self, jobs: Sequence[Job], now: float) -> None:
         """Start all of one HTTP request's jobs, or raise Refused and start none."""
+        handoffs = [self._pairing.handoff_for(job) if self._pairing else None for job in jobs]
         if not self.membership.ready:
             raise Refused(503, "No worker is ready.")
         if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
@@ -68,10 +81,13 @@ class Dispatcher:
                 )
             if request.job.id in self.requests:
                 raise Refused(400, f"A request with the id {request.job.id} is already running.")
-        for request in requests:
+        for request, handoff in zip(requests, handoffs, strict=True):
             self.requests[request.job.id] = request
             self.unanswered += 1
-            self._enqueue(request)
+            if handoff:
+                self._submit_paired(request, handoff, now)
+            else:
+                self._enqueue(request)
         self._dispatch(now)
 
     def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
@@ -94,7 +110,8 @@ class Dispatcher:
         if worker.state == "refused":
             return
         if isinstance(message, Frame):
-            for output in message.outputs:
+            pairing = self._pairing
+            for output in pairing.translate(worker_id, message, self) if pairing else message.outputs:
                 self._accept(worker, output, now)
         elif message.id != worker_id:
             self.leave(worker_id, f"{message.id} now answers at its address", now)
@@ -117,7 +134,7 @@ class Dispatcher:
 
     @property
     def release_at(self) -> float | None:
-        """When `release_due` must be called. A tick could come too late for a first token's limit."""
+        """When `release_due` must be called. A tick could come too late for the TTFT limit."""
         return min(map(self._slo.latest_release, self._withholding)) if self._withholding else None
 
     def release_due(self, now: float) -> None:
@@ -128,16 +145,16 @@ class Dispatcher:
         ready = self.membership.ready
         for request in self.queue.stranded(ready, self._config.failover_timeout, now):
             self._fail(request, 503, "No worker is left that can continue the request.")
-        self.queue.promote_overdue(now)
+        self._may_place |= self.queue.promote_overdue(now)
         self._placer.costs.learn(ready)
         self.membership.review_roles(now)
 
     # Taking requests off a worker
 
     def _check_fingerprint(self, worker: Worker) -> None:
-        """The roster admits another fingerprint only after every worker with the old one has left.
+        """Another fingerprint is admitted only after every worker with the old one has left.
 
-        From then on it refuses the old one, so there is nothing for the open requests to wait for.
+        From then on the old one is refused, so there is nothing for the open requests to wait for.
         """
         if self._serving and self._serving.fingerprint != worker.info.fingerprint:
             message = (
@@ -149,7 +166,7 @@ class Dispatcher:
         self._serving = worker.info
 
     def _follow_state(self, worker: Worker, now: float) -> None:
-        self.queue.may_move = True
+        self._may_place = True
         if worker.state == "unresponsive":
             self._evacuate(worker, worker.problem or worker.state, now)
 
@@ -157,12 +174,14 @@ class Dispatcher:
         self._count_crash(worker, reason)
         for job_id in sorted(worker.requests):
             request = self.requests[job_id]
-            held = request.source if request.source and request.source.worker is worker else request.target
-            assert held
-            self._lose(request, held, reason, now)
+            assignment = (
+                request.source if request.source and request.source.worker is worker else request.target
+            )
+            assert assignment
+            self._lose(request, assignment, reason, now)
 
     def _count_crash(self, worker: Worker, reason: str) -> None:
-        """Once for each HTTP request, however many of its jobs the worker held."""
+        """Once for each HTTP request, however many of its jobs the worker had."""
         budgets = {request.budget for request in self.requests.values() if request.budget}
         for budget in budgets:
             budget.count_crash(worker)
@@ -174,32 +193,47 @@ class Dispatcher:
         """A hand-off that is under way, in either direction, is left to finish first."""
         for job_id in sorted(worker.requests):
             request = self.requests[job_id]
-            if request.target or now < request.move_due:
+            if request.stage != "running" or now < request.move_due:
                 continue
             request.move_due = now + MOVE_INTERVAL
-            if refuge := choose_drain_target(worker, request.usable(self.membership.ready)):
-                self._redirect(request, refuge, now)
-                text = f"request {job_id} moves from {worker.id} to {refuge.id}"
+            if target := choose_drain_target(worker, request.usable(self.membership.ready)):
+                self._redirect(request, target, now)
+                text = f"request {job_id} moves from {worker.id} to {target.id}"
                 self.outbox.notes.append(Note("moved", text, worker.id, job_id))
 
     # Placing requests
 
     def _enqueue(self, request: RoutedRequest) -> None:
         self.queue.add(request)
+        self._may_place = True
 
     def _dispatch(self, now: float) -> None:
-        if self.queue.may_move:
+        if self._may_place:
             for request, placement in self.queue.place(self.membership.ready, now):
-                request.placed_at = request.placed_at or now
                 self._submit(request, placement, now)
+            self._may_place = False
 
     def _submit(self, request: RoutedRequest, placement: Placement, now: float) -> None:
+        request.advance("place")
+        request.placed_at = request.placed_at or now
         export = self._add_target(request, placement.target, now) if placement.target else None
         request.source = self._assign(request, placement.source, next(self._numbers), export, now)
         self._placer.placed(request, request.source.attempt, placement, now)
         request.source.charge(request.known, 0 if export else request.footprint)
 
+    def _submit_paired(self, request: RoutedRequest, handoff: Export | Import, now: float) -> None:
+        """It skips the queue: while it waited there, the other side would time the hand-off out."""
+        request.advance("place")
+        request.placed_at = now
+        request.source = self._assign(request, self.membership.ready[0], next(self._numbers), handoff, now)
+        request.source.key = handoff.key
+        if isinstance(handoff, Export):
+            request.source.charge(request.known, 0)
+        else:
+            request.source.charge(0, request.footprint)
+
     def _add_target(self, request: RoutedRequest, worker: Worker, now: float) -> Export:
+        request.advance("add_target")
         attempt = next(self._numbers)
         key = f"{self._name}/{attempt}"
         request.target = self._assign(request, worker, attempt, Import(key), now)
@@ -225,131 +259,144 @@ class Dispatcher:
         worker.requests.add(job.id)
         if request.budget:
             request.budget.add(worker)
-        is_last = request.is_on_last_attempt(self._config.max_retries)
-        worker.last_attempts += is_last
-        return Assignment(worker, attempt, is_last_attempt=is_last)
+        if request.is_on_last_attempt(self._config.max_retries):
+            worker.last_attempts.add(attempt)
+        return Assignment(worker, attempt)
 
     def _redirect(self, request: RoutedRequest, target: Worker | None, now: float) -> None:
-        """The source has the KV: it sends that to `target`, or with None decodes."""
+        """Tell the source to send its KV to `target`, or with None to decode the request itself."""
         source = request.source
         assert source
         export = self._add_target(request, target, now) if target else None
         source.charge(source.prompt_tokens, 0 if export else request.footprint)
         self.outbox.messages.append((source.worker.id, Redirect(request.job.id, source.attempt, export)))
 
-    def _drop(self, request: RoutedRequest, held: Assignment | None, cancel: bool = True) -> None:
+    def _drop(self, request: RoutedRequest, assignment: Assignment | None, cancel: bool = True) -> None:
         """Stop listening to an assignment. `cancel` is false if its worker has already ended it."""
-        if held is None:
+        if assignment is None:
             return
-        held.charge(0, 0)
-        self.queue.may_move = True
-        held.worker.requests.discard(request.job.id)
-        held.worker.last_attempts -= held.is_last_attempt
-        cancel = cancel and held.worker.id in self.membership.workers
+        worker = assignment.worker
+        assignment.charge(0, 0)
+        self._may_place = True
+        worker.requests.discard(request.job.id)
+        worker.last_attempts.discard(assignment.attempt)
+        cancel = cancel and worker.id in self.membership.workers
         if request.budget:
-            request.budget.remove(held.worker, cancel)
+            request.budget.remove(worker, cancel)
         if cancel:
-            self.outbox.messages.append((held.worker.id, Cancel(request.job.id, held.attempt)))
-        if held is request.source:
+            self.outbox.messages.append((worker.id, Cancel(request.job.id, assignment.attempt)))
+        if assignment is request.source:
             request.source = None
         else:
             request.target = None
 
-    # What workers say of requests
+    # Workers' outputs
 
     def _accept(self, worker: Worker, output: AttemptOutput, now: float) -> None:
         request = self.requests.get(output.request)
         if request is None:
             return
-        held = (
-            request.source if request.source and request.source.attempt == output.attempt else request.target
-        )
-        if held is None or held.attempt != output.attempt or held.worker is not worker:
+        source = request.source
+        assignment = source if source and source.attempt == output.attempt else request.target
+        if assignment is None or assignment.attempt != output.attempt or assignment.worker is not worker:
             return
         if output.tokens:
-            self._log_tokens(request, held, output, now)
+            self._on_tokens(request, assignment, output, now)
         elif output.event == "error":
             self._fail(request, 400, output.detail)
         elif output.event == "failed":  # not retried: every worker has the same weights
             self._fail(request, 500, output.detail)
         elif output.event == "lost":
-            self._lose(request, held, output.detail, now)
+            self._lose(request, assignment, output.detail, now)
         elif output.event == "handed_off":
-            self._drop(request, held, cancel=False)
-            if not request.target or request.target.key != output.detail:
+            self._drop(request, assignment, cancel=False)
+            if request.target and request.target.key == output.detail:
+                request.advance("source_let_go")
+            else:
                 self._retry(request, worker, "the worker that it was handed to had been given up")
         elif output.event == "kept" and request.target and request.target.key == output.detail:
+            request.advance("drop_target")
             self._drop(request, request.target)
-            held.charge(held.prompt_tokens, request.footprint)
-            self.outbox.notes.append(
-                Note("kept", f"request {output.request} stays on {worker.id}", worker.id, output.request)
-            )
+            assignment.charge(assignment.prompt_tokens, request.footprint)
+            text = f"request {output.request} stays on {worker.id}"
+            self.outbox.notes.append(Note("kept", text, worker.id, output.request))
 
-    def _log_tokens(
-        self, request: RoutedRequest, held: Assignment, output: AttemptOutput, now: float
+    def _on_tokens(
+        self, request: RoutedRequest, assignment: Assignment, output: AttemptOutput, now: float
     ) -> None:
-        if held is request.target:  # it has accepted the commit, so the source has let go
+        if assignment is request.target:  # it has accepted the commit, so the source has let go
+            request.advance("target_took_over")
             self._drop(request, request.source, cancel=False)
-            request.source, request.target = held, None
-        elif held.prompt_tokens:
-            held.charge(0, held.decode_tokens)
-            self.queue.may_move = True
+            request.source, request.target = assignment, None
+        elif assignment.prompt_tokens:  # its prefill is complete
+            assignment.charge(0, assignment.decode_tokens)
+            self._may_place = True
         repeated = request.known - output.position
         if repeated < 0:
-            return self._retry(request, held.worker, "some of its tokens went missing")
-        if output.timings and request.timings.first_decode_ms is None:
-            waited = ((request.placed_at or now) - request.arrived_at) * 1000
-            request.timings = replace(output.timings, queue_ms=(output.timings.queue_ms or 0) + waited)
+            return self._retry(request, assignment.worker, "some of its tokens went missing")
+        if output.timings:
+            request.set_timings(output.timings, now)
         tokens = output.tokens[repeated:] if repeated else output.tokens
         if not tokens:
             return
         delta = Delta(tokens, output.logprobs and output.logprobs[repeated:])
-        if request.generated:
-            if request.withheld:
-                self._release(request, now)
-            self.outbox.itls.append(gap := now - request.last_token_at)
-            request.max_itl, request.last_token_at = max(request.max_itl, gap), now
-            self.outbox.deltas.append((request.job.id, delta, request.timings))
+        if request.reply == "unanswered":
+            self._begin_reply(request, delta, output, now)
         else:
-            delta.prompt, request.withheld = output.prompt, delta
-            request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
-            self.unanswered -= 1
-            self._withholding[request] = None
-            # The wait for the second token is the hand-off's. Before the first, there is time to spare.
-            hides_handoff = "hold" in self._slo.uses and request.target
-            if output.event or not hides_handoff or now >= self._slo.latest_release(request):
-                self._release(request, now)
+            self._continue_reply(request, delta, now)
         request.generated += tokens
         if output.event == "stop" or output.event == "length":
             delta.finish = request.ending = output.event
-            self._drop(request, held, cancel=request.target is not None)
+            self._drop(request, assignment, cancel=request.target is not None)
             self._close(request)
 
+    def _begin_reply(self, request: RoutedRequest, delta: Delta, output: AttemptOutput, now: float) -> None:
+        request.advance_reply("first_token")
+        delta.prompt, request.first_delta = output.prompt, delta
+        request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
+        self.unanswered -= 1
+        self._withholding[request] = None
+        hides_handoff = "hold" in self._slo.uses and request.stage == "handing_off"
+        if output.event or not hides_handoff or now >= self._slo.latest_release(request):
+            self._release(request, now)
+
+    def _continue_reply(self, request: RoutedRequest, delta: Delta, now: float) -> None:
+        if request.reply == "withheld":
+            self._release(request, now)
+        self.outbox.itls.append(itl := now - request.last_token_at)
+        if itl > request.max_itl:
+            request.max_itl = itl
+        request.last_token_at = now
+        self.outbox.deltas.append((request.job.id, delta, request.timings))
+
     def _release(self, request: RoutedRequest, now: float) -> None:
-        """Pass the first token on."""
-        assert request.withheld
-        self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
-        request.withheld, request.first_token_at, request.last_token_at = None, now, now
+        """Send the first token to the client."""
+        request.advance_reply("release")
+        assert request.first_delta
+        self.outbox.deltas.append((request.job.id, request.first_delta, request.timings))
+        request.first_delta, request.first_token_at, request.last_token_at = None, now, now
         del self._withholding[request]
 
-    def _lose(self, request: RoutedRequest, held: Assignment, reason: str, now: float) -> None:
-        if held is request.source or request.source is None:
-            return self._retry(request, held.worker, reason)
-        self._drop(request, held)
+    # Failures and endings
+
+    def _lose(self, request: RoutedRequest, assignment: Assignment, reason: str, now: float) -> None:
+        if assignment is request.source or request.source is None:
+            return self._retry(request, assignment.worker, reason)
+        request.advance("drop_target")
+        self._drop(request, assignment)
+        ready = self.membership.ready
         # A target that is alive and turned the hand-off down would only be chosen again and again.
-        is_gone = held.worker not in self.membership.ready
-        self._redirect(
-            request,
-            choose_target(request.source.worker, request.usable(self.membership.ready)) if is_gone else None,
-            now,
-        )
+        others = [] if assignment.worker in ready else request.usable(ready)
+        self._redirect(request, choose_target(request.source.worker, others), now)
 
     def _retry(self, request: RoutedRequest, worker: Worker, reason: str) -> None:
         self._drop(request, request.source)
         self._drop(request, request.target)
-        request.retries += not worker.is_draining
+        if not worker.is_draining:
+            request.retries += 1
         if request.retries > self._config.max_retries:
             return self._give_up(request, worker, reason)
+        request.advance("retry")
         text = f"request {request.job.id} leaves {worker.id} after {len(request.generated)} tokens: {reason}"
         self.outbox.notes.append(Note("failover", text, worker.id, request.job.id))
         self._enqueue(request)
@@ -360,17 +407,19 @@ class Dispatcher:
         self._fail(request, 502, message)
 
     def _fail(self, request: RoutedRequest, status: int, message: str) -> None:
-        if request.withheld:
-            self.outbox.deltas.append((request.job.id, request.withheld, request.timings))
+        if request.first_delta:
+            self.outbox.deltas.append((request.job.id, request.first_delta, request.timings))
         request.ending, request.failure = "failed", Failure(status, message)
         self.outbox.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
         self._close(request)
 
     def _close(self, request: RoutedRequest) -> None:
-        if not request.source and not request.target:
-            self.queue.discard(request)
+        if request.stage == "queued":
+            self.queue.remove(request)
+        request.advance("end")
         self._drop(request, request.source)
         self._drop(request, request.target)
         self._withholding.pop(request, None)
-        self.unanswered -= not request.generated
+        if request.reply == "unanswered":
+            self.unanswered -= 1
         self.outbox.ended.append(self.requests.pop(request.job.id))

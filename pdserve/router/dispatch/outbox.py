@@ -1,4 +1,4 @@
-"""What a dispatcher has decided and seen. Its driver empties these lists after each call."""
+"""What a dispatcher has decided and seen, until its driver carries it out."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from pdserve.router.dispatch.requests import RoutedRequest
 
 
 class Note(NamedTuple):
-    """Something for the log and the metrics."""
+    """An event for the log and the metrics."""
 
     kind: Literal["ready", "refused", "unresponsive", "draining", "left", "failover", "moved", "kept", "role"]
     text: str
@@ -22,6 +22,8 @@ class Note(NamedTuple):
 class Outbox:
     messages: list[tuple[str, ToWorker]] = field(default_factory=list)  # by worker id
     deltas: list[tuple[str, Delta, Timings]] = field(default_factory=list)  # by job id
-    notes: list[Note] = field(default_factory=list)
-    itls: list[float] = field(default_factory=list)  # seconds between a request's tokens
+    departed: list[str] = field(default_factory=list)  # workers whose sessions must be closed
+    # For the log and the metrics:
     ended: list[RoutedRequest] = field(default_factory=list)
+    itls: list[float] = field(default_factory=list)  # in seconds
+    notes: list[Note] = field(default_factory=list)

@@ -11,64 +11,62 @@ from pdserve.router.workers.state import Worker, fitting
 
 class RequestQueue:
     def __init__(self, placer: Placer, max_retries: int) -> None:
-        self.may_move = False  # something has happened that could make room; mere tokens do not
         self._placer = placer
         self._max_retries = max_retries
-        self._requests: list[RoutedRequest] = []  # in order of rank
+        self._requests: list[RoutedRequest] = []  # sorted by `order`
         self._stranded_since: dict[RoutedRequest, float] = {}
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, request: RoutedRequest) -> None:
-        bisect.insort(self._requests, request, key=lambda queued: queued.rank)
-        self.may_move = True
+        bisect.insort(self._requests, request, key=lambda queued: queued.order)
 
-    def discard(self, request: RoutedRequest) -> None:
-        if request in self._requests:
-            self._requests.remove(request)
+    def remove(self, request: RoutedRequest) -> None:
+        self._requests.remove(request)
 
     def place(self, ready: list[Worker], now: float) -> Iterator[tuple[RoutedRequest, Placement]]:
         """Take requests out, in order, for as long as there is room. The caller submits each in turn."""
         index, previous, placement = 0, None, None
-        held_back: set[CrashBudget] = set()
+        blocked: set[CrashBudget] = set()
         while index < len(self._requests):
             request = self._requests[index]
             # The samples of one prompt go together, so that they share its prefill.
             if placement and previous and request.is_sibling_of(previous):
                 placement = placement._replace(reason="sibling", cached=request.known)
-            elif request.budget in held_back:
+            elif request.budget in blocked:
                 index += 1
                 continue
             else:
                 workers = fitting(ready, request.size)
-                if not workers and ready:  # too long for those that are left; it must not block the rest
+                if not workers and ready:  # it fits on no remaining worker, and must not block the rest
                     index += 1
                     continue
                 placement, is_confined = self._choose(request, workers, now)
                 if placement is None and is_confined:  # other workers may have room for other requests
                     if request.budget:
-                        held_back.add(request.budget)
+                        blocked.add(request.budget)
                     index += 1
                     continue
             if placement is None:
                 break
             if placement.is_late and self._may_defer(request):
-                self._rerank(request, Urgency.DEFERRED)
+                self._set_urgency(request, Urgency.DEFERRED)
                 placement = None
                 continue
             previous = self._requests.pop(index)
             yield request, placement
-        self.may_move = False
 
-    def promote_overdue(self, now: float) -> None:
-        slo = self._placer.slo
-        for request in list(self._requests):
-            if request.urgency is not Urgency.OVERDUE and now > slo.overdue_at(request):
-                self._rerank(request, Urgency.OVERDUE)
+    def promote_overdue(self, now: float) -> bool:
+        """Returns whether the order changed."""
+        waiting = (request for request in self._requests if request.urgency is not Urgency.OVERDUE)
+        overdue = [request for request in waiting if now > self._placer.slo.overdue_at(request)]
+        for request in overdue:
+            self._set_urgency(request, Urgency.OVERDUE)
+        return bool(overdue)
 
     def stranded(self, ready: list[Worker], seconds: float, now: float) -> list[RoutedRequest]:
-        """Those that no worker could have taken for this long."""
+        """The requests that have fitted on no ready worker for longer than `seconds`."""
         longest = max((worker.info.longest_request for worker in ready), default=0)
         unfit = (request for request in self._requests if request.size > longest)
         self._stranded_since = {request: self._stranded_since.get(request, now) for request in unfit}
@@ -94,7 +92,7 @@ class RequestQueue:
         is_ordinary = request.urgency is Urgency.ON_TIME and request.job.sampling.priority <= 0
         return is_ordinary and "deadlines" in self._placer.slo.uses
 
-    def _rerank(self, request: RoutedRequest, urgency: Urgency) -> None:
+    def _set_urgency(self, request: RoutedRequest, urgency: Urgency) -> None:
         self._requests.remove(request)
         request.urgency = urgency
         self.add(request)

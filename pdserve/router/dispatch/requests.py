@@ -4,17 +4,20 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
+from msgspec.structs import replace
+
 from pdserve.common.request import Delta, Failure, Job, Timings
 from pdserve.router.dispatch.crashes import CrashBudget
+from pdserve.router.dispatch.states import REPLY_STATES, STAGES, ReplyEvent, ReplyState, Stage, StageEvent
 from pdserve.router.workers.state import Worker, fitting
 
-GROWTH_TOKENS = 256  # of a reply, counted as decode's room in advance; the rest shows in workers' reports
+GROWTH_TOKENS = 256  # reserved for a reply at placement; longer replies show in the workers' reports
 
 
 class Urgency(IntEnum):
     ON_TIME = 0
-    DEFERRED = 1  # it will miss its first-token limit anyway, so it yields to those that need not
-    OVERDUE = 2  # it has yielded for long enough
+    DEFERRED = 1  # it will miss its TTFT limit anyway, so requests that can still meet theirs go first
+    OVERDUE = 2  # it is more than --max-deferral late, and goes before all newer requests
 
 
 @dataclass(eq=False)
@@ -24,15 +27,16 @@ class Assignment:
     worker: Worker
     attempt: int
     key: str = ""  # of the hand-off that a target waits for
-    is_last_attempt: bool = False
-    prompt_tokens: int = 0  # what it adds to its worker's load
-    decode_tokens: int = 0
+    prompt_tokens: int = 0  # still to prefill
+    decode_tokens: int = 0  # of KV, reserved for decoding
 
     def charge(self, prompt_tokens: int, decode_tokens: int) -> None:
+        """Set what this assignment adds to its worker's load."""
         worker = self.worker
         if self.prompt_tokens and not prompt_tokens:
             worker.backlog.remove(self.attempt, worker.heard_at)
-        worker.decodes += bool(decode_tokens) - bool(self.decode_tokens)
+        if bool(decode_tokens) != bool(self.decode_tokens):
+            worker.decodes += 1 if decode_tokens else -1
         worker.prompt_tokens += prompt_tokens - self.prompt_tokens
         worker.decode_tokens += decode_tokens - self.decode_tokens
         self.prompt_tokens, self.decode_tokens = prompt_tokens, decode_tokens
@@ -44,14 +48,16 @@ class RoutedRequest:
     number: int
     arrived_at: float
     generated: list[int] = field(default_factory=list)  # the token log
-    source: Assignment | None = None  # holds the request now
-    target: Assignment | None = None  # is to take it over
+    stage: Stage = "queued"
+    reply: ReplyState = "unanswered"
+    source: Assignment | None = None  # runs the request now
+    target: Assignment | None = None  # will take it over after a hand-off
     retries: int = 0
     budget: CrashBudget | None = None  # shared with the other jobs of its HTTP request, if it has any
     move_due: float = 0.0  # when next to try moving it off a draining worker
     urgency: Urgency = Urgency.ON_TIME
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, until it is placed
-    withheld: Delta | None = None  # its first token, while the hand-off is under way
+    first_delta: Delta | None = None  # while it is withheld
 
     # Its record, which is complete once `ending` is set.
     placed_at: float | None = None
@@ -64,8 +70,21 @@ class RoutedRequest:
     ending: Literal["stop", "length", "failed", "cancelled"] | None = None
     failure: Failure | None = None
 
+    def advance(self, event: StageEvent) -> None:
+        assert event in STAGES[self.stage], f"request {self.job.id} is {self.stage}: {event} is illegal"
+        self.stage = STAGES[self.stage][event]
+
+    def advance_reply(self, event: ReplyEvent) -> None:
+        self.reply = REPLY_STATES[self.reply][event]
+
+    def set_timings(self, timings: Timings, now: float) -> None:
+        """Take a worker's timings, plus the wait in the router. Those of the first decode step are final."""
+        if self.timings.first_decode_ms is None:
+            waited_ms = ((self.placed_at or now) - self.arrived_at) * 1000
+            self.timings = replace(timings, queue_ms=(timings.queue_ms or 0) + waited_ms)
+
     @property
-    def rank(self) -> tuple[int, int, int, int]:
+    def order(self) -> tuple[int, int, int, int]:
         """Lower is placed first. A reply that has begun goes before any that has not."""
         if self.urgency is Urgency.OVERDUE and not self.generated:
             return 1, 0, 0, self.number
@@ -73,6 +92,7 @@ class RoutedRequest:
 
     @property
     def known(self) -> int:
+        """Its length so far, in tokens."""
         return len(self.job.prompt) + len(self.generated)
 
     @property
@@ -86,13 +106,14 @@ class RoutedRequest:
 
     @property
     def footprint(self) -> int:
+        """The tokens of KV to reserve on the worker that decodes it."""
         return min(self.size, self.known + GROWTH_TOKENS)
 
     def is_on_last_attempt(self, max_retries: int) -> bool:
         return 0 < max_retries <= max(self.retries, self.budget.crashes if self.budget else 0)
 
     def usable(self, workers: list[Worker]) -> list[Worker]:
-        """The workers that can hold it, and that its crash budget allows."""
+        """The workers that it fits on, and that its crash budget allows."""
         workers = fitting(workers, self.size)
         return self.budget.usable(workers) if self.budget else workers
 

@@ -29,7 +29,6 @@ from pdserve.router.server.board import Board
 from pdserve.router.server.processes import Children, Orders
 from pdserve.router.server.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
 from pdserve.router.server.service import Router
-from pdserve.router.server.sglang_front import RoomRouter
 from pdserve.router.server.spec import RouterSpec
 
 if TYPE_CHECKING:
@@ -86,8 +85,6 @@ class _Process:
 
             self._router: Router = member.MemberRouter(spec, directory, clock, seat.board, seat.index)
             self._siblings = member.Siblings(spec, seat.board, seat.index, seat.ports)
-        elif spec.front:
-            self._router = RoomRouter(spec, spec.front, directory, clock)
         else:
             self._router = Router(spec, directory, clock)
         router, siblings = self._router, self._siblings

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,26 +13,27 @@ import zmq.asyncio
 from pdserve.api.backend import Listener
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter
+from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter, ToWorker
 from pdserve.common.peers import Role, WorkerInfo, mismatch
-from pdserve.common.request import Job, Timings
+from pdserve.common.request import Delta, Job, Timings
 from pdserve.registry.directory import Directory
 from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.server.connection import WorkerSession
+from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
-from pdserve.router.workers.readiness import Readiness
+from pdserve.router.workers.readiness import ClusterReadiness
 from pdserve.router.workers.state import Worker
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
 FLUSH_SECONDS = 10.0
-CONNECT_AGAIN_SECONDS = 1.0
 MAX_SOCKETS = 8192  # a worker's session takes three, and ZeroMQ's default is 1,023
 
-# Called several times a second, with the requests that have ended, the gaps between tokens, and the notes.
+# Called several times a second, with the requests that have ended, the ITLs, and the notes.
 Observer = Callable[[list[RoutedRequest], list[float], list[Note]], None]
 
 
@@ -47,25 +47,25 @@ class Router:
     ) -> None:
         """`publish_waiting` is told how many requests have no token yet, before any client gets a token."""
         self._publish_waiting = publish_waiting
-        self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo)
+        pairing = RoomPairing(spec.front) if spec.front else None
+        self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo, pairing)
+        self._driver = RouterDriver(self.dispatcher, self)
         self.observers: list[Observer] = []
         self._access = spec.access
         self._directory = directory
         self.clock = clock
-        self._readiness = Readiness(spec.expected_workers)
+        self._readiness = ClusterReadiness(spec.expected_workers)
         self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         # The first socket starts ZeroMQ's threads, which abort the process if no descriptor is free by then.
         self._context.socket(zmq.PAIR).close()
-        self._connect_at = -math.inf
-        self._connections: dict[str, WorkerSession] = {}
+        self._sessions: dict[str, WorkerSession] = {}
         self._listeners: dict[str, Listener] = {}
         self._timings: dict[str, Timings] = {}
         self._card: ModelCard | None = None
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
-        self._release_at: float | None = None
         self._flushes: dict[int, asyncio.Future[None]] = {}
         self._flush_numbers = itertools.count()
 
@@ -104,19 +104,19 @@ class Router:
             raise Refused(503, "The served model changed while the request was being read. Send it again.")
         self.dispatcher.start([job for job, _ in jobs], self.clock())
         self._listeners.update((job.id, listener) for job, listener in jobs)
-        self._send()
+        self._driver.flush_messages()
 
     def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
         self._forget(job_id)
         self.dispatcher.cancel(job_id, ending)
-        self._send()
+        self._driver.flush_messages()
 
     def timings(self, job_id: str) -> Timings:
         return self._timings.get(job_id) or Timings()
 
     def drain(self, worker_id: str) -> None:
         self._check_known(worker_id)
-        self._connections[worker_id].send(Drain())
+        self._sessions[worker_id].send(Drain())
 
     def set_role(self, worker_id: str, role: Role | None) -> None:
         self._check_known(worker_id)
@@ -124,14 +124,14 @@ class Router:
         if worker.state != "ready":
             raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
         self.dispatcher.membership.set_role(worker, role)
-        self._send()
+        self._driver.flush_messages()
 
     async def flush_caches(self) -> None:
         waits = {}
         for worker in self.ready:
             number = next(self._flush_numbers)
             waits[number] = self._flushes[number] = asyncio.get_running_loop().create_future()
-            self._connections[worker.id].send(Flush(number))
+            self._sessions[worker.id].send(Flush(number))
         try:
             await asyncio.wait_for(asyncio.gather(*waits.values()), FLUSH_SECONDS)
         except TimeoutError:
@@ -149,46 +149,63 @@ class Router:
             log.critical("the router's main task has failed, so this process stops: %r", error)
             raise
         finally:
-            for connection in self._connections.values():
-                connection.close()
-            self._connections.clear()
+            for session in self._sessions.values():
+                session.close()
+            self._sessions.clear()
             self._context.destroy(linger=0)  # `term` would wait for ever for a socket left open
 
     def tick(self) -> None:
         now = self.clock()
-        self._follow_registry(now)
-        self.dispatcher.tick(now)
+        self._driver.tick(self._directory.listing(), now)
         self._fetch_card()
         obstacle = self._readiness.obstacle(self.workers.values(), now)
         self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
-        self._settle()
-        self._report()
 
-    def _check_known(self, worker_id: str) -> None:
-        if worker_id not in self._connections:
-            known = ", ".join(self._connections) or "none"
-            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
+    # The driver's platform
 
-    def _follow_registry(self, now: float) -> None:
-        listing, roster = self._directory.listing(), self.dispatcher.membership
-        for worker_id, reason in roster.leavers(listing, now):
-            self.dispatcher.leave(worker_id, reason, now)
-        self._settle()
-        for info in roster.newcomers(listing):
-            if now >= self._connect_at:
-                roster.add(info, now)
-                self._connect(info, now)  # a refused worker is dialled too, to be told why
-
-    def _connect(self, info: WorkerInfo, now: float) -> None:
+    def connect(self, info: WorkerInfo) -> str | None:
         heard, broken = partial(self._heard, info.id), partial(self._broken, info.id)
         try:
-            self._connections[info.id] = WorkerSession(
-                self._context, info.address, self._access, heard, broken
-            )
+            self._sessions[info.id] = WorkerSession(self._context, info.address, self._access, heard, broken)
         except (zmq.ZMQError, OSError) as error:  # the process has run out of file descriptors
             log.error("cannot open a session with worker %s, and will try again: %s", info.id, error)
-            self._connect_at = now + CONNECT_AGAIN_SECONDS
-            self.dispatcher.leave(info.id, f"the router could not open a socket ({error})", now)
+            return f"the router could not open a socket ({error})"
+        return None
+
+    def disconnect(self, worker_id: str) -> None:
+        if session := self._sessions.pop(worker_id, None):
+            session.close()
+
+    def send(self, messages: list[tuple[str, ToWorker]]) -> None:
+        self._publish_waiting(self.dispatcher.unanswered)
+        for worker_id, message in messages:
+            if session := self._sessions.get(worker_id):
+                session.send(message)
+
+    def deliver(self, job_id: str, delta: Delta, timings: Timings) -> None:
+        if listener := self._listeners.get(job_id):
+            self._timings[job_id] = timings
+            try:
+                listener(delta)
+            except Exception:  # one reply's fault must not end the session that all others share
+                log.exception("request %s failed in the API layer", job_id)
+                self.cancel(job_id)
+            if delta.finish or delta.failure:
+                self._forget(job_id)
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_later(when - self.clock(), callback)
+
+    def record(self, ended: list[RoutedRequest], itls: list[float], notes: list[Note]) -> None:
+        for note in notes:
+            log.info("%s", note.text)
+        for observe in self.observers:
+            observe(ended, itls, notes)
+
+    def _check_known(self, worker_id: str) -> None:
+        if worker_id not in self._sessions:
+            known = ", ".join(self._sessions) or "none"
+            raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
 
     def _fetch_card(self) -> None:
         ready = self.ready
@@ -198,7 +215,7 @@ class Router:
             self._card = self._card_from = None  # every worker was replaced, by those of another model
         if self._card is None:
             self._card_asked = ready[0].id
-            self._connections[ready[0].id].send(GetCard())
+            self._sessions[ready[0].id].send(GetCard())
 
     def _heard(self, worker_id: str, message: ToRouter) -> None:
         if isinstance(message, Card):
@@ -209,54 +226,12 @@ class Router:
                 waiting.set_result(None)
         else:
             self.dispatcher.handle(worker_id, message, self.clock())
-            self._settle()
+            self._driver.flush()
 
     def _broken(self, worker_id: str, reason: str) -> None:
         self._directory.mark_unreachable(worker_id)
         self.dispatcher.leave(worker_id, reason, self.clock())
-        self._settle()
-
-    def _settle(self) -> None:
-        """Carry out what the dispatcher has decided."""
-        dispatcher, outbox = self.dispatcher, self.dispatcher.outbox
-        for worker_id in self._connections.keys() - dispatcher.membership.workers.keys():
-            self._connections.pop(worker_id).close()
-        self._send()
-        if (due := dispatcher.release_at) is not None and due != self._release_at:
-            self._release_at = due
-            asyncio.get_running_loop().call_later(due - self.clock(), self._release, due)
-        deltas, outbox.deltas = outbox.deltas, []
-        for job_id, delta, timings in deltas:
-            if listener := self._listeners.get(job_id):
-                self._timings[job_id] = timings
-                try:
-                    listener(delta)
-                except Exception:  # one reply's fault must not end the session that all others share
-                    log.exception("request %s failed in the API layer", job_id)
-                    self.cancel(job_id)
-                if delta.finish or delta.failure:
-                    self._forget(job_id)
-
-    def _release(self, due: float) -> None:
-        self.dispatcher.release_due(due)
-        self._settle()
-
-    def _report(self) -> None:
-        outbox = self.dispatcher.outbox
-        ended, gaps, notes = outbox.ended, outbox.itls, outbox.notes
-        outbox.ended, outbox.itls, outbox.notes = [], [], []
-        for note in notes:
-            log.info("%s", note.text)
-        for observe in self.observers:
-            observe(ended, gaps, notes)
-
-    def _send(self) -> None:
-        self._publish_waiting(self.dispatcher.unanswered)
-        outbox = self.dispatcher.outbox
-        messages, outbox.messages = outbox.messages, []
-        for worker_id, message in messages:
-            if connection := self._connections.get(worker_id):
-                connection.send(message)
+        self._driver.flush()
 
     def _forget(self, job_id: str) -> None:
         self._listeners.pop(job_id, None)

@@ -71,6 +71,7 @@ class Membership:
 
     def remove(self, worker_id: str, reason: str) -> Worker | None:
         if worker := self.workers.pop(worker_id, None):
+            self._outbox.departed.append(worker_id)
             self._outbox.notes.append(Note("left", f"worker {worker_id} has left: {reason}", worker_id))
         return worker
 

@@ -12,7 +12,7 @@ def _link_problem(source: Worker, target: Worker) -> str:
     return (link and link.problem) or f"{source.id} is proving its link to {target.id}"
 
 
-class Readiness:
+class ClusterReadiness:
     """A cluster opens once it has been whole, so that a fault in its set-up is not hidden by a fallback.
 
     From then on, any ready worker will do.

@@ -24,7 +24,7 @@ class Worker:
     prompt_tokens: int = 0  # still to compute
     decode_tokens: int = 0  # that will be held while decoding
     decodes: int = 0  # the requests that hold them
-    last_attempts: int = 0  # jobs here that will fail if this worker crashes
+    last_attempts: set[int] = field(default_factory=set)  # whose requests fail if this worker crashes
     backlog: Backlog = field(default_factory=Backlog)
     # What the last status showed beyond that share: the work of other routers, and quarantine.
     foreign_prompt_tokens: int = 0
