@@ -88,7 +88,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.worker }} holds {{ $value }} pages that a lost sender may still write."
+          summary: "{{ $labels.worker }} has quarantined {{ $value }} pages that a lost sender may still write."
           remedy: Restart the sender at its old address. If its machine is gone, drain and restart this worker.
 
       - alert: PdservePreempting

@@ -1,1 +1,1 @@
-"""Metrics, request logs, crash dumps and the live page, for routers and workers."""
+"""What routers and workers share for their metrics and probes."""

@@ -9,12 +9,12 @@ import msgspec
 from pdserve.common.errors import UsageError
 from pdserve.common.messages import Status
 from pdserve.handoff.attempt import Attempt
-from pdserve.observe.tally import stages_ms
+from pdserve.observe.metrics import stages_ms
 
 log = logging.getLogger(__name__)
 
 DUMP_VERSION = 1
-NO_LAST_WORDS = (
+NO_ERROR_RECORDED = (
     "None was recorded. Unless this worker is still running, it was killed, or died in native code."
 )
 
@@ -82,7 +82,7 @@ def prepare_folder(folder: str) -> Path:
 
 
 def write_dump(path: Path, dump: CrashDump) -> bool:
-    """Replaces the file whole. A full disk must neither stop the worker nor hide its own error."""
+    """Replaces the file atomically. A full disk must neither stop the worker nor hide its own error."""
     partial = path.with_name(f".{path.name}.part")
     try:
         partial.write_bytes(msgspec.json.encode(dump) + b"\n")

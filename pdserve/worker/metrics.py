@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import traceback
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+from prometheus_client import Histogram
 
 from pdserve import __version__
 from pdserve.common.messages import Status
@@ -23,9 +24,7 @@ from pdserve.common.net.address import join_address, listen
 from pdserve.handoff.attempt import Attempt
 from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig
-from pdserve.observe.histogram import Histogram
 from pdserve.observe.probe_server import serve_probes
-from pdserve.observe.tally import stages_ms
 from pdserve.worker import crash_dump
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.loop import WorkerLoop
@@ -39,12 +38,20 @@ SNAPSHOT_SECONDS = 2.0
 KEPT_REQUESTS = 256
 
 
-class _Watch:
+class _WorkerMetrics:
     def __init__(self, core: WorkerCore, loop: WorkerLoop, config: ObserveConfig) -> None:
         self._core = core
         self._loop = loop
         self._config = config
-        self._stages: defaultdict[str, Histogram] = defaultdict(Histogram)
+        self._stages = Histogram(
+            "pdserve_worker_stage_seconds",
+            metrics.STAGE_HELP,
+            ["stage"],
+            buckets=metrics.BUCKETS,
+            registry=None,
+        )
+        for stage in metrics.STAGES:
+            self._stages.labels(stage)
         self._ended: deque[crash_dump.RequestRecord] = deque(maxlen=KEPT_REQUESTS)
 
     # On the loop's thread
@@ -53,11 +60,11 @@ class _Watch:
         seq, timings, me = attempt.seq, attempt.timings, self._core.info.id
         own = {
             stage: ms
-            for stage, ms in stages_ms(timings).items()
+            for stage, ms in metrics.stages_ms(timings).items()
             if me == (timings.decode_worker if stage == "first_decode" else timings.prefill_worker)
         }
         for stage, ms in own.items():
-            self._stages[stage].observe(ms / 1000)
+            self._stages.labels(stage).observe(ms / 1000)
         if self._config.crash_dump_folder:
             self._ended.append(crash_dump.record_of(attempt))
         if not self._config.disable_request_log:
@@ -91,25 +98,23 @@ class _Watch:
         status = self._core.status()
         return msgspec.structs.replace(status, counters=msgspec.structs.replace(status.counters))
 
-    def _figures(self) -> tuple[Status, dict[str, Histogram]]:
-        return self._status(), {
-            name: Histogram(dict(h.counts), h.seconds) for name, h in self._stages.items()
-        }
-
     # On other threads
 
     def answer(self, path: str) -> tuple[int, bytes]:
         if path not in ("/metrics", "/health", "/live"):
             return 404, b"A worker serves /metrics, /health and /live.\n"
         try:
-            status, stages = self._ask(self._figures)
+            status = self._ask(self._status)
         except TimeoutError:
             return 503, b"the worker's loop does not answer\n"
         if path == "/metrics":
             reports = [(self._core.info, status)]
+            (stages,) = self._stages.collect()
+            # The library's switch for these extra series is global.
+            stages.samples = [sample for sample in stages.samples if not sample.name.endswith("_created")]
             return 200, metrics.render(
                 metrics.worker_families(reports),
-                [metrics.stage_family("worker_stage", stages)],
+                [stages],
                 metrics.gateway_families(reports, status.waiting, status.running, self._core.card.name),
             )
         if path == "/health" and (status.stalled or status.draining):
@@ -119,11 +124,11 @@ class _Watch:
         return 200, b"ok\n"
 
     def keep_dump_fresh(self, path: Path, stopping: threading.Event) -> None:
-        """A killed process gets no last words, so they are written in advance."""
+        """A killed process cannot write a dump, so one is written in advance."""
         written = None
         while not stopping.wait(SNAPSHOT_SECONDS):
             try:
-                dump = self._ask(lambda: self.dump(crash_dump.NO_LAST_WORDS))
+                dump = self._ask(lambda: self.dump(crash_dump.NO_ERROR_RECORDED))
             except TimeoutError:
                 continue
             if (dump.running, dump.ended) != written:
@@ -137,7 +142,7 @@ class _Watch:
 
 
 @contextmanager
-def _dumping(path: Path, watch: _Watch) -> Iterator[None]:
+def _dumping(path: Path, watch: _WorkerMetrics) -> Iterator[None]:
     stopping = threading.Event()
     writer = threading.Thread(target=watch.keep_dump_fresh, args=(path, stopping), name="dump", daemon=True)
     writer.start()
@@ -167,7 +172,7 @@ def check_worker_settings(config: ObserveConfig, host: str) -> None:
 @contextmanager
 def observe_worker(core: WorkerCore, loop: WorkerLoop, config: ObserveConfig, host: str) -> Iterator[None]:
     """Enter it on the loop's thread, around `loop.run()`."""
-    watch = _Watch(core, loop, config)
+    watch = _WorkerMetrics(core, loop, config)
     core.on_ended = watch.ended
     with ExitStack() as stack:
         if config.metrics_port is not None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdserve.common.system.restarts import Restarts
+from pdserve.common.system.children import Backoff
 from tests.cluster.harness import START_SECONDS, Cluster, Process, free_port, generate_body, wait_for
 from tests.models import make_model, random_prompt
 
@@ -25,14 +25,14 @@ def bare_model(tmp_path_factory):
 
 
 def test_delays_double_until_it_gives_up():
-    restarts = Restarts()
-    assert [restarts.delay(1, served) for served in (None, 5, None, 5, None)] == [0.5, 1, 2, 4, None]
+    backoff = Backoff()
+    assert [backoff.delay(1, served) for served in (None, 5, None, 5, None)] == [0.5, 1, 2, 4, None]
 
 
 @pytest.mark.parametrize(("status", "served"), [(0, 1), (-9, 1), (1, 61)])
 def test_a_drain_a_kill_or_a_long_life_is_no_crash_loop(status, served):
-    restarts = Restarts()
-    assert [restarts.delay(-9, None), restarts.delay(status, served), restarts.delay(1, None)] == [
+    backoff = Backoff()
+    assert [backoff.delay(-9, None), backoff.delay(status, served), backoff.delay(1, None)] == [
         0.5,
         0,
         0.5,

@@ -145,7 +145,7 @@ def test_a_router_with_no_worker_says_so_and_can_protect_its_metrics():
 
 
 @pytest.mark.slow
-def test_counters_are_whole_with_several_processes_and_outlive_them(tiny_model):
+def test_counters_are_complete_with_several_processes_and_outlive_them(tiny_model):
     def totals():
         return {Metrics.of(cluster)("requests_total") for _ in range(20)}
 

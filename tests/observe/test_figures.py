@@ -13,11 +13,13 @@ from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Failure, Job, Sampling
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.common.system.logs import configure_logging
-from pdserve.observe.histogram import Histogram
-from pdserve.observe.pools import PoolMeter
+from pdserve.observe.metrics import BUCKETS
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.metrics.histogram import Histogram
+from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.recorder import Recorder
+from pdserve.router.metrics.tally import ProcessStats
 from pdserve.router.workers.state import Worker
 
 JOB = "my-id-0123456789ab-0"
@@ -32,6 +34,7 @@ def test_added_histograms_keep_quantiles_within_a_bucket():
     for percent in (10, 50, 90, 99):
         assert whole.quantile(percent / 100) == pytest.approx(exact[percent - 1], rel=0.06)
     assert whole.mean == pytest.approx(statistics.fmean(durations))
+    assert [float(bound) for bound, _ in whole.cumulative()] == [*BUCKETS, float("inf")]
     for bound, count in whole.cumulative():
         assert count == sum(seconds <= float(bound) for seconds in durations)
 
@@ -65,17 +68,19 @@ def ended(ending="length", first=0.05, last=0.1, tokens=11, gap=0.01, arrived=0.
     ],
 )
 def test_verdicts(request_, verdicts, misses):
-    recorder = Recorder(SloConfig(slo_ttft_ms=100, slo_tpot_ms=10, slo_itl_ms=50), False, lambda: 5.0)
+    recorder = Recorder(
+        SloConfig(slo_ttft_ms=100, slo_tpot_ms=10, slo_itl_ms=50), False, lambda: 5.0, ProcessStats()
+    )
     recorder.observe([request_], [], [])
-    assert (recorder.total.verdicts, recorder.total.misses) == (verdicts, misses)
+    assert (recorder.stats.total.verdicts, recorder.stats.total.misses) == (verdicts, misses)
 
 
 def test_a_failure_is_not_also_a_refusal():
-    recorder = Recorder(SloConfig(), False, lambda: 0.0)
+    recorder = Recorder(SloConfig(), False, lambda: 0.0, ProcessStats())
     for request_id, status in (("my-id", 503), ("full", 429), ("malformed", 400)):
         recorder.answered_with_error(request_id, status)
     recorder.observe([ended("failed")], [], [Note("failover", "text", "w", JOB), Note("left", "text", "w")])
-    total = recorder.total
+    total = recorder.stats.total
     assert (total.refusals, total.misses) == ({429: 1, 400: 1}, {"failed": 1, "refused": 1})
     assert (total.events, total.attainment) == ({"failover": 1}, 0)
 
@@ -144,11 +149,11 @@ def test_a_failed_requests_line_has_the_reason_unless_it_may_quote_the_client(lo
     configure_logging("router", "json")
     request = ended("failed")
     request.failure = Failure(status, "The cause.")
-    recorder = Recorder(SloConfig(), True, lambda: 0.0)
+    recorder = Recorder(SloConfig(), True, lambda: 0.0, ProcessStats())
     recorder.observe([request], [], [])
     reason = json.loads(capsys.readouterr().err)["reason"]
     assert ("The cause." in reason) == is_quoted
-    assert recorder.request_events[0].text.endswith(reason)
+    assert recorder.stats.events[0].text.endswith(reason)
 
 
 def test_a_json_line_has_the_request_id_and_the_exception(log, capsys):

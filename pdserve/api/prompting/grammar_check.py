@@ -25,6 +25,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 from pdserve.common.grammar import check_length, require_tokenizer, unusable
 from pdserve.common.request import Grammar
+from pdserve.common.system.children import spawn, stop
 
 log = logging.getLogger(__name__)
 
@@ -118,21 +119,10 @@ class _Checker:
     def _start(self) -> Connection:
         ours, theirs = Pipe()
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", grammar_process.__name__],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join([str(Path(pdserve.__path__[0]).parent), *sys.path]),
-                },
-                process_group=0,  # Ctrl-C is for its parent
-            )
-        weakref.finalize(ours, _end, process)
+            # It must import the same pdserve as this process, and nothing from the working directory.
+            path = os.pathsep.join([str(Path(pdserve.__path__[0]).parent), *sys.path])
+            env = {**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+            child = spawn(grammar_process.__name__, env=env, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
+        weakref.finalize(ours, stop, [child])
         ours.send_bytes(msgspec.msgpack.encode(self._settings))
         return ours
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()

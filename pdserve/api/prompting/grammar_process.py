@@ -16,6 +16,7 @@ from llguidance import LLTokenizer
 from pdserve.common.card import ModelCard
 from pdserve.common.grammar import GrammarCompiler, index_vocabulary
 from pdserve.common.request import Grammar
+from pdserve.common.system.children import die_with_parent
 
 GIVE_UP = b""  # sent in place of a grammar: stop trying the last one
 
@@ -39,8 +40,10 @@ def _try_in_fork(
     compiler: GrammarCompiler, grammar: Grammar, cpu_seconds: float, parent: Connection
 ) -> bytes:
     reader, writer = Pipe(duplex=False)
+    own_pid = os.getpid()
     if (pid := os.fork()) == 0:
         try:
+            die_with_parent(parent=own_pid)
             parent.close()
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal kills the process
             writer.send_bytes(msgspec.msgpack.encode(_compile(compiler, grammar)))
@@ -75,5 +78,6 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
+    die_with_parent()
     with contextlib.suppress(EOFError, ConnectionError):
         _serve(Connection(sys.stdin.fileno()))

@@ -25,7 +25,7 @@ def _fixed(*flags: str, help: str) -> typer.models.OptionInfo:
 
 
 def _worker_urls(given: list[str]) -> tuple[str, ...]:
-    """A worker says what its role and its bootstrap port are, so a port after a URL is passed over."""
+    """A worker says what its role and its bootstrap port are, so a port after a URL is ignored."""
     from pdserve.registry.calls import parse_url
 
     words = [word for text in given for word in text.split()]

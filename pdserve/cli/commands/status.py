@@ -10,21 +10,21 @@ from pdserve.cli.settings.options import JsonFile, with_settings
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.router.metrics.overview import Overview
+    from pdserve.router.metrics.overview import ClusterStatus
 
 REFRESH_SECONDS = 1.0
 
 
-def _fetch(admin: AdminConfig) -> "Overview":
+def _fetch(admin: AdminConfig) -> "ClusterStatus":
     import msgspec
 
-    from pdserve.router.metrics.overview import OVERVIEW_VERSION, Overview
+    from pdserve.router.metrics.overview import STATUS_VERSION, ClusterStatus
 
     try:
-        overview = msgspec.convert(call_router(admin, "GET", "/status"), Overview)
+        overview = msgspec.convert(call_router(admin, "GET", "/status"), ClusterStatus)
     except msgspec.ValidationError:
         overview = None
-    if overview is None or overview.version != OVERVIEW_VERSION:
+    if overview is None or overview.version != STATUS_VERSION:
         raise UsageError(f"{admin.url} does not answer as a pdserve router of this version does: check --url")
     return overview
 

@@ -94,7 +94,7 @@ def up(
         keep_running,
         share_machine,
         stop_all,
-        wait_until_open,
+        wait_until_ready,
     )
     from pdserve.common.net.address import bare_host, join_address, listen_many
     from pdserve.common.system.logs import configure_logging
@@ -125,7 +125,7 @@ def up(
     files = describe_model(model)
     files.spec.check_sizes(max(sizes), engine.ep_size)
     prepare_weights(model, files, shares, speculation)  # one download, and one error, for all workers
-    log.info("starting %d worker%s for %s", len(modes), "s" * (len(modes) > 1), model.model_path)
+    log.info("starting %d worker%s for %s", len(modes), "s" if len(modes) > 1 else "", model.model_path)
 
     # Our own variables are already in the settings; inherited, they would override the workers' defaults.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
@@ -133,7 +133,7 @@ def up(
     workers: list[WorkerProcess] = []
 
     async def supervise(router: "Router") -> None:
-        await wait_until_open(workers, router, handoff.transfer_timeout)
+        await wait_until_ready(workers, router, handoff.transfer_timeout)
         example = _example(url, router.card, api)
         print(f"\npdserve is ready at {url}. Ctrl-C stops it. Try:\n\n  {example}\n", flush=True)
         await keep_running(workers, router)

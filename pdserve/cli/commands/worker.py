@@ -40,8 +40,10 @@ def worker(
 
     With no --registry it serves HTTP itself; only then do the API, Routing and SLO flags apply.
     """
+    from pdserve.common.system.children import die_with_parent
     from pdserve.common.system.logs import configure_logging
 
+    die_with_parent()  # if `pdserve up` started it
     name = f"{config.role}-{secrets.token_hex(4)}"
     configure_logging(name, observe.log_format, observe.log_level)
 

@@ -1,6 +1,6 @@
 """A worker with no registry serves HTTP through a router of its own, in a child process.
 
-The worker registers there as it would anywhere, on a private port.
+The worker registers with that router as with any other, but on a private port.
 """
 
 import logging
@@ -13,12 +13,10 @@ from pdserve.common.config.worker import BOOTSTRAP_PORT, WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import WILDCARDS, HostList, bare_host, join_address, listen, own_address
 from pdserve.common.net.secret import AccessConfig
-from pdserve.router.server.processes import Child, Orders
+from pdserve.router.server.multiprocess.supervisor import ProcessSpec, spawn_router, stop_routers
 from pdserve.router.server.spec import FrontSpec, RouterSpec
 
 log = logging.getLogger(__name__)
-
-LAST_REPLIES_SECONDS = 2.0
 
 
 def _behind_front(config: WorkerConfig, access: AccessConfig) -> WorkerConfig:
@@ -52,15 +50,13 @@ class HttpFront:
             ),
         )
         with _public_socket(config) as public, listen("127.0.0.1", 0, "--port") as private:
-            self._child = Child(Orders(spec, public.fileno(), private.fileno()))
+            self._child = spawn_router(ProcessSpec(spec, public.fileno(), private.fileno()))
             self.worker_config = replace(inner, registry=f"http://127.0.0.1:{private.getsockname()[1]}")
             address = join_address(config.host, public.getsockname()[1])
         log.info("there is no --registry, so this worker serves HTTP itself, at http://%s", address)
 
     def watch(self, on_exit: Callable[[int], None]) -> None:
-        threading.Thread(
-            target=lambda: on_exit(self._child.process.wait()), name="front", daemon=True
-        ).start()
+        threading.Thread(target=lambda: on_exit(self._child.wait()), name="front", daemon=True).start()
 
     def close(self) -> None:
-        self._child.close(LAST_REPLIES_SECONDS)
+        stop_routers(self._child)

@@ -2,13 +2,13 @@
 
 import time
 
-LONGEST_GAP = 1.0
+MAX_STEP_SECONDS = 1.0
 
 
 class AwakeClock:
     """Seconds for which this process has been running. It must be read several times a second.
 
-    A process that wakes from a freeze would otherwise blame every peer for the silence.
+    Time spent frozen is left out: otherwise every peer would time out when the process resumes.
     """
 
     def __init__(self) -> None:
@@ -17,6 +17,6 @@ class AwakeClock:
 
     def __call__(self) -> float:
         read_at = time.monotonic()
-        self._now += min(read_at - self._read_at, LONGEST_GAP)
+        self._now += min(read_at - self._read_at, MAX_STEP_SECONDS)
         self._read_at = read_at
         return self._now

@@ -31,7 +31,7 @@ class _TextFormatter(logging.Formatter):
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         pairs = "".join(f" {key}={value}" for key, value in _fields(record).items())
         text = record.message + pairs
-        if not text.isprintable():  # a peer's text must not forge a line, or drive the terminal
+        if not text.isprintable():  # a peer's text must not forge a line or control the terminal
             text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
         return f"{self.formatTime(record, self.datefmt)} {self._name:<16} {level}{text}"
 

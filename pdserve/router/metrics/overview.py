@@ -1,39 +1,37 @@
 """The body of `GET /status`, which the live page and `pdserve status` show."""
 
 import time
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from pdserve.common.messages import LinkState
 from pdserve.common.stats import PageCounts
-from pdserve.observe.histogram import Histogram
-from pdserve.observe.pools import WINDOW_SECONDS, PoolMeter, PoolSize
-from pdserve.observe.tally import HISTORY_SLICES, SLICE_SECONDS, STAGES, Event, Share, Tally, slice_at
+from pdserve.observe.metrics import STAGES
+from pdserve.router.metrics.histogram import Histogram
+from pdserve.router.metrics.pools import WINDOW_SECONDS, PoolMeter, PoolSize
+from pdserve.router.metrics.tally import HISTORY_SLICES, SLICE_SECONDS, Event, ProcessStats, Tally, slice_at
+from pdserve.router.workers.state import Worker
 
-if TYPE_CHECKING:
-    from pdserve.router.workers.state import Worker
-
-OVERVIEW_VERSION = 1
+STATUS_VERSION = 1
 # Each SLO, and the duration that it limits.
 LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "longest_gap"}
 
 
-class Spread(Struct):
+class Percentiles(Struct):
     p50: float
     p90: float
     p99: float
 
 
 class Period(Struct):
-    """Tokens and bytes are the whole cluster's; requests and latencies are this router's."""
+    """Tokens and bytes cover the cluster; requests and latencies cover only this router."""
 
     requests_per_s: float
     prompt_tokens_per_s: float
     output_tokens_per_s: float
     kv_bytes_per_s: float
     attainment: float | None
-    latency_ms: dict[str, Spread]  # by SLO
+    latency_ms: dict[str, Percentiles]  # by SLO
 
 
 class Recent(Period):
@@ -60,7 +58,7 @@ class WorkerView(Struct):
     handoffs: dict[str, int] = {}  # of recently ended requests, by receiver
 
 
-class Overview(Struct):
+class ClusterStatus(Struct):
     version: int
     time: float
     model: str
@@ -77,19 +75,18 @@ class Overview(Struct):
     history: list[Period]  # oldest first
 
 
-def _spread(histogram: Histogram) -> Spread:
-    return Spread(*(round(1000 * (histogram.quantile(share) or 0), 2) for share in (0.5, 0.9, 0.99)))
+def _percentiles(histogram: Histogram) -> Percentiles:
+    return Percentiles(*(round(1000 * (histogram.quantile(q) or 0), 2) for q in (0.5, 0.9, 0.99)))
 
 
 def _period(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> Period:
     flows = [meter.flows[number] for number in numbers if number in meter.flows]
-    rates = (
+    prompt, output, kv_bytes = (
         sum(flow[name] for flow in flows) / seconds
         for name in ("prompt_tokens_computed", "tokens_generated", "kv_bytes_sent")
     )
-    prompt, output, kv_bytes = rates
     latencies = {
-        slo: _spread(tally.durations[name]) for slo, name in LATENCIES.items() if name in tally.durations
+        slo: _percentiles(tally.durations[name]) for slo, name in LATENCIES.items() if name in tally.durations
     }
     return Period(
         sum(tally.endings.values()) / seconds, prompt, output, kv_bytes, tally.attainment, latencies
@@ -108,7 +105,7 @@ def _recent(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> R
     )
 
 
-def _view(worker: "Worker", meter: PoolMeter, recent: Tally) -> WorkerView:
+def _view(worker: Worker, meter: PoolMeter, recent: Tally) -> WorkerView:
     view = WorkerView(
         id=worker.id,
         role=worker.info.role,
@@ -131,8 +128,8 @@ def _view(worker: "Worker", meter: PoolMeter, recent: Tally) -> WorkerView:
     return view
 
 
-class Overviews:
-    """Makes overviews. A finished slice is summarised once, since streams wait while this runs."""
+class StatusBuilder:
+    """It runs on the event loop, where it delays streams, so each finished slice is summarised once."""
 
     def __init__(self, meter: PoolMeter, slo_ms: dict[str, float]) -> None:
         self._meter = meter
@@ -140,46 +137,44 @@ class Overviews:
         self._started_at = time.monotonic()
         self._history: dict[int, Period] = {}
 
-    def first_slice_needed(self, now: float) -> int:
-        unknown = (number for number in self._finished(now) if number not in self._history)
-        return min(next(unknown, slice_at(now)), self._lately(now).start)
-
-    def make(
-        self, model: str, obstacle: str | None, share: Share, workers: list["Worker"], now: float
-    ) -> Overview:
-        meter, lately = self._meter, self._lately(now)
-        seconds = max(1, now - max(self._started_at, lately.start * SLICE_SECONDS))
-        recent, total = share.during(lately), share.total
-        self._history = {number: self._point(number, share) for number in self._finished(now)}
-        return Overview(
-            version=OVERVIEW_VERSION,
+    def build(
+        self,
+        model: str,
+        obstacle: str | None,
+        stats: list[ProcessStats],
+        workers: list[Worker],
+        events: list[Event],
+    ) -> ClusterStatus:
+        meter, now = self._meter, time.monotonic()
+        window = range(slice_at(now - WINDOW_SECONDS + SLICE_SECONDS / 2), slice_at(now) + 1)
+        seconds = max(1, now - max(self._started_at, window.start * SLICE_SECONDS))
+        recent = Tally.sum(each.during(window) for each in stats)
+        total = Tally.sum(each.total for each in stats)
+        finished = range(slice_at(self._started_at), slice_at(now))[-HISTORY_SLICES:]
+        self._history = {n: self._history.get(n) or self._summarise(n, stats) for n in finished}
+        events = events + [event for each in stats for event in each.events]
+        return ClusterStatus(
+            version=STATUS_VERSION,
             time=time.time(),
             model=model,
             obstacle=obstacle,
             slo_ms=self._slo_ms,
-            queued=share.queued,
-            in_flight=share.in_flight,
+            queued=sum(each.queued for each in stats),
+            in_flight=sum(each.in_flight for each in stats),
             totals={
                 "requests": sum(total.endings.values()),
                 "failed": total.endings.get("failed", 0),
                 "refused": sum(total.refusals.values()),
                 "failovers": total.events.get("failover", 0),
             },
-            recent=_recent(recent, meter, lately, seconds),
+            recent=_recent(recent, meter, window, seconds),
             pools=meter.pools(workers),
             workers=[_view(worker, meter, recent) for worker in sorted(workers, key=lambda w: w.id)],
-            events=sorted(share.events, key=lambda event: event.time, reverse=True),
+            events=sorted(events, key=lambda event: event.time, reverse=True),
             history_step_seconds=SLICE_SECONDS,
             history=list(self._history.values()),
         )
 
-    def _point(self, number: int, share: Share) -> Period:
+    def _summarise(self, number: int, stats: list[ProcessStats]) -> Period:
         only = range(number, number + 1)
-        return self._history.get(number) or _period(share.during(only), self._meter, only, SLICE_SECONDS)
-
-    def _finished(self, now: float) -> range:
-        return range(slice_at(self._started_at), slice_at(now))[-HISTORY_SLICES:]
-
-    @staticmethod
-    def _lately(now: float) -> range:
-        return range(slice_at(now - WINDOW_SECONDS + SLICE_SECONDS / 2), slice_at(now) + 1)
+        return _period(Tally.sum(each.during(only) for each in stats), self._meter, only, SLICE_SECONDS)

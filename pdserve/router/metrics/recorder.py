@@ -1,27 +1,25 @@
-"""Turns a router's ended requests, token gaps and notes into figures and log lines."""
+"""Turns a router's ended requests, ITLs and notes into counts and log lines."""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from pdserve.common.config.slo import SloConfig
 from pdserve.common.system.logs import request_id_in
-from pdserve.observe.histogram import Histogram, add_counts
-from pdserve.observe.tally import HISTORY_SLICES, KEPT_EVENTS, Event, Tally, slice_at, stages_ms
-
-if TYPE_CHECKING:
-    from pdserve.router.dispatch.outbox import Note
-    from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.observe.metrics import stages_ms
+from pdserve.router.dispatch.outbox import Note
+from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.metrics.histogram import Histogram, add_counts
+from pdserve.router.metrics.tally import KEPT_EVENTS, Event, ProcessStats, Tally, slice_at
 
 log = logging.getLogger(__name__)
 
 OVERLOADED = (429, 503)  # refusals that are the cluster's fault, and so count against its SLOs
 
 
-def _latencies(request: "RoutedRequest") -> dict[str, float]:
-    """Seconds; a reply of one token has no gaps."""
+def _latencies(request: RoutedRequest) -> dict[str, float]:
+    """In seconds. A reply of one token has no TPOT or ITL."""
     if request.first_token_at is None:
         return {}
     found = {"ttft": request.first_token_at - request.arrived_at}
@@ -33,18 +31,17 @@ def _latencies(request: "RoutedRequest") -> dict[str, float]:
     return found
 
 
-def _reason(request: "RoutedRequest") -> str | None:
-    if request.failure and request.failure.status == 400:  # a worker's words may quote the request
+def _reason(request: RoutedRequest) -> str | None:
+    if request.failure and request.failure.status == 400:  # a worker's message may quote the request
         return "A worker could not run the request as it is; the client was told why."
     return request.failure.message if request.failure else None
 
 
 class Recorder:
-    def __init__(self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float]) -> None:
-        self.total = Tally()
-        self.updates = 0  # of the total
-        self.slices: dict[int, Tally] = {}
-        self.request_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
+    def __init__(
+        self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float], stats: ProcessStats
+    ) -> None:
+        self.stats = stats
         self.worker_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
         self._limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
         self._log_requests = log_requests
@@ -56,43 +53,37 @@ class Recorder:
         """It counts as a refusal, unless it turns out to be the end of a request that had started."""
         self._errors.append((request_id, status))
 
-    def observe(self, ended: list["RoutedRequest"], gaps: list[float], notes: list["Note"]) -> None:
-        if not (ended or gaps or notes or self._errors):
+    def observe(self, ended: list[RoutedRequest], itls: list[float], notes: list[Note]) -> None:
+        if not (ended or itls or notes or self._errors):
             return
-        new = Tally(durations={"itl": Histogram.of(gaps)} if gaps else {})
+        new = Tally(durations={"itl": Histogram.of(itls)} if itls else {})
         for request in ended:
             self._count_request(request, new)
         for note in notes:
             event = Event(time.time(), note.kind, note.text)
-            (self.request_events if note.request else self.worker_events).append(event)
+            (self.stats.events if note.request else self.worker_events).append(event)
             if note.request:
-                new.events[note.kind] = new.events.get(note.kind, 0) + 1
+                add_counts(new.events, {str(note.kind): 1})
             if note.reason:
                 add_counts(new.role_changes, {note.reason: 1})
         errors, self._errors = self._errors, []
         for request_id, status in errors:
             if request_id not in self._failed:
                 self._count_refusal(request_id, status, new)
-        number = slice_at(time.monotonic())
-        if number not in self.slices:
-            self.slices = {n: old for n, old in self.slices.items() if n >= number - HISTORY_SLICES}
-            self.slices[number] = Tally()
-        self.slices[number].add(new)
-        new.handoffs.clear()
-        self.total.add(new)
-        self.updates += 1
+        self.stats.add(new, slice_at(time.monotonic()))
+        del self.stats.events[:-KEPT_EVENTS]
 
-    def _misses(self, request: "RoutedRequest", latencies: dict[str, float]) -> list[str] | None:
-        """None if it cannot be judged: its client left before any token was due."""
+    def _misses(self, request: RoutedRequest, latencies: dict[str, float]) -> list[str] | None:
+        """The SLOs that it missed. None if that is unknown: its client left within the TTFT limit."""
         if request.ending == "failed":
             return ["failed"]
         if not latencies:
             waited = self._router_time() - request.arrived_at
             return ["ttft"] if waited > self._limits.get("ttft", waited) else None
-        judged = latencies | {"itl": request.max_itl}
-        return [name for name, limit in self._limits.items() if judged.get(name, 0) > limit]
+        measured = latencies | {"itl": request.max_itl}
+        return [name for name, limit in self._limits.items() if measured.get(name, 0) > limit]
 
-    def _count_request(self, request: "RoutedRequest", tally: Tally) -> None:
+    def _count_request(self, request: RoutedRequest, tally: Tally) -> None:
         timings, latencies = request.timings, _latencies(request)
         stages, misses = stages_ms(timings), self._misses(request, latencies)
         for name, seconds in (latencies | {stage: ms / 1000 for stage, ms in stages.items()}).items():
@@ -110,13 +101,13 @@ class Recorder:
         if request.generated:
             add_counts(tally.tokens, tokens)
         if misses is not None:
-            self._judge(misses, tally)
+            self._count_verdict(misses, tally)
         if timings.transfer_ms is not None and timings.decode_worker:
             add_counts(tally.handoffs, {f"{timings.prefill_worker} {timings.decode_worker}": 1})
         if request.ending == "failed":
             self._failed.append(request_id_in(request.job.id))
             text = f"request {request.job.id} failed: {_reason(request)}"
-            self.request_events.append(Event(time.time(), "failed", text))
+            self.stats.events.append(Event(time.time(), "failed", text))
         if self._log_requests:
             fields = {
                 "ending": request.ending,
@@ -136,11 +127,11 @@ class Recorder:
     def _count_refusal(self, request_id: str, status: int, tally: Tally) -> None:
         add_counts(tally.refusals, {status: 1})
         if status in OVERLOADED:
-            self._judge(["refused"], tally)
+            self._count_verdict(["refused"], tally)
         if self._log_requests:  # without the reason, which may quote the request
             log.info("request refused", extra={"fields": {"request_id": request_id, "status": status}})
 
     @staticmethod
-    def _judge(misses: list[str], tally: Tally) -> None:
+    def _count_verdict(misses: list[str], tally: Tally) -> None:
         add_counts(tally.verdicts, {"missed" if misses else "met": 1})
         add_counts(tally.misses, dict.fromkeys(misses, 1))

@@ -1,17 +1,7 @@
-"""A router's /metrics, /status and /dashboard.
+"""A router's /metrics, /status and /dashboard. With several processes, each answers for all of them."""
 
-With several processes, whichever is asked collects the others' shares. A counter must never fall, or
-Prometheus would see a restart and then a burst. So a scrape fails rather than leave a share out, and after
-each one every process copies the others' totals, which thus outlive the death of any of them.
-"""
-
-import asyncio
-import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from importlib.resources import files
-from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from fastapi import FastAPI, Response
@@ -21,20 +11,16 @@ from pdserve.common.config.slo import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig
-from pdserve.observe.pools import PoolMeter
-from pdserve.observe.tally import Share, Tally
-from pdserve.router.metrics.overview import Overviews
+from pdserve.router.dispatch.outbox import Note
+from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.metrics.families import pool_families, request_families
+from pdserve.router.metrics.overview import StatusBuilder
+from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.recorder import Recorder
+from pdserve.router.metrics.tally import ProcessStats, Tally
+from pdserve.router.server.multiprocess.board import STATS, Board, Topic
+from pdserve.router.server.service import Router
 
-if TYPE_CHECKING:
-    from pdserve.router.dispatch.outbox import Note
-    from pdserve.router.dispatch.requests import RoutedRequest
-    from pdserve.router.server.service import Router
-
-Siblings = Callable[[str], Awaitable[list[bytes]]]
-Purpose = Literal["metrics", "status", "copy"]
-
-SHARE_PATH = "/status/share"
 GENERATING_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -58,58 +44,44 @@ class _ErrorWatch:
         await self._app(scope, receive, watch if scope.get("path") in GENERATING_PATHS else send)
 
 
-class _Observatory:
-    def __init__(self, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig) -> None:
-        self.recorder = Recorder(slo, not config.disable_request_log, router.clock)
-        self._meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms)
+class _RouterMetrics:
+    def __init__(self, router: Router, config: ObserveConfig, board: Board, slo: SloConfig) -> None:
         self._router = router
-        self._siblings = siblings
+        self._board = board
         self._slo = slo
-        self._process = secrets.token_hex(6)
-        self._heard: dict[str, tuple[int, Tally]] = {}  # other processes' totals
-        self._copying: asyncio.Task[None] | None = None
-        self._overviews = Overviews(self._meter, slo.limits_ms)
+        self._topic = Topic(board, STATS, ProcessStats)
+        inherited = self._topic.read(board.index)  # from the process that this one replaces, if any
+        self.recorder = Recorder(slo, not config.disable_request_log, router.clock, inherited)
+        self._meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms)
+        self._status = StatusBuilder(self._meter, slo.limits_ms)
 
-    def observe(self, ended: list["RoutedRequest"], gaps: list[float], notes: list["Note"]) -> None:
-        self.recorder.observe(ended, gaps, notes)
+    def observe(self, ended: list[RoutedRequest], itls: list[float], notes: list[Note]) -> None:
+        """Counts change only here, and are published at once, so every process reports the same."""
+        self.recorder.observe(ended, itls, notes)
+        self._topic.publish(self._own_stats())
         self._meter.sample(self._router.workers.values(), time.monotonic())
-
-    async def share(self, purpose: Purpose, since: int = 0) -> Response:
-        if purpose == "metrics" and (self._copying is None or self._copying.done()):
-            self._copying = asyncio.create_task(self._copy_totals())
-        return Response(msgspec.json.encode(self._own_share(purpose, since)), media_type="application/json")
 
     async def metrics(self) -> Response:
         """Prometheus's text format."""
-        share = await self._whole_share("metrics")
-        workers = list(self._router.workers.values())
-        reports = [(worker.info, worker.status) for worker in workers if worker.status]
-        ready = [
-            (worker.info, worker.status) for worker in workers if worker.status and worker.state == "ready"
-        ]
+        stats, workers = self._all_stats(), list(self._router.workers.values())
+        queued, in_flight = sum(each.queued for each in stats), sum(each.in_flight for each in stats)
+        ready = [(worker.info, worker.status) for worker in self._router.ready if worker.status]
         waiting = sum(status.waiting for _, status in ready)
         running = sum(status.running for _, status in ready)
+        states = [(worker.info.role, worker.state) for worker in workers]
         body = metrics.render(
-            metrics.request_families(share, self._slo),
-            metrics.fleet_families(
-                self._router.obstacle is None,
-                self._meter.pools(workers),
-                [(worker.info.role, worker.state) for worker in workers],
-            ),
-            metrics.worker_families(reports),
-            metrics.gateway_families(ready, share.queued + waiting, running, self._model()),
+            request_families(Tally.sum(each.total for each in stats), queued, in_flight, self._slo),
+            pool_families(self._router.obstacle is None, self._meter.pools(workers), states),
+            metrics.worker_families([(worker.info, worker.status) for worker in workers if worker.status]),
+            metrics.gateway_families(ready, queued + waiting, running, self._model()),
         )
         return Response(body, headers={"content-type": metrics.CONTENT_TYPE})
 
     async def status(self) -> Response:
         """The pools, the workers, and the last minutes' throughput, latency and events."""
-        now = time.monotonic()
-        share = await self._whole_share("status", self._overviews.first_slice_needed(now))
-        share.events += self.recorder.worker_events
-        router = self._router
-        workers = list(router.workers.values())
-        overview = self._overviews.make(self._model(), router.obstacle, share, workers, now)
-        return Response(msgspec.json.encode(overview), media_type="application/json")
+        workers, events = list(self._router.workers.values()), list(self.recorder.worker_events)
+        status = self._status.build(self._model(), self._router.obstacle, self._all_stats(), workers, events)
+        return Response(msgspec.json.encode(status), media_type="application/json")
 
     def _model(self) -> str:
         try:
@@ -117,51 +89,33 @@ class _Observatory:
         except Refused:
             return ""
 
-    def _own_share(self, purpose: Purpose, since: int) -> Share:
-        dispatcher, recorder = self._router.dispatcher, self.recorder
-        totals = ({} if purpose == "copy" else self._heard) | {
-            self._process: (recorder.updates, recorder.total)
-        }
-        share = Share(len(dispatcher.queue), len(dispatcher.requests), totals)
-        if purpose == "status":
-            share.slices = {number: tally for number, tally in recorder.slices.items() if number >= since}
-            share.events = list(recorder.request_events)
-        return share
+    def _own_stats(self) -> ProcessStats:
+        stats, dispatcher = self.recorder.stats, self._router.dispatcher
+        stats.queued, stats.in_flight = len(dispatcher.queue), len(dispatcher.requests)
+        return stats
 
-    async def _whole_share(self, purpose: Purpose, since: int = 0) -> Share:
-        whole = Share()
-        try:
-            for body in await self._siblings(f"{SHARE_PATH}?purpose={purpose}&since={since}"):
-                whole.add(msgspec.json.decode(body, type=Share))
-        except Exception as error:
-            raise Refused(503, f"Another process of this router gave no figures: {error!r}.") from None
-        whole.add(self._own_share("status" if purpose == "status" else "metrics", since))
-        self._heard = {process: total for process, total in whole.totals.items() if process != self._process}
-        return whole
-
-    async def _copy_totals(self) -> None:
-        with suppress(Refused):
-            await self._whole_share("copy")
+    def _all_stats(self) -> list[ProcessStats]:
+        stats = [self._own_stats()]
+        for index in self._board.siblings:
+            theirs = self._topic.read(index)
+            if not self._board.heartbeats(index):  # it has exited: its counts remain, but not its requests
+                theirs = msgspec.structs.replace(theirs, queued=0, in_flight=0)
+            stats.append(theirs)
+        return stats
 
 
-def observe_router(
-    app: FastAPI, router: "Router", config: ObserveConfig, siblings: Siblings, slo: SloConfig
-) -> None:
-    """Add the routes, and start counting. Call it before the app serves.
-
-    `siblings` gives the body of a GET from each other process of this router, or raises if one is silent.
-    """
-    observatory = _Observatory(router, config, siblings, slo)
-    router.observers.append(observatory.observe)
+def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: Board, slo: SloConfig) -> None:
+    """Add the routes, and start counting. Call it before the app serves."""
+    routes = _RouterMetrics(router, config, board, slo)
+    router.observers.append(routes.observe)
     page = files(__package__).joinpath("dashboard.html").read_bytes()
 
     async def dashboard() -> Response:
-        """A live page. It holds no figures itself, and asks for the API key if there is one."""
+        """A live page. It fetches /status, and asks for the API key if there is one."""
         return Response(page, headers={"content-security-policy": PAGE_POLICY}, media_type="text/html")
 
     app.add_api_route("/dashboard", dashboard)
-    app.add_api_route("/metrics", observatory.metrics)
-    app.add_api_route("/status", observatory.status)
-    app.add_api_route(SHARE_PATH, observatory.share, include_in_schema=False)
-    app.add_middleware(_ErrorWatch, observatory.recorder)
+    app.add_api_route("/metrics", routes.metrics)
+    app.add_api_route("/status", routes.status)
+    app.add_middleware(_ErrorWatch, routes.recorder)
     app.state.open_paths += ("/dashboard",) if config.protect_metrics else ("/dashboard", "/metrics")

@@ -1,4 +1,4 @@
-"""The overview, for a terminal of 80 columns."""
+"""The body of /status, for a terminal of 80 columns."""
 
 import time
 from collections.abc import Iterator
@@ -9,17 +9,18 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from pdserve.observe.pools import WINDOW_SECONDS
-from pdserve.router.metrics.overview import Overview, WorkerView
+from pdserve.common.system.console import printable
+from pdserve.router.metrics.overview import ClusterStatus, WorkerView
+from pdserve.router.metrics.pools import WINDOW_SECONDS
 
 SHOWN_EVENTS = 8
-LATENCIES = {"ttft": "first token", "tpot": "time per token", "itl": "longest gap"}
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "max ITL"}
 STATE_STYLES = {"ready": "green", "unresponsive": "red", "refused": "red"}
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Names and problems come from other machines."""
-    return Text("".join(char if char.isprintable() else " " for char in text), style)
+    """Names and problems come from other machines, and must not control the terminal."""
+    return Text(printable(text), style)
 
 
 def _figure(value: float | None) -> str:
@@ -43,7 +44,7 @@ def _worker_row(worker: WorkerView) -> list[Text | str]:
     speed = worker.prompt_tokens_per_s if worker.role == "prefill" else worker.output_tokens_per_s
     return [
         _text(worker.id),
-        worker.role + "*" * worker.role_is_pinned,
+        f"{worker.role}*" if worker.role_is_pinned else worker.role,
         _text(worker.state, STATE_STYLES.get(worker.state, "yellow")),
         f"{worker.load:.0%}",
         str(worker.running),
@@ -53,7 +54,7 @@ def _worker_row(worker: WorkerView) -> list[Text | str]:
     ]
 
 
-def _workers(overview: Overview) -> Iterator[RenderableType]:
+def _workers(overview: ClusterStatus) -> Iterator[RenderableType]:
     table = _table("worker", "role", "state", "load", "run", "wait", "tok/s", "used/cached/free pages")
     for pool in overview.pools:
         for worker in (worker for worker in overview.workers if worker.role == pool.role):
@@ -68,7 +69,7 @@ def _workers(overview: Overview) -> Iterator[RenderableType]:
         yield from (_text(f"{worker.id}: {problem}", "red") for problem in problems if problem)
 
 
-def _figures(overview: Overview) -> Table:
+def _figures(overview: ClusterStatus) -> Table:
     recent, totals = overview.recent, overview.totals
     links = {link.transport for w in overview.workers for link in w.links.values() if link.transport}
     causes = ", ".join(f"{LATENCIES.get(cause, cause)} {count:,}" for cause, count in recent.misses.items())
@@ -92,7 +93,7 @@ def _figures(overview: Overview) -> Table:
     return table
 
 
-def _latencies(overview: Overview) -> Table:
+def _latencies(overview: ClusterStatus) -> Table:
     table = _table(f"ms, last {WINDOW_SECONDS} s", "p50", "p90", "p99", "SLO")
     for name, title in LATENCIES.items():
         spread, limit = overview.recent.latency_ms.get(name), overview.slo_ms.get(name)
@@ -102,7 +103,7 @@ def _latencies(overview: Overview) -> Table:
     return table
 
 
-def render(overview: Overview) -> Group:
+def render(overview: ClusterStatus) -> Group:
     if overview.obstacle:
         headline = _text(f"Not ready: {overview.obstacle}", "bold red")
     else:

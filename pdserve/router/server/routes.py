@@ -1,6 +1,6 @@
-"""The router's own routes: health, the fleet, registration and SGLang's information routes."""
+"""The router's own routes: health, the workers, registration and SGLang's information routes."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
@@ -23,9 +23,6 @@ from pdserve.registry.registration import check_peer, read_registration
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.state import Worker
-
-if TYPE_CHECKING:
-    from pdserve.router.server.member import Siblings
 
 REGISTRY_ROOT = "/registry"  # its routes need the cluster secret, not the API key
 
@@ -96,7 +93,7 @@ def _only_worker(router: Router) -> Worker:
 
 
 def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_front: bool) -> None:
-    """`is_front`: the router is one worker's own HTTP server, and speaks as that worker."""
+    """`is_front`: the router is one worker's own HTTP server, and answers as that worker."""
 
     @app.get("/health")
     async def health() -> Response:
@@ -163,7 +160,6 @@ def add_registry_routes(
     directory: Directory,
     spec: RouterSpec,
     private_address: tuple[str, int] | None,
-    siblings: "Siblings | None",
 ) -> None:
     access = spec.access
 
@@ -172,8 +168,7 @@ def add_registry_routes(
 
     @app.post(REGISTER_PATH, include_in_schema=False)
     async def register(request: Request) -> Response:
-        is_private = request.scope["server"] == private_address
-        if spec.front and not is_private:
+        if spec.front and request.scope["server"] != private_address:
             raise Refused(409, "this is a worker, not a router: check --registry")
         if not isinstance(directory, EmbeddedDirectory):
             source = "etcd: give it the same --registry" if spec.etcd_url else "its --prefill and --decode"
@@ -185,8 +180,6 @@ def add_registry_routes(
         body, (signature, host) = await request.body(), origin(request)
         info = read_registration(body, signature, host, access)
         directory.renew(info)
-        if siblings and not is_private:
-            siblings.relay(REGISTER_PATH, {SIGNATURE_HEADER: signature}, body)
         if info.id not in router.workers:
             router.tick()
         worker = router.workers.get(info.id)
@@ -195,11 +188,8 @@ def add_registry_routes(
         return json_response({"status": "ok"})
 
     @app.get(REGISTER_PATH, include_in_schema=False)
-    async def registered(request: Request) -> Response:
-        if request.scope["server"] != private_address:
-            raise Refused(404, "The workers are listed at /workers.")
-        check_peer(DESCRIBE_PROOF, *origin(request), access)
-        return json_response([worker.info for worker in router.ready])
+    async def registered() -> Response:
+        raise Refused(404, "The workers are listed at /workers.")
 
     @app.get(DESCRIBE_PATH, include_in_schema=False)
     async def describe_self(request: Request) -> Response:

@@ -6,10 +6,8 @@ import gc
 import logging
 import signal
 import socket
-import sys
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import uvloop
 
@@ -25,92 +23,73 @@ from pdserve.registry.etcd.location import locate_etcd
 from pdserve.registry.fixed import FixedDirectory
 from pdserve.router.metrics.routes import observe_router
 from pdserve.router.placement.slo import SloTargets
-from pdserve.router.server.board import Board
-from pdserve.router.server.processes import Children, Orders
+from pdserve.router.server.multiprocess.board import Board
+from pdserve.router.server.multiprocess.directory import SharedDirectory
+from pdserve.router.server.multiprocess.supervisor import PARENT_EXITED, ProcessSpec, Supervisor
 from pdserve.router.server.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import RouterSpec
-
-if TYPE_CHECKING:
-    from pdserve.router.server.member import Siblings
 
 log = logging.getLogger(__name__)
 
 Companion = Callable[[Router], Coroutine[None, None, None]]
 
-YOUNG_OBJECTS = 20_000  # with Python's own threshold, each frame of tokens would set off a collection
-ORPHAN_SECONDS = 1.2  # for a child's last replies, once its parent has gone
-JOIN_SECONDS = 5.0  # that a replacement may keep connections waiting while it finds the workers
+GC_THRESHOLD = 20_000  # with Python's default, each frame of tokens would trigger a garbage collection
+ORPHAN_SECONDS = 1.2  # for a child's last replies, once its parent has exited
+JOIN_SECONDS = 5.0  # the longest that a replacement keeps connections waiting while it finds the workers
 FEW_CONNECTIONS = 2048
-PRIVATE_CONNECTIONS = 256  # for the other processes of this router, or for a worker behind its own front
+PRIVATE_CONNECTIONS = 256  # on the port at which a worker registers with its own HTTP front
 
 
-@dataclass(frozen=True)
-class _Seat:
-    """A process's sockets, and its place among the others."""
-
-    public: socket.socket
-    private: socket.socket | None = None
-    board: Board | None = None
-    index: int = 0
-    ports: Sequence[int] = ()
-    has_parent: bool = False
-    is_replacement: bool = False
-
-
-def _open_directory(spec: RouterSpec, clock: AwakeClock) -> Directory:
+def _open_directory(spec: RouterSpec, clock: AwakeClock, board: Board) -> Directory:
     if spec.etcd_url:
         return EtcdDirectory(locate_etcd(spec.etcd_url, spec.etcd), spec.access)
     if spec.worker_urls:
         return FixedDirectory(spec.worker_urls, spec.access)
-    return EmbeddedDirectory(clock)
-
-
-async def _no_siblings(path: str) -> list[bytes]:
-    return []
+    return SharedDirectory(clock, board) if board.siblings else EmbeddedDirectory(clock)
 
 
 class _Process:
-    def __init__(self, spec: RouterSpec, seat: _Seat, children: Children | None) -> None:
-        self._seat = seat
-        self._children = children
+    def __init__(
+        self, spec: RouterSpec, board: Board, public: socket.socket, private: socket.socket | None = None
+    ) -> None:
+        raise_file_limit()
+        self._public_socket, self._private_socket = public, private
+        self._supervisor: Supervisor | None = None
         self._max_connections = spec.api.max_connections
         clock = AwakeClock()
-        self._directory = directory = _open_directory(spec, clock)
-        self._siblings: Siblings | None = None
-        if seat.board:
-            from pdserve.router.server import (
-                member,  # aiohttp is slow to import, and one process has no use for it
-            )
-
-            self._router: Router = member.MemberRouter(spec, directory, clock, seat.board, seat.index)
-            self._siblings = member.Siblings(spec, seat.board, seat.index, seat.ports)
-        else:
-            self._router = Router(spec, directory, clock)
-        router, siblings = self._router, self._siblings
+        self._directory = directory = _open_directory(spec, clock, board)
+        self._router = router = Router(spec, directory, clock, board)
+        if isinstance(directory, SharedDirectory):
+            router.observers.append(lambda *_: directory.publish([worker.info for worker in router.ready]))
         app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
         add_cluster_routes(app, router, directory, spec.front is not None)
-        private_address = seat.private.getsockname() if seat.private else None
-        add_registry_routes(app, router, directory, spec, private_address, siblings)
-        observe_router(app, router, spec.observe, siblings.get if siblings else _no_siblings, spec.slo)
+        add_registry_routes(app, router, directory, spec, private.getsockname() if private else None)
+        observe_router(app, router, spec.observe, board, spec.slo)
         self._public = HttpServer(app, spec.api, spec.drain_timeout)
         self._private = HttpServer(app, replace(spec.api, max_connections=PRIVATE_CONNECTIONS), 1)
 
-    async def run(self, companion: Companion | None) -> None:
+    async def run(
+        self,
+        supervisor: Supervisor | None = None,
+        companion: Companion | None = None,
+        is_replacement: bool = False,
+    ) -> None:
+        self._supervisor = supervisor
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop, number)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup sets it to be ignored
             loop.add_signal_handler(signal.SIGHUP, self._stop, signal.SIGHUP)
-        if self._seat.has_parent:
-            loop.add_reader(sys.stdin.fileno(), self._orphaned)
+        if not supervisor:
+            loop.add_signal_handler(PARENT_EXITED, self._parent_exited)
         if (most := self._public.connections.limits()[0]) < FEW_CONNECTIONS and most < self._max_connections:
             log.warning("the file limit leaves room for only %d requests at once: raise `ulimit -Hn`", most)
         gc.freeze()
-        gc.set_threshold(YOUNG_OBJECTS)
-        servers = [asyncio.create_task(self._serve_clients())]
-        if self._seat.private:
-            servers.append(asyncio.create_task(self._private.serve(self._seat.private)))
+        gc.set_threshold(GC_THRESHOLD)
+        servers = [asyncio.create_task(self._serve_clients(is_replacement))]
+        if self._private_socket:
+            servers.append(asyncio.create_task(self._private.serve(self._private_socket)))
         others = [asyncio.create_task(self._router.run())]
         if companion:
             others.append(asyncio.create_task(companion(self._router)))
@@ -122,48 +101,29 @@ class _Process:
             task.cancel()
         outcomes += await asyncio.gather(*others, return_exceptions=True)
         self._directory.close()
-        if self._siblings:
-            await self._siblings.close()
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
 
-    async def _serve_clients(self) -> None:
-        if self._seat.is_replacement:
+    async def _serve_clients(self, is_replacement: bool) -> None:
+        if is_replacement:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(JOIN_SECONDS):
-                    await self._learn_of_workers()
+                    if not isinstance(self._directory, SharedDirectory):
+                        await asyncio.sleep(RENEW_SECONDS)  # by then it has read the list of workers
                     while self._router.obstacle and not self._public.is_stopping:
                         await asyncio.sleep(0.05)
-        serving = [self._public.serve(self._seat.public)]
-        await asyncio.gather(*serving, *([self._children.keep_running()] if self._children else []))
-
-    async def _learn_of_workers(self) -> None:
-        """Their own renewals may never come: they can be among the connections that are kept waiting."""
-        if self._siblings and isinstance(self._directory, EmbeddedDirectory):
-            for info in await self._siblings.workers():
-                self._directory.renew(info)
-        else:
-            await asyncio.sleep(RENEW_SECONDS)  # by then the whole list has been read
+        supervising = [self._supervisor.run()] if self._supervisor else []
+        await asyncio.gather(self._public.serve(self._public_socket), *supervising)
 
     def _stop(self, number: int) -> None:
         self._public.stop(at_once=number != signal.SIGTERM)
-        if self._children:
-            self._children.stop(number)
+        if self._supervisor:
+            self._supervisor.stop(number)
 
-    def _orphaned(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.remove_reader(sys.stdin.fileno())
+    def _parent_exited(self) -> None:
         self._stop(signal.SIGTERM)
-        loop.call_later(ORPHAN_SECONDS, self._stop, signal.SIGINT)
-
-
-def _run(spec: RouterSpec, seat: _Seat, children: Children | None, companion: Companion | None) -> None:
-    async def main() -> None:
-        await _Process(spec, seat, children).run(companion)
-
-    raise_file_limit()
-    uvloop.run(main())
+        asyncio.get_running_loop().call_later(ORPHAN_SECONDS, self._stop, signal.SIGINT)
 
 
 def serve_router(
@@ -172,30 +132,26 @@ def serve_router(
     """Serve, in one process for each listener, until a signal comes or `companion` ends."""
     if spec.slo.limits_ms or spec.routing.adaptive_without:
         log.info("%s", SloTargets.of(spec.routing, spec.slo).describe())
-    if len(listeners) == 1:
-        return _run(spec, _Seat(listeners[0]), None, companion)
-    with contextlib.closing(Children(spec, listeners)) as children:
-        _run(
-            spec,
-            _Seat(listeners[0], children.private[0], children.board, 0, children.ports),
-            children,
-            companion,
-        )
+    board = Board(len(listeners))
+
+    async def main() -> None:
+        await _Process(spec, board, listeners[0]).run(supervisor, companion)
+
+    with contextlib.closing(Supervisor(spec, listeners, board)) as supervisor:
+        uvloop.run(main())
 
 
-def serve_child(orders: Orders) -> None:
-    spec, ports = orders.spec, orders.private_ports
-    name = f"{spec.name}-{orders.index}" if orders.index else spec.name
+def serve_child(child: ProcessSpec) -> None:
+    spec = child.router
+    name = f"{spec.name}-{child.index}" if child.index else spec.name
     configure_logging(name, spec.observe.log_format, spec.observe.log_level)
-    if orders.is_replacement:  # the cluster has been whole once, which is all that opening waits for
+    if child.is_replacement:  # only a router's first start waits for every expected worker
         spec = replace(spec, expected_workers=1)
-    seat = _Seat(
-        socket.socket(fileno=orders.public_fd),
-        socket.socket(fileno=orders.private_fd),
-        None if orders.board_fd is None else Board(orders.board_fd, len(ports)),
-        orders.index,
-        ports,
-        has_parent=True,
-        is_replacement=orders.is_replacement,
-    )
-    _run(spec, seat, None, None)
+    board = Board(child.count, child.index, child.board_fd)
+    public = socket.socket(fileno=child.public_fd)
+    private = None if child.private_fd is None else socket.socket(fileno=child.private_fd)
+
+    async def main() -> None:
+        await _Process(spec, board, public, private).run(is_replacement=child.is_replacement)
+
+    uvloop.run(main())

@@ -22,6 +22,7 @@ from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.server.connection import WorkerSession
+from pdserve.router.server.multiprocess.board import Board
 from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.readiness import ClusterReadiness
@@ -39,14 +40,11 @@ Observer = Callable[[list[RoutedRequest], list[float], list[Note]], None]
 
 class Router:
     def __init__(
-        self,
-        spec: RouterSpec,
-        directory: Directory,
-        clock: Callable[[], float],
-        publish_waiting: Callable[[int], None] = lambda count: None,
+        self, spec: RouterSpec, directory: Directory, clock: Callable[[], float], board: Board | None = None
     ) -> None:
-        """`publish_waiting` is told how many requests have no token yet, before any client gets a token."""
-        self._publish_waiting = publish_waiting
+        """The queue limit and the first readiness are those of all the processes on the `board`."""
+        self._board = board or Board()
+        self._max_waiting = spec.routing.max_queued_requests
         pairing = RoomPairing(spec.front) if spec.front else None
         self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo, pairing)
         self._driver = RouterDriver(self.dispatcher, self)
@@ -72,7 +70,8 @@ class Router:
     @property
     def obstacle(self) -> str | None:
         """Why no request can be served now, or None."""
-        return self._obstacle
+        siblings = None if self._board.all_were_ready else "the router's other processes are starting"
+        return self._obstacle or siblings
 
     @property
     def workers(self) -> dict[str, Worker]:
@@ -102,7 +101,11 @@ class Router:
         self._fetch_card()  # drops the card if other workers have taken over since the last tick
         if any(job.card and job.card != self._card for job, _ in jobs):
             raise Refused(503, "The served model changed while the request was being read. Send it again.")
-        self.dispatcher.start([job for job, _ in jobs], self.clock())
+        try:
+            self._board.reserve(len(jobs), self._max_waiting)
+            self.dispatcher.start([job for job, _ in jobs], self.clock())
+        finally:
+            self._board.set_waiting(self.dispatcher.unanswered)
         self._listeners.update((job.id, listener) for job, listener in jobs)
         self._driver.flush_messages()
 
@@ -160,6 +163,7 @@ class Router:
         self._fetch_card()
         obstacle = self._readiness.obstacle(self.workers.values(), now)
         self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
+        self._board.heartbeat(is_ready=self._obstacle is None)
 
     # The driver's platform
 
@@ -177,7 +181,8 @@ class Router:
             session.close()
 
     def send(self, messages: list[tuple[str, ToWorker]]) -> None:
-        self._publish_waiting(self.dispatcher.unanswered)
+        # Before a client can get a token, and send its next request to another process.
+        self._board.set_waiting(self.dispatcher.unanswered)
         for worker_id, message in messages:
             if session := self._sessions.get(worker_id):
                 session.send(message)

@@ -1,4 +1,4 @@
-"""Everything that a router's process needs to know. It travels to child processes as JSON."""
+"""Everything that a router's process needs to know. It is sent to child processes as JSON."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import traceback
@@ -19,7 +18,7 @@ import msgspec
 
 from pdserve.common.errors import ERROR_PREFIX, UsageError
 from pdserve.common.layout import Shard
-from pdserve.common.system.processes import death_with_parent
+from pdserve.common.system.children import die_with_parent, spawn, stop
 from pdserve.engine.engine import Engine, EngineSettings
 from pdserve.engine.step import Step
 from pdserve.models.group import connect, open_store
@@ -58,8 +57,7 @@ class RemoteRank:
         (control, their_control), (steps, their_steps) = socket.socketpair(), socket.socketpair()
         with their_control, their_steps:
             inherited = [their_control.fileno(), their_steps.fileno()]
-            command = [sys.executable, "-m", __name__, *map(str, inherited)]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=inherited)
+            self._process = spawn(__name__, *inherited, pass_fds=inherited)
         self._control, self._steps = _Channel(control.detach()), _Channel(steps.detach())
         self._calls: dict[int, Done] = {}
         self._numbers = itertools.count()
@@ -78,8 +76,7 @@ class RemoteRank:
 
     def stop(self) -> None:
         self._stopping = True
-        self._process.kill()
-        self._process.wait()
+        stop([self._process])
 
     def _read(self) -> None:
         reason = "its process has ended"
@@ -120,7 +117,7 @@ def _die(control: _Channel, error: BaseException | None) -> NoReturn:
 
 def main() -> None:
     # Its one-sided writes must not outlive the first rank, whose exit is what peers look for.
-    death_with_parent()()
+    die_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):  # stopping is the first rank's decision
         signal.signal(number, signal.SIG_IGN)
     control, steps = (_Channel(int(descriptor)) for descriptor in sys.argv[1:])

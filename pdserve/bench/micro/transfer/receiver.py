@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from pdserve.bench.micro.transfer.pool import SyntheticPool, resolve_device
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.children import die_with_parent
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.io.wire import Ack, Wire, admit
 from pdserve.transfer.transport import Transport, TransportContext
@@ -123,6 +124,7 @@ class _Receiver:
 
 
 if __name__ == "__main__":
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sender hangs up, and that ends us
     logging.disable(logging.WARNING)  # the sender has said the same
     descriptor, device, ib_device, gpu = sys.argv[1:]

@@ -7,10 +7,9 @@ acknowledgement. Pages are shuffled on both sides, and compared before each seri
 import contextlib
 import queue
 import random
+import signal
 import socket
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -33,6 +32,7 @@ from pdserve.bench.micro.transfer.receiver import (
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import split_address
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.children import spawn, stop
 from pdserve.common.system.memory import KV_REGION
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
@@ -134,18 +134,13 @@ def _own_receiver(place: EndConfig, gpu: int | None) -> Iterator[socket.socket]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         control = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as theirs:
-            arguments = [str(theirs.fileno()), place.device, place.ib_device or "", str(gpu)]
-            command = [sys.executable, "-m", "pdserve.bench.micro.transfer.receiver", *arguments]
-            child = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            arguments = [theirs.fileno(), place.device, place.ib_device or "", gpu]
+            child = spawn("pdserve.bench.micro.transfer.receiver", *arguments, pass_fds=[theirs.fileno()])
     try:
         yield control
     finally:
         control.close()
-        try:
-            child.wait(10)
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.wait()
+        stop([child], signal.SIGINT, 10)  # it ignores the signal, and exits when the socket closes
 
 
 class _Run:

@@ -1,4 +1,8 @@
-"""Durations, counted in buckets so that the figures of several processes can be added."""
+"""A histogram of durations, which gives both the percentiles of /status and the buckets of /metrics.
+
+prometheus-client's cannot record many tokens in one call, and one call for each token is too slow for a
+router. It also has no percentiles, and cannot be added to another to cover a window of time.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,12 +11,13 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from pdserve.observe.metrics import BUCKETS
+
 Key = TypeVar("Key")
 
-# Twenty steps to each power of ten, from 0.1 ms to 1,000 s: a bucket is about 12% wide.
+# Twenty steps to each power of ten, from 0.1 ms to 1,000 s: each about 12% wide. They include BUCKETS.
 _STEPS = (100, 112, 125, 140, 160, 180, 200, 224, 250, 280, 315, 355, 400, 450, 500, 560, 630, 710, 800, 900)
 BOUNDS = (*(float(f"{step}e{power}") for power in range(-6, 1) for step in _STEPS), 1000.0)
-EXPORTED_EVERY = 4  # Prometheus gets 1, 1.6, 2.5, 4 and 6.3 times each power of ten
 
 
 def add_counts(total: dict[Key, int], more: Mapping[Key, int]) -> None:
@@ -27,7 +32,7 @@ class Histogram(Struct, array_like=True):
     @classmethod
     def of(cls, durations: Iterable[float]) -> "Histogram":
         histogram = cls()
-        for seconds, count in Counter(durations).items():  # the tokens of one step share their gap
+        for seconds, count in Counter(durations).items():  # the tokens of one step have the same ITL
             histogram.observe(seconds, count)
         return histogram
 
@@ -48,9 +53,9 @@ class Histogram(Struct, array_like=True):
         add_counts(self.counts, other.counts)
         self.seconds += other.seconds
 
-    def quantile(self, share: float) -> float | None:
+    def quantile(self, fraction: float) -> float | None:
         """Interpolated within its bucket; None if nothing was observed."""
-        rank = share * self.count
+        rank = fraction * self.count
         for bucket, count in sorted(self.counts.items()):
             if rank <= count:
                 low = BOUNDS[bucket - 1] if bucket else 0.0
@@ -64,6 +69,6 @@ class Histogram(Struct, array_like=True):
         below = 0
         for bucket, bound in enumerate(BOUNDS):
             below += self.counts.get(bucket, 0)
-            if bucket % EXPORTED_EVERY == 0:
+            if bound in BUCKETS:
                 buckets.append((str(bound), below))
         return [*buckets, ("+Inf", self.count)]

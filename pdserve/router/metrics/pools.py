@@ -8,17 +8,14 @@ import math
 from collections import deque
 from collections.abc import Collection
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from pdserve.common.messages import Status
 from pdserve.common.peers import Role, WorkerInfo
-from pdserve.observe.histogram import add_counts
-from pdserve.observe.tally import HISTORY_SLICES, slice_at
-
-if TYPE_CHECKING:
-    from pdserve.router.workers.state import Worker
+from pdserve.router.metrics.histogram import add_counts
+from pdserve.router.metrics.tally import HISTORY_SLICES, slice_at
+from pdserve.router.workers.state import Worker
 
 WINDOW_SECONDS = 30
 TARGET_LOAD = 0.7  # queues grow steeply above this
@@ -64,7 +61,7 @@ class PoolMeter:
         self._limits_ms = tpot_limit_ms, gap_limit_ms
         self._reports: dict[str, _Reports] = {}
 
-    def sample(self, workers: Collection["Worker"], now: float) -> None:
+    def sample(self, workers: Collection[Worker], now: float) -> None:
         working = [worker for worker in workers if worker.state in ("ready", "draining")]
         self._reports = {w.id: self._reports.get(w.id) or _Reports(w.info) for w in working if w.status}
         for worker in working:
@@ -89,7 +86,7 @@ class PoolMeter:
         reports = self._reports.get(worker_id)
         return reports.rate(counter) if reports else 0.0
 
-    def pools(self, workers: Collection["Worker"]) -> list[PoolSize]:
+    def pools(self, workers: Collection[Worker]) -> list[PoolSize]:
         """A split cluster always has both of its pools, even if one has lost every worker."""
         roles = {worker.info.role for worker in workers}
         if roles != {"colocated"}:

@@ -1,31 +1,27 @@
-"""One router process's count of its own requests. Those of several processes add up to the router's."""
+"""What one router process counts about its requests. The counts of several processes are added up.
+
+prometheus-client's multiprocess mode cannot do this. It is a global switch, read from the environment on
+import, it leaves files behind when a router is killed, and it has neither windows of time nor events.
+"""
 
 from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec import Raw, Struct, field, msgpack
 
-from pdserve.common.request import Timings
-from pdserve.observe.histogram import Histogram, add_counts
+from pdserve.router.metrics.histogram import Histogram, add_counts
 
 SLICE_SECONDS = 5
 HISTORY_SLICES = 60
 KEPT_EVENTS = 50
-STAGES = ("queue", "prefill", "transfer", "first_decode")
-
-
-def stages_ms(timings: Timings) -> dict[str, float]:
-    """The stages that happened."""
-    spans = (timings.queue_ms, timings.prefill_ms, timings.transfer_ms, timings.first_decode_ms)
-    return {stage: round(ms, 2) for stage, ms in zip(STAGES, spans, strict=True) if ms is not None}
 
 
 def slice_at(monotonic: float) -> int:
-    """The processes of one machine share this clock, so their slices line up."""
+    """The number of a time slice. All processes of a machine have the same monotonic clock."""
     return int(monotonic // SLICE_SECONDS)
 
 
 class Tally(Struct, omit_defaults=True):
-    """What happened in some stretch of time."""
+    """The counts of one time slice, or of several."""
 
     durations: dict[str, Histogram] = {}  # ttft, tpot, itl, longest_gap, e2e and the stages
     endings: dict[str, int] = {}
@@ -68,28 +64,23 @@ class Event(Struct):
     text: str
 
 
-class Share(Struct):
-    """A process's figures, as it gives them to the other processes of its router."""
+class ProcessStats(Struct):
+    """What a process publishes for the others. Its replacement continues from it, so no counter falls."""
 
     queued: int = 0
     in_flight: int = 0
-    totals: dict[str, tuple[int, Tally]] = {}  # by process, dead ones too; the higher number is the newer
-    slices: dict[int, Tally] = {}
+    total: Tally = field(default_factory=Tally)
+    slices: dict[int, Raw] = {}  # encoded tallies, so that publishing does not encode the old ones again
     events: list[Event] = []  # about requests: every process sees the events of workers for itself
 
-    @property
-    def total(self) -> Tally:
-        return Tally.sum(tally for _, tally in self.totals.values())
+    def during(self, numbers: Iterable[int]) -> Tally:
+        return Tally.sum(msgpack.decode(self.slices[n], type=Tally) for n in numbers if n in self.slices)
 
-    def add(self, other: "Share") -> None:
-        self.queued += other.queued
-        self.in_flight += other.in_flight
-        for process, theirs in other.totals.items():
-            if process not in self.totals or theirs[0] > self.totals[process][0]:
-                self.totals[process] = theirs
-        for number, tally in other.slices.items():
-            self.slices.setdefault(number, Tally()).add(tally)
-        self.events += other.events
-
-    def during(self, numbers: range) -> Tally:
-        return Tally.sum(self.slices[number] for number in numbers if number in self.slices)
+    def add(self, new: Tally, number: int) -> None:
+        """Count `new` in the total, and in the time slice of that number."""
+        current = msgpack.decode(self.slices[number], type=Tally) if number in self.slices else Tally()
+        current.add(new)
+        self.slices = {n: old for n, old in self.slices.items() if n >= number - HISTORY_SLICES}
+        self.slices[number] = Raw(msgpack.encode(current))
+        self.total.add(new)
+        self.total.handoffs.clear()
