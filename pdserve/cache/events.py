@@ -19,7 +19,7 @@ class KVEvents:
         self._count += 1
 
     def reset(self) -> None:
-        """Everything has changed: each reader starts afresh."""
+        """After a flush: each reader's next batch is a full snapshot."""
         self._changes.clear()
         self._count += 1
 
@@ -29,8 +29,8 @@ class KVEvents:
         if not missed:
             return None
         if not 0 < missed <= len(self._changes):
-            held = dict.fromkeys(itertools.chain(*tiers))
-            return KVEventBatch(None, self._count, list(itertools.islice(held, MAX_INDEXED_PAGES)), [])
+            cached = dict.fromkeys(itertools.chain(*tiers))
+            return KVEventBatch(None, self._count, list(itertools.islice(cached, MAX_INDEXED_PAGES)), [])
         batch = KVEventBatch(cursor, self._count, [], [])
         for key in dict.fromkeys(itertools.islice(reversed(self._changes), missed)):
             (batch.added if any(key in tier for tier in tiers) else batch.removed).append(key)

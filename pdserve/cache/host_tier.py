@@ -27,7 +27,7 @@ class HostCopy:
 class HostTier:
     def __init__(self, pages: int, pool: PagePool, events: KVEvents, counters: Counters) -> None:
         self.total = pages
-        self.held: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
+        self.cached: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
         self.compute_seconds: float | None = None  # for a page, once steps have been timed
         self._pool, self._events, self._counters = pool, events, counters
         self._free = list(range(pages - 1, -1, -1))
@@ -35,7 +35,7 @@ class HostTier:
         self._unsent: list[tuple[bytes, int, int]] = []  # saves, which are gathered into one copy
         self._loads: list[HostCopy] = []
         self._readers = Counter[int]()  # loads in flight, by host page
-        self._orphans: set[int] = set()  # flushed while they were being read
+        self._orphans: set[int] = set()  # host pages that were flushed during a load
         self._copy_seconds = 0.0  # for a page
 
     def take_copies(self) -> list[HostCopy]:
@@ -46,7 +46,7 @@ class HostTier:
         return copies
 
     def save(self, page: int, key: bytes) -> None:
-        if key in self.held or key in self._saving or len(self._saving) > SAVE_BACKLOG * self._pool.total:
+        if key in self.cached or key in self._saving or len(self._saving) > SAVE_BACKLOG * self._pool.total:
             return
         slot = self._free.pop() if self._free else self._evict()
         if slot is not None:
@@ -56,33 +56,33 @@ class HostTier:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Last page first, so that a prefix outlives its continuations."""
-        for key in reversed(keys) if self.held else ():
-            if key in self.held:
-                self.held.move_to_end(key)
+        for key in reversed(keys) if self.cached else ():
+            if key in self.cached:
+                self.cached.move_to_end(key)
 
     def match(self, keys: Sequence[bytes]) -> int:
         """The length of the prefix of `keys` that is here, or 0 if computing it would be faster."""
-        count = next((index for index, key in enumerate(keys) if key not in self.held), len(keys))
+        count = next((index for index, key in enumerate(keys) if key not in self.cached), len(keys))
         loading = (self._readers.total() + count) * self._copy_seconds
         return count if self.compute_seconds is None or loading < count * self.compute_seconds else 0
 
     def load(self, keys: Sequence[bytes], pages: list[int], done: Callable[[], None]) -> None:
-        pairs = [(page, self.held[key]) for page, key in zip(pages, keys, strict=True)]
+        pairs = [(page, self.cached[key]) for page, key in zip(pages, keys, strict=True)]
         self._pool.retain(pages)
         self._readers.update(slot for _, slot in pairs)
         self._loads.append(HostCopy(False, pairs, partial(self._loaded, pairs, done)))
 
     def flush(self) -> None:
-        for slot in self.held.values():
+        for slot in self.cached.values():
             (self._orphans.add if slot in self._readers else self._free.append)(slot)
-        self.held.clear()
+        self.cached.clear()
         self._saving.clear()
 
     def _saved(self, saves: list[tuple[bytes, int, int]], seconds: float) -> None:
         self._time(seconds / len(saves))
         for key, _, slot in reversed(saves):
             if self._saving.get(key) == slot:
-                self.held[key] = self._saving.pop(key)
+                self.cached[key] = self._saving.pop(key)
                 self._events.record(key)
             else:
                 self._free.append(slot)
@@ -104,8 +104,8 @@ class HostTier:
         self._copy_seconds = min(seconds, MAX_ESTIMATE_RISE * self._copy_seconds or seconds)
 
     def _evict(self) -> int | None:
-        key = next((key for key, slot in self.held.items() if slot not in self._readers), None)
+        key = next((key for key, slot in self.cached.items() if slot not in self._readers), None)
         if key is None:
             return None
         self._events.record(key)
-        return self.held.pop(key)
+        return self.cached.pop(key)

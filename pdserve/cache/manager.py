@@ -44,7 +44,7 @@ class SequenceCache:
 
 
 class Hit(NamedTuple):
-    """What the device holds of a sequence's first `limit` tokens."""
+    """A prefix-cache hit on the device, within a sequence's first `limit` tokens."""
 
     pages: list[int]
     limit: int
@@ -184,17 +184,17 @@ class KVCache:
     @property
     def keys(self) -> tuple[Collection[bytes], ...]:
         """The hashes of the cached pages: on the device, and on the host."""
-        return self._pool.keys, self._host.held
+        return self._pool.keys, self._host.cached
 
     def room_for_each(self, sequences: int) -> int:
-        """The tokens by which each of so many sequences can surely grow."""
+        """The tokens by which each of so many sequences can grow without preemption."""
         return self._pool.available // sequences * self.config.page_size
 
     def counts(self) -> PageCounts:
         return self._pool.counts()
 
     def host_counts(self) -> tuple[int, int] | None:
-        return (len(self._host.held), self._host.total) if self._host.total else None
+        return (len(self._host.cached), self._host.total) if self._host.total else None
 
     def events_since(self, cursor: int) -> KVEventBatch | None:
         return self._events.since(cursor, self.keys)

@@ -1,4 +1,4 @@
-"""Which KV pages are free, cached, used or quarantined. Numbers only: the runner holds the memory."""
+"""Which KV pages are free, cached, used or quarantined. Numbers only: the runner owns the memory."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
@@ -74,7 +74,7 @@ class PagePool:
                 self._free.append(page)
 
     def quarantine(self, pages: Sequence[int]) -> None:
-        """Hold pages that a peer may still write, until they are released."""
+        """Keep pages that a peer may still write from being reused, until they are released."""
         self.retain(pages)
         self._quarantined.update(pages)
 

@@ -13,7 +13,7 @@ from pdserve.common.request import Grammar
 
 MAX_GRAMMAR_CHARS = 128 << 10
 # llguidance recurses along references, and a chain of a few thousand overflows an ordinary stack and kills
-# the process. This holds the longest chain that fits the limit above; only the part in use takes memory.
+# the process. This fits the longest chain within the limit above; only the part in use takes memory.
 COMPILER_STACK_BYTES = 512 << 20
 # Given free whitespace, a model that is unsure what to write fills its whole reply with it.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's place among those that hold a model together."""
+    """One rank's place among the tensor-parallel ranks of a model."""
 
     rank: int = 0
     size: int = 1
 
     def part(self, total: int) -> range:
-        """Its share of things dealt out in order. The last ranks get fewer if they do not divide."""
+        """This rank's contiguous share of `total` items. The last ranks get fewer if it does not divide."""
         each = -(-total // self.size)
         return range(min(self.rank * each, total), min((self.rank + 1) * each, total))
 
     def copies(self, kv_heads: int) -> int:
-        """How many ranks hold each KV head: more than one when ranks outnumber heads."""
+        """The replicas of each KV head: more than one when ranks outnumber heads."""
         return max(1, self.size // kv_heads)
 
     def kv_heads(self, kv_heads: int) -> range:
@@ -26,7 +26,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class KVLayout:
-    """A page holds every layer and is contiguous, so it travels as one range."""
+    """A page contains every layer and is contiguous, so it travels as one range."""
 
     layers: int
     kv_heads: int

@@ -35,7 +35,7 @@ class Message(Struct, tag=True, omit_defaults=True):
 
 
 class Export(Message):
-    """Compute the known tokens, sample one more, and hand the request to the holder of this key."""
+    """Compute the known tokens, sample one more, and hand the request to the worker with this key."""
 
     key: Name
     peer: WorkerRef | None = None  # None: the receiver will dial
@@ -72,9 +72,9 @@ class Cancel(Message):
 
 
 class Ping(Message):
-    partners: list[WorkerRef] = []  # the workers to keep a proven link to
+    partners: list[WorkerRef] = []  # the workers to keep a verified link to
     saw_draining: bool = False  # this router knows that the worker drains, and will submit nothing more
-    cache_changes: int | None = None  # asks for news of the cache, after this many changes
+    cache_changes: int | None = None  # asks for the KV events after this cursor
     candidate: Name | None = None  # this router's name, if it wants the lease on changing roles
 
 
@@ -133,7 +133,7 @@ class Frame(Message):
 
 
 class LinkState(Struct, omit_defaults=True):
-    transport: str | None = None  # set once a real transfer has proved it
+    transport: str | None = None  # set once a real transfer has verified it
     problem: str | None = None
 
 
@@ -156,7 +156,7 @@ class Status(Message):
     progress: list[tuple[int, int]] = []  # attempt and tokens computed, for this router's prompts under way
     cost: StepCost | None = None
     news: KVEventBatch | None = None
-    host_pages: tuple[int, int] | None = None  # held and total
+    host_pages: tuple[int, int] | None = None  # used and total
 
 
 class Card(Message):
@@ -202,7 +202,7 @@ class Want(Message):
 
 
 class Queued(Message):
-    """The answer to Want while the sender holds no pages yet."""
+    """The answer to Want while the sender has no pages yet."""
 
     key: Name
 
@@ -234,7 +234,7 @@ class Commit(Message):
     logprobs: list[Logprob] | None
     prompt: PromptReport | None
     timings: Timings
-    undrafted_from: Count | None = None  # from this position on, the drafter's pages hold nothing yet
+    undrafted_from: Count | None = None  # from this position on, the draft model's KV is not computed
 
 
 class Withdraw(Message):

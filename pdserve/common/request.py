@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     top_k: Count = 0  # 0 is off
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    stop_token_ids: frozenset[Count] = frozenset()  # holds end-of-sequence unless that is ignored
+    stop_token_ids: frozenset[Count] = frozenset()  # includes end-of-sequence unless that is ignored
     min_tokens: Count = 0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -42,9 +42,9 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 class Limits(Struct, frozen=True):
     """What the SLOs ask of a worker for one request. A limit that is not set is infinite."""
 
-    due: Seconds  # until its first token; prompts of one priority are computed in this order
+    due: Seconds  # until its TTFT deadline; prompts of one priority are computed in this order
     latest: Seconds  # until it goes before all others, whatever its priority
-    gap: Seconds  # the longest step while it decodes
+    gap: Seconds  # its ITL limit: the longest step while it decodes
     step: Seconds  # the longest step while its prompt is computed
 
 

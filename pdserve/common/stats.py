@@ -43,9 +43,9 @@ class Counters(Struct):
 
 
 class StepCost(Struct, frozen=True):
-    """Seconds, as a worker has learnt them from its own steps."""
+    """A worker's fitted model of its step time, in seconds."""
 
-    least: Seconds  # any step
+    least: Seconds  # the fixed cost of a step
     token: Seconds
     key: Seconds  # each token of KV that a decode reads
     pair: Seconds  # each prompt token, for each token before it
@@ -55,7 +55,7 @@ class StepCost(Struct, frozen=True):
 class KVEventBatch(Struct):
     """The hashes of pages that have entered or left a worker's cache, on the device or the host."""
 
-    since: int | None  # the reader's cursor; None if `added` is the whole cache
+    since: int | None  # the reader's cursor; None if `added` is a full snapshot
     until: int
     added: list[bytes]
     removed: list[bytes]

@@ -1,7 +1,7 @@
 """The receiving side of a hand-off.
 
 1. The request (from a router) and the Offer (from the sender) meet by key, in either order. Until
-   both are here it holds nothing.
+   both are here it has no pages.
 2. It queues in the scheduler like any other. Admission pins the prefix that we already have and
    reserves the rest; we open the gate for those pages and send Grant.
 3. The sender writes. Only we declare success: Commit must match the ticket, the tokens and the bytes.
@@ -39,12 +39,12 @@ from pdserve.handoff.attempt import Attempt
 from pdserve.handoff.outbox import WorkerOutbox
 
 MAX_EARLY_OFFERS = 65536
-EXIT_GRACE = 2.0  # seconds for bytes that had already left a dead sender to land
+EXIT_GRACE = 2.0  # seconds for bytes that had already left a dead sender to arrive
 QUARANTINE_LIMIT = 0.5  # with this share of the pool quarantined, nothing more is granted
 
 
 class Gates(Protocol):
-    """The gate of every rank. `done` is called on the worker's thread once all have obeyed, maybe at once."""
+    """The gate of every rank. `done` is called on the worker's thread when all reply, maybe at once."""
 
     def open(self, ticket: int, pages: list[int], done: Callable[[], None]) -> None: ...
 
@@ -115,12 +115,10 @@ class Importer:
         pages = self._cache.counts()
         if pages.quarantined < QUARANTINE_LIMIT * pages.total:
             return None
-        senders = ", ".join(
-            sorted({f"{q.sender.id} at {q.sender.address}" for q in self._quarantine.values()})
-        )
+        senders = sorted({f"{q.sender.id} at {q.sender.address}" for q in self._quarantine.values()})
         return (
             f"{pages.quarantined} of {pages.total} pages are quarantined under unfinished writes from "
-            f"{senders}: wake or restart that worker, or restart this one"
+            f"{', '.join(senders)}: wake or restart that worker, or restart this one"
         )
 
     def begin(self, attempt: Attempt, request: Import, now: float) -> None:
@@ -151,8 +149,8 @@ class Importer:
         self, sender: WorkerRef, message: Offer | Queued | Commit | Withdraw | Drained, now: float
     ) -> None:
         if isinstance(message, Drained):
-            held = self._quarantine.get(message.ticket)
-            if held and held.sender == sender:
+            quarantine = self._quarantine.get(message.ticket)
+            if quarantine and quarantine.sender == sender:
                 self._cache.unpin(self._quarantine.pop(message.ticket).pages)
             return
         entry = self._by_key.get(message.key)
@@ -187,25 +185,25 @@ class Importer:
         self._early = {key: early for key, early in self._early.items() if now - early[2] < timeout}
         for entry in list(self._by_key.values()):
             # Before an offer, the request may be queued on the sender for any length of time; unless
-            # we do the dialling, it is the router that watches over that.
+            # we dial the sender ourselves, the router times that wait.
             if (entry.offer or entry.dial) and now - entry.heard_at > timeout:
                 self._fail(entry, f"nothing was heard from the sender for {timeout:g} s", now)
             else:
                 self._dial(entry, now)
-        for ticket, held in list(self._quarantine.items()):
-            if held.safe_at is not None and now >= held.safe_at:
+        for ticket, quarantine in list(self._quarantine.items()):
+            if quarantine.safe_at is not None and now >= quarantine.safe_at:
                 self._cache.unpin(self._quarantine.pop(ticket).pages)
-            elif now >= held.ask_at:
-                held.ask_at = now + timeout / 10
-                self._outbox.send(held.sender, held.revoke)
+            elif now >= quarantine.ask_at:
+                quarantine.ask_at = now + timeout / 10
+                self._outbox.send(quarantine.sender, quarantine.revoke)
 
     def sender_exited(self, sender_id: str, now: float) -> None:
-        """The process is known to be gone. Silence, or an expired lease, is not knowing."""
+        """The process is known to be gone. Silence or an expired lease is not enough."""
         for entry in [e for e in self._by_key.values() if e.sender and e.sender.id == sender_id]:
             self._fail(entry, f"{sender_id} has exited", now)
-        for held in self._quarantine.values():
-            if held.sender.id == sender_id and held.safe_at is None:
-                held.safe_at = now + EXIT_GRACE
+        for quarantine in self._quarantine.values():
+            if quarantine.sender.id == sender_id and quarantine.safe_at is None:
+                quarantine.safe_at = now + EXIT_GRACE
 
     def _dial(self, entry: _Import, now: float) -> None:
         if entry.dial and not entry.offer and now >= entry.want_due:
@@ -249,11 +247,8 @@ class Importer:
             return self._fail(entry, f"the commit came before all {expected} bytes", now)
         del self._by_key[entry.key], self._by_seq[seq]
         self._scheduler.counters.kv_bytes_received += expected
-        attempt.report, attempt.timings, attempt.stage_began = (
-            commit.prompt or PromptReport(),
-            commit.timings,
-            now,
-        )
+        attempt.report, attempt.timings = commit.prompt or PromptReport(), commit.timings
+        attempt.stage_began = now
         self._scheduler.receive(seq, commit.tokens, commit.undrafted_from)
         session, request, number = attempt.id
         repeat = AttemptOutput(request, number, entry.grant.known, commit.tokens, commit.logprobs, seq.finish)

@@ -1,1 +1,1 @@
-"""The scheduler and page pool (pure), and the runner that executes their steps."""
+"""The scheduler (pure), and the runner that executes its steps."""

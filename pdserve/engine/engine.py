@@ -36,7 +36,7 @@ from pdserve.kernels.vector_math import settle_vector_math
 from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.group import Group
-from pdserve.models.loading.weights import Checkpoint, DummyWeights, Loader
+from pdserve.models.loading.weights import Loader, open_weights
 from pdserve.models.rope import cos_sin_table
 from pdserve.models.spec import ModelSpec
 
@@ -132,14 +132,15 @@ class Engine:
         settle_vector_math()
         budget = MemoryBudget(self.device, self._config)
         budget.check_weights(self.weight_bytes)
-        others = self._reserved() if self._on_gpu else 0  # a process may hold several engines
+        others = self._reserved() if self._on_gpu else 0  # a process may have several engines
         decoder, weights = self._load()
         self.runner, drafter = self._make_runner(decoder)
         self.fingerprint = self._plan.fingerprint(weights, drafter)
         own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in self._plan.pools.items()}
-        held, working = self._measure(own) if self._on_gpu else (self.weight_bytes, 0)
+        resident, working = self._measure(own) if self._on_gpu else (self.weight_bytes, 0)
         page_bytes = sum(layout.page_bytes for layout, _ in own.values())
-        pages = self.group.all_reduce_min(budget.pool_pages(page_bytes, held - others, working), self.device)
+        fitting = budget.pool_pages(page_bytes, resident - others, working)
+        pages = self.group.all_reduce_min(fitting, self.device)
         self.regions = self._allocate(own, pages)
         self.pool = self.runner.pools[0]
         log.info("KV pool of %d tokens, %.2f GiB", pages * self.layout.page_size, pages * page_bytes / 2**30)
@@ -150,7 +151,7 @@ class Engine:
     def _load(self) -> tuple[Decoder, str]:
         """The model, and the checksum of its weights."""
         plan, spec = self._plan, self._plan.files.spec
-        source = Checkpoint(plan.files.weights) if plan.files.weights else DummyWeights(self.device)
+        source = open_weights(plan.files.weights, self.device)
         loader = Loader(source, self.device, plan.precision, self.group.shard)
         kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
         cos_sin = cos_sin_table(spec.rope, spec.head_dim, self.card.context_length).to(self.device)
@@ -173,11 +174,9 @@ class Engine:
     def _make_host_pool(self) -> HostPool:
         """Each rank keeps its own share of a page. The first checks the machine's memory for all."""
         pools, group = self.runner.pools, self.group
-        wanted = (
-            host_pages(self._host_cache, pools, group.shard.size, self.layout.page_size)
-            if group.is_first_rank
-            else sys.maxsize
-        )
+        wanted = sys.maxsize
+        if group.is_first_rank:
+            wanted = host_pages(self._host_cache, pools, group.shard.size, self.layout.page_size)
         return HostPool(pools, group.all_reduce_min(wanted, self.device), self.enter_thread)
 
     def _make_scheduler(self, pages: int) -> Scheduler:
@@ -195,11 +194,8 @@ class Engine:
         scheduling = SchedulerConfig(
             cache, plan.chunk_tokens, running, config.num_reserved_decode_tokens, sizes
         )
-        drafts = (
-            DraftPlanner(self._speculation, plan.chunk_tokens, running)
-            if self._speculation.most_drafts
-            else None
-        )
+        speculation = self._speculation
+        drafts = DraftPlanner(speculation, plan.chunk_tokens, running) if speculation.most_drafts else None
         return Scheduler(scheduling, drafts, self.masks.is_ready)
 
     def _allocate(self, pools: Pools, pages: int) -> dict[str, Region]:
@@ -210,14 +206,14 @@ class Engine:
         return {name: region for name, (_, region) in made.items()}
 
     def _measure(self, pools: Pools) -> tuple[int, int]:
-        """Bytes held between steps, and the bytes more that the largest step and the graphs take."""
+        """The bytes resident between steps, and the extra bytes that the largest step and the graphs need."""
         self._allocate(pools, 1)
         self._reserved()
         torch.cuda.reset_peak_memory_stats(self.device)
         self.runner.run_largest_step()
-        peak, held = torch.cuda.max_memory_reserved(self.device), self._reserved()
+        peak, resident = torch.cuda.max_memory_reserved(self.device), self._reserved()
         graphs = self.runner.largest_graph / self._plan.limits.max_tokens if self._has_graphs else 0
-        return held, int((peak - held) * (1 + max(graphs, 0.25)))
+        return resident, int((peak - resident) * (1 + max(graphs, 0.25)))
 
     def _reserved(self) -> int:
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""What follows from the settings and the model's files, worked out before any tensor is made."""
+"""The device, dtypes, KV layouts and limits, derived from the settings before any tensor is allocated."""
 
 import hashlib
 import logging

@@ -9,7 +9,7 @@ from pdserve.engine.scheduling.sequence import Advance, Sequence
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """A sequence, with what its router has been told. A hand-off takes the latter along."""
+    """A sequence, with the logprobs, report and timings sent to its router. A hand-off carries these too."""
 
     id: AttemptId
     seq: Sequence

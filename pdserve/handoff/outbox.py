@@ -11,7 +11,7 @@ from pdserve.transfer.plan import Span
 
 @dataclass(frozen=True)
 class Route:
-    """A proven way into a peer's memory."""
+    """An endpoint of a peer to which a test transfer has succeeded."""
 
     peer: WorkerRef
     endpoint: Endpoint
@@ -23,7 +23,7 @@ class Write:
     route: Route
     ticket: int
     spans: list[Span]
-    # Called on the worker's thread with (error, settled), as in WriteResult.
+    # Called on the worker's thread with (error, drained), as in WriteResult.
     report: Callable[[str | None, bool], None]
 
     @property
@@ -64,7 +64,7 @@ class WorkerOutbox:
     writes: list[Write] = field(default_factory=list)
     nonce_jobs: list[NonceJob] = field(default_factory=list)
     disconnects: list[WorkerRef] = field(default_factory=list)  # drop connections to these, before writing
-    log_lines: list[str] = field(default_factory=list)  # for the log
+    log_lines: list[str] = field(default_factory=list)
 
     def emit(self, session: bytes, output: AttemptOutput) -> None:
         self.outputs.setdefault(session, []).append(output)

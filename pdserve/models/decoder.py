@@ -3,14 +3,12 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
-from pdserve.models.loading.weights import TensorSlice
 
-LayerCallback = Callable[[int], None]  # told how many layers have been queued
+LayerCallback = Callable[[int], None]  # called with the number of layers queued so far
 
 
 class Decoder:
@@ -18,15 +16,15 @@ class Decoder:
         self.spec = spec = context.spec
         self.kernels, self.group = context.kernels, context.group
         self._vocabulary = self.group.shard.part(spec.vocab_size)
-        self.embedding = self._load_vocab_shard(context, "model.embed_tokens.weight")
+        self.embedding = context.vocab_shard("model.embed_tokens.weight", spec.vocab_size)
         self.layers = [self._layer(context, index) for index in range(spec.layers)]
         self._final_norm = context.norm("model.norm", spec.hidden)
         self._head = Linear(
-            self.embedding if spec.tied_embeddings else self._load_vocab_shard(context, "lm_head.weight")
+            self.embedding if spec.tied_embeddings else context.vocab_shard("lm_head.weight", spec.vocab_size)
         )
         first = self.layers[0][0].attention
         self._attention = first if isinstance(first, Attention) else None
-        # Readers of the residual stream, by the number of layers that it has passed.
+        # Hooks on the residual stream, by the index of the layer that it is about to enter.
         self.taps: dict[int, Callable[[Tensor], None]] = {}
 
     def forward(
@@ -64,15 +62,8 @@ class Decoder:
             torch.index_select(self.embedding, 0, tokens, out=hidden)
             return
         rows = tokens - self._vocabulary.start
-        held = rows.clamp(0, len(self.embedding) - 1)
-        self.group.all_reduce(torch.mul(self.embedding[held], (rows == held)[:, None], out=hidden))
-
-    def _load_vocab_shard(self, context: BuildContext, name: str) -> Tensor:
-        """Our share of the vocabulary's rows, padded to be as long as every other rank's."""
-        size = self.spec.vocab_size
-        rows = context.loader.tensor(name, size, self.spec.hidden, part=TensorSlice(self._vocabulary))
-        missing = -(-size // self.group.shard.size) - len(rows)
-        return F.pad(rows, (0, 0, 0, missing)) if missing else rows
+        clamped = rows.clamp(0, len(self.embedding) - 1)
+        self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
 
     def _layer(
         self, context: BuildContext, index: int

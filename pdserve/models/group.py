@@ -1,4 +1,4 @@
-"""The ranks that hold one model, and their collectives. Alone, a rank has nothing to do in them."""
+"""The tensor-parallel group of a model, and its collectives. With one rank they do nothing."""
 
 import os
 from datetime import timedelta
@@ -14,7 +14,7 @@ TIMEOUT = timedelta(hours=1)  # ranks load at different speeds; a dead one is no
 
 
 def open_store(port: int, listener: int | None = None) -> Any:
-    """Where ranks meet. The first gives its own loopback socket, or the store would listen everywhere."""
+    """The rendezvous store. The first rank gives a loopback socket, or it would listen on every interface."""
     return dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1",
         port,
@@ -50,12 +50,12 @@ class Group:
         return self.shard.rank == 0
 
     def prepare_all_reduce(self, residual: Tensor) -> None:
-        """Every rank is about to add its part to `residual`, which must itself count only once."""
+        """Zero `residual` on all ranks but the first, so that the next all-reduce counts it only once."""
         if not self.is_first_rank:
             residual.zero_()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum over the ranks, in place."""
         if self._backend:
             self._backend.allreduce([tensor]).wait()
         return tensor

@@ -53,7 +53,7 @@ def cos_sin_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor
 
 
 def describe_rope(rope: dict[str, Any]) -> str:
-    """The same text however config.json orders or spells the values."""
+    """The same text however config.json orders or formats the values."""
     values = {name: float(value) if type(value) is int else value for name, value in rope.items()}
     values.pop("type", None)  # the older name of rope_type
     return ",".join(f"{name}={value}" for name, value in sorted(values.items()) if value is not None)

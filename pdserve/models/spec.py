@@ -62,7 +62,7 @@ class ModelSpec:
 
     @property
     def layer_parameters(self) -> int:
-        """Those of the matrices."""
+        """The parameters of all layers' weight matrices."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
         if latent := self.latent:
             queries = self.heads * (latent.key_dim + self.head_dim)
@@ -89,7 +89,7 @@ class ModelSpec:
         return KVLayout(self.layers, self.kv_heads, page_size, self.head_dim, element_bytes)
 
     def check_sizes(self, tp_size: int, ep_size: int) -> None:
-        """Raise unless the model can be cut into that many parts."""
+        """Raise unless the model can be sharded with these sizes."""
         if ep_size > 1 and not self.experts:
             raise UsageError("--ep-size is for mixtures of experts, and this model is dense: leave it out")
         if tp_size % ep_size or (self.experts and self.experts.routing.experts % ep_size):
@@ -177,7 +177,7 @@ def _is_fp8(config: dict[str, Any]) -> bool:
 
 
 def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
-    """What all architectures spell alike. Each one's file changes the rest."""
+    """The fields that all architectures name alike. Each one's file changes the rest."""
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UsageError(f"the activation {config['hidden_act']} is not supported: use a model with silu")
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])

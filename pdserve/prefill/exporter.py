@@ -1,10 +1,10 @@
 """The sending side of a hand-off.
 
 1. The scheduler admits the sequence: it has its pages and starts computing. We send Offer, and repeat
-   it as a sign of life.
+   it as a heartbeat.
 2. The receiver reserves pages and answers with Grant, naming those that it lacks.
 3. Whenever a step completes pages, they are written while the next step computes. Over a network they
-   start sooner, a group of layers at a time, since the last step has none behind it.
+   start sooner, a group of layers at a time, since no later step hides the last one's transfer.
 4. The sequence samples one token, which goes straight to the router, and pauses.
 5. Once every write is done we send Commit, and the sequence ends here.
 
@@ -35,13 +35,13 @@ MAX_EARLY_WANTS = 65536
 
 class Routes(Protocol):
     def route(self, peer: WorkerRef, now: float) -> Route | str | None:
-        """The proven route, or why there is none, or None while it is being proved."""
+        """The verified route, or why there is none, or None while it is being verified."""
 
     def suspected_problem(self, peer: WorkerRef, now: float) -> str | None:
-        """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
+        """Why the link may be delaying a hand-off, although it is not yet known to be down."""
 
     def reverify(self, peer: WorkerRef) -> None:
-        """A write failed: prove the route again."""
+        """A write failed: probe the route again."""
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class Exporter:
         self._by_key: dict[str, _Export] = {}
         self._by_seq: dict[Sequence, _Export] = {}
         self._early: dict[str, tuple[WorkerRef, float]] = {}  # receivers that dialled before the request came
-        self._writes_in_flight = Counter[tuple[str, int]]()  # writes that may still land, by peer and ticket
+        self._writes_in_flight = Counter[tuple[str, int]]()  # not yet drained, by peer and ticket
         self._unreported = 0
 
     def __contains__(self, key: str) -> bool:
@@ -97,7 +97,7 @@ class Exporter:
 
     @property
     def writing(self) -> bool:
-        """Whether a write awaits its first report. One that has failed may never settle."""
+        """Whether a write awaits its first report. One that has failed may never drain."""
         return self._unreported > 0
 
     def may_write_to(self, peer: WorkerRef) -> bool:
@@ -111,7 +111,7 @@ class Exporter:
         self._by_key[export.key] = self._by_seq[seq] = entry
 
     def abandon(self, seq: Sequence) -> None:
-        """Call the hand-off off, if there is one, and let the sequence run on."""
+        """Cancel the hand-off, if there is one, and let the sequence run on."""
         if (export := self._by_seq.get(seq)) is not None:
             self._close(export)
             if export.peer:
@@ -147,7 +147,7 @@ class Exporter:
                 self._keep(export, export.failure)
             elif seq.state is State.RUNNING:
                 self._advance(export, now)
-            elif export.route:  # a queued request must hold nothing, on either side
+            elif export.route:  # a queued request must have no pages, on either side
                 self._keep(export, "it was preempted")
             made_room |= had_room and seq.state is State.ENDED
         return made_room
@@ -163,7 +163,7 @@ class Exporter:
         for export, tokens in self._over_network(0):
             if not export.route or not export.grant or export.failure:
                 continue
-            self._send_pages(export, export.route, export.grant)  # the step before may have only just landed
+            self._send_pages(export, export.route, export.grant)  # the previous step may have just completed
             end = self._cache.pages_to_send(tokens, export.length)
             if end > export.next_page and ready > export.sent_ahead:
                 self._write(
@@ -208,11 +208,11 @@ class Exporter:
             if export.paused_at is not None and not export.writing:
                 self._commit(export, export.route, export.grant, now - export.paused_at)
         elif export.paused_at is not None:
-            patience = self._config.grant_timeout if export.peer else self._config.transfer_timeout
-            if now - export.paused_at >= patience:
+            timeout = self._config.grant_timeout if export.peer else self._config.transfer_timeout
+            if now - export.paused_at >= timeout:
                 lack = "no room was granted" if export.peer else "no receiver asked for it"
                 cause = export.peer and self._routes.suspected_problem(export.peer, now)
-                self._keep(export, cause or f"{lack} in {patience:g} s")
+                self._keep(export, cause or f"{lack} in {timeout:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
         if (
@@ -281,17 +281,8 @@ class Exporter:
         tokens = seq.tokens[grant.known :]
         logprobs = None if seq.request.sampling.logprobs is None else attempt.logprobs[-len(tokens) :]
         attempt.timings.transfer_ms = waited * 1000
-        digest = hash_tokens(b"", seq.tokens)
-        commit = Commit(
-            export.key,
-            grant.ticket,
-            digest,
-            export.written,
-            tokens,
-            logprobs,
-            attempt.report,
-            attempt.timings,
-        )
+        digest, report, timings = hash_tokens(b"", seq.tokens), attempt.report, attempt.timings
+        commit = Commit(export.key, grant.ticket, digest, export.written, tokens, logprobs, report, timings)
         commit.undrafted_from = export.undrafted_from
         self._outbox.send(route.peer, commit)
         self._outbox.announce(attempt.id, "handed_off", export.key)

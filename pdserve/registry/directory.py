@@ -11,10 +11,10 @@ RENEW_SECONDS = 1.0
 
 class Directory(Protocol):
     def listing(self) -> Mapping[str, WorkerInfo]:
-        """The workers that hold a lease, by id, as last known. It does not block."""
+        """The workers with a live lease, by id, as last known. It does not block."""
 
     def mark_unreachable(self, worker_id: str) -> None:
-        """The worker's connection broke: leave it out until there is a new sign of life."""
+        """The worker's connection broke: leave it out until it is known to be alive."""
 
     @property
     def problem(self) -> str | None:

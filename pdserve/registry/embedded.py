@@ -44,7 +44,7 @@ class EmbeddedDirectory:
         self._leases.clear()
 
 
-class _Applicant:
+class _LeaseRenewer:
     """A worker's side of its lease.
 
     A router that restarts keeps whichever worker comes first, and refuses those that differ from it.
@@ -91,4 +91,4 @@ class _Applicant:
 
 def announce_over_http(url: str, info: WorkerInfo, access: AccessConfig) -> Repeater:
     """Keep a worker's lease at a router."""
-    return Repeater(_Applicant(url, info, access).renew, f"registered at {url}")
+    return Repeater(_LeaseRenewer(url, info, access).renew, f"registered at {url}")

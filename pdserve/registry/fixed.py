@@ -1,4 +1,4 @@
-"""A fixed list of workers that serve HTTP themselves. Each is asked, over and over, who it is now."""
+"""A fixed list of workers that serve HTTP themselves. Each is polled for its current identity."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,18 @@ from pdserve.registry.registration import read_registration
 from pdserve.registry.repeater import Repeater
 
 DESCRIBE_PATH = "/registry/self"
-DESCRIBE_PROOF = b"describe"  # signed by whoever asks: the answer holds the keys to the worker's memory
+DESCRIBE_PROOF = b"describe"  # signed by whoever asks: the answer contains the keys to the worker's memory
 
 
 class FixedDirectory:
     def __init__(self, urls: Sequence[str], access: AccessConfig) -> None:
         self._access = access
         self._answers: dict[str, tuple[WorkerInfo, float]] = {}  # by URL, with the time when each runs out
-        self._askers = [Repeater(partial(self._ask, url), f"found a worker at {url}") for url in urls]
+        self._pollers = [Repeater(partial(self._poll, url), f"found a worker at {url}") for url in urls]
 
     @property
     def problem(self) -> str | None:
-        return "; ".join(asker.problem for asker in self._askers if asker.problem) or None
+        return "; ".join(poller.problem for poller in self._pollers if poller.problem) or None
 
     def listing(self) -> Mapping[str, WorkerInfo]:
         now = time.monotonic()
@@ -37,21 +37,18 @@ class FixedDirectory:
                 self._answers.pop(url, None)
 
     def close(self) -> None:
-        for asker in self._askers:
-            asker.close()
+        for poller in self._pollers:
+            poller.close()
 
-    def _ask(self, url: str) -> str | None:
+    def _poll(self, url: str) -> str | None:
         try:
             body, headers = call(
                 "GET", url, DESCRIBE_PATH, {SIGNATURE_HEADER: self._access.sign(DESCRIBE_PROOF)}
             )
             info = read_registration(body, headers.get(SIGNATURE_HEADER, ""), None, self._access)
         except CallFailed as error:
-            return (
-                str(error)
-                if error.status
-                else f"{error} (still trying: {UNREACHED.format('worker', 'its URL')})"
-            )
+            hint = "" if error.status else f" (still trying: {UNREACHED.format('worker', 'its URL')})"
+            return f"{error}{hint}"
         except Refused as refused:
             return f"the worker at {url} is refused: {refused.message}"
         self._answers[url] = (info, time.monotonic() + LEASE_SECONDS)

@@ -1,4 +1,4 @@
-"""Deciding whether to believe a worker's description of itself, whichever way it came."""
+"""Authenticates and parses a worker's registration, from any kind of registry."""
 
 import msgspec
 

@@ -23,7 +23,7 @@ def is_installed(name: str) -> bool:
 
 
 def check_choice(backend: str, ib_device: str | None) -> None:
-    """The mistakes that should not cost a model's load to find."""
+    """Report a missing library or RDMA device before the model is loaded."""
     if not is_installed(backend):
         remedy = (mooncake if backend == "mooncake" else nixl).INSTALL
         raise UsageError(f"the transport {backend} is not installed: {remedy}")

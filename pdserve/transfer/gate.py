@@ -34,7 +34,7 @@ class Gate:
         self._permits[ticket] = Permit(frozenset(pages))
 
     def close(self, ticket: int) -> int:
-        """Revoke a ticket, and return the bytes that landed under it. Safe to call twice."""
+        """Revoke a ticket, and return the bytes that arrived under it. Safe to call twice."""
         permit = self._permits.pop(ticket, None)
         if permit is None:
             return 0
@@ -55,7 +55,7 @@ class Gate:
 
     @contextmanager
     def copying(self, ticket: int) -> Iterator[Permit]:
-        """Hold the ticket open for one copy. `close` waits for it, so never wait on a peer inside."""
+        """Keep the ticket open for one copy. `close` waits for it, so never wait on a peer inside."""
         permit = self._permit(ticket)
         with permit.lock:
             if not permit.open:

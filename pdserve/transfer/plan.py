@@ -41,19 +41,19 @@ def plan_parts(
 
 
 def plan_ranks(layout: KVLayout, sender: Shard, receiver: Shard, runs: Sequence[Span]) -> list[Span]:
-    """What one sending rank writes to one receiving rank, given whole layers of the unsharded `layout`.
+    """What one sending rank writes to one receiving rank, given complete layers of the unsharded `layout`.
 
     Over all pairs of ranks, each byte that a receiver holds of those layers is written exactly once.
     """
     ours, theirs = sender.kv_heads(layout.kv_heads), receiver.kv_heads(layout.kv_heads)
     shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
     copies = sender.copies(layout.kv_heads)
-    if not shared or sender.rank % copies != receiver.rank % copies:  # the holders of a head take turns
+    if not shared or sender.rank % copies != receiver.rank % copies:  # a head's replicas share the work
         return []
     head, spans = layout.head_bytes, []
-    whole, source, target = layout.kv_heads * head, len(ours) * head, len(theirs) * head  # a page's layer
+    unsharded, source, target = layout.kv_heads * head, len(ours) * head, len(theirs) * head  # a page's layer
     for run in runs:
-        first, to, count = run.source // whole, run.target // whole, run.length // whole
+        first, to, count = run.source // unsharded, run.target // unsharded, run.length // unsharded
         if ours == theirs:
             spans.append(Span(run.region, first * source, to * target, count * source))
             continue

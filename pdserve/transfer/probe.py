@@ -9,7 +9,7 @@ with one cell for each of its ranks, so that many senders can probe at once.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_uint64
 
@@ -18,7 +18,7 @@ from msgspec import Struct
 from pdserve.common.peers import MAX_RANKS, PROBE_SLOTS
 from pdserve.common.system.memory import Region, host_region
 from pdserve.transfer.io.cuda import CopyStream, gpu_of
-from pdserve.transfer.transport import WriteResult
+from pdserve.transfer.transport import OnDone, WriteResult
 
 PROBE_REGION = "probe"
 PROBE_BYTES = 2 << 20  # one GPU page, so that CUDA IPC and dma-buf share nothing else with it
@@ -66,7 +66,7 @@ class ProbeBuffer:
         # The buffer is a single page 0, which the gate always leaves open to probes.
         self.regions = {**pools, PROBE_REGION: self._region}
 
-    def run(self, task: Store | Compare, done: Callable[[WriteResult], None]) -> None:
+    def run(self, task: Store | Compare, done: OnDone) -> None:
         self._thread.submit(lambda: done(WriteResult(self._attempt(task))))
 
     def _attempt(self, task: Store | Compare) -> str | None:

@@ -27,7 +27,7 @@ class TransportContext:
 class WriteResult:
     """No error means that every byte is visible on the receiver's device.
 
-    A failed one-sided write whose bytes may still land has `drained` false. If the transport
+    A failed one-sided write whose bytes may still arrive has `drained` false. If the transport
     later learns that none can, it reports a second time with `drained` true.
     """
 
@@ -35,19 +35,15 @@ class WriteResult:
     drained: bool = True
 
 
+OnDone = Callable[[WriteResult], None]
+
+
 class Transport(Protocol):
     @property
     def endpoint(self) -> Endpoint:
         """What a peer needs in order to write into our regions."""
 
-    def write(
-        self,
-        peer_id: str,
-        peer: Endpoint,
-        ticket: int,
-        spans: Sequence[Span],
-        done: Callable[[WriteResult], None],
-    ) -> None:
+    def write(self, peer_id: str, peer: Endpoint, ticket: int, spans: Sequence[Span], done: OnDone) -> None:
         """Start a copy and return at once. `done` is called from another thread, in bounded time.
 
         The source bytes are complete on our device, and stay unchanged until `done`.

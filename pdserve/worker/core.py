@@ -90,7 +90,7 @@ class WorkerCore:
 
     @property
     def drained(self) -> bool:
-        """Whether the worker can exit with nobody noticing."""
+        """Whether the worker can exit without affecting any request."""
         return self.draining and not (self._unaware or self.attempts or self.exporter.writing)
 
     def attempt_of(self, seq: Sequence) -> Attempt:

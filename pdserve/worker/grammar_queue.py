@@ -1,4 +1,4 @@
-"""Compiles a request's grammar on another thread, and holds its messages back until then."""
+"""Compiles a request's grammar on another thread, and defers its messages until that is done."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +19,7 @@ class GrammarQueue:
         self._threads = ThreadPoolExecutor(2, "grammar")
 
     def defer(self, session: bytes, message: ToWorker) -> bool:
-        """If so, the core gets the message later."""
+        """Whether the message was deferred. If so, the core gets it later."""
         if not isinstance(message, Submit | Redirect | Cancel):
             return False
         id = AttemptId(session, message.request, message.attempt)

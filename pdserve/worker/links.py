@@ -1,6 +1,6 @@
-"""Pairing with other workers: greet, compare fingerprints, choose a transport, and prove it.
+"""Pairing with other workers: exchange Hello, compare fingerprints, choose a transport, and verify it.
 
-A transport that reports no error may still have moved nothing, so a probe has the receiver look:
+A transport that reports no error may still have moved nothing, so the receiver checks a test write:
 
 1. We store a fresh nonce in each rank's probe buffer.
 2. We write it, and a page of scratch, over the transport, to the slot that the peer's Hello gave us.
@@ -21,11 +21,11 @@ from pdserve.transfer.plan import Span, plan_pages
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
 
 UNUSED_TIMEOUTS = 6  # a link that nobody has asked for during this many time-outs is dropped
-GREETINGS_PER_TIMEOUT = 5
+HEARTBEATS_PER_TIMEOUT = 5
 
 
 @dataclass(eq=False)
-class _Attempt:
+class _Trial:
     """One probe of one transport."""
 
     route: Route
@@ -33,7 +33,7 @@ class _Attempt:
     failures: list[str]  # of the transports that were tried before it
     probe: Probe
     written: bool = False
-    reminders: int = 0
+    resends: int = 0
 
 
 @dataclass(eq=False)
@@ -41,11 +41,11 @@ class _Link:
     peer: WorkerRef
     wanted_at: float
     heard_at: float
-    greet_at: float = 0.0
+    heartbeat_at: float = 0.0
     hello: Hello | None = None
     route: Route | None = None
     problem: str | None = None
-    attempt: _Attempt | None = None
+    trial: _Trial | None = None
 
 
 def usable_endpoints(ours: WorkerInfo, theirs: WorkerInfo) -> list[Endpoint]:
@@ -70,9 +70,9 @@ class Links:
         self._timeout = timeout
         self._outbox = outbox
         self._links: dict[str, _Link] = {}
-        self._slots: dict[str, int] = {}  # by peer, the least recently greeted first
+        self._slots: dict[str, int] = {}  # by peer, the least recently contacted first
         self._probe_numbers = itertools.count()
-        # A whole page goes with each nonce, since some networks lose only large packets.
+        # A full page goes with each nonce, since some networks lose only large packets.
         scratch = [SCRATCH_PAGE]
         self._scratch_spans = [
             s for name, size in page_bytes.items() for s in plan_pages(name, size, scratch, scratch)
@@ -83,23 +83,23 @@ class Links:
         return [link.peer for link in self._links.values()]
 
     def route(self, peer: WorkerRef, now: float) -> Route | str | None:
-        """The proven route, or why there is none, or None while it is being proved."""
+        """The verified route, or why there is none, or None while it is being verified."""
         link = self._link(peer, now)
         link.wanted_at = now
-        self._greet(link, now)
+        self._heartbeat(link, now)
         return link.route or link.problem
 
     def suspected_problem(self, peer: WorkerRef, now: float) -> str | None:
-        """Why the link may be what holds a hand-off up, although it is not yet known to be dead."""
+        """Why the link may be delaying a hand-off, although it is not yet known to be down."""
         link = self._link(peer, now)
-        if now - link.heard_at > 1.5 * self._timeout / GREETINGS_PER_TIMEOUT:
+        if now - link.heard_at > 1.5 * self._timeout / HEARTBEATS_PER_TIMEOUT:
             return f"{self._name(link)} has been silent for {now - link.heard_at:.1f} s"
         return None if link.route else f"{self._name(link)} is still being tested"
 
     def reverify(self, peer: WorkerRef) -> None:
         link = self._links.get(peer.id)
-        if link and link.route and not link.attempt:
-            self._prove(link, [link.route.endpoint], [])
+        if link and link.route and not link.trial:
+            self._verify(link, [link.route.endpoint], [])
 
     def states(self) -> dict[str, LinkState]:
         return {
@@ -115,13 +115,13 @@ class Links:
                 NonceJob(message.nonce, slot_offset(message.slot), message.ranks, answer)
             )
         elif isinstance(message, Probed):
-            if link and link.attempt and link.attempt.probe.nonce == message.nonce:
-                self._conclude(link, link.attempt, message.problem)
+            if link and link.trial and link.trial.probe.nonce == message.nonce:
+                self._conclude(link, link.trial, message.problem)
         else:
             if message.wants_answer:
                 self._say_hello(sender, wants_answer=False)
             elif link:  # only an answer shows that messages pass in both directions
-                self._greeted(link, message, now)
+                self._hello_answered(link, message, now)
 
     def drop(self, peer_id: str) -> None:
         if link := self._links.pop(peer_id, None):
@@ -134,9 +134,9 @@ class Links:
                 continue
             if now - link.heard_at > self._timeout:
                 silence = f"{self._name(link)} is down: {link.peer.id} does not answer at {link.peer.address}"
-                # No router names a peer that has drained, and its silence is no news.
-                self._break(link, silence, is_news=now - link.wanted_at < self._timeout / 2)
-            self._greet(link, now)
+                # A peer that no router lists any more has drained, so its silence is not worth logging.
+                self._mark_down(link, silence, should_log=now - link.wanted_at < self._timeout / 2)
+            self._heartbeat(link, now)
 
     def _link(self, peer: WorkerRef, now: float) -> _Link:
         if peer.id not in self._links:
@@ -146,16 +146,16 @@ class Links:
     def _name(self, link: _Link) -> str:
         return f"the link from {self._me.id} to {link.peer.id}"
 
-    def _greet(self, link: _Link, now: float) -> None:
-        if now < link.greet_at:
+    def _heartbeat(self, link: _Link, now: float) -> None:
+        if now < link.heartbeat_at:
             return
-        link.greet_at = now + self._timeout / GREETINGS_PER_TIMEOUT
+        link.heartbeat_at = now + self._timeout / HEARTBEATS_PER_TIMEOUT
         self._say_hello(link.peer, wants_answer=True)
-        if (attempt := link.attempt) and attempt.written:  # Probe or Probed may have been lost
-            attempt.reminders += 1
-            self._outbox.send(link.peer, attempt.probe)
-            if attempt.reminders > GREETINGS_PER_TIMEOUT:
-                self._conclude(link, attempt, "the receiver did not confirm the test write")
+        if (trial := link.trial) and trial.written:  # Probe or Probed may have been lost
+            trial.resends += 1
+            self._outbox.send(link.peer, trial.probe)
+            if trial.resends > HEARTBEATS_PER_TIMEOUT:
+                self._conclude(link, trial, "the receiver did not confirm the test write")
 
     def _say_hello(self, peer: WorkerRef, wants_answer: bool) -> None:
         slots = self._slots
@@ -166,80 +166,76 @@ class Links:
         slots[peer.id] = slot
         self._outbox.send(peer, Hello(self._me, wants_answer, slot))
 
-    def _greeted(self, link: _Link, hello: Hello, now: float) -> None:
+    def _hello_answered(self, link: _Link, hello: Hello, now: float) -> None:
         link.heard_at, link.hello = now, hello
-        if link.route or link.attempt:
+        if link.route or link.trial:
             return
         candidates = usable_endpoints(self._me, hello.info)
         if problem := mismatch(self._me, hello.info):
-            self._break(link, problem)
+            self._mark_down(link, problem)
         elif candidates:
-            self._prove(link, candidates, [])
+            self._verify(link, candidates, [])
         else:
             ours, theirs = (", ".join(e.transport for e in info.endpoints) for info in (self._me, hello.info))
-            self._break(
+            self._mark_down(
                 link,
                 f"no transport joins {self._me.id} ({ours}) and {link.peer.id} ({theirs}): give both the "
                 "same --disaggregation-transfer-backend, and use local only within one host",
             )
 
-    def _prove(self, link: _Link, candidates: list[Endpoint], failures: list[str]) -> None:
+    def _verify(self, link: _Link, candidates: list[Endpoint], failures: list[str]) -> None:
         assert link.hello
         number = next(self._probe_numbers)
         # A worker's id is new at every start, so no nonce is ever used twice.
         probe = Probe(derive_nonce(self._me.id.encode(), number), link.hello.probe_slot, self._me.tp_size)
         route = Route(link.peer, candidates[0], link.hello.info.total_pages)
-        link.attempt = _Attempt(route, candidates[1:], failures, probe)
+        link.trial = _Trial(route, candidates[1:], failures, probe)
         source = outgoing_offset(number)
-        stored = partial(self._stored, link, link.attempt, source)
+        stored = partial(self._stored, link, link.trial, source)
         self._outbox.nonce_jobs.append(NonceJob(probe.nonce, source, None, stored))
 
-    def _is_current(self, link: _Link, attempt: _Attempt) -> bool:
-        return self._links.get(link.peer.id) is link and link.attempt is attempt
+    def _is_current(self, link: _Link, trial: _Trial) -> bool:
+        return self._links.get(link.peer.id) is link and link.trial is trial
 
-    def _stored(self, link: _Link, attempt: _Attempt, source: int, error: str | None) -> None:
-        if not self._is_current(link, attempt):
+    def _stored(self, link: _Link, trial: _Trial, source: int, error: str | None) -> None:
+        if not self._is_current(link, trial):
             return
         if error:
-            return self._conclude(link, attempt, error)
-        spans = [
-            *self._scratch_spans,
-            Span(PROBE_REGION, source, slot_offset(attempt.probe.slot), NONCE_BYTES),
-        ]
-        self._outbox.writes.append(
-            Write(attempt.route, PROBE_TICKET, spans, partial(self._written, link, attempt))
-        )
+            return self._conclude(link, trial, error)
+        nonce = Span(PROBE_REGION, source, slot_offset(trial.probe.slot), NONCE_BYTES)
+        report = partial(self._written, link, trial)
+        self._outbox.writes.append(Write(trial.route, PROBE_TICKET, [*self._scratch_spans, nonce], report))
 
-    def _written(self, link: _Link, attempt: _Attempt, error: str | None, drained: bool) -> None:
-        if not self._is_current(link, attempt):
+    def _written(self, link: _Link, trial: _Trial, error: str | None, drained: bool) -> None:
+        if not self._is_current(link, trial):
             return
         if error:
-            return self._conclude(link, attempt, error)
-        attempt.written = True
-        self._outbox.send(link.peer, attempt.probe)
+            return self._conclude(link, trial, error)
+        trial.written = True
+        self._outbox.send(link.peer, trial.probe)
 
     def _answer(self, sender: WorkerRef, nonce: bytes, problem: str | None) -> None:
         self._outbox.send(sender, Probed(nonce, problem))
 
-    def _conclude(self, link: _Link, attempt: _Attempt, error: str | None) -> None:
+    def _conclude(self, link: _Link, trial: _Trial, error: str | None) -> None:
         assert link.hello
-        link.attempt, endpoint = None, attempt.route.endpoint
+        link.trial, endpoint = None, trial.route.endpoint
         if error:
-            failures = [*attempt.failures, f"{endpoint.transport}: {error}"]
-            if attempt.fallbacks:
-                return self._prove(link, attempt.fallbacks, failures)
-            self._break(link, f"{self._me.id} cannot write to {link.peer.id} ({'; '.join(failures)})")
+            failures = [*trial.failures, f"{endpoint.transport}: {error}"]
+            if trial.fallbacks:
+                return self._verify(link, trial.fallbacks, failures)
+            self._mark_down(link, f"{self._me.id} cannot write to {link.peer.id} ({'; '.join(failures)})")
         elif not link.route:
             reason = _why(endpoint, len(usable_endpoints(self._me, link.hello.info)))
-            tried = f" ({'; '.join(attempt.failures)})" if attempt.failures else ""
+            tried = f" ({'; '.join(trial.failures)})" if trial.failures else ""
             self._outbox.log_lines.append(
                 f"KV goes to {link.peer.id} over {endpoint.transport}: {reason}{tried}"
             )
-            link.route, link.problem = attempt.route, None
+            link.route, link.problem = trial.route, None
 
-    def _break(self, link: _Link, problem: str, is_news: bool = True) -> None:
-        if is_news and problem != link.problem:
+    def _mark_down(self, link: _Link, problem: str, should_log: bool = True) -> None:
+        if should_log and problem != link.problem:
             self._outbox.log_lines.append(problem)
-        if link.route or link.attempt:
+        if link.route or link.trial:
             self._outbox.disconnects.append(link.peer)
-        link.route, link.attempt, link.problem = None, None, problem
+        link.route, link.trial, link.problem = None, None, problem

@@ -4,7 +4,6 @@ Steps and transfers run on the executor's threads, so messages and heartbeats fl
 """
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 import psutil
@@ -67,10 +66,7 @@ class WorkerLoop:
         self._drain_timeout = patience.drain_timeout
         self._drain_deadline: float | None = None
         self._running = True
-
-    def post(self, call: Callable[[], None]) -> None:
-        """Have the loop make this call. Safe from any thread, and from a signal handler."""
-        self._mailbox.post(call)
+        self.post = self._mailbox.post
 
     def stop(self) -> None:
         self._running = False

@@ -7,7 +7,7 @@ class Readiness:
     """A worker is not ready until a router has admitted it, nor while any router refuses it.
 
     If it were ready before its first refusal, a rolling update would go on to replace the next good worker.
-    When routers fall silent the last verdict stands, so their restart does not make every worker unready.
+    While no router is heard the state stays as it is, so a router's restart does not make workers unready.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Who may change this worker's role: an operator, or else the one router that holds its lease.
+"""Who may change this worker's role: an operator, or else the one router that has its lease.
 
 The lease goes to the candidate with the lowest name, and lasts while that router's session does. Every
 worker applies the same rule, so they agree on the holder without a registry.
@@ -24,14 +24,10 @@ class RoleKeeper:
     def forget(self, session: bytes) -> None:
         self._candidates.pop(session, None)
 
-    def decide(self, session: bytes, wish: SetRole) -> Role | None:
-        """The role to take, if the wish names one and may."""
-        if wish.by_hand:
-            self.is_pinned = wish.role is not None
-        elif (
-            self.is_pinned
-            or session not in self._candidates
-            or self._candidates[session] != self.lease_holder
-        ):
+    def decide(self, session: bytes, request: SetRole) -> Role | None:
+        """The role to take, if the request names one and its sender is allowed to."""
+        if request.by_hand:
+            self.is_pinned = request.role is not None
+        elif self.is_pinned or (name := self._candidates.get(session)) is None or name != self.lease_holder:
             return None
-        return wish.role
+        return request.role

@@ -139,14 +139,10 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
     with ExitStack() as stack:
         if front:
             stack.callback(front.close)
-        # Ports first: a taken one should not cost a model load to find.
-        sockets = stack.enter_context(
-            closing(
-                ControlSockets(
-                    config.host, config.disaggregation_bootstrap_port or 0, access, handoff.transfer_timeout
-                )
-            )
-        )
+        # Ports first: fail on a port in use before loading the model.
+        port = config.disaggregation_bootstrap_port or 0
+        sockets = ControlSockets(config.host, port, access, handoff.transfer_timeout)
+        stack.callback(sockets.close)
         listen(config.host, config.transfer_port, "--transfer-port").close()
         executor = Executor(EngineSettings(spec.model, settings, spec.speculation, spec.host_cache))
         engine = stack.enter_context(closing(executor)).engine

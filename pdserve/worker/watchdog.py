@@ -6,7 +6,7 @@ NO_PROGRESS_SECONDS = 3.0
 
 
 class Watchdog:
-    """A step is stalled when its threads stop using the CPU, and hopeless once it has outlasted `timeout`.
+    """A step is stalled when its threads stop using the CPU, and fatal once it has outlasted `timeout`.
 
     A slow CPU keeps working, and the wait for a GPU spins, so neither looks stalled however long it takes.
     """

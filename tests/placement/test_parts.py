@@ -101,7 +101,7 @@ def test_step_times_are_learnt_through_jitter_and_stalls(jitter):
     for _ in range(1000):
         step = draw()
         error = random.gauss(1, jitter) * (30 if jitter and random.random() < 0.01 else 1)
-        times.learn(*step, steps.step_ms(*step) / 1000 * error, is_surprise=False)
+        times.learn(*step, steps.step_ms(*step) / 1000 * error, is_outlier=False)
     errors = sorted(
         abs(times.predict(*step) * 1000 / steps.step_ms(*step) - 1) for step in [draw() for _ in range(200)]
     )
@@ -112,7 +112,7 @@ def test_step_times_are_learnt_through_jitter_and_stalls(jitter):
 def test_a_size_that_has_not_run_is_never_thought_cheaper_than_it_is():
     steps, times = load_profile("h100-8b").steps, StepTimes(mixed_sizes(8448), 8448)
     assert times.predict(0, 0, [(64, 0)]) is None
-    times.learn(0, 0, [(64, 0)], steps.step_ms(0, 0, [(64, 0)]) / 1000, is_surprise=False)
+    times.learn(0, 0, [(64, 0)], steps.step_ms(0, 0, [(64, 0)]) / 1000, is_outlier=False)
     for size in (128, 512, 4096):
         assert times.predict(0, 0, [(size, 0)]) * 1000 > steps.step_ms(0, 0, [(size, 0)])
 

@@ -399,7 +399,7 @@ class World:
             self.seen["loaded"] += scheduler.counters.host_pages_loaded
             self.seen["paced"] += scheduler.counters.steps_paced
             host = scheduler.cache._host
-            assert sorted([*host._free, *host.held.values()]) == list(range(host.total))
+            assert sorted([*host._free, *host.cached.values()]) == list(range(host.total))
             self.seen["accepted draft"] += scheduler.counters.draft_tokens_accepted
             self.seen["bytes"] += scheduler.counters.kv_bytes_received
         self._run_until(self._indexes_are_right)

@@ -43,7 +43,7 @@ class Stuck:
 
 
 @pytest.mark.parametrize("learns", [True, False])
-def test_a_failure_ends_the_queue_behind_it_and_settles_only_when_the_channel_says_so(learns):
+def test_a_failure_ends_the_queue_behind_it_and_drains_only_when_the_channel_says_so(learns):
     channel, first, second = Stuck(queue.SimpleQueue()), queue.SimpleQueue(), queue.SimpleQueue()
     lanes = SendQueues({"kv": host_region(1, 4096)}, lambda *_: channel, 1, stripe_bytes=1024)
     for results in (first, second):
@@ -52,7 +52,7 @@ def test_a_failure_ends_the_queue_behind_it_and_settles_only_when_the_channel_sa
     assert first.get(timeout=60) == WriteResult("stuck", drained=False)
     assert second.get(timeout=60) == WriteResult("stuck", drained=True)
     assert channel.sent == 1 and first.empty()
-    watchers = [thread for thread in threading.enumerate() if thread.name == "kv-settle"]
+    watchers = [thread for thread in threading.enumerate() if thread.name == "kv-drain"]
     channel.settles.put(learns)
     for watcher in watchers:
         watcher.join()

@@ -58,8 +58,8 @@ def raise_file_limit() -> None:
 
 
 def listen_many(host: str, port: int, flag: str, count: int) -> list[socket.socket]:
-    """Sockets on one port, among which the kernel deals out connections."""
-    alone = listen(host, port, flag)  # a shared socket would join another program's without a word
+    """Sockets on one port, among which the kernel balances connections."""
+    alone = listen(host, port, flag)  # a shared socket would join another program's silently
     if count == 1:
         return [alone]
     with alone:
@@ -92,7 +92,7 @@ class HostList:
 
 
 def own_address(wildcard: str) -> str:
-    """The address at which other hosts reach this one, if that is plain."""
+    """The address at which other hosts reach this one, if that is unambiguous."""
     import psutil
 
     family = socket.AF_INET6 if ":" in wildcard else socket.AF_INET

@@ -15,7 +15,7 @@ from pdserve.common.net.secret import AccessConfig
 
 Socket = TypeVar("Socket", bound=zmq.Socket[Any])
 
-PEER_QUEUE = 65536  # messages held for a peer that is not reading; the protocol survives losing more
+PEER_QUEUE = 65536  # messages queued for a peer that is not reading; the protocol survives losing more
 
 
 def _key_pair(access: AccessConfig, side: str) -> tuple[bytes, bytes] | None:

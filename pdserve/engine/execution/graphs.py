@@ -49,13 +49,12 @@ class GraphShapes:
     @property
     def all(self) -> list[Shape]:
         """Largest first, so that the others fit into the memory that it leaves."""
-        shapes = [Shape(size, size, 0) for size in self._decode_sizes] + [
-            *map(self._mixed, self._mixed_sizes)
-        ]
+        shapes = [Shape(size, size, 0) for size in self._decode_sizes]
+        shapes += map(self._mixed, self._mixed_sizes)
         return sorted(shapes, key=lambda shape: -shape.tokens)
 
     def fit(self, exact: Shape, context: int = 0) -> Shape | None:
-        """The smallest graph that holds a step whose longest chunk ends at `context`."""
+        """The smallest graph that fits a step whose longest chunk ends at `context`."""
         if not exact.chunks:
             size = round_up(self._decode_sizes, exact.tokens)
             return Shape(size, size, 0)

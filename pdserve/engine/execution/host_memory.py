@@ -1,4 +1,4 @@
-"""The host tier's memory, and the copies to and from it. They run beside the steps, never among them."""
+"""The host tier's memory, and the copies to and from it. They use their own streams and threads."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ def page_bytes(pools: Sequence[Tensor]) -> int:
 
 
 def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int, page_size: int) -> int:
-    """The pages that each rank is to hold, if the machine has the memory."""
+    """The pages that each rank keeps on the host, if the machine has the memory."""
     pages, (free, total) = config.pages(page_bytes(pools), len(pools[0]) - 1), host_memory()
     each, everyone = pages * page_bytes(pools), max(ranks, config.hicache_ranks)
     # Workers that start together all see the same free memory.
@@ -46,22 +46,22 @@ class HostPool:
         self._hosts = [torch.empty(pages, pool.shape[1], dtype=torch.uint8) for pool in self._pools]
         self._burst = max(1, BURST_BYTES // page_bytes(pools))
         # The bus carries both directions at once, and a load must not queue behind saves.
-        self._threads = {way: ThreadPoolExecutor(1, "host", enter_thread) for way in (True, False)}
-        self._streams: dict[bool, torch.cuda.Stream] = {}
+        self._threads = {way: ThreadPoolExecutor(1, "host", enter_thread) for way in ("save", "load")}
+        self._streams: dict[str, torch.cuda.Stream] = {}
         if self._device.type == "cuda":
-            self._streams = {way: torch.cuda.Stream(self._device) for way in (True, False)}
+            self._streams = {way: torch.cuda.Stream(self._device) for way in self._threads}
             for host in self._hosts:  # torch's own pinned memory is rounded up to a power of two
                 if int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)):
                     raise UsageError(f"{host.nbytes / 1e9:.3g} GB could not be pinned: lower --hicache-size")
 
     def copy(self, to_host: bool, pairs: list[tuple[int, int]], done: Callable[[str | None], None]) -> None:
         """`pairs` are device and host pages. `done` is called on another thread, with any error."""
-        copying = self._threads[to_host].submit(self._copy, to_host, pairs)
+        way = "save" if to_host else "load"
+        copying = self._threads[way].submit(self._copy, to_host, pairs, self._streams.get(way))
         copying.add_done_callback(lambda future: done(repr(error) if (error := future.exception()) else None))
 
     @torch.inference_mode()
-    def _copy(self, to_host: bool, pairs: list[tuple[int, int]]) -> None:
-        stream = self._streams.get(to_host)
+    def _copy(self, to_host: bool, pairs: list[tuple[int, int]], stream: torch.cuda.Stream | None) -> None:
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             for start in range(0, len(pairs), self._burst):
                 for page, slot in pairs[start : start + self._burst]:

@@ -47,9 +47,7 @@ class StepInputs:
         size = self._offset(Shape(max_tokens, 0, 0), 4) + 4 * max_chunks
         self._buffer = torch.zeros(size, dtype=torch.int32, device=page_table.device)
         self._row_of_slot = np.zeros(max_sequences, np.int32)  # in the last step's samples
-        self._rejected = page_table.new_zeros(
-            max_sequences + 1
-        )  # drafts, by that row; the last entry stays 0
+        self._rejected = page_table.new_zeros(max_sequences + 1)  # drafts, by that row; the last stays 0
         self._follows_round = False
         self.sampled, self.sample_rows, self.sample_slots, self.sample_positions = (
             self._buffer[: 4 * self._rows].view(4, -1).unbind()

@@ -33,22 +33,22 @@ class MemoryBudget:
                 "or use a smaller model, a 16-bit --dtype or --quantization fp8"
             )
 
-    def pool_pages(self, page_bytes: int, held: int, working: int) -> int:
-        """Pages that fit beside the bytes that this worker holds and those that steps work in.
+    def pool_pages(self, page_bytes: int, resident: int, working: int) -> int:
+        """Pages that fit beside the worker's resident memory and the working memory of its steps.
 
         The fraction is of the device's total, so workers that share a card can start at the same time.
         """
         (free, total), page_size = self.measure(), self.config.page_size
         on_gpu = self.device.type == "cuda"
         fraction = self.config.mem_fraction_static or (GPU_FRACTION if on_gpu else None)
-        allowed = total * fraction - held - working if fraction else total * HOST_FRACTION
+        allowed = total * fraction - resident - working if fraction else total * HOST_FRACTION
         room = min(allowed, free - working - (GPU_HEADROOM if on_gpu else free // 2))
         fitting = int(room // page_bytes) - 1  # less the scratch page
         wanted = self.config.max_total_tokens
         if fitting < 1:
             raise UsageError(
                 f"no memory is left for KV on {self.device}: {gib(free)} of {gib(total)} are free; "
-                f"the model holds {gib(held)} and works in {gib(working)}: raise --mem-fraction-static, "
+                f"the model takes {gib(resident)} and its steps {gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:

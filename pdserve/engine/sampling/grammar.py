@@ -62,7 +62,7 @@ class Grammars:
         self._only_eos = self._mask_of(card.eos_token_ids)
         # Ending is decided here: llguidance may know other ids for it, or take ours for text.
         self._all_but_eos = ~self._only_eos
-        # Indexing stops every thread, so it happens before serving. A failure is told to whoever compiles.
+        # Indexing stops every thread, so it happens before serving. `compile` reports a failure.
         self._compiler: GrammarCompiler | str
         try:
             vocabulary = index_vocabulary(card)

@@ -17,7 +17,7 @@ from pdserve.engine.execution.inputs import upload
 from pdserve.engine.sampling.masks import TokenMasks
 from pdserve.engine.step import SlotStart
 
-IN_PROMPT, GENERATED = 1, 2  # a token's history is IN_PROMPT, if it was, plus GENERATED for each time
+IN_PROMPT, GENERATED = 1, 2  # a token's history: bit 0 is set if it is in the prompt; the rest is a count
 LARGEST = 1e30
 
 
@@ -98,9 +98,8 @@ class LogitsProcessors:
             return
         rows, slots = upload(np.array([entry[:2] for entry in wanted]).T.copy(), self._device)
         strengths = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for _, _, s in wanted]
-        repetition, frequency, presence = upload(np.array(strengths, np.float32).T.copy(), self._device)[
-            ..., None
-        ]
+        penalties = upload(np.array(strengths, np.float32).T.copy(), self._device)
+        repetition, frequency, presence = penalties[..., None]
         history, values = self._history[slots], logits[rows]
         if drafts is not None:
             width = drafts.shape[1]

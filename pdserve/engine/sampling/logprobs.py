@@ -1,4 +1,4 @@
-"""Log-probabilities, computed on the device and read once their step has landed."""
+"""Log-probabilities, computed on the device and read once their step has completed."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,7 @@
 """Computes each constrained request's token masks, so that a slow grammar delays only its own request.
 
 A mask normally takes microseconds. The launching thread computes it while the device runs the step's
-forward pass, which costs nothing. A request whose masks prove slow has them computed on a background thread
+forward pass, which costs nothing. A request whose masks are slow has them computed on a background thread
 instead, and sits out the steps until its next one is ready. It returns as soon as they are fast again.
 """
 
@@ -20,7 +20,7 @@ from pdserve.engine.scheduling.sequence import Sequence
 
 # The masks of one step may take the first of these, plus the second for each mask.
 STEP_SECONDS, MASK_SECONDS = 0.002, 0.00025
-SMOOTHING = 0.25  # the newest mask's weight in a request's average: grammars have a slow mask now and then
+SMOOTHING = 0.25  # the weight in a request's EMA of mask time: grammars have a slow mask now and then
 BACKGROUND_THREADS = 2
 BACKGROUND_NICENESS = 10  # on a CPU worker these threads share the model's cores
 

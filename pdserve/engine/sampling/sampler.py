@@ -135,24 +135,18 @@ class Sampler:
             samples.accepted = accepted.to("cpu", non_blocking=True)
         self._processors.record(out, slots, samples.last_tokens)
         if self._top_logprobs and (
-            scored := [row for row, slot in enumerate(owners) if slot in self._top_logprobs]
+            scored := [row for row, s in enumerate(owners) if s in self._top_logprobs]
         ):
-            index, tops = (
-                upload(np.array(scored), self._device),
-                [self._top_logprobs[owners[row]] for row in scored],
-            )
-            samples.scored_rows, samples.read_logprobs = (
-                scored,
-                score(logits[index], drawn[0].view(-1)[index], tops),
-            )
+            index = upload(np.array(scored), self._device)
+            tops = [self._top_logprobs[owners[row]] for row in scored]
+            samples.scored_rows = scored
+            samples.read_logprobs = score(logits[index], drawn[0].view(-1)[index], tops)
         return samples, accepted
 
     def score_prompt(self, chunk: StepChunk, hidden: Tensor) -> Callable[[], list[Logprob]]:
         """The log-probabilities of the chunk's `score_targets`, given the hidden states of its tokens."""
-        targets, top = (
-            upload(np.array(chunk.score_targets), self._device),
-            self._top_logprobs.get(chunk.slot, 0),
-        )
+        targets = upload(np.array(chunk.score_targets), self._device)
+        top = self._top_logprobs.get(chunk.slot, 0)
         hidden = hidden[chunk.score_from - 1 - chunk.position :][: len(targets)]
         readers = [
             score(self._model.logits(rows), wanted, [top] * len(wanted))

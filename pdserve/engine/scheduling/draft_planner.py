@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 from pdserve.cache.manager import KVCache
 from pdserve.common.config.speculation import SpeculationConfig
-from pdserve.engine.scheduling.draft_policy import DraftPolicy, HitRate, RoundSizes
+from pdserve.engine.scheduling.draft_policy import AcceptanceRate, DraftPolicy, RoundSizes
 from pdserve.engine.scheduling.ngram import LONGEST_MATCH, NgramIndex
 from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import NgramDraft, Round, StepChunk, StepResult
 
 MODEL_PRIOR = 0.7  # a draft model's acceptance rate, until it is measured
-PROBE_LAG = 16  # tokens; a trial round is not worth catching up a draft model that is further behind
+PROBE_LAG = 16  # tokens; a probe is not worth catching up a draft model that is further behind
 
 Reserve = Callable[[Sequence, int], int]  # takes pages for so many drafts, and returns how many fit
 
@@ -26,8 +26,8 @@ class _Candidate:
     """A decode that could verify drafts."""
 
     seq: Sequence
-    chances: list[float]  # of each draft's acceptance, if those before it are accepted
-    rates: list[HitRate]  # where each draft's outcome is recorded
+    probs: list[float]  # of each draft's acceptance, if those before it are accepted
+    rates: list[AcceptanceRate]  # where each draft's outcome is recorded
     ngram: list[int] = field(default_factory=list)
     behind: int | None = None  # the first position whose KV the draft model lacks
     count: int = 0
@@ -45,7 +45,7 @@ class _Plan:
 
 @dataclass
 class _History:
-    rate: HitRate = field(default_factory=lambda: HitRate(32))
+    rate: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(32))
     ngrams: NgramIndex = field(default_factory=NgramIndex)
 
 
@@ -57,8 +57,8 @@ class DraftPlanner:
         self._most_drafts, self._catch_up_tokens = config.most_drafts, chunk_tokens
         sizes = RoundSizes(self._most_drafts, max_running, chunk_tokens + max_running)
         self._widths = {rows: sizes.widths(rows) for rows in range(1, sizes.rows[-1] + 1)}
-        self._rate = HitRate(256)
-        self._rate_by_match = [HitRate(64) for _ in range(LONGEST_MATCH + 1)]
+        self._rate = AcceptanceRate(256)
+        self._rate_by_match = [AcceptanceRate(64) for _ in range(LONGEST_MATCH + 1)]
         self._histories: dict[Sequence, _History] = {}
         self._in_flight: deque[_Plan] = deque()
 
@@ -93,7 +93,9 @@ class DraftPlanner:
         if self.policy and plan.is_timed:
             self.policy.timed(len(plan.decodes), plan.width, result.seconds)
         if self.policy and plan.is_probe:
-            self.policy.repay(sum(len(run.tokens) for run in result.accepted.values()) / len(plan.decodes))
+            self.policy.credit_accepted(
+                sum(len(run.tokens) for run in result.accepted.values()) / len(plan.decodes)
+            )
 
     def forget(self, seq: Sequence) -> None:
         self._histories.pop(seq, None)
@@ -107,14 +109,14 @@ class DraftPlanner:
             return None
         history = self._histories.get(seq) or self._histories.setdefault(seq, _History())
         if not self.uses_ngrams:
-            history.rate.fade()
-            chance = history.rate.estimate(self._rate.estimate(MODEL_PRIOR))
-            return _Candidate(seq, [chance] * room, [history.rate] * room, behind=self._behind(seq))
+            history.rate.decay()
+            prob = history.rate.estimate(self._rate.estimate(MODEL_PRIOR))
+            return _Candidate(seq, [prob] * room, [history.rate] * room, behind=self._behind(seq))
         # The draft starts with the tokens of the step in flight, and the device skips those that it gave.
         matched, ngram = history.ngrams.propose(seq.tokens, 2 * self._most_drafts + 1)
         lengths = [min(matched + index, LONGEST_MATCH) for index in range(room)]
-        chances = [self._rate_by_match[length].estimate(length / (length + 2)) for length in lengths]
-        return _Candidate(seq, chances, [self._rate_by_match[n] for n in lengths], ngram) if matched else None
+        probs = [self._rate_by_match[length].estimate(length / (length + 2)) for length in lengths]
+        return _Candidate(seq, probs, [self._rate_by_match[n] for n in lengths], ngram) if matched else None
 
     def _behind(self, seq: Sequence) -> int | None:
         """`undrafted_from`, as it will be once the step in flight has completed."""
@@ -127,7 +129,7 @@ class DraftPlanner:
 
     def _choose(self, plan: _Plan, candidates: list[_Candidate], widths: list[int], reserve: Reserve) -> None:
         rows, width = len(plan.decodes), widths[-1]
-        if self.policy and not (width := self.policy.choose(rows, widths, [c.chances for c in candidates])):
+        if self.policy and not (width := self.policy.choose(rows, widths, [c.probs for c in candidates])):
             candidates = [c for c in candidates if c.behind is None or c.seq.planned - c.behind <= PROBE_LAG]
             catches_up = any(c.behind is not None for c in candidates)
             plan.is_probe = bool(candidates) and self.policy.probe(rows, widths[0], catches_up)
@@ -135,7 +137,7 @@ class DraftPlanner:
         budget = self._catch_up_tokens
         for candidate in candidates if width else ():
             if candidate.behind is None or budget > 0:
-                candidate.count = reserve(candidate.seq, min(width, len(candidate.chances)))
+                candidate.count = reserve(candidate.seq, min(width, len(candidate.probs)))
             if candidate.count:
                 plan.drafting[candidate.seq] = candidate
                 budget -= 0 if candidate.behind is None else candidate.seq.planned - candidate.behind

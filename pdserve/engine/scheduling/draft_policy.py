@@ -1,7 +1,8 @@
-"""How many drafts a step should verify: the number that gives the most tokens a second, which may be none.
+"""Adaptive speculation: the draft length (*width*) with the most expected tokens a second, which may be 0.
 
-Both sides of that are measured while serving. Acceptance is a running share of hits. A round's cost is
-its time over that of a plain step of about as many rows, taken just before it.
+Both inputs are measured while serving. The acceptance rate is an EMA. A round's cost is its time divided by
+that of a plain decode step of about the same batch size, run just before it. When no width pays, an
+occasional *probe* round checks whether acceptance has improved.
 """
 
 import itertools
@@ -10,18 +11,19 @@ from collections import deque
 from dataclasses import dataclass, field
 
 ROUND_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
-ROUND_TOKENS = 320  # beyond this a step is bound by arithmetic, and drafts no longer ride for free
+ROUND_TOKENS = 320  # beyond this a step is compute-bound, so verifying drafts is no longer nearly free
 WIDTHS = (1, 2, 3, 4, 7, 11)
 
-MARGIN = 1.03  # the least expected speed-up that is worth a round
-PROBE_SHARE = 0.005  # of the time, spent on rounds that are not expected to pay, to notice when they would
-LEAST_LOSS = 0.1  # of a plain step: what a probe is charged however cheap it looks
-MOST_CREDIT = 3.0  # plain steps' worth of probes that can be saved up
-TIMED_ROUNDS = 3  # after a plain step, those that are compared with it
-TRUSTED = 2  # timings of a width, before they count
-TIMING_SHARE = 0.01  # of the time, lost to plain steps that are run only to be timed
-FEWEST_IN_A_ROW = 8  # rounds, before such a step
-FORGET_AFTER = 4096  # steps; a width that once looked slow then gets another try
+MIN_SPEEDUP = 1.03  # expected of a round, or a plain step runs instead
+# Probes are limited by a token bucket, whose unit is the time of one plain step.
+PROBE_SHARE = 0.005  # the credit that each step adds
+MIN_PROBE_COST = 0.1
+MAX_PROBE_CREDIT = 3.0
+TIMED_ROUNDS = 3  # only this many rounds after a plain step are timed against it
+MIN_TIMINGS = 2  # of a width, before its measured cost is used
+TIMING_SHARE = 0.01  # the throughput given up to plain steps that only refresh the baseline
+MIN_ROUNDS_IN_A_ROW = 8  # between two such steps
+TIMING_TTL = 4096  # steps; timings expire so that a width which once looked slow is tried again
 
 
 @dataclass(frozen=True)
@@ -46,22 +48,22 @@ class RoundSizes:
         return rows * (width + 1) <= min(ROUND_TOKENS, self.max_tokens)
 
 
-class HitRate:
-    """The share of drafts accepted, of those whose predecessor was, over about the last `memory`."""
+class AcceptanceRate:
+    """An EMA over about `memory` drafts, of those whose predecessor was accepted."""
 
     PRIOR_TRIES = 4
 
     def __init__(self, memory: int) -> None:
-        self._kept = 1 - 1 / memory
+        self._decay = 1 - 1 / memory
         self._hits = self._tries = 0.0
 
     def record(self, hit: bool) -> None:
-        self._hits = self._hits * self._kept + hit
-        self._tries = self._tries * self._kept + 1
+        self._hits = self._hits * self._decay + (1 if hit else 0)
+        self._tries = self._tries * self._decay + 1
 
-    def fade(self) -> None:
-        self._hits *= self._kept
-        self._tries *= self._kept
+    def decay(self) -> None:
+        self._hits *= self._decay
+        self._tries *= self._decay
 
     def estimate(self, prior: float) -> float:
         return (self._hits + prior * self.PRIOR_TRIES) / (self._tries + self.PRIOR_TRIES)
@@ -78,7 +80,7 @@ def _size_class(rows: int) -> int:
 
 
 class DraftPolicy:
-    """Sees only steps of decodes that could have been rounds. Width 0 is a plain step."""
+    """It sees only decode-only steps that are small enough to be rounds. Width 0 is a plain step."""
 
     def __init__(self) -> None:
         self._costs: dict[tuple[int, int], _Cost] = {}
@@ -86,58 +88,60 @@ class DraftPolicy:
         self._credit = 0.0
         self._planned_since_plain = (0, 0)  # the size class of that plain step, and rounds since
         self._plain: deque[float] = deque(maxlen=3)  # seconds of the latest plain steps in a row
-        self._landed_since_plain = (0, 0)
+        self._completed_since_plain = (0, 0)
 
-    def choose(self, rows: int, widths: list[int], chances: list[list[float]]) -> int:
-        """`chances` has, for each row that can draft, each draft's chance if those before it are accepted."""
-        size, longest = _size_class(rows), max(map(len, chances), default=0)
+    def choose(self, rows: int, widths: list[int], probs: list[list[float]]) -> int:
+        """`probs[row][i]` is the probability of draft i being accepted, given that those before it are."""
+        size, longest = _size_class(rows), max(map(len, probs), default=0)
         gains = [0.0] * longest
-        for row in chances:
-            for index, chance in enumerate(itertools.accumulate(row, lambda a, b: a * b)):
-                gains[index] += chance / rows
-        # Widths are tried from the narrowest up, so that drafts which miss are found out cheaply.
-        widest_timed = max((width for width in widths if self._timings(size, width) >= TRUSTED), default=0)
-        best, best_rate = 0, MARGIN
+        for row in probs:
+            for index, prob in enumerate(itertools.accumulate(row, lambda a, b: a * b)):
+                gains[index] += prob / rows
+        # Widths are tried from the narrowest up, so that poor acceptance is discovered cheaply.
+        widest_timed = max(
+            (width for width in widths if self._timings(size, width) >= MIN_TIMINGS), default=0
+        )
+        best, best_rate = 0, MIN_SPEEDUP
         for width, narrower in zip(widths, [0, *widths], strict=False):
             rate = (1 + sum(gains[:width])) / self._cost(size, width)
             if narrower < longest and narrower <= widest_timed and rate > best_rate:
                 best, best_rate = width, rate
         timed_size, rounds = self._planned_since_plain
-        if self._timings(size, best) < TIMED_ROUNDS:
+        if self._timings(size, best) < TIMED_ROUNDS:  # still being timed, so it needs a recent plain step
             return best if timed_size == size and rounds < TIMED_ROUNDS else 0
-        # The less that rounds gain, the cheaper it is to time them again, and the more it matters.
-        return best if rounds < max(FEWEST_IN_A_ROW, (1 - 1 / best_rate) / TIMING_SHARE) else 0
+        # Refresh the baseline with a plain step: more often when rounds gain little, as it then costs little.
+        return best if rounds < max(MIN_ROUNDS_IN_A_ROW, (1 - 1 / best_rate) / TIMING_SHARE) else 0
 
     def probe(self, rows: int, width: int, catches_up: bool) -> bool:
-        """Whether enough time has been saved up to try a round that `choose` turned down."""
-        loss = max(self._cost(_size_class(rows), width) - 1, LEAST_LOSS) * (1 + catches_up)
-        if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MOST_CREDIT):
+        """Whether there is credit for a probe of this width. If so, it is spent."""
+        loss = max(self._cost(_size_class(rows), width) - 1, MIN_PROBE_COST) * (2 if catches_up else 1)
+        if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MAX_PROBE_CREDIT):
             return False
         self._credit -= loss
         return True
 
-    def repay(self, tokens_a_row: float) -> None:
-        """A probe's accepted drafts win its time back, so probes that hit follow one another closely."""
-        self._credit += tokens_a_row
+    def credit_accepted(self, tokens_per_row: float) -> None:
+        """Each accepted draft saves a step, so a successful probe soon pays for the next one."""
+        self._credit += tokens_per_row
 
     def planned(self, rows: int, width: int) -> None:
         size, rounds = self._planned_since_plain
         self._planned_since_plain = (size, rounds + 1) if width else (_size_class(rows), 0)
-        self._credit = min(self._credit + PROBE_SHARE, MOST_CREDIT)
+        self._credit = min(self._credit + PROBE_SHARE, MAX_PROBE_CREDIT)
         self._steps += 1
-        if self._steps % (FORGET_AFTER // 64) == 0:
-            oldest = self._steps - FORGET_AFTER
+        if self._steps % (TIMING_TTL // 64) == 0:
+            oldest = self._steps - TIMING_TTL
             self._costs = {key: cost for key, cost in self._costs.items() if cost.timed_at > oldest}
 
     def timed(self, rows: int, width: int, seconds: float) -> None:
-        size, (timed_size, rounds) = _size_class(rows), self._landed_since_plain
+        size, (timed_size, rounds) = _size_class(rows), self._completed_since_plain
         if not width:
             if rounds or size != timed_size:
                 self._plain.clear()
             self._plain.append(seconds)
-            self._landed_since_plain = (size, 0)
+            self._completed_since_plain = (size, 0)
             return
-        self._landed_since_plain = (timed_size, rounds + 1)
+        self._completed_since_plain = (timed_size, rounds + 1)
         if size == timed_size and rounds < TIMED_ROUNDS and min(self._plain) > 0:
             cost = self._costs.setdefault((size, width), _Cost())
             cost.ratios.append(seconds / min(self._plain))
@@ -152,6 +156,6 @@ class DraftPolicy:
         if not width:
             return 1.05
         cost = self._costs.get((size, width))
-        if cost and len(cost.ratios) >= TRUSTED:
+        if cost and len(cost.ratios) >= MIN_TIMINGS:
             return max(1.0, statistics.median(cost.ratios))
         return self._cost(size, width - 1) + 0.05

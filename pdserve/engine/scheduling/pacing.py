@@ -1,4 +1,8 @@
-"""Sizes each step's prompt chunks so that the step ends within the limits of the requests in it."""
+"""Pacing: the chunked-prefill budget of each step, chosen so that the step meets its requests' SLOs.
+
+A step's duration is the ITL of every decode in it. So the pacer predicts durations with `StepTimes`, and
+allows the most prompt tokens that fit the tightest ITL limit, less a margin for recent prediction errors.
+"""
 
 import math
 from collections import deque
@@ -9,14 +13,15 @@ from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.scheduling.step_times import SMALLEST_SIZE, Chunks, StepTimes
 from pdserve.engine.step import Step
 
-HEADROOM = 1.03  # for what lies between the device and the client
-WORST_ERROR = 1.5  # a step that overran by more was stalled, which no smaller chunk would have helped
-EFFICIENT = 4  # times a step of decodes alone: a shorter step spends much of itself on reading weights
-UNDERFILLED, PATIENCE = 0.75, 4  # this share of the time allowed, for this many steps in a row
-FORGETTING = 0.995  # of an overrun, for each step
-# A GPU that reaches its power limit slows by up to this much with no warning, and will do so again.
-POWER_DIP, DIP_FORGETTING = 0.2, 0.9998
-MEMORY_BOUND = 1.4  # times a lone decode: so short a step waits on memory, which a dip does not slow
+ITL_MARGIN = 1.03  # allows for the latency between the device and the client
+MAX_SLOWDOWN = 1.5  # caps measured / predicted time: beyond it the step stalled, whatever its size
+EFFICIENT_STEP = 4  # times a decode-only step: a shorter prefill step mostly waits for the weights
+UNDERFILLED_SHARE = 0.75  # a step is underfilled if it is predicted to use less of the time allowed
+EXPLORE_AFTER = 4  # underfilled steps in a row, after which a larger size is tried
+OVERRUN_DECAY = 0.995  # per step, of the margin for prediction errors
+# A GPU at its power limit throttles by up to 20% without warning, and repeatedly, so this margin lasts.
+THROTTLE_MARGIN, THROTTLE_DECAY = 0.2, 0.9998
+MEMORY_BOUND_STEP = 1.4  # times a step's fixed cost: that is memory-bound, so throttling cannot slow it
 WARNING_SECONDS = 60.0  # between warnings
 
 
@@ -33,19 +38,19 @@ class Pacer:
     def __init__(self, scheduler: Scheduler) -> None:
         config = scheduler.config
         self.times = StepTimes(config.graph_sizes, config.chunk_tokens + config.max_running)
-        self.has_limits = False  # some request has come with them
+        self.has_limits = False  # whether any request has come with SLO limits
         self._scheduler = scheduler
         self._launched: deque[_Launched] = deque()
-        self._lessons: deque[tuple[int, int, Chunks, float, bool]] = deque()
-        self._landed_at = 0.0
-        self._landed_rows: int | None = None  # if the last step had decodes alone
-        self._alone = 0.0  # seconds that such a step took
-        self._lost_gap: tuple[float, float] | None = None  # such a step, and the limit that it broke
+        self._samples: deque[tuple[int, int, Chunks, float, bool]] = deque()  # not yet given to `times`
+        self._completed_at = 0.0
+        self._last_decode_rows: int | None = None  # the last step's batch size, if it was decode-only
+        self._decode_seconds = 0.0  # the latest measured decode-only step
+        self._missed_itl: tuple[float, float] | None = None  # a decode-only step's time, and the lower limit
         self._warning_due = 0.0
-        self._underfilled = 0
+        self._underfilled = 0  # steps in a row
         self._allowed = 0.0  # seconds for the latest step that was paced
-        self._overrun = 0.0  # the worst recent error of a prediction, as a share of it
-        self._dip = POWER_DIP  # the same up to that size, with a long memory
+        self._overrun = 0.0  # a decaying maximum of measured / predicted time, minus 1
+        self._throttle = THROTTLE_MARGIN  # the same, capped and decaying more slowly
 
     def launched(self, step: Step, now: float) -> None:
         chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
@@ -54,22 +59,23 @@ class Pacer:
 
     def completed(self, now: float) -> None:
         at, rows, context, chunks, verifies_drafts, allowed = self._launched.popleft()
-        seconds, is_repeat = now - max(at, self._landed_at), rows == self._landed_rows
-        self._landed_at, self._landed_rows = now, None if chunks else rows
-        if verifies_drafts or (is_repeat and not chunks):  # a run of like steps would crowd out the others
-            return
+        seconds, is_repeat = now - max(at, self._completed_at), rows == self._last_decode_rows
+        self._completed_at, self._last_decode_rows = now, None if chunks else rows
+        if verifies_drafts or (is_repeat and not chunks):
+            return  # rounds are not modelled, and repeats of one decode step would crowd out other samples
         expected = self.times.predict(rows, context, chunks) if chunks else None
-        error = min(seconds / expected, WORST_ERROR) - 1 if expected else 0.0
-        is_surprise = error > max(self._overrun, 0.02) or error < -0.2
-        self._lessons.append((rows, context, chunks, seconds, is_surprise))
+        error = min(seconds / expected, MAX_SLOWDOWN) - 1 if expected else 0.0
+        is_outlier = error > max(self._overrun, 0.02) or error < -0.2
+        self._samples.append((rows, context, chunks, seconds, is_outlier))
         if not chunks:
-            self._alone = seconds
-        elif rows:  # an error in a step far shorter than allowed says little of those that fill their time
+            self._decode_seconds = seconds
+        elif rows:  # an error counts in proportion to how much of its allowed time the step used
             error *= min(1.0, seconds / allowed) if allowed else 1.0
-            self._overrun = max(error, self._overrun * FORGETTING)
-            self._dip = max(min(error, POWER_DIP), self._dip * DIP_FORGETTING)
+            self._overrun = max(error, self._overrun * OVERRUN_DECAY)
+            self._throttle = max(min(error, THROTTLE_MARGIN), self._throttle * THROTTLE_DECAY)
 
     def tick(self, now: float) -> None:
+        """Update the cache's estimate of prefill cost, and promote requests that have waited too long."""
         scheduler = self._scheduler
         if self.times.cost:
             scheduler.cache.set_prefill_cost(self.times.cost.token)
@@ -79,86 +85,87 @@ class Pacer:
                 scheduler.promote(seq)
 
     def warnings(self, now: float) -> list[str]:
-        if not self._lost_gap or now < self._warning_due:
+        if not self._missed_itl or now < self._warning_due:
             return []
-        (step, limit), self._lost_gap, self._warning_due = self._lost_gap, None, now + WARNING_SECONDS
+        (step, itl), self._missed_itl, self._warning_due = self._missed_itl, None, now + WARNING_SECONDS
         return [
-            f"decodes alone took {step * 1000:.1f} ms, so the limit of {limit * 1000:g} ms was not kept: "
+            f"decodes alone took {step * 1000:.1f} ms, so the limit of {itl * 1000:g} ms was not kept: "
             "raise --slo-itl-ms, or add decode workers"
         ]
 
     def budget(self, now: float) -> int:
         """Prompt tokens for the next step."""
-        while self._lessons:  # only now, so that a fit does not delay the tokens of a step that ran late
-            self.times.learn(*self._lessons.popleft())
-        most = self._scheduler.config.chunk_tokens
+        while self._samples:  # not in `completed`, where a refit would delay that step's tokens
+            self.times.learn(*self._samples.popleft())
+        max_tokens = self._scheduler.config.chunk_tokens
         if not self.has_limits:
-            return most
+            return max_tokens
         rows = context = 0
-        limit = math.inf
+        itl = math.inf
         prompts: list[Sequence] = []
         for seq in self._scheduler.running:
             if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
                 prompts.append(seq)
             elif seq.incoming or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
-                rows += 1  # it decodes, or will as soon as a peer's pages have come
+                rows += 1  # it decodes, or will as soon as its KV arrives
                 context += seq.planned
-                if seq.request.limits and seq.request.limits.gap < limit:
-                    limit = seq.request.limits.gap
+                if seq.request.limits and seq.request.limits.gap < itl:
+                    itl = seq.request.limits.gap
         if not prompts:
-            return most
-        least = self.times.cost.least if self.times.cost else 0.0
-        alone = self.times.predict(rows, context, ()) or 0.0
-        # Steps are kept short for first tokens only as far as that is cheap; so too once the gap is lost.
-        wish = max(
-            EFFICIENT * max(alone, least),
+            return max_tokens
+        fixed = self.times.cost.least if self.times.cost else 0.0
+        decode_only = self.times.predict(rows, context, ()) or 0.0
+        # Short steps help the TTFT of new arrivals, but are not made so short that throughput suffers.
+        for_ttft = max(
+            EFFICIENT_STEP * max(decode_only, fixed),
             min(seq.request.limits.step if seq.request.limits else math.inf for seq in prompts),
         )
-        if min(alone, self._alone) > limit:
-            allowed, self._lost_gap = EFFICIENT * alone, (self._alone, limit)
+        if min(decode_only, self._decode_seconds) > itl:  # the limit cannot be met, so favour throughput
+            allowed, self._missed_itl = EFFICIENT_STEP * decode_only, (self._decode_seconds, itl)
         else:
-            safe = max(limit / (HEADROOM + self._dip), MEMORY_BOUND * least)
-            allowed = min(wish, safe, limit / (HEADROOM + self._overrun))
+            safe = max(itl / (ITL_MARGIN + self._throttle), MEMORY_BOUND_STEP * fixed)
+            allowed = min(for_ttft, safe, itl / (ITL_MARGIN + self._overrun))
         if allowed == math.inf:
-            return most
+            return max_tokens
         self._allowed = allowed
-        tokens = self._largest(rows, context, prompts, allowed)
-        tokens = self._explore(tokens, rows, context, prompts[0], allowed) if tokens < most else tokens
+        tokens = self._largest_budget(rows, context, prompts, allowed)
+        tokens = self._explore(tokens, rows, context, prompts[0], allowed) if tokens < max_tokens else tokens
         if not tokens and (
             not rows or self.times.cost is None or min(seq.request.due for seq in prompts) < now
         ):
-            tokens = min(most, SMALLEST_SIZE)
-        self._scheduler.counters.steps_paced += tokens < most
+            tokens = min(max_tokens, SMALLEST_SIZE)  # no decode to protect, no model yet, or an overdue TTFT
+        if tokens < max_tokens:
+            self._scheduler.counters.steps_paced += 1
         return tokens
 
     def _explore(self, tokens: int, rows: int, context: int, first: Sequence, allowed: float) -> int:
-        """A size that seems too slow is never run, so the belief would last. With time to spare, test it."""
+        """Retry a larger size now and then: one slow measurement would otherwise exclude it for good."""
         expected = self.times.predict(rows, context, [(tokens, first.planned)] if tokens else ())
-        self._underfilled = self._underfilled + 1 if (expected or 0) < UNDERFILLED * allowed else 0
-        if not tokens:
-            self._overrun *= FORGETTING**PATIENCE
-        if self._underfilled < PATIENCE:
+        self._underfilled = self._underfilled + 1 if (expected or 0) < UNDERFILLED_SHARE * allowed else 0
+        if not tokens:  # otherwise only prefill steps decay the margin, so it could block them for good
+            self._overrun *= OVERRUN_DECAY**EXPLORE_AFTER
+        if self._underfilled < EXPLORE_AFTER:
             return tokens
         self._underfilled = 0
-        size = self.times.doubtful_size(rows + tokens) if tokens else rows + SMALLEST_SIZE
+        size = self.times.next_unmeasured_size(rows + tokens) if tokens else rows + SMALLEST_SIZE
         return min(size - rows, self._scheduler.config.chunk_tokens) if size else tokens
 
-    def _largest(self, rows: int, context: int, prompts: list[Sequence], allowed: float) -> int:
-        times, most = self.times, self._scheduler.config.chunk_tokens
-        gaps = [(len(seq.tokens) - seq.planned, seq.planned) for seq in prompts]
-        wanted = min(most, sum(gap for gap, _ in gaps))
+    def _largest_budget(self, rows: int, context: int, prompts: list[Sequence], allowed: float) -> int:
+        times, max_tokens = self.times, self._scheduler.config.chunk_tokens
+        remaining = [(len(seq.tokens) - seq.planned, seq.planned) for seq in prompts]
+        wanted = min(max_tokens, sum(length for length, _ in remaining))
 
         def fits(tokens: int) -> bool:
             chunks = []
-            for gap, position in gaps:
+            for length, position in remaining:
                 if tokens > 0:
-                    chunks.append((min(gap, tokens), position))
-                    tokens -= gap
+                    chunks.append((min(length, tokens), position))
+                    tokens -= length
             return (times.predict(rows, context, chunks) or math.inf) <= allowed
 
         if fits(wanted):
-            return most
-        left = allowed - times.decode_share(rows, context)
+            return max_tokens
+        left = allowed - times.decode_seconds(rows, context)
         for size, base in zip(reversed(times.sizes), reversed(times.bases), strict=True):
             if base and base < left and 1 < size - rows < wanted and fits(size - rows):
                 return size - rows

@@ -1,8 +1,8 @@
 """Decides what each step computes. It has no phases, no tensors and no clock.
 
-A sequence has known tokens and computed tokens, and a step closes the gaps: a gap of one is a decode,
-a longer one is cut into chunks. Prefix hits, received KV and resuming after preemption only change
-where the gap starts. `plan` may run before the previous step's `apply`, so a sequence keeps its pages
+A step computes the KV of tokens that a sequence knows but has not computed: one such token is a decode, and
+more are prefilled in chunks. Prefix hits, received KV and resuming after preemption only change where that
+starts. `plan` may run before the previous step's `apply`, so a sequence keeps its pages
 and slot until all of its steps in flight have completed.
 
 A decode may also verify draft tokens. It is planned as if all will be accepted, which makes `planned` and
@@ -36,7 +36,7 @@ _order = attrgetter("order")
 @dataclass(frozen=True)
 class SchedulerConfig:
     cache: CacheConfig
-    chunk_tokens: int  # the budget for gaps longer than one; decodes always run
+    chunk_tokens: int  # the chunked-prefill budget of a step; decodes always run
     max_running: int
     reserved_tokens: int = 0  # room for each running sequence to grow, which admission leaves free
     graph_sizes: tuple[int, ...] = ()  # a step with chunks is padded to one of these, if any is large enough
@@ -157,13 +157,13 @@ class Scheduler:
                 continue
             if position == seq.cache.capacity and not self._grow(seq):
                 continue
-            gap = len(seq.tokens) + seq.pending - position
-            if gap > 1 and (not budget or self._would_delay(step, gap, budget)):
+            uncomputed = len(seq.tokens) + seq.pending - position
+            if uncomputed > 1 and (not budget or self._would_delay(step, uncomputed, budget)):
                 continue
             if not seq.cache.is_installed:
                 self._install(seq, step)
             seq.in_flight += 1
-            if gap == 1:
+            if uncomputed == 1:
                 step.decode_slots.append(seq.slot)
                 step.decode_positions.append(position)
                 step.decode_tokens.append(UNREAD if seq.pending else seq.tokens[position])
@@ -171,7 +171,7 @@ class Scheduler:
                 seq.pending += 1
                 decodes.append(seq)
             else:
-                step.chunks.append(self._cut(seq, min(gap, budget)))
+                step.chunks.append(self._next_chunk(seq, min(uncomputed, budget)))
                 budget -= seq.planned - position
                 chunked.append(seq)
         if not decodes and not chunked:
@@ -182,7 +182,7 @@ class Scheduler:
         return step
 
     def apply(self, result: StepResult) -> list[Advance]:
-        """Complete the oldest step in flight. Returns what became of those that gained tokens or failed."""
+        """Complete the oldest step in flight. Returns the sequences that gained tokens or failed."""
         step, decodes, chunked = self.in_flight.popleft()
         sampled, counters = iter(result.tokens), self.counters
         advances: list[Advance | None] = []
@@ -235,7 +235,7 @@ class Scheduler:
                 computed = len(seq.tokens) - 1
             seq.computed = computed
             self.cache.commit(seq.cache, computed)
-            # A reply that ends just where it is handed off still goes: the receiver may owe it to a client.
+            # A reply that ends at its hand-off is still handed off: the receiver may be serving the client.
             if seq.finish and (
                 computed != seq.pause_at or seq.state is not State.RUNNING or seq.finish == "error"
             ):
@@ -325,18 +325,18 @@ class Scheduler:
         step.page_copies += copies
         step.page_updates += [(seq.slot, index, page) for index, page in enumerate(pages, first)]
 
-    def _cut(self, seq: Sequence, length: int) -> StepChunk:
+    def _next_chunk(self, seq: Sequence, length: int) -> StepChunk:
         start, end, prompt_length = seq.planned, seq.planned + length, seq.request.prompt_length
         samples = end == len(seq.tokens)
         seq.planned = end
-        seq.pending += samples
+        seq.pending += 1 if samples else 0
         first = max(seq.score_from or prompt_length, start + 1)
         targets = seq.tokens[first : min(end + 1, prompt_length)]
         return StepChunk(seq.slot, start, seq.tokens[start:end], samples, first, targets)
 
-    def _would_delay(self, step: Step, gap: int, budget: int) -> bool:
-        """A short prompt's first token must not wait for a chunk of a long one many times its size."""
-        if gap <= budget or not step.chunks or 4 * budget <= 3 * self.config.chunk_tokens:
+    def _would_delay(self, step: Step, uncomputed: int, budget: int) -> bool:
+        """Whether adding a large chunk of a long prompt would hurt the TTFT of a short one in this step."""
+        if uncomputed <= budget or not step.chunks or 4 * budget <= 3 * self.config.chunk_tokens:
             return False
         return any(start.slot == step.chunks[0].slot for start in step.starts)
 

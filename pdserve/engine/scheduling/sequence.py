@@ -20,7 +20,7 @@ class Request:
 
     @property
     def due(self) -> float:
-        """When its first token should come."""
+        """The deadline for its TTFT."""
         return self.arrived_at + self.limits.due if self.limits else 0.0
 
     @property

@@ -1,1 +1,1 @@
-"""Speculative decoding. `lookup`, `policy` and `scheduler` are pure; the rest runs on the device."""
+"""Speculative decoding on the device. What to draft is decided in `engine/scheduling`."""

@@ -17,7 +17,7 @@ from pdserve.kernels.interface import Batch
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle import EagleHead
 
-# Given a place in the chain and logits in the target's vocabulary: the draft, under the target's own noise.
+# Samples the draft at an index of the chain, from logits in the target's vocabulary and the target's noise.
 Choose = Callable[[int, Tensor], Tensor]
 
 
@@ -45,7 +45,7 @@ class ModelDrafter(ABC):
         """Store our KV for the batch that the target has just run."""
 
     def keep(self, batch: Batch) -> None:  # noqa: B027
-        """The followed tokens are final, but for those that `batch` now shows as padding."""
+        """Mark the tokens given to `follow` as accepted, except those that `batch` now shows as padding."""
 
 
 class SmallModel(ModelDrafter):

@@ -11,7 +11,7 @@ from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle import EagleHead
 from pdserve.models.drafts.files import DraftFiles
 from pdserve.models.loading.fingerprint import describe_spec
-from pdserve.models.loading.weights import Checkpoint, DummyWeights, Loader, Precision, StateDict
+from pdserve.models.loading.weights import Loader, Precision, open_weights
 from pdserve.models.rope import cos_sin_table
 
 DRAFT_REGION, FEATURE_REGION = "draft", "features"
@@ -21,7 +21,7 @@ def draft_pools(
     files: DraftFiles, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype
 ) -> dict[str, tuple[KVLayout, torch.dtype]]:
     pools = {DRAFT_REGION: (files.spec.kv_layout(page_size, kv_dtype.itemsize), kv_dtype)}
-    if files.eagle:  # as one head of one token, so that every rank holds all of it
+    if files.eagle:  # as one head of one token, so that it is replicated on every rank
         pools[FEATURE_REGION] = (KVLayout(1, 1, 1, files.spec.hidden, dtype.itemsize, parts=1), dtype)
     return pools
 
@@ -31,11 +31,7 @@ def load_drafter(
 ) -> tuple[ModelDrafter, str]:
     """The drafter, and what another worker's must be for the two to share pages."""
     spec, group, device = files.spec, target.group, target.embedding.device
-    source: Checkpoint | StateDict | DummyWeights
-    if files.weights is None:
-        source = DummyWeights(device)
-    else:
-        source = StateDict(files.weights) if files.weights.is_file() else Checkpoint(files.weights)
+    source = open_weights(files.weights, device)
     loader = Loader(source, device, Precision(target.embedding.dtype, False, spec.scale_block), group.shard)
     cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(device)
     context, rows = BuildContext(spec, loader, kernels, group, cos_sin, 1), sizes.rows[-1]

@@ -88,7 +88,7 @@ class Verifier:
             self._drafter.keep(self._as_batch(final, positions, self._requests[:rows]))
 
     def _catch_up(self, chunks: list[StepChunk]) -> None:
-        """Run the draft model on the tokens that it skipped, in as few passes as hold them."""
+        """Run the draft model on the tokens that it skipped, in as few forward passes as possible."""
         assert self._drafter
         passes, room = list[Step](), 0
         for chunk in chunks:

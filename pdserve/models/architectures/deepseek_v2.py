@@ -38,9 +38,7 @@ def describe(config: dict[str, Any]) -> ModelSpec:
         groups=int(config["n_group"]) if grouped else 1,
         top_groups=int(config["topk_group"]) if grouped else 1,
     )
-    width, layers = (
-        int(config["moe_intermediate_size"]),
-        range(config.get("first_k_dense_replace", 0), spec.layers),
-    )
+    width = int(config["moe_intermediate_size"])
+    layers = range(config.get("first_k_dense_replace", 0), spec.layers)
     experts = ExpertSpec(routing, width, frozenset(layers), width * (config.get("n_shared_experts") or 0))
     return replace(spec, latent=latent, experts=experts)

@@ -1,6 +1,6 @@
 """An EAGLE-3 head: one layer that reads a token and the target's feature of the token before it.
 
-The first token has none before it, so position 0 holds no entry and attention starts at 1. Rope is
+The first token has none before it, so position 0 has no KV and attention starts at 1. Rope is
 relative, so this equals the published form, which numbers the same entries from 0.
 """
 
@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
@@ -17,18 +16,18 @@ from pdserve.kernels.interface import Batch, Linear
 from pdserve.models.blocks import BuildContext, GroupedQueryBlock, MlpBlock
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle_files import EagleSpec
-from pdserve.models.loading.weights import Source, TensorSlice
+from pdserve.models.loading.weights import Source
 
 
-class _JoinedAttention(GroupedQueryBlock):
-    """Its inputs are a normalised embedding and a normalised hidden state, side by side."""
+class _EagleAttention:
+    """Attention whose input is a normalised embedding and a normalised hidden state, concatenated."""
 
     def __init__(self, context: BuildContext, layer: str, norm_before_residual: bool) -> None:
-        super().__init__(context, layer, 2 * context.spec.hidden)
-        self.attention = replace(self.attention, first_position=1)
+        self._kernels, self._norm_before_residual = context.kernels, norm_before_residual
+        self._block = GroupedQueryBlock(context, layer, 2 * context.spec.hidden)
+        self.attention = replace(self._block.attention, first_position=1)
         self._hidden_norm = context.norm(f"{layer}.hidden_norm", context.spec.hidden)
-        self._norm_before_residual = norm_before_residual
-        queries, qkv = self.attention.heads * self.attention.head_dim, self._qkv
+        queries, qkv = self.attention.heads * self.attention.head_dim, self._block.qkv
         self._kv = Linear(
             qkv.weight[queries:], *(x if x is None else x[queries:] for x in (qkv.bias, qkv.scale))
         )
@@ -37,9 +36,10 @@ class _JoinedAttention(GroupedQueryBlock):
         """The new residual stream, which may be `hidden` itself."""
         self._kernels.prepare(batch, self.attention)
         normed = self._kernels.normalize(hidden, self._hidden_norm)
-        qkv = self._project(embedded, normed, self._qkv)
+        qkv = self._project(embedded, normed, self._block.qkv)
         residual = normed if self._norm_before_residual else hidden
-        self._add(self._kernels.attend(qkv, self.attention, cache, batch), self._output, residual)
+        attended = self._kernels.attend(qkv, self.attention, cache, batch)
+        self._block.add_projection(attended, self._block.output, residual)
         return residual
 
     def store(self, embedded: Tensor, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -48,7 +48,7 @@ class _JoinedAttention(GroupedQueryBlock):
 
     def _project(self, embedded: Tensor, normed: Tensor, linear: Linear) -> Tensor:
         out = normed.new_zeros(len(normed), len(linear.weight))
-        joined = torch.cat([self._kernels.normalize(embedded, self._norm), normed], 1)
+        joined = torch.cat([self._kernels.normalize(embedded, self._block.norm), normed], 1)
         self._kernels.linear_add(joined, linear, out)
         return out
 
@@ -60,20 +60,19 @@ class EagleHead:
         context, loader, hidden = replace(context, spec=self.spec), context.loader, self.spec.hidden
         self._kernels, self._group, self._target = context.kernels, context.group, target
         self._taps = spec.taps
-        # A block of columns for each tapped layer, so that its input is used where it lies.
+        # A block of columns for each tapped layer, so that their hidden states need no concatenation.
         self._fusion = [
             loader.linear("fc", hidden, len(spec.taps) * hidden, replace(loader.replicated, columns=columns))
             for columns in (range(index * hidden, (index + 1) * hidden) for index in range(len(spec.taps)))
         ]
-        self._attention = _JoinedAttention(context, layer, spec.norm_before_residual)
+        self._attention = _EagleAttention(context, layer, spec.norm_before_residual)
         self._feed_forward = MlpBlock(context, layer)
         self._norm = context.norm("norm", hidden)
         self._embedding = None
         if source.has("embed_tokens.weight"):
             self._embedding = loader.tensor("embed_tokens.weight", target.spec.vocab_size, hidden)
-        size, shard = self.spec.vocab_size, context.group.shard
-        rows = loader.tensor("lm_head.weight", size, hidden, part=TensorSlice(shard.part(size)))
-        self._head = Linear(F.pad(rows, (0, 0, 0, -(-size // shard.size) - len(rows))))
+        size = self.spec.vocab_size
+        self._head = Linear(context.vocab_shard("lm_head.weight", size))
         self.token_ids = torch.arange(size, device=loader.device)  # the target's id for each of ours
         if source.has("d2t"):
             self.token_ids += loader.tensor("d2t", size, dtype=torch.int64)
@@ -85,7 +84,7 @@ class EagleHead:
             )
 
     def taps(self, features: Tensor) -> dict[int, Callable[[Tensor], None]]:
-        """What makes the target leave its tokens' features in the first rows of `features`."""
+        """Hooks for the target, which write its tokens' features to the first rows of `features`."""
         return {layer: partial(self._fuse, layer, features) for layer in self._taps}
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, cache: Tensor) -> Tensor:

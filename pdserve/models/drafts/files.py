@@ -39,11 +39,9 @@ class DraftFiles:
     @property
     def parameters(self) -> int:
         """Roughly, for the memory budget."""
-        return (
-            self.eagle.parameters
-            if self.eagle
-            else self.spec.layer_parameters + self.spec.embedding_parameters
-        )
+        if self.eagle:
+            return self.eagle.parameters
+        return self.spec.layer_parameters + self.spec.embedding_parameters
 
 
 def describe_drafter(

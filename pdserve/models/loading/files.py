@@ -125,12 +125,8 @@ def _tokenizer(folder: Path, vocab_size: int) -> tuple[str, dict[str, str], dict
     }
     special = _special_tokens(settings)
     eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
-    return (
-        text,
-        _chat_templates(folder, settings),
-        special,
-        [eos] if eos is not None and eos < vocab_size else [],
-    )
+    eos_ids = [eos] if eos is not None and eos < vocab_size else []
+    return text, _chat_templates(folder, settings), special, eos_ids
 
 
 def _context_length(config: ModelConfig, spec: ModelSpec) -> int:

@@ -29,8 +29,8 @@ LABELS = {
 class Checksum:
     """The sum, modulo 2**64, of each element's bits times odd factors for its name, row and column.
 
-    Rows and columns are numbered as in the whole tensor, so the ranks' sums add up to the same value however
-    the model is cut, and integer arithmetic gives that value on every device. It detects mistakes,
+    Rows and columns are numbered as in the unsharded tensor, so the ranks' sums add up to the same value
+    for any sharding, and integer arithmetic gives that value on every device. It detects mistakes,
     not forgery.
     """
 

@@ -22,7 +22,7 @@ def serving_dtype(model: ModelConfig, spec: ModelSpec, on_gpu: bool) -> str:
 
 
 def weight_bytes(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, on_gpu: bool) -> int:
-    """Roughly what one worker's ranks hold together."""
+    """Roughly, summed over one worker's ranks."""
     wide = 4 if serving_dtype(model, spec, on_gpu) == "float32" else 2
     in_layers = 1 if model.quantization or spec.stored_fp8 else wide
     others = spec.embedding_parameters + (draft.parameters if draft else 0)

@@ -22,11 +22,11 @@ UNSCALED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """The part of a tensor that a rank holds. None is all of that axis."""
+    """The part of a tensor that a rank loads. None is all of that axis."""
 
     rows: range | None = None
     columns: range | None = None
-    in_checksum: bool = True  # in the checksum; of the ranks that hold the same part, only one does
+    in_checksum: bool = True  # true on only one of the ranks that load the same part
 
     @property
     def origin(self) -> tuple[int, int]:
@@ -116,7 +116,7 @@ class DummyWeights:
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         assert shape, "dummy weights have no scales"
         if name.endswith("norm.weight"):
-            return self._values.new_ones(shape)  # no rank cuts these
+            return self._values.new_ones(shape)  # norms are never sharded
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
         windows, wanted = self._values.unfold(0, shape[-1], 1), (part or TensorSlice()).slices(len(shape))
         if len(shape) == 1:
@@ -147,30 +147,23 @@ class Loader:
         self, name: str, *shape: int, part: TensorSlice | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         part, dtype = part or self.replicated, dtype or self._precision.dtype
-        if len(shape) == 2:  # an embedding, an output head or a router, any of which may be stored in fp8
-            return self._dequantized(name.removesuffix(".weight"), shape[0], shape[1], part).to(dtype)
+        if len(shape) == 2:  # any matrix may be stored in fp8
+            weight, scale = self._weight(name.removesuffix(".weight"), shape[0], shape[1], part)
+            return (weight if scale is None else weight.float().mul_(scale[:, None])).to(dtype)
         tensor = self._read(name, shape, part)
         if dtype.is_floating_point and tensor.dtype not in UNSCALED:
             raise _unsupported(name, tensor)
         return tensor.to(dtype)
 
-    def matrix(self, name: str, outputs: int, inputs: int, part: TensorSlice) -> Tensor:
-        """A projection's weight in the activations' dtype, however it is stored."""
-        return self._dequantized(name, outputs, inputs, part).to(self._precision.dtype)
-
     def linear(self, name: str, outputs: int, inputs: int, part: TensorSlice, bias: bool = False) -> Linear:
         weight, scale = self._weight(name, outputs, inputs, part)
         offset = None
-        # Where ranks add up their results, one of them brings the bias.
+        # A row-parallel layer is all-reduced, so only one rank adds its bias.
         if bias and (part.columns is None or part.columns.start == 0):
             offset = self.tensor(f"{name}.bias", outputs, part=replace(part, columns=None))
         if scale is None and self._precision.quantize:
             weight, scale = quantize_rows(weight)
         return Linear(weight.to(self._precision.dtype) if scale is None else weight, offset, scale)
-
-    def _dequantized(self, name: str, outputs: int, inputs: int, part: TensorSlice) -> Tensor:
-        weight, scale = self._weight(name, outputs, inputs, part)
-        return weight if scale is None else weight.float().mul_(scale[:, None])
 
     def _weight(
         self, name: str, outputs: int, inputs: int, part: TensorSlice
@@ -195,7 +188,7 @@ class Loader:
         return weight, scale.flatten().expand(outputs)[rows].contiguous()
 
     def _scales(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice) -> Tensor:
-        """All the scales of a weight, of which this rank holds `part`."""
+        """All the scales of a weight, of which this rank loads `part`."""
         if not self._source.has(name):
             raise UsageError(
                 f"the checkpoint has an fp8 weight but lacks its scale, {name}: fetch all of its files "
@@ -214,6 +207,13 @@ class Loader:
         if part.in_checksum:
             self.checksum.add(name, tensor, *part.origin)
         return tensor
+
+
+def open_weights(path: Path | None, device: torch.device) -> Source:
+    """A folder of safetensors, a state dict, or dummy weights for None."""
+    if path is None:
+        return DummyWeights(device)
+    return StateDict(path) if path.is_file() else Checkpoint(path)
 
 
 def _unsupported(name: str, tensor: Tensor) -> UsageError:

@@ -50,11 +50,8 @@ class EtcdClient:
 
     def grant(self, seconds: int) -> int:
         with self._calling() as (channel, options):
-            return (
-                self._rpc.LeaseStub(channel)
-                .LeaseGrant(self._rpc.LeaseGrantRequest(TTL=seconds), **options)
-                .ID
-            )
+            request = self._rpc.LeaseGrantRequest(TTL=seconds)
+            return self._rpc.LeaseStub(channel).LeaseGrant(request, **options).ID
 
     def refresh(self, lease: int) -> bool:
         """Whether the lease was still there: etcd raises nothing if it was not."""
@@ -78,11 +75,11 @@ class EtcdClient:
             return any(pair.lease == lease for pair in found.kvs)
 
     def read(self, prefix: bytes) -> tuple[dict[bytes, bytes], int]:
-        """Every key under the prefix, oldest first, and the revision at which that held."""
+        """Every key under the prefix, oldest first, and the revision that was read."""
         with self._calling() as (channel, options):
             request = self._rpc.RangeRequest(key=prefix, range_end=_end_of(prefix))
             found = self._rpc.KVStub(channel).Range(request, **options)
-            # Of workers that differ, a router that starts keeps the first, as those before it did.
+            # A router keeps the first of incompatible workers, so this order makes all routers agree.
             pairs = sorted(found.kvs, key=lambda pair: pair.create_revision)
             return {pair.key: pair.value for pair in pairs}, found.header.revision
 
@@ -149,7 +146,8 @@ class EtcdClient:
                 f"cannot be reached ({reason}): check --registry, and for TLS --etcd-cacert and --etcd-cert"
             )
         is_login = any(word in details for word in ("auth", "user", "permission"))
-        return f"refuses ({details[:200]}){': check --etcd-user and --etcd-password' * is_login}"
+        hint = ": check --etcd-user and --etcd-password" if is_login else ""
+        return f"refuses ({details[:200]}){hint}"
 
 
 def _end_of(prefix: bytes) -> bytes:

@@ -1,8 +1,8 @@
 """The registry in etcd: one signed key for each worker, which lives as long as the worker's lease.
 
-A router lists the keys, watches for a few seconds, and lists again. So a watch that has broken in
-silence, or an etcd that has restarted empty, misleads it only briefly. While etcd is away, the last
-listing stands.
+A router lists the keys, watches for a few seconds, and lists again. So a watch that has silently
+broken, or an etcd that has restarted empty, misleads it only briefly. While etcd is down, the last
+listing is used.
 """
 
 import logging
@@ -25,9 +25,7 @@ log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
 WATCH_SECONDS = 4.0
-UNREACHABLE_SECONDS = (
-    LEASE_SECONDS + 2
-)  # by then a dead worker's key is gone, so one that is still there lives
+UNREACHABLE_SECONDS = LEASE_SECONDS + 2  # by then a dead worker's key has expired
 
 
 class _Record(msgspec.Struct):
@@ -54,13 +52,13 @@ def announce_in_etcd(location: EtcdLocation, info: WorkerInfo, access: AccessCon
             return f"the lease was not renewed: {error}"
         return None
 
-    def part() -> None:
+    def revoke() -> None:
         with suppress(EtcdFailed):
             if lease:
                 client.revoke(lease)
         client.close()
 
-    return Repeater(renew, f"registered in etcd at {location} as {key.decode()}", part)
+    return Repeater(renew, f"registered in etcd at {location} as {key.decode()}", revoke)
 
 
 class EtcdDirectory:
@@ -70,14 +68,14 @@ class EtcdDirectory:
         self._access = access
         self._revision: int | None = None
         self._records: dict[bytes, bytes] = {}
-        # Replaced whole by the registry's thread, and read by the router's.
-        self._verdicts: dict[tuple[bytes, bytes], WorkerInfo | str] = {}
+        # Each record's worker, or why it is ignored. Another thread reads it, so it is never mutated.
+        self._parsed: dict[tuple[bytes, bytes], WorkerInfo | str] = {}
         self._unreachable_until: dict[str, float] = {}
         self._follower = Repeater(self._follow, f"following {location.prefix.decode()} in etcd at {location}")
 
     @property
     def problem(self) -> str | None:
-        refusals = (verdict for verdict in self._verdicts.values() if isinstance(verdict, str))
+        refusals = (parsed for parsed in self._parsed.values() if isinstance(parsed, str))
         return self._follower.problem or next(refusals, None)
 
     def listing(self) -> Mapping[str, WorkerInfo]:
@@ -85,7 +83,7 @@ class EtcdDirectory:
         self._unreachable_until = {
             name: until for name, until in self._unreachable_until.items() if until > now
         }
-        listed = (verdict for verdict in self._verdicts.values() if isinstance(verdict, WorkerInfo))
+        listed = (parsed for parsed in self._parsed.values() if isinstance(parsed, WorkerInfo))
         return {info.id: info for info in listed if info.id not in self._unreachable_until}
 
     def mark_unreachable(self, worker_id: str) -> None:
@@ -101,18 +99,17 @@ class EtcdDirectory:
         try:
             for key, value in () if after is None else self._client.watch(self._prefix, after, WATCH_SECONDS):
                 self._records.pop(key, None)
-                self._records |= {} if value is None else {key: value}
-                self._judge()
+                if value is not None:
+                    self._records[key] = value
+                self._parse_records()
             self._records, self._revision = self._client.read(self._prefix)
         except EtcdFailed as error:
             return f"the list of workers is not being updated: {error}"
-        self._judge()
+        self._parse_records()
         return None
 
-    def _judge(self) -> None:
-        self._verdicts = {
-            pair: self._verdicts.get(pair) or self._read(*pair) for pair in self._records.items()
-        }
+    def _parse_records(self) -> None:
+        self._parsed = {pair: self._parsed.get(pair) or self._read(*pair) for pair in self._records.items()}
 
     def _read(self, key: bytes, value: bytes) -> WorkerInfo | str:
         try:

@@ -27,7 +27,7 @@ from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
 MAX_REGIONS = 16
-# Bytes in one message, and in one hold of the gate, which the engine may be waiting for.
+# Bytes in one message, and in one copy under the gate's lock, which the engine may be waiting for.
 HOST_STRIPE_BYTES, HOST_COPY_BYTES = 64 << 20, 8 << 20
 GPU_STRIPE_BYTES = 1 << 30
 GPU_STREAMS = 4  # on one stream, the GPU idles between two copies

@@ -38,7 +38,7 @@ ID_SLOTS = 1023
 
 class _Contact(Struct):
     address: str
-    nameplate: int  # where this worker's name can be read
+    nameplate: int  # the address of a hash of this worker's id
 
 
 def open_mooncake(
@@ -107,7 +107,7 @@ class Mooncake:
                 f"Mooncake cannot start with {protocol} on {devices or host}: check --advertise-host, "
                 "and see `pdserve doctor`"
             )
-        # Our name, then slots to read peers' into: Mooncake itself never checks whom it has reached.
+        # A hash of our id, then slots to read peers' into: Mooncake itself never checks whom it has reached.
         self._ids = ctypes.create_string_buffer(_id_hash(context.worker_id), (1 + ID_SLOTS) * ID_BYTES)
         self._reads = itertools.count()
         self._registered: list[int] = []
@@ -140,7 +140,7 @@ class Mooncake:
 
     def _identify(self, target: Target) -> None:
         contact = _contact(target)
-        # The first transfer looks the peer up under a lock that all peers share: never for a frozen one.
+        # The first transfer looks the peer up under a global lock, so first check that it is not frozen.
         if self.engine.send_probe(contact.address):
             raise ConnectionError(f"cannot connect to {contact.address}")
         offset = ID_BYTES * (1 + next(self._reads) % ID_SLOTS)
@@ -186,7 +186,7 @@ def _contact(target: Target) -> _Contact:
 
 
 class _Call:
-    """A blocking call on a thread of its own, so that it can be outwaited."""
+    """A blocking call on a thread of its own, so that the wait for it can time out."""
 
     def __init__(self, function: Callable[[], None], running: set["_Call"]) -> None:
         self._returned = threading.Event()

@@ -64,7 +64,7 @@ def _view(context: TransportContext, region: str, offset: int, length: int) -> m
 
 
 def _packed(spans: list[Span], address: int) -> Iterator[tuple[Span, int]]:
-    """Each span with its place in a buffer that holds them end to end."""
+    """Each span with its place in a buffer where they lie end to end."""
     for span in spans:
         yield span, address
         address += span.length

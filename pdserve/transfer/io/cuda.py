@@ -1,7 +1,7 @@
 """The few CUDA driver calls that transports need.
 
 torch's own sharing of tensors keeps reference counts in /dev/shm, which a killed worker would leave
-behind, and each of its copies gives the GIL away. The driver does neither.
+behind, and each of its copies releases the GIL. The driver does neither.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ class _IpcHandle(ctypes.Structure):
 
 
 class CudaDevice:
-    """The GPU that holds `address`. Any thread may use it."""
+    """The GPU on which `address` lies. Any thread may use it."""
 
     def __init__(self, address: int) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
@@ -81,7 +81,7 @@ class CudaDevice:
         self.bind()
         for target, source, length in copies:
             if status := self._queue_copy(target, source, length, stream):
-                self._driver.cuStreamSynchronize(stream)  # the earlier ones must not land later
+                self._driver.cuStreamSynchronize(stream)  # the earlier ones must not complete later
                 self._check(status, "cuMemcpyAsync")
 
     def _check(self, status: int, function: str = "CUDA") -> None:

@@ -1,14 +1,15 @@
-"""What Mooncake and NIXL share: writes that the receiver takes no part in, and nobody can cancel.
+"""What Mooncake and NIXL share: one-sided writes, which bypass the receiver and cannot be cancelled.
 
-A write that outlasts its deadline is reported as unsettled, but it is still watched. If it then
-completes, it is reported again as settled, and both sides can have their pages back. If the library
-reports a failure instead, some bytes may be anywhere on the way, and it never settles.
+A write that outlasts its deadline is reported as failed but not drained, and is still watched. If it then
+completes, it is reported again as drained, and both sides can free their pages. If the library reports a
+failure instead, some bytes may be anywhere on the way, so it never counts as drained.
 """
 
 import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
@@ -49,7 +50,7 @@ class Library(Protocol):
     def contact(self) -> bytes: ...
 
     def connect(self, target: Target) -> None:
-        """Reach that very worker in bounded time, or raise `OSError`. Nothing is written."""
+        """Reach that worker, not a successor, in bounded time, or raise `OSError`. Nothing is written."""
 
     def start(self, target: Target, copies: list[Copy]) -> PendingWrite:
         """Raises `OSError` only if nothing was written."""
@@ -63,7 +64,7 @@ class _Link:
     """The library's state for one peer. It outlives a forgotten channel while a write is watched."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()  # held from the start of a write until its fate is known
+        self.write_lock = threading.Lock()  # locked from the start of a write until it completes or fails
         self.connected: Target | None = None
 
     def disconnect(self, library: Library) -> None:
@@ -72,31 +73,23 @@ class _Link:
             self.connected = None
 
 
+@dataclass(eq=False)
 class _Channel:
-    def __init__(
-        self,
-        context: TransportContext,
-        library: Library,
-        closed: threading.Event,
-        link: _Link,
-        peer_id: str,
-        peer: Endpoint,
-    ) -> None:
-        self._context = context
-        self._library = library
-        self._closed = closed
-        self._link = link
-        self._peer_id = peer_id
-        self._peer = peer
-        self._target: Target | None = None
-        self._interrupted = False
+    _context: TransportContext
+    _library: Library
+    _closed: threading.Event
+    _link: _Link
+    _peer_id: str
+    _peer: Endpoint
+    _target: Target | None = None
+    _interrupted: bool = False
 
     def send(self, ticket: int, spans: list[Span]) -> None:
         target = self._target = self._target or _read_target(self._peer_id, self._peer)
         copies = [_copy(span, self._context.regions, target) for span in spans]
         if not copies:
             return
-        if not self._link.turn.acquire(timeout=self._context.timeout):
+        if not self._link.write_lock.acquire(timeout=self._context.timeout):
             raise TimeoutError("an earlier write to this peer is still stuck")
         try:
             if not self._link.connected:
@@ -106,7 +99,7 @@ class _Channel:
                 raise ConnectionAbortedError("the link was dropped")
             pending = self._library.start(target, copies)
         except BaseException:
-            self._link.turn.release()
+            self._link.write_lock.release()
             raise
         seconds = self._context.timeout + sum(span.length for span in spans) / SLOWEST_BYTES_PER_SECOND
         try:
@@ -130,17 +123,17 @@ class _Channel:
 
     def _finish(self, pending: PendingWrite) -> None:
         pending.release()
-        self._link.turn.release()
+        self._link.write_lock.release()
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def disconnect(self) -> None:
-        if self._link.turn.acquire(blocking=False):  # else whoever has the turn still needs the connection
+        if self._link.write_lock.acquire(blocking=False):  # otherwise a write still needs the connection
             try:
                 self._link.disconnect(self._library)
             finally:
-                self._link.turn.release()
+                self._link.write_lock.release()
 
 
 def _wait_for(pending: PendingWrite, seconds: float, stop: Callable[[], bool]) -> bool:
@@ -179,7 +172,7 @@ class OneSidedTransport:
         self._context = context
         self._closed = threading.Event()
         self._links: weakref.WeakValueDictionary[str, _Link] = weakref.WeakValueDictionary()
-        # One lane: each library spreads a batch over its own threads and queue pairs.
+        # One thread: each library spreads a batch over its own threads and queue pairs.
         self._queues = SendQueues(context.regions, self._channel, 1, STRIPE_BYTES)
         self.write, self.forget = self._queues.write, self._queues.forget
 
@@ -193,6 +186,6 @@ class OneSidedTransport:
         self._closed.set()
         self._queues.close()
         for link in list(self._links.values()):
-            with link.turn:  # a watcher lets go as soon as it sees that we are closed
+            with link.write_lock:  # a watcher lets go as soon as it sees that we are closed
                 link.disconnect(self.library)
         self.library.close()

@@ -1,7 +1,7 @@
 """The sending side of every transport: a queue for each peer, emptied by a few threads.
 
-A write is cut into stripes, and each thread (a lane) carries stripes over a channel of its own.
-A peer that hangs therefore holds up nobody else, and no library call runs on the engine's thread.
+A write is cut into stripes, and each thread sends stripes over a channel of its own.
+A peer that hangs therefore delays no other peer, and no library call runs on the engine's thread.
 """
 
 import logging
@@ -14,7 +14,7 @@ from typing import Protocol
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import Region
 from pdserve.transfer.plan import Span
-from pdserve.transfer.transport import WriteResult
+from pdserve.transfer.transport import OnDone, WriteResult
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,11 @@ MIN_STRIPE_BYTES = 1 << 20
 
 
 class Declined(Exception):
-    """This write is refused, and the channel is fit for the next."""
+    """This write is refused, but the channel remains usable."""
 
 
 class StillInFlight(Exception):
-    """A one-sided write failed, and its bytes may still land.
+    """A one-sided write failed, and its bytes may still arrive.
 
     `wait_drained` waits, and returns true once they no longer can, or false if that cannot be learnt.
     """
@@ -38,7 +38,7 @@ class StillInFlight(Exception):
 
 
 class Channel(Protocol):
-    """A way to one peer, used by one lane. It connects when it needs to."""
+    """A way to one peer, used by one thread. It connects when it needs to."""
 
     def send(self, ticket: int, spans: list[Span]) -> None:
         """Return once the bytes are visible at the peer. Any failure takes bounded time."""
@@ -77,7 +77,7 @@ def within(offset: int, length: int, size: int) -> bool:
 @dataclass
 class _Write:
     ticket: int
-    done: Callable[[WriteResult], None]
+    done: OnDone
     unfinished: int
     error: str | None = None
     in_flight: int = 0
@@ -145,7 +145,7 @@ class _Peer:
         self._account(write, finished=1, in_flight=1 if in_flight else 0)
         if in_flight and in_flight.wait_drained:
             threading.Thread(
-                target=self._watch, args=(write, in_flight.wait_drained), name="kv-settle", daemon=True
+                target=self._watch, args=(write, in_flight.wait_drained), name="kv-drain", daemon=True
             ).start()
 
     def _watch(self, write: _Write, wait_drained: Callable[[], bool]) -> None:
@@ -183,14 +183,7 @@ class SendQueues:
         self._lock = threading.Lock()
         self._closed = False
 
-    def write(
-        self,
-        peer_id: str,
-        peer: Endpoint,
-        ticket: int,
-        spans: Sequence[Span],
-        done: Callable[[WriteResult], None],
-    ) -> None:
+    def write(self, peer_id: str, peer: Endpoint, ticket: int, spans: Sequence[Span], done: OnDone) -> None:
         with self._lock:
             error = "the transport is closed" if self._closed else self._out_of_bounds(spans)
             if error:
@@ -215,7 +208,7 @@ class SendQueues:
                 self._leaving = [thread for thread in self._leaving if thread.is_alive()] + peer.threads
 
     def close(self) -> None:
-        """Fail what is queued, and wait until no lane reads our memory."""
+        """Fail what is queued, and wait until no thread reads our memory."""
         with self._lock:
             self._closed = True
         for peer_id in list(self._peers):

@@ -8,6 +8,7 @@ import logging
 import socket
 import threading
 import time
+from dataclasses import dataclass
 from typing import Protocol
 
 from pdserve.common.peers import Endpoint
@@ -30,7 +31,7 @@ class Sender(Protocol):
 
 class Receiver(Protocol):
     def receive(self, write: WriteHeader) -> None:
-        """Land the bytes or raise `GateClosed`. Either way the wire is left at the next frame."""
+        """Copy the bytes in, or raise `GateClosed`. Either way the wire is left at the next frame."""
 
     def close(self) -> None: ...
 
@@ -43,15 +44,15 @@ class Medium(Protocol):
     def receiver(self, wire: Wire) -> Receiver: ...
 
 
+@dataclass(eq=False)
 class _Connection:
-    def __init__(self, context: TransportContext, medium: Medium, peer_id: str, peer: Endpoint) -> None:
-        self._context = context
-        self._medium = medium
-        self._peer_id = peer_id
-        self._peer = peer
-        self._wire: Wire | None = None
-        self._sender: Sender | None = None
-        self._interrupted = False
+    _context: TransportContext
+    _medium: Medium
+    _peer_id: str
+    _peer: Endpoint
+    _wire: Wire | None = None
+    _sender: Sender | None = None
+    _interrupted: bool = False
 
     def send(self, ticket: int, spans: list[Span]) -> None:
         if self._wire and self._wire.readable():  # nothing is due, so the peer has hung up

@@ -1,14 +1,14 @@
 """The protocol that `tcp` and `local` share: length-prefixed msgpack frames on a stream socket.
 
-    sender                                   receiver
-    Hello(sender, receiver, nonce)  ->
-                                    <-  Challenge(nonce, proof)
-    Answer(proof)                   ->
-                                    <-  Ack
-    Write(ticket, spans), bytes     ->       (any number of times)
-                                    <-  Ack
+    sender                                       receiver
+    ClientHello(sender, receiver, nonce)  ->
+                                          <-  Challenge(nonce, proof)
+    ChallengeResponse(proof)              ->
+                                          <-  Ack
+    WriteHeader(ticket, spans), bytes     ->     (any number of times)
+                                          <-  Ack
 
-An Ack with an error may replace any reply. The secret proves who is at each end; it encrypts nothing.
+An Ack with an error may replace any reply. The secret authenticates both ends; it encrypts nothing.
 """
 
 import contextlib
@@ -72,7 +72,7 @@ class Wire:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.socket = sock
         self._timeout = timeout
-        # The kernel keeps the time, so one call moves a whole buffer and takes the GIL back only once.
+        # The kernel enforces the time-out, so one call moves a full buffer and takes the GIL back only once.
         sock.setblocking(True)
         seconds, fraction = divmod(timeout / _TICKS, 1)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):

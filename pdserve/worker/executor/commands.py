@@ -12,7 +12,7 @@ from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span
 from pdserve.transfer.probe import Compare, ProbeBuffer, Store
-from pdserve.transfer.transport import Transport, TransportContext
+from pdserve.transfer.transport import Transport, TransportContext, WriteResult
 
 
 class RankReply(Struct, omit_defaults=True):
@@ -63,13 +63,10 @@ class Send(Struct, tag=True):
     spans: list[Span]
 
     def run(self, rank: LocalRank, done: Done) -> None:
-        rank.transports[self.peer.transport].write(
-            self.peer_id,
-            self.peer,
-            self.ticket,
-            self.spans,
-            lambda result: done(RankReply(result.error, result.drained)),
-        )
+        def written(result: WriteResult) -> None:
+            done(RankReply(result.error, result.drained))
+
+        rank.transports[self.peer.transport].write(self.peer_id, self.peer, self.ticket, self.spans, written)
 
 
 class Disconnect(Struct, tag=True):

@@ -73,7 +73,7 @@ class Executor:
 
     def _start_followers(self, settings: EngineSettings) -> tuple[EngineSettings, Group]:
         model, config = settings.model, settings.engine
-        # Whatever every rank would object to is said once, before any is started.
+        # Check the settings and download here, so that an error is reported once and not by every rank.
         on_gpu = choose_device(config).type == "cuda"
         placed = replace(config, device="cuda" if on_gpu else "cpu")
         prepare_weights(model, describe_model(model), [placed], settings.speculation)

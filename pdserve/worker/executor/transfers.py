@@ -40,7 +40,7 @@ def rank_id(worker_id: str, rank: int) -> str:
 
 
 def gather(calls: list[tuple[Rank, Command]], done: Callable[[list[RankReply]], None]) -> None:
-    """Call `done` once all have replied, and again if some were unsettled and all have since settled."""
+    """Call `done` once all have replied, and again when those that were in flight have drained."""
     replies: dict[int, RankReply] = {}
     lock = threading.Lock()
 
@@ -66,7 +66,7 @@ class Transfers:
         self._ranks, self._layouts, self._post = ranks, layouts, post
         self._shards = [Shard(rank, len(ranks)) for rank in range(len(ranks))]
         self._peer_sizes: dict[str, int] = {}
-        self._last_copy_ended: dict[bool, float] = {}  # by direction
+        self._last_copy_ended: dict[str, float] = {}  # by direction
 
     def listen(self, backend: str, worker_id: str, port: int, **settings: Any) -> tuple[Endpoint, ...]:
         """Open every rank's transports, and wait. Returns an endpoint for each that all of them have."""
@@ -112,28 +112,26 @@ class Transfers:
     def close(self, ticket: int, done: Callable[[int], None]) -> None:
         def closed(replies: list[RankReply]) -> None:
             # It counts the bytes of unsharded pages, and none unless every rank has its share.
-            whole = sum(layout.page_bytes for layout in self._layouts.values())
+            unsharded = sum(layout.page_bytes for layout in self._layouts.values())
             share = sum(layout.of(self._shards[0]).page_bytes for layout in self._layouts.values())
-            received_bytes = {reply.received_bytes for reply in replies}
-            self._from_gate(done, received_bytes.pop() * whole // share if len(received_bytes) == 1 else 0)
+            counts = {reply.received_bytes for reply in replies}
+            self._from_gate(done, counts.pop() * unsharded // share if len(counts) == 1 else 0)
 
         self._on_all(CloseGate(ticket), closed)
 
     def run_nonce_job(self, job: NonceJob) -> None:
         tasks = [UseProbeBuffer(self._nonce_task(job, shard)) for shard in self._shards]
-        gather(
-            [*zip(self._ranks, tasks, strict=True)],
-            lambda replies: self._post(job.report, _first_error(replies)),
-        )
+        calls: list[tuple[Rank, Command]] = [*zip(self._ranks, tasks, strict=True)]
+        gather(calls, lambda replies: self._post(job.report, _first_error(replies)))
 
     def copy(self, copy: HostCopy) -> None:
-        asked = time.monotonic()
+        asked, direction = time.monotonic(), "save" if copy.to_host else "load"
 
         def copied(error: str | None, ended: float) -> None:
             if error:  # as after a failed step, the device's state is unknown
                 raise RuntimeError(f"copying pages of the host cache failed: {error}")
-            began = max(asked, self._last_copy_ended.get(copy.to_host, 0))  # copies take turns
-            self._last_copy_ended[copy.to_host] = ended
+            began = max(asked, self._last_copy_ended.get(direction, 0))  # copies run in order
+            self._last_copy_ended[direction] = ended
             copy.report(max(0.0, ended - began))
 
         command = CopyPages(copy.to_host, copy.pairs)
