@@ -31,7 +31,7 @@ from pdserve.sim.replay import Simulation
 GPUS = 8
 GRID = 1.03  # rates are powers of this
 FLOOR = 0.1  # of the best fixed arrangement: no lower rate is tried
-TIGHT_FIRST_TOKEN_MS = {"azure": 500, "swinging": 1000, "mooncake": 5000}
+TIGHT_TTFT_MS = {"azure": 500, "swinging": 1000, "mooncake": 5000}
 SWINGING = WorkloadConfig(8192, 64, swing_input_len=256, swing_output_len=1024)
 UNTUNED = Layout(prefill=4, decode=4)
 HOST_GB = 200
@@ -43,8 +43,8 @@ class Case:
 
     def __init__(self, load: str, is_tight: bool, trace: str | None, folder: Path) -> None:
         self.name = f"{load}-{'tight' if is_tight else 'loose'}"
-        first_token = TIGHT_FIRST_TOKEN_MS[load]
-        self._slo = Slo(first_token, None, 25) if is_tight else Slo(4 * first_token, None, 250)
+        ttft = TIGHT_TTFT_MS[load]
+        self._slo = Slo(ttft, None, 25) if is_tight else Slo(4 * ttft, None, 250)
         self._folder = folder
         if trace:
             half = sum(1 for _ in read_trace(trace)) // 2
@@ -72,7 +72,7 @@ class Case:
     def climb(
         self, layout: Layout, guess: float, floor: float, *rivals: Layout, **flags: object
     ) -> tuple[Layout, float]:
-        """A plan comes from excerpts, so its neighbours and `rivals` get their chance on the whole load."""
+        """A plan comes from excerpts, so its neighbours and `rivals` are also tried on the full load."""
         rate, tried = self.goodput(layout, guess, floor, **flags), {layout}
         while rival := next((each for each in (*_neighbours(layout), *rivals) if each not in tried), None):
             tried.add(rival)
@@ -178,7 +178,7 @@ def main() -> None:
     parser.add_argument("azure", help="the Azure conversation trace (CSV)")
     parser.add_argument("mooncake", help="the Mooncake conversation trace (JSON Lines)")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--loads", nargs="+", choices=TIGHT_FIRST_TOKEN_MS, default=[*TIGHT_FIRST_TOKEN_MS])
+    parser.add_argument("--loads", nargs="+", choices=TIGHT_TTFT_MS, default=[*TIGHT_TTFT_MS])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ class _Request(NamedTuple):
 def _requests(schedule: Schedule, cache_tokens: int) -> Iterator[_Request]:
     """As if the pools were one cache, and every next turn found its history there."""
     cache: OrderedDict[int, int] = OrderedDict()
-    held = 0
+    cache_used = 0
     for conversation in schedule.conversations:
         history = 0
         for turn in conversation.turns:
@@ -35,9 +35,9 @@ def _requests(schedule: Schedule, cache_tokens: int) -> Iterator[_Request]:
                 known = cache.pop(key, 0)
                 cached += min(known, tokens)
                 cache[key] = max(known, tokens)
-                held += cache[key] - known
-            while held > cache_tokens:
-                held -= cache.popitem(last=False)[1]
+                cache_used += cache[key] - known
+            while cache_used > cache_tokens:
+                cache_used -= cache.popitem(last=False)[1]
             prompt = history + turn.new_tokens
             yield _Request(prompt, max(1, prompt - cached), turn.output_len)
             history = prompt + turn.output_len
@@ -53,18 +53,18 @@ class Arithmetic:
         served = self._served or everyone
         self._fresh = fmean(each.fresh for each in served)
         self._decodes = max(1e-6, fmean(each.output - 1 for each in served))
-        # Means as a token sees them: long prompts hold most prompt tokens, and long replies most decodes.
+        # These means are weighted by tokens, since most tokens belong to long prompts and long replies.
         self._depth = fmean(each.fresh * (each.prompt - each.fresh / 2) for each in served) / self._fresh
         outputs = [each.output for each in served]
         self._context = fmean([each.prompt + each.output / 2 for each in served], outputs)
-        held = fmean([each.fresh + each.output / 2 for each in served], outputs)
-        self._most_rows = max(1, min(setup.pool.max_running_requests, int(pool / held)))
-        self._row_limit = "max running" if self._most_rows < int(pool / held) else "KV memory"
+        kv_tokens = fmean([each.fresh + each.output / 2 for each in served], outputs)
+        self._most_rows = max(1, min(setup.pool.max_running_requests, int(pool / kv_tokens)))
+        self._row_limit = "max running" if self._most_rows < int(pool / kv_tokens) else "KV memory"
 
     def ceiling(self, layout: Layout) -> Ceiling:
         chunk = layout.chunked_prefill_size
-        if hopeless := self._hopeless(chunk):
-            return Ceiling(0, hopeless)
+        if reason := self._why_infeasible(chunk):
+            return Ceiling(0, reason)
         if layout.colocated:
             stages = [(layout.colocated, self._colocated(chunk))]
         else:
@@ -83,7 +83,7 @@ class Arithmetic:
         chunks = [(chunk / pieces, self._depth - chunk / pieces / 2) for _ in range(pieces)]
         return self._steps.step_ms(rows, rows * self._context, chunks)
 
-    def _hopeless(self, chunk: int) -> str | None:
+    def _why_infeasible(self, chunk: int) -> str | None:
         """Why too many requests would miss even on an idle cluster."""
         slo, needed = self._slo, self._slo.attainment * self._count - 1e-9
         if len(self._served) < needed:
@@ -91,8 +91,8 @@ class Arithmetic:
         in_time = [each for each in self._served if self._alone(each, chunk) <= _limit(slo.ttft_ms)]
         if len(in_time) < needed:
             return "prefill, even when idle"
-        gap = min(_limit(slo.itl_ms), _limit(slo.tpot_ms))
-        smooth = sum(each.output == 1 or self._steps.step_ms(1, each.prompt, []) <= gap for each in in_time)
+        itl = min(_limit(slo.itl_ms), _limit(slo.tpot_ms))
+        smooth = sum(each.output == 1 or self._steps.step_ms(1, each.prompt, []) <= itl for each in in_time)
         return "decode, even when idle" if smooth < needed else None
 
     def _alone(self, request: _Request, chunk: int) -> float:
@@ -109,11 +109,11 @@ class Arithmetic:
         return Ceiling(rate, f"decode: {self._row_limit}" if rows[-1] == self._most_rows else "decode")
 
     def _colocated(self, chunk: int) -> Ceiling:
-        """Some steps carry a chunk, as many as keep the prompts level with the replies."""
+        """Just enough steps carry a prompt chunk for prefill to keep up with decode."""
         itl, most_rows = _limit(self._slo.itl_ms), self._most_rows
         lasts = ((min(chunk, each.fresh), each.prompt) for each in self._served)
         stalling = sum(self._steps.step_ms(1, 0, [(size, end - size)]) > itl for size, end in lasts)
-        if stalling:  # with this many neighbours, most replies meet a chunk that is too long
+        if stalling:  # in a larger batch, most replies would share a step with a chunk that breaks the ITL
             most_rows = min(most_rows, max(1, len(self._served) // stalling))
         prompts_only = chunk / self._fresh / self._step(0, chunk)
         in_turn = 1 / (1 / prompts_only + self._decodes * self._step(1, 0))

@@ -221,10 +221,13 @@ class Cluster:
         self._jump_arrived = None
 
     def copy(self, worker: SimulatedWorker, order: HostCopy) -> None:
-        """Copies take turns in each direction, and leave the steps' times as they are."""
+        """Copies take turns in each direction, and do not slow steps down."""
         seconds = len(order.pairs) * self._setup.page_bytes / (self._setup.hardware.host_link_gbps * 1e9 / 8)
-        end = max(self._timeline.now, worker.copies_until.get(order.to_host, 0)) + round(seconds * SECOND)
-        worker.copies_until[order.to_host] = end
+        now, duration = self._timeline.now, round(seconds * SECOND)
+        if order.to_host:
+            end = worker.saves_until = max(now, worker.saves_until) + duration
+        else:
+            end = worker.loads_until = max(now, worker.loads_until) + duration
         self._timeline.at(end, worker.deliver, order.report, seconds)
 
     def write(self, sender: SimulatedWorker, write: Write) -> None:

@@ -17,7 +17,7 @@ WEIGHT_TOLERANCE = 0.02  # a fine-tuned model may have a few more tokens in its 
 
 
 def profile_for(model: str | None, profile: Profile, profile_name: str) -> Profile:
-    """The profile, if its step times hold for `model`. Only the model's config.json is read."""
+    """The profile, if its step times are valid for `model`. Only the model's config.json is read."""
     if model is None or model == profile.model:
         return profile
     measured = f"the profile {profile_name} was measured on {profile.model}"

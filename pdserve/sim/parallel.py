@@ -12,7 +12,7 @@ from pdserve.common.errors import UsageError
 from pdserve.sim.config import Hardware
 from pdserve.sim.profile import Curve, Profile
 
-LAYER_MS = 0.026  # however little a layer computes; an H100 takes this for one of the 0.6b shape
+LAYER_MS = 0.026  # the least that a layer takes, as measured on an H100 with the 0.6b shape
 
 
 def _mapped(curve: Curve, change: Callable[[int, float], float]) -> Curve:

@@ -25,7 +25,7 @@ from pdserve.sim.config import Layout
 from pdserve.sim.probes import Outcome, probe
 
 COLOCATED_CHUNKS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
-SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send after the first token
+SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send after prefill ends
 LARGEST_CELL = 16  # a larger cluster is planned as copies of one this size
 TOLERANCE, ROUGH_TOLERANCE = 0.03, 0.12
 NEGLIGIBLE = 1 / 100  # of a ceiling
@@ -56,7 +56,7 @@ class Bracket:
         return self.high > max(self.low * (1 + tolerance) * (1 + 1e-9), self.ceiling * NEGLIGIBLE)
 
     def next_rate(self) -> float:
-        """Strides from the first guess grow until one crosses the limit; then it is bisection."""
+        """Step away from the first guess in growing strides until one crosses the limit, then bisect."""
         if not self.probes:
             return min(
                 self.hint or self.ceiling * 0.7,
@@ -68,7 +68,7 @@ class Bracket:
         return min(self.low * stride, math.sqrt(self.low * self.high))
 
 
-Wishes = Iterator[tuple[Bracket, float]]
+Trials = Iterator[tuple[Bracket, float]]  # layouts and rates to simulate, most useful first
 
 
 def layouts(workers: int) -> list[Layout]:
@@ -95,7 +95,7 @@ class CapacityPlanner:
         self.long = workload.excerpt(requests or short * LONG_RUN)
         self.screened = self._brackets(self.short, layouts(self.cell))
         self.confirmed: list[Bracket] = []
-        self.complete = False  # the search settled both kinds before its time ran out
+        self.complete = False  # both the split and the co-located search ended before its time ran out
 
     def run(self, began: float, report: Callable[[str], None]) -> None:
         """`began` is when the time limit started, on the monotonic clock."""
@@ -112,7 +112,7 @@ class CapacityPlanner:
         longer = dict(zip(self.screened, self.confirmed, strict=True))
         leaders = [leader for kind in _kinds(self.screened) if (leader := _leader(kind)).low]
         for leader in leaders:
-            longer[leader].hint = leader.low * 0.9  # a short run flatters
+            longer[leader].hint = leader.low * 0.9  # a short run overstates goodput
         finalists = [longer[leader] for leader in leaders]
         self.complete = search(partial(_narrowing, finalists, TOLERANCE), end) and screened
         search(self._rough, (time.monotonic() + end) / 2)
@@ -122,8 +122,8 @@ class CapacityPlanner:
         search(partial(_contests, self.confirmed), end)
         search(self._rough, end)
 
-    def whole(self, layout: Layout) -> Layout:
-        """A cell's layout, grown to the whole cluster."""
+    def scale_up(self, layout: Layout) -> Layout:
+        """A simulated layout, scaled to all of the GPUs."""
         if layout.colocated:
             return replace(layout, colocated=self.workers)
         prefill = round(layout.prefill * self.workers / self.cell)
@@ -134,7 +134,7 @@ class CapacityPlanner:
         ceilings = [(layout, arithmetic.ceiling(layout)) for layout in chosen]
         return [Bracket(layout, workload, rate, stage, high=rate) for layout, (rate, stage) in ceilings]
 
-    def _rough(self) -> Wishes:
+    def _rough(self) -> Trials:
         """Figures for the table: each co-located chunk size, and each split's best, if worth a trial."""
         rows: dict[tuple[int, int], Bracket] = {}
         for each in sorted(self.screened, key=lambda each: (-each.low, -each.high)):
@@ -142,24 +142,23 @@ class CapacityPlanner:
             rows.setdefault((layout.prefill, layout.colocated and layout.chunked_prefill_size), each)
         return _narrowing([each for each in rows.values() if each.high < each.ceiling], ROUGH_TOLERANCE)
 
-    def _search(self, wishes: Callable[[], Wishes], deadline: float, report: Callable[[str], None]) -> bool:
-        """Grant wishes, the first first, until none is left (True) or time is up (False)."""
-        with closing(Forks[tuple[Bracket, float], Outcome](Outcome)) as trials:
+    def _search(self, wanted: Callable[[], Trials], deadline: float, report: Callable[[str], None]) -> bool:
+        """Run the wanted trials in order. Returns True when none is left, and False if time runs out."""
+        with closing(Forks[tuple[Bracket, float], Outcome](Outcome)) as running:
             while time.monotonic() < deadline:
-                for bracket, rate in wishes():
-                    busy = [each for each, _ in trials.keys]
+                for bracket, rate in wanted():
+                    busy = [each for each, _ in running.keys]
                     if len(busy) < self._jobs and bracket not in busy:
-                        trials.start((bracket, rate), partial(self._probe, bracket, rate))
-                if not trials.keys:
+                        running.start((bracket, rate), partial(self._probe, bracket, rate))
+                if not running.keys:
                     return True
-                if finished := trials.next(deadline):
+                if finished := running.next(deadline):
                     (bracket, rate), outcome = finished
                     self._learn(bracket, rate, outcome)
                     verdict = "meets the SLOs" if outcome.passed else f"misses ({outcome.stage})"
-                    report(
-                        f"{self.whole(bracket.layout).name} at {rate / self.cell_gpus:.3g}/s a GPU {verdict}"
-                    )
-        return next(wishes(), None) is None
+                    name = self.scale_up(bracket.layout).name
+                    report(f"{name} at {rate / self.cell_gpus:.3g}/s a GPU {verdict}")
+        return next(wanted(), None) is None
 
     def _learn(self, bracket: Bracket, rate: float, outcome: Outcome) -> None:
         bracket.probes += 1
@@ -203,33 +202,33 @@ def _kinds(brackets: list[Bracket]) -> list[list[Bracket]]:
     return [kind for kind in kinds if kind]
 
 
-def _contests(brackets: list[Bracket]) -> Wishes:
-    """The kinds take turns, so that neither is tuned harder than the other."""
+def _contests(brackets: list[Bracket]) -> Trials:
+    """Split and co-located layouts take turns, so that neither is tuned harder than the other."""
     kinds = sorted(_kinds(brackets), key=lambda kind: sum(each.probes for each in kind))
-    ranked = [(turn, wish) for kind in kinds for turn, wish in enumerate(_contest(kind))]
-    return (wish for _, wish in sorted(ranked, key=lambda entry: entry[0]))
+    ranked = [(turn, trial) for kind in kinds for turn, trial in enumerate(_contest(kind))]
+    return (trial for _, trial in sorted(ranked, key=lambda entry: entry[0]))
 
 
-def _contest(kind: list[Bracket]) -> Wishes:
-    # Among near equals the smallest chunk goes first: if its gaps are too long, so are the others'.
-    hopeful = sorted(kind, key=lambda each: -each.high / each.layout.chunked_prefill_size**0.1)
-    hopeful = [each for each in hopeful if each.is_open(TOLERANCE)]
-    if not any(each.low for each in kind):  # every failure lowers the bar for all, until one clears it
+def _contest(kind: list[Bracket]) -> Trials:
+    # Among near equals the smallest chunk goes first: if its ITL is too long, so is the others'.
+    candidates = sorted(kind, key=lambda each: -each.high / each.layout.chunked_prefill_size**0.1)
+    candidates = [each for each in candidates if each.is_open(TOLERANCE)]
+    if not any(each.low for each in kind):  # each failure lowers the rate for all, until one passes
         bar = min((each.high / 1.2 for each in kind if each.probes), default=math.inf)
-        for each in hopeful:
+        for each in candidates:
             yield each, max(min(bar, each.next_rate()), each.ceiling * NEGLIGIBLE)
         return
     leader = _leader(kind)
-    if leader in hopeful:
+    if leader in candidates:
         yield leader, leader.next_rate()
     bar = leader.low * (1 + TOLERANCE)
-    for rival in hopeful:
+    for rival in candidates:
         if rival is not leader and rival.high > bar * (1 + 1e-9):
             rival.hint = bar
             yield rival, bar
 
 
-def _narrowing(brackets: list[Bracket], tolerance: float) -> Wishes:
+def _narrowing(brackets: list[Bracket], tolerance: float) -> Trials:
     for bracket in sorted(brackets, key=lambda each: (bool(each.low), each.probes, -each.high)):
         if bracket.is_open(tolerance):
             yield bracket, bracket.next_rate()

@@ -25,7 +25,7 @@ def probe(setup: ClusterSpec, layout: Layout, schedule: Schedule, slo: Slo) -> O
 
 
 def limiting_stage(run: Run, slo: Slo) -> str:
-    """Reads the commonest kind of miss beside what the workers were doing."""
+    """Judged from the commonest kind of SLO miss, and from how busy the pools and links were."""
     misses, workers = run.summary.misses, run.workers or []
     reason = max(misses, key=lambda name: misses[name])
     full = {worker.role for worker in workers if worker.peak_pool_share > FULL_POOL}
@@ -42,5 +42,5 @@ def limiting_stage(run: Run, slo: Slo) -> str:
     if reason in ("ttft_ms", "refused"):
         return "prefill"
     late = [record for record in run.requests if reason in slo.misses(record)]
-    at_handoff = sum(record.second_token_ms == record.max_gap_ms for record in late)
+    at_handoff = sum(1 for record in late if record.second_token_ms == record.max_gap_ms)
     return "hand-off gap" if reason == "max_gap_ms" and 2 * at_handoff > len(late) else "decode"

@@ -23,7 +23,7 @@ Size = Annotated[int, Meta(ge=1)]
 
 
 class Curve(Struct, frozen=True):
-    """Straight between its points, level before the first, and in proportion beyond the last."""
+    """Linear between its points, constant before the first, and proportional beyond the last."""
 
     sizes: Annotated[list[Size], Meta(min_length=1)]
     values: list[Cost]
@@ -108,7 +108,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     pool_tokens: Size
     kv_bytes_per_token: Size
     shape: ModelShape | None = None
-    # What HTTP, the router and the worker's host side add to a first token; 0 until calibrated.
+    # What HTTP, the router and the worker's host side add to TTFT; 0 until calibrated.
     request_ms: Cost = 0.0
     prompt_token_us: Cost = 0.0
     steps: StepModel

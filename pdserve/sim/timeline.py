@@ -1,4 +1,4 @@
-"""Virtual time. It is counted in whole picoseconds, so that a sum of steps is the same in any order."""
+"""Virtual time. It is counted in integer picoseconds, so that a sum of steps is the same in any order."""
 
 import heapq
 import itertools

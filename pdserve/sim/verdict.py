@@ -47,7 +47,7 @@ class Plan(Struct, kw_only=True):
     warnings: list[str] = []
 
 
-def _standing(each: Candidate) -> tuple[float, float, float]:
+def _ranking(each: Candidate) -> tuple[float, float, float]:
     return each.long_run.at_least if each.long_run else 0, each.short_run.at_least, each.short_run.below
 
 
@@ -58,7 +58,7 @@ def conclude(planner: CapacityPlanner, slo: Slo, profile: str, model: str, flags
     longer = {each.layout: goodput(each) for each in planner.confirmed if each.probes}
     candidates = [
         Candidate(
-            planner.whole(each.layout),
+            planner.scale_up(each.layout),
             each.ceiling / planner.cell_gpus,
             not each.probes and each.high == each.ceiling,
             goodput(each),
@@ -66,7 +66,7 @@ def conclude(planner: CapacityPlanner, slo: Slo, profile: str, model: str, flags
         )
         for each in planner.screened
     ]
-    candidates.sort(key=_standing, reverse=True)
+    candidates.sort(key=_ranking, reverse=True)
     plan = Plan(
         profile=profile,
         gpus=planner.gpus,
@@ -77,7 +77,7 @@ def conclude(planner: CapacityPlanner, slo: Slo, profile: str, model: str, flags
         candidates=candidates,
     )
     if not planner.complete:
-        plan.warnings.append("Time ran out before the search had settled: raise --time-limit or --jobs.")
+        plan.warnings.append("Time ran out before the search had finished: raise --time-limit or --jobs.")
     if planner.cell_gpus < planner.gpus:
         plan.warnings.append(f"The figures are from a cluster of {planner.cell_gpus} GPUs in the same ratio.")
     if planner.tp_size > 1:
@@ -85,17 +85,16 @@ def conclude(planner: CapacityPlanner, slo: Slo, profile: str, model: str, flags
     if slo.itl_ms:
         plan.warnings.append(
             "The simulator has no host jitter, which on a real worker adds up to about 10 ms to a request's "
-            "longest gap: plan with --slo-itl-ms that much under your limit."
+            "longest ITL: plan with --slo-itl-ms that much under your limit."
         )
     if planner.long.config.trace and planner.long.is_excerpt:
-        plan.warnings.append("Part of a trace flatters a cluster: confirm the rate with `pdserve simulate`.")
+        plan.warnings.append("Part of a trace overstates goodput: confirm the rate with `pdserve simulate`.")
     if planner.long.config.swung:
         plan.warnings.append("Swings were shortened to fit a run: confirm the rate with `pdserve simulate`.")
     _choose(plan)
     if layout := plan.best:
-        pools = {"--prefill": layout.prefill, "--decode": layout.decode, "--colocated": layout.colocated}
-        sizes = {**pools, "--chunked-prefill-size": layout.chunked_prefill_size}
-        words = [word for flag, size in sizes.items() if size for word in (flag, str(size))]
+        words = [word for role, count in layout.pools.items() if count for word in (f"--{role}", str(count))]
+        words += ["--chunked-prefill-size", str(layout.chunked_prefill_size)]
         plan.command = shlex.join(["pdserve", "up", model, *words, *flags])
     return plan
 
@@ -108,10 +107,10 @@ class _Best(NamedTuple):
 
 def _best(plan: Plan, colocated: bool) -> _Best:
     kind = [each for each in plan.candidates if bool(each.layout.colocated) == colocated]
-    if proved := [
+    if confirmed := [
         (each.long_run.at_least, each) for each in kind if each.long_run and each.long_run.at_least
     ]:
-        rate, best = max(proved, key=lambda entry: entry[0])
+        rate, best = max(confirmed, key=lambda entry: entry[0])
         return _Best(rate, best.layout)
     seen = [(min(each.short_run.at_least, (each.long_run or each.short_run).below), each) for each in kind]
     rate, chosen = max(seen, key=lambda entry: entry[0], default=(0.0, None))
@@ -120,9 +119,9 @@ def _best(plan: Plan, colocated: bool) -> _Best:
 
 
 def _choose(plan: Plan) -> None:
-    whole, split = _best(plan, colocated=True), _best(plan, colocated=False)
-    splits = split.rate > whole.rate * (1 + TOLERANCE)  # a tie goes to the simpler cluster
-    winner, other, rival = (split, whole, "co-located layout") if splits else (whole, split, "split")
+    colocated, split = _best(plan, colocated=True), _best(plan, colocated=False)
+    splits = split.rate > colocated.rate * (1 + TOLERANCE)  # a tie goes to the simpler cluster
+    winner, other, rival = (split, colocated, "co-located layout") if splits else (colocated, split, "split")
     if winner.layout is None:
         stage = max(plan.candidates, key=lambda each: each.ceiling_per_gpu).short_run.limited_by
         plan.verdict = f"No layout was seen to meet these SLOs (limited by: {stage})."

@@ -25,7 +25,7 @@ class Fabric(Protocol):
     """The cluster's links."""
 
     def to_router(self, worker_id: str, message: Frame | Status, jumped_at: int | None) -> None:
-        """`jumped_at` is when the last step of a jump ended, if the message sums one up."""
+        """`jumped_at` is when the last step of a jump ended, if the message covers one."""
 
     def to_worker(self, worker_id: str, session: bytes, message: Envelope) -> None: ...
 
@@ -67,21 +67,16 @@ class SimulatedWorker:
     ) -> None:
         self.core, self._in_flight = core, core.scheduler.in_flight
         self.sends_until = self.receives_until = self.link_busy = 0
-        self.copies_until: dict[bool, int] = {}  # by direction
+        self.saves_until = self.loads_until = 0  # copies to and from the host cache
         self._driver = Driver(core, self, MAX_STEPS_IN_FLIGHT)
-        self._steps, self._timeline, self._rank, self._fabric, self._may_jump = (
-            steps,
-            timeline,
-            rank,
-            fabric,
-            jump,
-        )
+        self._steps, self._timeline, self._fabric = steps, timeline, fabric
+        self._rank, self._may_jump = rank, jump
         self._last_slots: list[int] = []  # of the last step, if it only decoded
         self._started = 0  # when the oldest step in flight began
         self._first = self._growth = 0  # its duration, and how much longer each step of a jump takes
-        self._jump = 0  # steps that may pass unseen before it
+        self._jump = 0  # how many steps may be skipped before it
         self._jumped_at: int | None = None
-        self._alarm = -1
+        self._wake_at = -1
         self._busy = 0
         self._most_pages = 0
 
@@ -144,7 +139,7 @@ class SimulatedWorker:
     def _duration(self, steps: int) -> int:
         return steps * self._first + steps * (steps - 1) // 2 * self._growth
 
-    def _pass(self, steps: int) -> None:
+    def _spend(self, steps: int) -> None:
         spent = self._duration(steps)
         self._started += spent
         self._busy += spent
@@ -154,20 +149,20 @@ class SimulatedWorker:
         self._jump = 0
         if steps:
             self.core.emit(self.core.scheduler.fast_forward(steps, REPLY_TOKEN), self._timeline.now / SECOND)
-            self._pass(steps)
+            self._spend(steps)
             self._jumped_at = self._started
             self._driver.flush()
             self._jumped_at = None
 
-    def _wake(self, alarm: int) -> None:
-        if alarm != self._alarm:
+    def _wake(self, wake_at: int) -> None:
+        if wake_at != self._wake_at:
             return
-        self._alarm = -1
+        self._wake_at = -1
         self._skip(self._jump)
         pages, step = self.core.scheduler.cache.counts(), self._in_flight[0].step
         self._most_pages = max(self._most_pages, pages.used + pages.quarantined)
         self._last_slots = [] if step.chunks else step.decode_slots
-        self._pass(1)
+        self._spend(1)
         self._first = 0
         rows = len(step.decode_slots) + sum(chunk.samples for chunk in step.chunks)
         self.core.step_done(StepResult([REPLY_TOKEN] * rows), self._timeline.now / SECOND)
@@ -179,7 +174,7 @@ class SimulatedWorker:
             return
         step = self._in_flight[0].step
         if not self._first:
-            self._price(step)
+            self._time_step(step)
             for group in range(1, groups := step.layer_groups):
                 when = self._started + self._first * group // groups
                 self._timeline.at(when, self.deliver, self.core.layers_done, group, groups)
@@ -190,12 +185,12 @@ class SimulatedWorker:
         ):
             steady = _steady_steps(self.core)
             self._jump = steady if steady >= SHORTEST_JUMP else 0
-        alarm = self._started + self._duration(self._jump + 1)
-        if alarm != self._alarm:
-            self._alarm = alarm
-            self._timeline.at(alarm, self._wake, alarm, rank=self._rank)
+        wake_at = self._started + self._duration(self._jump + 1)
+        if wake_at != self._wake_at:
+            self._wake_at = wake_at
+            self._timeline.at(wake_at, self._wake, wake_at, rank=self._rank)
 
-    def _price(self, step: Step) -> None:
+    def _time_step(self, step: Step) -> None:
         rows, context = len(step.decode_slots), sum(step.decode_positions)
         if step.chunks:
             chunks = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]

@@ -129,6 +129,7 @@ def test_a_slow_link_means_do_not_split(plan):
     assert result["verdict"].startswith("Do not split")
     assert result["printed"].splitlines()[-1] == result["command"]
     assert result["command"].startswith("pdserve up made-up --colocated 2 --chunked-prefill-size")
+    assert result["command"].endswith(" --device cuda")
     splits = [each for each in result["candidates"] if each["layout"]["prefill"]]
     assert all(each["ceiling_per_gpu"] == pytest.approx(250e6 / 128e6 / 2) for each in splits)
 

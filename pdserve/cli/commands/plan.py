@@ -81,6 +81,8 @@ def plan(
 
         planner.run(began, report)
     flags = [*profile.worker_flags, *as_command_line(pool, host)[0]]
+    if not profile.device.endswith(" CPU"):  # with no usable GPU, fail instead of serving on the CPU
+        flags += ["--device", "cuda"]
     # A built-in shape would serve random weights.
     model = model_path or ("MODEL" if profile.model in SHAPES else profile.model)
     result = conclude(planner, slo, hardware.profile, model, flags)

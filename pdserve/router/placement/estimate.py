@@ -1,4 +1,4 @@
-"""What is predicted of one worker, were it given one request now."""
+"""Predicts the TTFT and the load that one request would have on one worker."""
 
 import math
 from functools import cached_property
@@ -8,25 +8,25 @@ from pdserve.router.placement.cost_model import CostModel
 from pdserve.router.workers.state import Worker
 
 SHORT_TOKENS = 512
-AFFINITY = 2.0  # extra weight for work that a cache saves: it is sure, and later requests gain too
-CACHED_ROOM = 0.25  # a decoder that has the whole prompt may be this much fuller than one that has none
+AFFINITY = 2.0  # extra weight for work that a cache saves: that saving is certain, unlike a queue's length
+CACHED_ROOM = 0.25  # a decode worker with all of the prompt may be this much fuller than one that has none
 
 
 class Estimate:
-    """Its first token is predicted only on demand, since most workers are asked only to decode."""
+    """TTFT is predicted lazily, since most workers are considered only for decoding."""
 
     def __init__(self, worker: Worker, request: RoutedRequest, costs: CostModel, now: float) -> None:
         self.worker = worker
         self._request, self._costs, self._now = request, costs, now
         self.cached = min(worker.index.match(request.hashes) * worker.info.page_size, request.known - 1)
-        self._load = worker.decode_load
-        self._step_share = 0.0  # of the gap limit, with this request added
+        self._capacity_used = worker.decode_load
+        self._itl_used = 0.0  # of the ITL limit, with this request added
         if request.decodes and worker.status and costs.slo.is_adaptive:
             rows = max(worker.decodes, worker.status.decodes)
             context = max(worker.decode_tokens, worker.status.decode_context)
             if rows:
-                self._step_share = costs.step_share(worker, rows + 1, context + request.footprint)
-        self._fullness = max(self._load, self._step_share)
+                self._itl_used = costs.itl_used(worker, rows + 1, context + request.footprint)
+        self._load = max(self._capacity_used, self._itl_used)
 
     # Computing the prompt
 
@@ -42,28 +42,27 @@ class Estimate:
         return costs.wait(self.worker, self._speed, due, self._now)
 
     @cached_property
-    def seconds(self) -> float:
-        """Until the first token."""
+    def ttft(self) -> float:
         return self.wait + self._costs.work(self.worker, self._request.known, self.cached) / self._speed
 
     @property
-    def price(self) -> float:
-        return self.seconds - AFFINITY * self._costs.work(self.worker, self.cached, 0)
+    def prefill_cost(self) -> float:
+        return self.ttft - AFFINITY * self._costs.work(self.worker, self.cached, 0)
 
     # Decoding
 
     def has_room(self, most: float) -> bool:
         cannot_wait = bool(self._request.generated) or self._request.urgency is Urgency.OVERDUE
-        return self._load < most and (self._step_share < 1 or cannot_wait)
+        return self._capacity_used < most and (self._itl_used < 1 or cannot_wait)
 
-    def burden(self) -> tuple[float, int]:
+    def decode_cost(self) -> tuple[float, int]:
         saved = CACHED_ROOM * self.cached / self._request.known
-        return self._fullness - saved * (1 - min(self._fullness, 1)), self.worker.prompt_tokens
+        return self._load - saved * (1 - min(self._load, 1)), self.worker.prompt_tokens
 
     def crowding(self, most_cached: int) -> float:
-        """A full decoder is worth avoiding even if the prompt is computed afresh. It spreads a hot prefix."""
+        """A penalty in seconds for a loaded decode worker. It can outweigh a hit, so hot prefixes spread."""
         if not self._request.decodes:
             return 0.0
         prompt = self._costs.work(self.worker, max(self._request.size, SHORT_TOKENS), 0)
         prefix = self._costs.work(self.worker, most_cached, 0)
-        return (prompt + AFFINITY * prefix) * self._fullness**2
+        return (prompt + AFFINITY * prefix) * self._load**2

@@ -1,7 +1,8 @@
 """Choosing the workers for a request, and saying why."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import NamedTuple
 
@@ -14,11 +15,11 @@ from pdserve.router.placement.estimate import SHORT_TOKENS, Estimate
 from pdserve.router.placement.slo import SloTargets
 from pdserve.router.workers.state import Worker
 
-# A worker is given this much of what it can hold. The excess is still on its way, through prefill.
+# A worker is promised this much of its capacity, since part of what is promised is still in prefill.
 OVERBOOKING = 1.25
 SAFETY = 0.9  # of the time left to a deadline
-IDLE_WAIT = 0.25  # of the first-token limit: a worker with less to do takes a deferred request
-NEWS_SECONDS = 1.0  # for a worker's report of the pages that it has computed
+IDLE_WAIT = 0.25  # of the TTFT limit: a worker with a shorter queue takes a deferred request
+KV_EVENT_SECONDS = 1.0  # for a worker to report the pages that it has computed
 
 
 class Placement(NamedTuple):
@@ -26,29 +27,29 @@ class Placement(NamedTuple):
     target: Worker | None  # decodes; None if the source does that too
     reason: PlacementReason
     cached: int  # tokens that the source has
-    seconds: float  # until the first token
+    ttft: float  # predicted, in seconds
     is_late: bool = False
 
 
-def _grants(worker: Worker) -> bool:
+def _is_healthy(worker: Worker) -> bool:
     return worker.status is not None and not worker.status.problem
 
 
 def _can_receive(source: Worker, worker: Worker) -> bool:
-    return worker.info.role == "decode" and _grants(worker) and source.reaches(worker)
+    return worker.info.role == "decode" and _is_healthy(worker) and source.reaches(worker)
 
 
 def choose_target(source: Worker, workers: Iterable[Worker]) -> Worker | None:
-    """The least loaded decode worker to which `source` has a proven link."""
+    """The least loaded decode worker to which `source` has a verified link."""
     return min((w for w in workers if _can_receive(source, w)), key=lambda w: w.decode_load, default=None)
 
 
 def choose_drain_target(source: Worker, workers: Iterable[Worker]) -> Worker | None:
     """Where a draining worker's request goes: to a prefill worker only if nothing else is left.
 
-    With no room there it stays, since it would stop decoding for as long as it waited for pages.
+    If that worker is full the request stays, since it would stop decoding while it waited for pages.
     """
-    usable = [w for w in workers if _grants(w) and not source.cannot_reach(w)]
+    usable = [w for w in workers if _is_healthy(w) and not source.cannot_reach(w)]
     best = min(usable, key=lambda w: (w.info.role == "prefill", w.decode_load, w.prompt_tokens), default=None)
     return best if best and best.decode_load < 1 else None
 
@@ -59,7 +60,7 @@ class Placer:
         self.costs = CostModel(slo)
         self.policy = config.policy
         self._random = Random(name)
-        self._turns = {"source": itertools.count(), "target": itertools.count(), "whole": itertools.count()}
+        self._turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # for round robin
 
     def place(self, request: RoutedRequest, workers: list[Worker], now: float) -> Placement | None:
         """None if the request should wait."""
@@ -75,7 +76,7 @@ class Placer:
         source = placement.source
         due = self.slo.overdue_at(request) if request.urgency is Urgency.DEFERRED else None
         source.backlog.add(attempt, request.known, placement.cached, due, now)
-        source.index.expect(request.hashes, now + placement.seconds + NEWS_SECONDS)
+        source.index.expect(request.hashes, now + placement.ttft + KV_EVENT_SECONDS)
         request.hashes = []
         request.placed_by = request.placed_by or placement.reason
 
@@ -96,22 +97,22 @@ class _Choice:
         self._placer, self._slo = placer, placer.slo
         self._request, self._now = request, now
         self._estimates = {worker: Estimate(worker, request, placer.costs, now) for worker in workers}
-        self._everyone = list(self._estimates.values())
-        self._most_cached = max(each.cached for each in self._everyone)
+        self._all = list(self._estimates.values())
+        self._most_cached = max(each.cached for each in self._all)
 
     def fixed(self) -> Placement | None:
-        """Split if there are both pools, and otherwise do with what there is."""
+        """Split if there are both pools, and otherwise use the workers that there are."""
         if not self._request.decodes and (able := self._pool("prefill", "colocated")):
-            return self._whole(able)
-        split, whole = self._split(), self._whole(self._pool("colocated"))
-        if split and split.target and whole:
-            return split if split.target.decode_load <= whole.source.decode_load else whole
-        if split or whole or self._pool("colocated") or self._has_pairs():
-            return split or whole
-        return self._whole(self._everyone, "no_partner")
+            return self._unsplit(able)
+        split, unsplit = self._split(), self._unsplit(self._pool("colocated"))
+        if split and split.target and unsplit:
+            return split if split.target.decode_load <= unsplit.source.decode_load else unsplit
+        if split or unsplit or self._pool("colocated") or self._has_pairs():
+            return split or unsplit
+        return self._unsplit(self._all, "no_partner")
 
     def adaptive(self) -> Placement | None:
-        """Wherever the first token comes soonest; a request that will be late anyway waits for idle time."""
+        """Wherever TTFT is lowest. A request that will miss its limit anyway waits for an idle worker."""
         options = self._options()
         if not options:
             return None
@@ -128,44 +129,44 @@ class _Choice:
     def _options(self) -> list[Placement]:
         uses, known = self._slo.uses, self._request.known
         if not self._request.decodes:
-            able = self._everyone if "slack" in uses else self._pool("prefill", "colocated")
-            return [whole] if (whole := self._whole(able or self._everyone)) else []
-        split, whole = self._split(), self._whole(self._pool("decode", "colocated"))
-        if whole is None:
+            able = self._all if "slack" in uses else self._pool("prefill", "colocated")
+            return [unsplit] if (unsplit := self._unsplit(able or self._all)) else []
+        split, unsplit = self._split(), self._unsplit(self._pool("decode", "colocated"))
+        if unsplit is None:
             why: PlacementReason = "decode_full" if self._pool("decode", "colocated") else "no_partner"
-            return [alone] if (alone := split or self._whole(self._pool("prefill"), why)) else []
-        if whole.source.info.role == "decode":
-            is_short = "short" in uses and known - whole.cached <= SHORT_TOKENS
+            return [alone] if (alone := split or self._unsplit(self._pool("prefill"), why)) else []
+        if unsplit.source.info.role == "decode":
+            is_short = "short" in uses and known - unsplit.cached <= SHORT_TOKENS
             if split and not is_short and "slack" not in uses:
                 return [split]
             if is_short or split:
-                whole = whole._replace(reason="short_prompt" if is_short else "decode_slack")
-        return [split, whole] if split else [whole]
+                unsplit = unsplit._replace(reason="short_prompt" if is_short else "decode_slack")
+        return [split, unsplit] if split else [unsplit]
 
     def _split(self) -> Placement | None:
         sources = self._pool("prefill")
         targets = [each for each in self._pool("decode") if each.has_room(OVERBOOKING)]
         while sources and targets:
             source = self._placer.pick(
-                "source", sources, lambda each: (each.price, len(each.worker.requests))
+                "source", sources, lambda each: (each.prefill_cost, len(each.worker.requests))
             )
             if reached := [each for each in targets if _can_receive(source.worker, each.worker)]:
-                return self._on(source, self._placer.pick("target", reached, Estimate.burden).worker)
+                return self._on(source, self._placer.pick("target", reached, Estimate.decode_cost).worker)
             sources.remove(source)
         return None
 
-    def _whole(self, pool: list[Estimate], reason: PlacementReason | None = None) -> Placement | None:
-        # With deadlines, a wait for room is better spent at the router, which can see it. But a worker that
-        # has the prefix is worth a wait: passing it over wastes work just when all are full.
+    def _unsplit(self, pool: list[Estimate], reason: PlacementReason | None = None) -> Placement | None:
+        # With SLOs, a request should wait in the router, which can see the wait and reorder the queue. But a
+        # worker with the prefix is overbooked: computing it elsewhere wastes work just when all are full.
         most = 1 if self._slo.is_adaptive else OVERBOOKING
         usual = min((each.cached for each in pool), default=0) + SHORT_TOKENS
         roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
             return None
         best = self._placer.pick(
-            "whole",
+            "unsplit",
             roomy,
-            lambda each: (each.price + each.crowding(self._most_cached), len(each.worker.requests)),
+            lambda each: (each.prefill_cost + each.crowding(self._most_cached), len(each.worker.requests)),
         )
         return self._on(best, None, reason)
 
@@ -175,10 +176,10 @@ class _Choice:
         policy = self._placer.policy
         if reason is None:
             reason = policy if policy != "cache_aware" else "cached_prefix" if source.cached else "earliest"
-        return Placement(source.worker, target, reason, source.cached, source.seconds)
+        return Placement(source.worker, target, reason, source.cached, source.ttft)
 
     def _pool(self, *roles: str) -> list[Estimate]:
-        return [each for each in self._everyone if each.worker.info.role in roles]
+        return [each for each in self._all if each.worker.info.role in roles]
 
     def _has_pairs(self) -> bool:
         return any(
@@ -187,13 +188,13 @@ class _Choice:
 
     def _score(self, placement: Placement) -> float:
         decoder = self._estimates[placement.target or placement.source]
-        return self._estimates[placement.source].price + decoder.crowding(self._most_cached)
+        return self._estimates[placement.source].prefill_cost + decoder.crowding(self._most_cached)
 
     def _is_timely(self, placement: Placement) -> bool:
         slo, cost = self._slo, self._placer.costs.cost(placement.source)
         if self._request.generated or not cost.widest:
             return True
-        # Steps are launched two ahead, on the source and again on the target.
+        # Steps are launched two ahead. A withheld first token also waits for the target's steps.
         step = min(slo.itl, slo.step, 4 * cost.least)
-        steps = 2 + 3 * (placement.target is not None and "hold" in slo.uses)
-        return placement.seconds + steps * step <= SAFETY * (slo.deadline(self._request) - self._now)
+        steps = 5 if placement.target and "hold" in slo.uses else 2
+        return placement.ttft + steps * step <= SAFETY * (slo.deadline(self._request) - self._now)

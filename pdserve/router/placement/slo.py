@@ -9,13 +9,13 @@ from pdserve.common.errors import UsageError
 from pdserve.common.request import Limits
 from pdserve.router.dispatch.requests import RoutedRequest, Urgency
 
-HOLD = 0.98  # of the first-token limit
-STEPS_TO_FIRST_TOKEN = 10  # a prompt waits for the steps already launched, so none may be long
+RELEASE_SHARE = 0.98  # of the TTFT limit, since the client's clock started before the router's
+STEPS_PER_TTFT = 10  # a new prompt waits for the steps already launched, so each must be short
 
 
 @dataclass(frozen=True)
 class SloTargets:
-    """Seconds; a limit that is not set is infinite. With fixed placement, all are."""
+    """In seconds. A limit that is not set is infinite, as all are with fixed placement."""
 
     ttft: float = math.inf
     itl: float = math.inf
@@ -32,16 +32,16 @@ class SloTargets:
             raise UsageError("--placement adaptive works from SLOs: add --slo-ttft-ms and --slo-itl-ms")
         if zero := next((name for name, limit in limits.items() if not limit > 0), None):
             raise UsageError(f"no request can keep --slo-{zero}-ms 0: for no limit, leave the flag out")
-        gap = min(limits.get("itl", math.inf), limits.get("tpot", math.inf))
+        itl = min(limits.get("itl", math.inf), limits.get("tpot", math.inf))
         uses = frozenset(MECHANISMS) - config.mechanisms_off
-        if not {"ttft", "itl"} <= limits.keys():  # holding trades one of these for the other
+        if not {"ttft", "itl"} <= limits.keys():  # withholding a first token trades TTFT for ITL
             uses -= {"hold"}
-        return cls(limits.get("ttft", math.inf), gap, config.max_deferral, True, uses)
+        return cls(limits.get("ttft", math.inf), itl, config.max_deferral, True, uses)
 
     @property
     def step(self) -> float:
         """The longest step that computes a prompt."""
-        return self.ttft / STEPS_TO_FIRST_TOKEN
+        return self.ttft / STEPS_PER_TTFT
 
     def deadline(self, request: RoutedRequest) -> float:
         return request.arrived_at + self.ttft
@@ -50,8 +50,8 @@ class SloTargets:
         return self.deadline(request) + self.deferral
 
     def latest_release(self, request: RoutedRequest) -> float:
-        """When a first token that is held back must go. Our clock started after the client's."""
-        return request.arrived_at + HOLD * self.ttft
+        """When a withheld first token must be sent."""
+        return request.arrived_at + RELEASE_SHARE * self.ttft
 
     def describe(self) -> str:
         if self.is_adaptive:

@@ -15,7 +15,8 @@ from pdserve.common.net.zeromq import dialling_socket
 
 log = logging.getLogger(__name__)
 
-# A router that has fallen behind catches up, because a client's tokens from one turn share a write.
+# Messages read before yielding to the event loop. A client's tokens from one turn share a write, which lets
+# a router that has fallen behind catch up.
 MESSAGES_A_TURN = 4
 
 
@@ -59,7 +60,7 @@ class WorkerSession:
         self._socket.close()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        """Without this, a task that failed would leave a session that is open and deaf."""
+        """Without this, a failed task would leave the session open with nobody reading it."""
         if not task.cancelled() and (error := task.exception()):
             log.error("the router failed on a worker's message", exc_info=error)
             self._on_break(f"the router failed on one of its messages ({error!r})")
@@ -77,7 +78,8 @@ class WorkerSession:
     async def _watch(self) -> None:
         await self._monitor.recv_multipart()
         self._connected = False
-        await asyncio.sleep(0.02)  # the news overtakes the last frames, without which an exit is a fault
+        # This event can overtake the last frames, and without them a clean exit would look like a crash.
+        await asyncio.sleep(0.02)
         while await self._socket.poll(0):
             await asyncio.sleep(0)
         self._on_break("its connection closed")

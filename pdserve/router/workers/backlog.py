@@ -1,4 +1,4 @@
-"""The prompts that one worker has yet to answer for this router, and how far it has got with them."""
+"""The prompts that one worker has yet to prefill for this router, and how far it has got with them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 class _Prompt(NamedTuple):
     tokens: int
     left: Work
-    due: float | None  # for a deferred one
+    due: float | None  # set only for a deferred prompt
 
 
 class Backlog:
@@ -30,33 +30,33 @@ class Backlog:
         self._urgent: dict[int, _Prompt] = {}  # both are by attempt
         self._deferred: dict[int, _Prompt] = {}
         self._total = Work(0, 0)  # of the urgent ones
-        self._known_at = 0.0  # when the worker last showed its progress
+        self._reported_at = 0.0  # when the worker last reported its progress
 
     def add(self, attempt: int, tokens: int, cached: int, due: float | None, now: float) -> None:
-        """With `due`, the prompt yields to those that are due sooner."""
+        """With `due`, the prompt is deferred: it runs after those that are due sooner."""
         if not self._urgent:
-            self._known_at = now
+            self._reported_at = now
         self._set(attempt, _Prompt(tokens, Work.of(tokens, cached), due))
 
     def remove(self, attempt: int, now: float) -> None:
         self._deferred.pop(attempt, None)
         if attempt in self._urgent:
             self._count(self._urgent.pop(attempt), -1)
-            self._known_at = now
+            self._reported_at = now
 
     def update(self, progress: Iterable[tuple[int, int]], now: float) -> None:
         for attempt, computed in progress:
             if prompt := self._urgent.get(attempt) or self._deferred.get(attempt):
                 self._set(attempt, prompt._replace(left=Work.of(prompt.tokens, min(computed, prompt.tokens))))
-                self._known_at = now
+                self._reported_at = now
 
     def seconds(self, cost: StepCost, speed: float, due: float, now: float) -> float:
-        """The work ahead of a new prompt. The first is taken to be under way, but never to be done."""
+        """The work ahead of a new prompt. Up to 90% of the first is assumed done since the last report."""
         work = sum(each.left.seconds(cost) for each in self._deferred.values() if (each.due or 0) <= due)
         if self._urgent:
             first = next(iter(self._urgent.values())).left.seconds(cost)
             work += self._total.seconds(cost)
-            work -= min((now - self._known_at) * speed, 0.9 * first)
+            work -= min((now - self._reported_at) * speed, 0.9 * first)
         return work
 
     def _set(self, attempt: int, prompt: _Prompt) -> None:

@@ -8,33 +8,33 @@ from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 
 
 class CacheIndex:
-    """Each ping says how many changes we have had, so news that is lost is simply sent again."""
+    """Each ping says how many changes we have had, so lost KV events are sent again."""
 
     def __init__(self) -> None:
         self.changes = 0
         self._keys: set[bytes] = set()
-        self._expected: dict[bytes, float] = {}  # pages of prompts sent there, until news of them is due
+        self._expected: dict[bytes, float] = {}  # pages of prompts sent there, until their KV events are due
 
     def __len__(self) -> int:
         return len(self._keys) + len(self._expected)
 
-    def update(self, news: KVEventBatch | None, now: float) -> None:
+    def update(self, events: KVEventBatch | None, now: float) -> None:
         for key in list(itertools.takewhile(lambda key: self._expected[key] < now, self._expected)):
             del self._expected[key]
-        if news is None or news.until <= self.changes or (news.since or 0) > self.changes:
+        if events is None or events.until <= self.changes or (events.since or 0) > self.changes:
             return
-        if news.since is None:
+        if events.since is None:
             self._keys.clear()
-        self._keys.difference_update(news.removed)
-        self._keys.update(news.added[: MAX_INDEXED_PAGES - len(self._keys)])
-        self.changes = news.until
+        self._keys.difference_update(events.removed)
+        self._keys.update(events.added[: MAX_INDEXED_PAGES - len(self._keys)])
+        self.changes = events.until
 
     def expect(self, hashes: Sequence[bytes], until: float) -> None:
         fresh = hashes[self.match(hashes) :][: max(0, MAX_INDEXED_PAGES - len(self._expected))]
         self._expected.update(zip(fresh, itertools.repeat(until)))
 
     def match(self, hashes: Sequence[bytes]) -> int:
-        """Pages from the first on. A cache drops the end of a prompt first, so bisection will do."""
+        """The pages of the longest cached prefix. Caches evict from a prompt's end, so bisection works."""
 
         def lacks(key: bytes) -> bool:
             return key not in self._keys and key not in self._expected

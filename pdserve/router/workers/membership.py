@@ -1,6 +1,6 @@
 """A router's workers: who joins and who leaves, the state of each, their pings and their roles.
 
-It knows nothing of requests. The dispatcher moves those of a worker that leaves or stops answering.
+It knows nothing of requests. The dispatcher moves the requests of a worker that leaves or stops answering.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from pdserve.router.workers.state import Worker, WorkerState
 
 PING_INTERVAL = 0.25
 RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
-MAJORITY_SECONDS = 30.0
+MAJORITY_SECONDS = 30.0  # for this long, a new router switches to the model that most workers have
 
 
 class Membership:
@@ -28,7 +28,7 @@ class Membership:
         self._outbox = outbox
         self._ping_due = 0.0
         self._first_met_at: float | None = None
-        self._favoured: dict[str, str] | None = None  # a fingerprint
+        self._majority_fingerprint: dict[str, str] | None = None
 
     @property
     def ready(self) -> list[Worker]:
@@ -42,7 +42,7 @@ class Membership:
 
     def newcomers(self, listing: Mapping[str, WorkerInfo]) -> list[WorkerInfo]:
         unknown = (info for info in listing.values() if info.id not in self.workers)
-        return sorted(unknown, key=lambda info: info.fingerprint != self._favoured)
+        return sorted(unknown, key=lambda info: info.fingerprint != self._majority_fingerprint)
 
     def leavers(self, listing: Mapping[str, WorkerInfo], now: float) -> Iterator[tuple[str, str]]:
         """Ids, and the reason for each. The caller removes each in turn."""
@@ -55,12 +55,12 @@ class Membership:
             elif now - worker.heard_at > RECONNECT_SECONDS:
                 yield worker.id, "it stayed silent"
         if rival := self._majority(listing, now):
-            self._favoured = rival
+            self._majority_fingerprint = rival
             for worker_id in list(self.workers):
                 yield worker_id, "more workers have another model"
 
     def add(self, info: WorkerInfo, now: float) -> Worker:
-        """It is refused if it differs from those already here."""
+        """The worker is refused if its fingerprint differs from that of the admitted workers."""
         differs = next((found for other in self._admitted if (found := mismatch(other.info, info))), None)
         problem = differs and f"{differs}: give every worker the same model and settings"
         worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
@@ -76,7 +76,7 @@ class Membership:
         return worker
 
     def _majority(self, listing: Mapping[str, WorkerInfo], now: float) -> dict[str, str] | None:
-        """The first worker that a new router meets may be a stray, which must not shut the others out."""
+        """The fingerprint to switch to, if the first worker that a new router met was the odd one out."""
         if self.workers and self._first_met_at is None:
             self._first_met_at = now
         if self._first_met_at is None or now - self._first_met_at > MAJORITY_SECONDS:
@@ -101,7 +101,7 @@ class Membership:
             self._change(worker, "draining" if status.draining else "ready", None, now)
 
     def time_out(self, now: float) -> Iterator[Worker]:
-        """Those that have just become unresponsive."""
+        """Yields the workers that have just become unresponsive."""
         for worker in self._admitted:
             if worker.state != "unresponsive" and now - worker.heard_at > self._config.worker_timeout:
                 problem = f"it does not answer at {worker.info.address}"
@@ -124,7 +124,7 @@ class Membership:
         worker.state, worker.problem = state, problem
         text = f"{worker.info.role} worker {worker.id} at {worker.info.address} is {state}"
         self._outbox.notes.append(Note(state, f"{text}: {problem}" if problem else text, worker.id))
-        self._ping_due = now  # partners link to it at once, and a draining one hears that we know
+        self._ping_due = now  # so that peers link to it at once, and a drain is acknowledged
 
     def _ping(self, worker: Worker) -> None:
         if worker.state == "refused":

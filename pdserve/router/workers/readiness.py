@@ -9,11 +9,11 @@ LONE_ROLE_SECONDS = 20.0
 
 def _link_problem(source: Worker, target: Worker) -> str:
     link = source.status.links.get(target.id) if source.status else None
-    return (link and link.problem) or f"{source.id} is proving its link to {target.id}"
+    return (link and link.problem) or f"{source.id} is verifying its link to {target.id}"
 
 
 class ClusterReadiness:
-    """A cluster opens once it has been whole, so that a fault in its set-up is not hidden by a fallback.
+    """A router opens only once its cluster is complete, so that a fallback cannot hide a set-up fault.
 
     From then on, any ready worker will do.
     """
@@ -33,11 +33,11 @@ class ClusterReadiness:
             return None
         if self._first_ready_at is None:
             self._first_ready_at = now
-        obstacle = self._unformed(ready, problems, now - self._first_ready_at)
+        obstacle = self._missing(ready, problems, now - self._first_ready_at)
         self._opened = obstacle is None
         return obstacle
 
-    def _unformed(self, ready: list[Worker], problems: str, waited: float) -> str | None:
+    def _missing(self, ready: list[Worker], problems: str, waited: float) -> str | None:
         prefills, decodes = ([w for w in ready if w.info.role == role] for role in ("prefill", "decode"))
         unlinked = [(p, d) for p in prefills for d in decodes if not p.reaches(d)]
         if self._expected is not None:

@@ -7,6 +7,7 @@ from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.router.workers.backlog import Backlog
 from pdserve.router.workers.cache_index import CacheIndex
+from pdserve.router.workers.load import worker_load
 
 WorkerState = Literal["connecting", "ready", "draining", "unresponsive", "refused"]
 
@@ -21,9 +22,9 @@ class Worker:
     index: CacheIndex = field(default_factory=CacheIndex)
     # This router's own share of the load, which is exact and immediate.
     requests: set[str] = field(default_factory=set)
-    prompt_tokens: int = 0  # still to compute
-    decode_tokens: int = 0  # that will be held while decoding
-    decodes: int = 0  # the requests that hold them
+    prompt_tokens: int = 0  # still to prefill
+    decode_tokens: int = 0  # of KV, reserved for decoding
+    decodes: int = 0  # the requests that they are reserved for
     last_attempts: set[int] = field(default_factory=set)  # whose requests fail if this worker crashes
     backlog: Backlog = field(default_factory=Backlog)
     # What the last status showed beyond that share: the work of other routers, and quarantine.
@@ -43,14 +44,12 @@ class Worker:
 
     @property
     def decode_load(self) -> float:
-        """The larger of its shares of pages and of running requests."""
-        tokens = self.decode_tokens + self.foreign_decode_tokens
-        room = self.info.total_pages * self.info.page_size
-        return max(tokens / room, len(self.requests) / self.info.max_running)
+        """Its load with everything that it has been promised, leaving ITL aside."""
+        return worker_load(self.info, self.decode_tokens + self.foreign_decode_tokens, len(self.requests))
 
     @property
     def decoding(self) -> tuple[float, float]:
-        """Its decodes and their tokens in the near future: between those it has and those it is promised."""
+        """Its decode batch and that batch's KV tokens soon: halfway from those it has to those promised."""
         rows, context = (self.status.decodes, self.status.decode_context) if self.status else (0, 0)
         return (rows + max(rows, self.decodes)) / 2, (context + max(context, self.decode_tokens)) / 2
 
@@ -73,10 +72,10 @@ class Worker:
         self.index.update(status.news, now)
         self.status, status.news = status, None
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
-        held = (status.pages.used + status.pages.quarantined) * self.info.page_size
-        self.foreign_decode_tokens = max(0, held - self.decode_tokens)
+        in_use = (status.pages.used + status.pages.quarantined) * self.info.page_size
+        self.foreign_decode_tokens = max(0, in_use - self.decode_tokens)
 
 
 def fitting(workers: list[Worker], size: int) -> list[Worker]:
-    """Those that can hold a request of this many tokens."""
+    """The workers on which a request of this many tokens fits."""
     return [worker for worker in workers if size <= worker.info.longest_request]

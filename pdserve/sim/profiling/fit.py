@@ -63,7 +63,7 @@ def fit_steps(samples: Sequence[TimedStep], graph_tokens: int) -> StepModel:
 
 
 def calibrate(profile: Profile, result: Result, chunk_tokens: int) -> Profile:
-    """Take what first tokens took beyond their steps as the overhead of a request and of a prompt token."""
+    """Fit the overhead of a request and of a prompt token to the part of TTFT that steps do not explain."""
     records = [each for each in result.requests if each.status == "ok" and each.ttft_ms and not each.turn]
     if result.simulated or result.concurrency != 1 or len(records) < 10:
         raise UsageError(

@@ -84,7 +84,7 @@ class Profiler:
                 yield TimedStep(rows, rows * context, [])
         doublings = [size for power in range(4, 18) if (size := 2**power) < self._chunk] + [self._chunk]
         graphed = max(self._graph_sizes, default=0)
-        eager = {size for whole in doublings for size in (whole * 3 // 4, whole) if size > graphed}
+        eager = {size for full in doublings for size in (full * 3 // 4, full) if size > graphed}
         just_over = {graphed + 16} if 0 < graphed <= self._chunk - 16 else set()
         for length in sorted({*self._graph_sizes, *eager, *just_over}):
             yield TimedStep(0, 0, [(length, 0)])
@@ -105,7 +105,7 @@ class Profiler:
         rng = self._rng
         count = min(rng.choice((1, 2, 2, 3, 6)), self._slots)
         rows = min(rng.choice((0, self._spread(1, 64), rng.randint(1, self._slots))), self._slots - count)
-        rows = rows or int(count == 1)
+        rows = rows or (1 if count == 1 else 0)
         context = self._spread(SHORTEST_CONTEXT, min(self._room(rows), 16384)) if rows else 0
         budget = self._spread(min(192, self._chunk // 2), self._chunk)
         cuts = [0, *sorted(rng.sample(range(2, budget - 1, 2), count - 1)), budget]
