@@ -44,7 +44,8 @@ READ_AT_IMPORT = (
     "CUDA",
     "PROMETH",
 )
-HARMLESS = "HF_HUB_DISABLE_PROGRESS_BARS"  # `pdserve up` sets it for its workers
+# `pdserve up` sets the first for its workers, and importing Transformers sets the second.
+HARMLESS = ("HF_HUB_DISABLE_PROGRESS_BARS", "TORCHINDUCTOR_CACHE_DIR")
 PR_SET_CHILD_SUBREAPER, CLONE_NEWNET = 36, 0x40000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,7 +55,7 @@ _execute_child = subprocess.Popen._execute_child
 
 def _import_settings(env):
     return {
-        name: value for name, value in env.items() if name.startswith(READ_AT_IMPORT) and name != HARMLESS
+        name: value for name, value in env.items() if name.startswith(READ_AT_IMPORT) and name not in HARMLESS
     }
 
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.models import Reference, make_model
 from tests.support.launcher import ROOT, Popen
 from tests.transfer.peers import private_network
 
@@ -40,6 +41,13 @@ def test_a_fork_has_what_a_new_interpreter_has():
 @pytest.mark.parametrize("name", ["HF_HUB_DISABLE_IMPLICIT_TOKEN", "TESTS_START_COLD"])
 def test_a_variable_that_a_fork_would_miss_starts_a_new_interpreter(name):
     assert not report(Popen, **{name: "yes"})["has_torch"]
+
+
+def test_making_a_model_does_not_end_the_forking(tmp_path):
+    """Libraries set variables when they are imported. Every later test would be slow, and none would fail."""
+    report(Popen)
+    Reference(make_model(tmp_path)).greedy([5, 6], 2)
+    assert report(Popen)["has_torch"]
 
 
 def test_a_worker_forks_children_of_its_own_without_its_patches():
