@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -41,6 +42,7 @@ WORKER_GAUGES = {
 }
 
 Rows = Iterable[tuple[Sequence[str], float]]
+FamilyType = type[GaugeMetricFamily | CounterMetricFamily]
 Report = tuple[WorkerInfo, Status]
 
 
@@ -57,18 +59,14 @@ def render(*groups: Iterable[Metric]) -> bytes:
     return generate_latest(_Collected([build, *(family for group in groups for family in group)]))
 
 
-def gauge(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    family = GaugeMetricFamily(f"pdserve_{name}", text, labels=labels)
+def _family(kind: FamilyType, name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
+    family = kind(f"pdserve_{name}", text, labels=labels)
     for values, value in rows:
         family.add_metric(values, value)
     return family
 
 
-def counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    family = CounterMetricFamily(f"pdserve_{name}", text, labels=labels)
-    for values, value in rows:
-        family.add_metric(values, value)
-    return family
+gauge, counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
 
 
 def stages_ms(timings: Timings) -> dict[str, float]:
@@ -93,14 +91,14 @@ def worker_families(reports: Collection[Report]) -> Iterator[Metric]:
     yield gauge("worker_broken_links", "Peers to which a test transfer failed.", labels, broken)
 
 
-def gateway_families(reports: Collection[Report], queued: int, running: int, model: str) -> Iterator[Metric]:
-    """What inference gateways read from an SGLang server."""
+def gateway_families(reports: Collection[Report], model: str, queued: int = 0) -> Iterator[Metric]:
+    """What inference gateways read from an SGLang server. `queued` requests wait at the router."""
     decoding = [report for report in reports if report[0].role != "prefill"] or reports
     used = sum(status.pages.used for _, status in decoding)
     total = sum(status.pages.total for _, status in decoding)
     for name, text, value in (
-        ("num_queue_reqs", "Requests that wait.", queued),
-        ("num_running_reqs", "Requests that run.", running),
+        ("num_queue_reqs", "Requests that wait.", queued + sum(status.waiting for _, status in reports)),
+        ("num_running_reqs", "Requests that run.", sum(status.running for _, status in reports)),
         ("token_usage", "Share of KV pages in use.", used / total if total else 0),
     ):
         family = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name"])

@@ -115,7 +115,7 @@ class _WorkerMetrics:
             return 200, metrics.render(
                 metrics.worker_families(reports),
                 [stages],
-                metrics.gateway_families(reports, status.waiting, status.running, self._core.card.name),
+                metrics.gateway_families(reports, self._core.card.name),
             )
         if path == "/health" and (status.stalled or status.draining):
             return 503, b"its step has stopped making progress\n" if status.stalled else b"draining\n"

@@ -33,7 +33,7 @@ def test_added_histograms_keep_quantiles_within_a_bucket():
     exact = statistics.quantiles(durations, n=100)
     for percent in (10, 50, 90, 99):
         assert whole.quantile(percent / 100) == pytest.approx(exact[percent - 1], rel=0.06)
-    assert whole.mean == pytest.approx(statistics.fmean(durations))
+    assert whole.seconds / whole.count == pytest.approx(statistics.fmean(durations))
     assert [float(bound) for bound, _ in whole.cumulative()] == [*BUCKETS, float("inf")]
     for bound, count in whole.cumulative():
         assert count == sum(seconds <= float(bound) for seconds in durations)

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shlex
+import signal
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+STOP_SECONDS = 5.0
 Mode = Literal["null", "prefill", "decode"]
 
 
@@ -89,14 +91,9 @@ def up(
     decode_tp_size: Annotated[int | None, typer.Option(min=1, help="Default: --tp-size.")] = None,
 ) -> None:
     """Run a whole cluster on this machine: a router and its workers."""
-    from pdserve.cli.launch.supervisor import (
-        WorkerProcess,
-        keep_running,
-        share_machine,
-        stop_all,
-        wait_until_ready,
-    )
+    from pdserve.cli.launch.supervisor import WorkerProcess, keep_running, share_machine, wait_until_ready
     from pdserve.common.net.address import bare_host, join_address, listen_many
+    from pdserve.common.system.children import stop
     from pdserve.common.system.logs import configure_logging
     from pdserve.models.loading.files import describe_model
     from pdserve.models.loading.prepare import prepare_weights
@@ -149,4 +146,4 @@ def up(
             workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
         serve_router(listeners, spec, supervise)
     finally:
-        stop_all(workers)
+        stop([worker.process for worker in workers], signal.SIGINT, STOP_SECONDS)

@@ -1,7 +1,7 @@
 """`pdserve worker`"""
 
 import secrets
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import with_settings
@@ -47,22 +47,18 @@ def worker(
     name = f"{config.role}-{secrets.token_hex(4)}"
     configure_logging(name, observe.log_format, observe.log_level)
 
-    def serve(config: WorkerConfig, front: "HttpFront | None") -> None:
-        from pdserve.worker.serve import WorkerSpec, serve_worker
+    front = None
+    with ExitStack() as stack:
+        if not config.registry:
+            from pdserve.cli.launch.front import HttpFront
+            from pdserve.router.server.spec import RouterSpec
 
-        serve_worker(
-            name,
-            WorkerSpec(
-                model, engine, handoff, config, access, patience, etcd, observe, host_cache, speculation
-            ),
-            front,
+            router = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, name)
+            front = stack.enter_context(closing(HttpFront(config, router)))
+            config = front.worker_config
+        from pdserve.worker.serve import WorkerSpec, serve_worker  # slow, so the front starts first
+
+        spec = WorkerSpec(
+            model, engine, handoff, config, access, patience, etcd, observe, host_cache, speculation
         )
-
-    if config.registry:
-        return serve(config, None)
-    from pdserve.cli.launch.front import HttpFront
-    from pdserve.router.server.spec import RouterSpec
-
-    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, name)
-    with closing(HttpFront(config, spec)) as front:
-        serve(front.worker_config, front)
+        serve_worker(name, spec, front)

@@ -17,14 +17,13 @@ from typing import IO
 
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import ERROR_PREFIX, UsageError
-from pdserve.common.system.children import Exit, describe_exit, restart_on_exit, spawn, stop
+from pdserve.common.system.children import Exit, describe_exit, restart_on_exit, spawn
 from pdserve.common.system.devices import gpu_memory
 from pdserve.router.server.service import Router
 
 log = logging.getLogger(__name__)
 
 SHARED_GPU_FRACTION = 0.9
-STOP_SECONDS = 5.0
 
 
 def share_machine(engine: EngineConfig, sizes: list[int]) -> list[EngineConfig]:
@@ -143,7 +142,3 @@ async def wait_until_ready(workers: list[WorkerProcess], router: Router, transfe
 async def keep_running(workers: list[WorkerProcess], router: Router) -> None:
     await asyncio.gather(*(worker.keep_running(router) for worker in workers))
     raise UsageError(f"every worker keeps crashing: {workers[0].failure()}")
-
-
-def stop_all(workers: list[WorkerProcess]) -> None:
-    stop([worker.process for worker in workers], signal.SIGINT, STOP_SECONDS)

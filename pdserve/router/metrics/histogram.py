@@ -40,10 +40,6 @@ class Histogram(Struct, array_like=True):
     def count(self) -> int:
         return sum(self.counts.values())
 
-    @property
-    def mean(self) -> float | None:
-        return self.seconds / self.count if self.counts else None
-
     def observe(self, seconds: float, count: int = 1) -> None:
         bucket = bisect_left(BOUNDS, seconds)
         self.counts[bucket] = self.counts.get(bucket, 0) + count

@@ -2,7 +2,7 @@
 
 import time
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from pdserve.common.messages import LinkState
 from pdserve.common.stats import PageCounts
@@ -95,12 +95,12 @@ def _period(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> P
 
 def _recent(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> Recent:
     period, prompt = _period(tally, meter, numbers, seconds), tally.tokens.get("prompt")
-    means = {stage: tally.duration(stage).mean for stage in STAGES}
+    stages = {stage: tally.durations[stage] for stage in STAGES if stage in tally.durations}
     return Recent(
-        **{name: getattr(period, name) for name in period.__struct_fields__},
+        **structs.asdict(period),
         seconds=round(seconds),
         cache_hit_share=tally.tokens["cached"] / prompt if prompt else None,
-        stages_ms={stage: round(mean * 1000, 2) for stage, mean in means.items() if mean is not None},
+        stages_ms={stage: round(1000 * each.seconds / each.count, 2) for stage, each in stages.items()},
         misses=tally.misses,
     )
 

@@ -66,14 +66,12 @@ class _RouterMetrics:
         stats, workers = self._all_stats(), list(self._router.workers.values())
         queued, in_flight = sum(each.queued for each in stats), sum(each.in_flight for each in stats)
         ready = [(worker.info, worker.status) for worker in self._router.ready if worker.status]
-        waiting = sum(status.waiting for _, status in ready)
-        running = sum(status.running for _, status in ready)
         states = [(worker.info.role, worker.state) for worker in workers]
         body = metrics.render(
             request_families(Tally.sum(each.total for each in stats), queued, in_flight, self._slo),
             pool_families(self._router.obstacle is None, self._meter.pools(workers), states),
             metrics.worker_families([(worker.info, worker.status) for worker in workers if worker.status]),
-            metrics.gateway_families(ready, queued + waiting, running, self._model()),
+            metrics.gateway_families(ready, self._model(), queued),
         )
         return Response(body, headers={"content-type": metrics.CONTENT_TYPE})
 
