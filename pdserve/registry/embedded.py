@@ -29,7 +29,7 @@ class EmbeddedDirectory:
 
     def renew(self, info: WorkerInfo) -> None:
         if info.id not in self._leases and len(self._leases) >= MAX_WORKERS:
-            raise Refused(429, f"The registry already holds {MAX_WORKERS} workers.")
+            raise Refused(429, f"The registry already has {MAX_WORKERS} workers.")
         self._leases[info.id] = (info, self._clock() + LEASE_SECONDS)
 
     def listing(self) -> Mapping[str, WorkerInfo]:

@@ -43,7 +43,7 @@ def plan_parts(
 def plan_ranks(layout: KVLayout, sender: Shard, receiver: Shard, runs: Sequence[Span]) -> list[Span]:
     """What one sending rank writes to one receiving rank, given complete layers of the unsharded `layout`.
 
-    Over all pairs of ranks, each byte that a receiver holds of those layers is written exactly once.
+    Over all pairs of ranks, each byte of a receiver's shard of those layers is written exactly once.
     """
     ours, theirs = sender.kv_heads(layout.kv_heads), receiver.kv_heads(layout.kv_heads)
     shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))

@@ -249,7 +249,7 @@ class WorkerCore:
         if handoff and handoff.key in side:
             return self.outbox.announce(id, "error", "another request is using this hand-off key")
         if len(self._by_id) >= MAX_REQUESTS:
-            return self.outbox.announce(id, "lost", f"{self.info.id} already holds {MAX_REQUESTS} requests")
+            return self.outbox.announce(id, "lost", f"{self.info.id} already has {MAX_REQUESTS} requests")
         seq = Sequence(request, list(submit.tokens))
         attempt = self._by_id[id] = self._by_seq[seq] = Attempt(id, seq)
         if isinstance(handoff, Import):

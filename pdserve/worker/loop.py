@@ -55,15 +55,15 @@ class _RealPlatform:
 
 class WorkerLoop:
     def __init__(
-        self, core: WorkerCore, executor: Executor, sockets: ControlSockets, patience: ShutdownConfig
+        self, core: WorkerCore, executor: Executor, sockets: ControlSockets, shutdown: ShutdownConfig
     ) -> None:
         engine = executor.engine
         self._core, self._sockets, self._mailbox, self._clock = core, sockets, executor.mailbox, AwakeClock()
         self._driver = Driver(core, _RealPlatform(core, executor, sockets, self._clock), engine.depth)
         self._grammars = GrammarQueue(core, engine.grammars, self._mailbox, self._clock)
         engine.masks.on_ready = partial(self._mailbox.post, lambda: None)  # wakes the loop to plan a step
-        self._watchdog = Watchdog(patience.watchdog_timeout, executor.cpu_seconds)
-        self._drain_timeout = patience.drain_timeout
+        self._watchdog = Watchdog(shutdown.watchdog_timeout, executor.cpu_seconds)
+        self._drain_timeout = shutdown.drain_timeout
         self._drain_deadline: float | None = None
         self._running = True
         self.post = self._mailbox.post

@@ -60,7 +60,7 @@ class WorkerSpec:
     handoff: HandoffConfig
     config: WorkerConfig
     access: AccessConfig
-    patience: ShutdownConfig
+    shutdown: ShutdownConfig
     etcd: EtcdConfig
     observe: ObserveConfig
     host_cache: HostCacheConfig
@@ -172,7 +172,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             endpoints=endpoints,
         )
         core = WorkerCore(info, engine.card, engine.scheduler, executor.transfers, page_bytes, handoff)
-        loop = WorkerLoop(core, executor, sockets, spec.patience)
+        loop = WorkerLoop(core, executor, sockets, spec.shutdown)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())
         signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step

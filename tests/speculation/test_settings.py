@@ -54,7 +54,7 @@ def test_the_published_forms_of_a_head(models, form, tmp_path, monkeypatch):
     ("algorithm", "source", "changes", "message"),
     [
         ("EAGLE3", "STANDALONE", {}, "not an EAGLE-3 head"),
-        ("STANDALONE", "EAGLE3", {}, "not a whole model"),
+        ("STANDALONE", "EAGLE3", {}, "not a full model"),
         ("EAGLE3", "EAGLE3", {"hidden_size": 128}, "hidden size of 128, and the target needs 64"),
         ("EAGLE3", "EAGLE3", {"vocab_size": 99}, "vocabulary of 99, and the target needs 12"),
         ("EAGLE3", "EAGLE3", {LAYER_IDS: [1, 2, 30]}, r"reads layers \[1, 2, 30\], and the target has 6"),

@@ -101,7 +101,7 @@ def locate(name: str, revision: str | None, what: str, first: str = "config.json
     if folder.is_dir():
         return Folder(folder)
     if folder.exists():
-        raise UsageError(f"the {what} {name} is a file: give the folder that holds it")
+        raise UsageError(f"the {what} {name} is a file: give the folder that contains it")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UsageError(f"the {what} folder {name} does not exist: check the path")
     import huggingface_hub as hub

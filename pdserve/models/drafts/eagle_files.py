@@ -43,7 +43,7 @@ def _describe(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
     nested = config.get("eagle_config") or {}
     if "draft_vocab_size" not in config or inner["num_hidden_layers"] != 1:
         raise UsageError(
-            "it is not an EAGLE-3 head, which has one layer and a draft_vocab_size: for a whole model, use "
+            "it is not an EAGLE-3 head, which has one layer and a draft_vocab_size: for a full model, use "
             "--speculative-algorithm STANDALONE"
         )
     unknown = [name for name in VARIANTS if config.get(name)]
@@ -53,7 +53,7 @@ def _describe(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
     layer = base_spec(inner, "eagle3")
     for what, theirs, ours in (
         ("hidden size", config.get("target_hidden_size") or layer.hidden, target.hidden),
-        ("width of its own", layer.hidden, target.hidden),
+        ("layer width", layer.hidden, target.hidden),
         ("vocabulary", layer.vocab_size, target.vocab_size),
     ):
         if theirs != ours:
@@ -95,7 +95,7 @@ def describe_head(name: str, revision: str | None, target: ModelSpec) -> tuple[E
 
 
 def head_weights(folder: Path) -> Path:
-    """The folder if it holds safetensors, or else its one state dict."""
+    """The folder if it has safetensors, or else its one state dict."""
     return folder if any(folder.glob("*.safetensors")) else folder / STATE_DICT
 
 

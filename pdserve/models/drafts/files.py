@@ -64,7 +64,7 @@ def describe_drafter(
             files = DraftFiles(eagle.layer, None if model.load_format == "dummy" else source, eagle)
         else:
             if name.lower() not in SHAPES and "draft_vocab_size" in read_config(name, revision):
-                raise UsageError("it is a head, and not a whole model: use --speculative-algorithm EAGLE3")
+                raise UsageError("it is a head, and not a full model: use --speculative-algorithm EAGLE3")
             wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
             small = describe_model(replace(wanted, load_format=model.load_format))
             _check_vocabulary(small, target)

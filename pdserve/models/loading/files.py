@@ -53,9 +53,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(_text(path))
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not valid JSON ({error}): mend it or fetch it again") from None
+        raise UsageError(f"{path} is not valid JSON ({error}): fix it or fetch it again") from None
     if not isinstance(value, dict):
-        raise UsageError(f"{path} does not hold a JSON object: mend it or fetch it again")
+        raise UsageError(f"{path} is not a JSON object: fix it or fetch it again")
     return value
 
 

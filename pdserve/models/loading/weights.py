@@ -89,7 +89,7 @@ class StateDict(Checkpoint):
             self._files = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         except Exception:  # torch raises errors of its archive reader, its unpickler and the OS alike
             raise UsageError(
-                f"{path} is damaged, or holds more than plain tensors: fetch it again, or convert it to "
+                f"{path} is damaged, or contains more than plain tensors: fetch it again, or convert it to "
                 "safetensors"
             ) from None
 

@@ -54,7 +54,7 @@ def _endpoint(text: str) -> tuple[str, int]:
 def locate_etcd(url: str, config: EtcdConfig) -> EtcdLocation:
     scheme, _, rest = url.partition("://")
     if "@" in rest:
-        raise UsageError("--registry must not hold credentials: use --etcd-user and --etcd-password")
+        raise UsageError("--registry must not contain credentials: use --etcd-user and --etcd-password")
     hosts, _, prefix = rest.replace(f",{scheme}://", ",").partition("/")
     if (config.etcd_cert is None) != (config.etcd_key is None):
         raise UsageError("--etcd-cert and --etcd-key go together: give both")

@@ -118,6 +118,6 @@ class CopyStream:
 
 
 def gpu_of(regions: Mapping[str, Region]) -> CudaDevice | None:
-    """The GPU that holds a worker's regions, or None if they are on the host. They are never mixed."""
+    """The GPU of a worker's regions, or None if they are on the host. They are never mixed."""
     region = next(iter(regions.values()))
     return CudaDevice(region.address) if region.buffer is None else None

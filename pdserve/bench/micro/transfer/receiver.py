@@ -36,7 +36,7 @@ class EndConfig:
     gpu: int = 0
 
 
-class PoolSize(Struct, tag="Setup"):
+class PoolShape(Struct, tag="Setup"):
     pages: Annotated[int, Meta(gt=0, le=MAX_PAGES)]
     page_bytes: Annotated[int, Meta(gt=0)]
 
@@ -66,7 +66,7 @@ def serve(control: socket.socket, place: EndConfig) -> None:
     control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire = Wire(control, CONTROL_TIMEOUT)
     admit(wire, NAME, place.secret)
-    setup = wire.receive(PoolSize)
+    setup = wire.receive(PoolShape)
     try:
         pool = SyntheticPool(setup.pages, setup.page_bytes, resolve_device(place.device, place.gpu))
     except UsageError as error:

@@ -24,7 +24,7 @@ from pdserve.bench.micro.transfer.receiver import (
     NAME,
     TICKET,
     EndConfig,
-    PoolSize,
+    PoolShape,
     ReceiverCommand,
     ReceiverReply,
     context_for,
@@ -164,7 +164,7 @@ class _Run:
         control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._wire = Wire(control, CONTROL_TIMEOUT)
         introduce(self._wire, self._context.worker_id, NAME, secret)
-        self.receiver = self._ask(PoolSize(len(self.pool.pages), page_bytes))
+        self.receiver = self._ask(PoolShape(len(self.pool.pages), page_bytes))
 
     def baselines(self) -> list[TransferTiming]:
         twin = SyntheticPool(len(self.pool.pages), self._page_bytes, self._device)
@@ -244,7 +244,7 @@ class _Run:
             )
         return rows
 
-    def _ask(self, order: ReceiverCommand | PoolSize) -> ReceiverReply:
+    def _ask(self, order: ReceiverCommand | PoolShape) -> ReceiverReply:
         self._wire.send(order)
         return self._wire.receive(ReceiverReply)
 
