@@ -113,12 +113,12 @@ class LLM:
         with self._planning() as planner:
             listed = msgspec.convert(prompts, str | list[TokenId | str | list[TokenId]])
             each = split_prompts(listed, "prompts") if listed != [] else []
-            orders = []
+            specs = []
             for prompt, given in zip(each, _merged(params, options, len(each)), strict=True):
                 wanted = _convert(given, _GenerateOptions)
                 top = wanted.logprobs or 0 if wanted.score_prompt else wanted.logprobs
-                orders.append(make_spec(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
-            samples = planner.samples(orders)
+                specs.append(make_spec(prompt, wanted, None, top, 0 if wanted.score_prompt else -1))
+            samples = planner.samples(specs)
         self._run(samples)
         return [_output(sample.prompt_index, sample) for sample in samples]
 
@@ -188,7 +188,7 @@ def _merged(params: Params, options: dict[str, Any], count: int) -> list[dict[st
 
 
 def _convert(options: dict[str, Any], kind: type[T]) -> T:
-    """Over HTTP unknown fields pass, but here one can only be a slip."""
+    """HTTP ignores unknown fields, but an unknown keyword here can only be a typo."""
     if unknown := options.keys() - set(kind.__struct_fields__):
         raise ValueError(f"There is no option {min(unknown)!r}.")
     return msgspec.json.decode(msgspec.json.encode(options), type=kind)

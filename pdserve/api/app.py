@@ -1,7 +1,7 @@
 """The HTTP application.
 
-A request is received (bodies), parsed (schemas), planned into jobs (planner) by its route's `HttpReply`
-(completions, chat, generate), and run (generation) for as long as its client stays (streaming).
+A request is received (http/bodies), parsed (protocols/schemas), turned into jobs (prompting/jobs) by its
+route's `HttpReply` (protocols/), and run (output/generation) until it ends or its client disconnects.
 """
 
 import asyncio
@@ -41,10 +41,11 @@ from pdserve.common.errors import Refused
 Body = TypeVar("Body")
 Result = TypeVar("Result")
 
-INLINE_BYTES = 2048  # a body this small is planned in less time than a thread takes to answer
+INLINE_BYTES = 2048  # a body this small is parsed faster than it can be passed to a thread
 TAKE_TOKEN_IDS = (schemas.CompletionRequest, schemas.GenerateRequest, schemas.DetokenizeRequest)
 HEALTH_TIMEOUT = 20.0
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+MODEL_INFO = ("model_path", "tokenizer_path", "model_type", "architectures", "vocab_size", "context_length")
 WHERE_ROUTES_ARE = "OpenAI's begin with /v1, the live page is /dashboard, and /openapi.json lists all."
 
 
@@ -121,7 +122,7 @@ class _Routes:
         self._config = config
         self._model = CurrentModel(backend)
         self._bodies = Bodies(config)
-        self._lanes = ParseThreads()
+        self._parse_threads = ParseThreads()
         self._flusher = Flusher()
         self._created = int(time.time())
 
@@ -159,15 +160,7 @@ class _Routes:
     async def model_info(self) -> Response:
         """Where the model came from, and its architecture."""
         card = self._backend.card
-        fields = (
-            "model_path",
-            "tokenizer_path",
-            "model_type",
-            "architectures",
-            "vocab_size",
-            "context_length",
-        )
-        named = {field: getattr(card, field) for field in fields}
+        named = {field: getattr(card, field) for field in MODEL_INFO}
         return json_response({**named, "served_model_name": card.name, "is_generation": True})
 
     async def tokenizer_info(self) -> Response:
@@ -212,7 +205,7 @@ class _Routes:
     async def _handle(
         self, request: Request, kind: type[Body], work: Callable[[Body, JobPlanner], Result]
     ) -> Result:
-        """Parse the body and do `work` on it, without holding up other clients, while this one stays."""
+        """Parse the body and do `work` on it, without blocking other clients. A disconnect cancels it."""
         async with self._bodies.receive(request) as received:
             data, planner = received.data, await self._planner(request)
             plan = partial(self._plan, data, kind, work, planner)
@@ -220,7 +213,7 @@ class _Routes:
                 result = plan()
             else:
                 received.watch_client()
-                result = await self._lanes.run(len(data), plan, planner.abandoned)
+                result = await self._parse_threads.run(len(data), plan, planner.abandoned)
             for grammar, param in planner.grammars.items():
                 received.watch_client()
                 try:

@@ -18,12 +18,12 @@ class Backend(Protocol):
 
     @property
     def longest_request(self) -> int:
-        """Most tokens in a prompt and its reply: the context length, or the KV pool if that is smaller."""
+        """Maximum prompt plus output tokens: the context length, or the KV pool if that is smaller."""
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         """Start all of the jobs, or raise Refused and start none.
 
-        Each listener hears its job's deltas in order, then exactly one ending, unless it is cancelled.
+        Each listener gets its job's deltas in order. Unless cancelled, exactly one is a finish or a failure.
         It is never called from inside `start`, and may call `cancel`.
         """
 

@@ -24,8 +24,8 @@ class ApiConfig:
         "auto", "The format of the model's reasoning. auto reads it from the chat template."
     )
     max_request_bytes: int = setting(16 << 20, "The largest request body.", minimum=1024)
-    max_samples_per_request: int = setting(1024, "Most prompts times n in one request.", minimum=1)
-    max_request_tokens: int = setting(1 << 22, "Most tokens in all the prompts of one request.", minimum=1)
+    max_samples_per_request: int = setting(1024, "Maximum prompts times n in one request.", minimum=1)
+    max_request_tokens: int = setting(1 << 22, "Maximum total prompt tokens in one request.", minimum=1)
     max_stream_backlog_bytes: int = setting(
         8 << 20, "A stream is cut off once its client is this far behind.", minimum=1024
     )
@@ -41,10 +41,10 @@ class ApiConfig:
         75.0, "An idle connection is closed this many seconds after its last reply.", minimum=0.1
     )
     max_connections: int = setting(
-        32768, "Most requests that one router process has open. A low file limit lowers it.", minimum=1
+        32768, "Maximum open requests per router process. A low file limit lowers it.", minimum=1
     )
     max_buffered_bytes: int = setting(
         256 << 20,
-        "Most bytes of request bodies that one router process holds, and again of replies that are not read.",
+        "Maximum bytes of request bodies buffered per router process. Unread replies have the same limit.",
         minimum=1024,
     )

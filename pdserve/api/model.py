@@ -18,7 +18,7 @@ class Model:
 
 
 class CurrentModel:
-    """Follows the backend's card, which arrives late and may be replaced."""
+    """The `Model` of the backend's card, which is unknown until a worker joins and may change later."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

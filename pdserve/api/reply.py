@@ -1,4 +1,4 @@
-"""What a route gives the HTTP layer: samples to run, and how to write them down."""
+"""What a route gives the HTTP layer: samples to run, and how to serialise their output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -33,16 +33,16 @@ class HttpReply(ABC):
         self.streamed = streamed
 
     @abstractmethod
-    def whole(self) -> object:
+    def full_body(self) -> object:
         """The body of a reply that is not streamed, once every sample has finished."""
 
     @abstractmethod
     def token_event(self, sample: OutputSample, text: str) -> bytes:
-        """The event for a sample's newest token, which set `text` free. This is the hot path."""
+        """The event for a sample's newest token, which added `text`. This is the hot path."""
 
     def closing_events(self) -> bytes:
         return DONE
 
     def failure_event(self, sample: OutputSample, failure: Failure) -> bytes:
-        """The last event of a failed stream. No `[DONE]` follows, so that it cannot pass for a whole one."""
+        """The last event of a failed stream. No `[DONE]` follows, so that it cannot look complete."""
         return event(error_body(failure.status, failure.message))

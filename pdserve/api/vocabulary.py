@@ -12,8 +12,8 @@ from pdserve.common.errors import Refused
 # Tokenising takes about 150 times a text's size in memory, so a long text is first counted slice by slice.
 COUNTED_FROM_BYTES = 1 << 19
 SLICE_CHARS = 1 << 16
-TOKENS_A_CUT = 32  # more than a cut in the middle of a word adds
-MAX_CHARS_A_TOKEN = 16  # on average over a long text; prose and code have 3 to 5
+SLACK_PER_SLICE = 32  # tokens; more than slicing in the middle of a word can add
+MAX_CHARS_PER_TOKEN = 16  # on average over a long text; prose and code have 3 to 5
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -29,7 +29,7 @@ class Vocabulary:
     def __init__(self, card: ModelCard) -> None:
         self._tokenizer = Tokenizer.from_str(card.tokenizer_json) if card.tokenizer_json else None
         self._bytes: dict[int, bytes] = {}
-        self.whole_text: dict[int, str] = {}  # tokens seen so far that are whole characters and not special
+        self.text_cache: dict[int, str] = {}  # of non-special tokens seen so far that are valid UTF-8 alone
         self.special_ids: frozenset[int] = frozenset()
         if (tokenizer := self._tokenizer) is None:
             return
@@ -66,11 +66,11 @@ class Vocabulary:
     def _is_far_beyond(self, text: str, limit: int) -> bool:
         if len(text) <= COUNTED_FROM_BYTES and len(text.encode(errors="replace")) <= COUNTED_FROM_BYTES:
             return len(text) > limit * self._longest_token
-        if len(text) > limit * MAX_CHARS_A_TOKEN:
+        if len(text) > limit * MAX_CHARS_PER_TOKEN:
             return True
         count = 0
         for start in range(0, len(text), SLICE_CHARS):
-            count += len(self._encode(text[start : start + SLICE_CHARS], False)) - TOKENS_A_CUT
+            count += len(self._encode(text[start : start + SLICE_CHARS], False)) - SLACK_PER_SLICE
             if count > limit:
                 return True
         return False
@@ -86,7 +86,7 @@ class Vocabulary:
         return frozenset(token for token in found if token is not None)
 
     def piece(self, token: int) -> str:
-        """A token as the tokenizer's own vocabulary spells it."""
+        """A token as it is written in the tokenizer's vocabulary."""
         return self.require_tokenizer().id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
@@ -117,25 +117,25 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """One reply's text. The bytes of an unfinished character wait for the rest of it."""
+    """Detokenises one reply incrementally, buffering the bytes of an incomplete UTF-8 character."""
 
-    __slots__ = ("_partial", "_vocabulary", "_whole_text", "hidden")
+    __slots__ = ("_partial", "_text_cache", "_vocabulary", "hidden")
 
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int]) -> None:
         self._vocabulary = vocabulary
-        self._whole_text = vocabulary.whole_text
+        self._text_cache = vocabulary.text_cache
         self.hidden = hidden  # special tokens that add no text
         self._partial = b""
 
     def add(self, token: int) -> str:
-        if not self._partial and (text := self._whole_text.get(token)) is not None:
+        if not self._partial and (text := self._text_cache.get(token)) is not None:
             return text
         if token in self.hidden:
             return ""
         data = self._partial + self._vocabulary.token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         if not self._partial and used == len(data) and token not in self._vocabulary.special_ids:
-            self._whole_text[token] = text
+            self._text_cache[token] = text
         self._partial = data[used:]
         return text
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Collections pass over all that exists now, as in a worker: a full one would look like a stall."""
+    """Exclude existing objects from GC, as a worker does: a full collection would look like a stall."""
     gc.collect()
     gc.freeze()
     try:

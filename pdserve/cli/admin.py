@@ -14,13 +14,13 @@ POLL_SECONDS = 0.2
 class AdminConfig:
     """Router"""
 
-    url: str = setting("http://127.0.0.1:30000", "The router.")
+    url: str = setting("http://127.0.0.1:30000", "The router's URL.")
     admin_api_key: str | None = setting(None, "The router's admin key. Default: --api-key.", secret=True)
     api_key: str | None = setting(None, "The router's API key.", secret=True)
 
 
 def call_router(admin: AdminConfig, method: str, path: str) -> Any:
-    """The URL may be the one that clients have, with /v1, or have no http://."""
+    """--url may end in /v1, as clients' base URLs do, and may lack http://."""
     from pdserve.registry.calls import CallFailed, call
 
     url = (admin.url if "://" in admin.url else f"http://{admin.url}").rstrip("/").removesuffix("/v1")

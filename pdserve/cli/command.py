@@ -39,10 +39,7 @@ ALWAYS_ON = ("--enable-prefix-caching", "--enable-chunked-prefill")
 ADVICE = {  # by command, and the start of a flag
     ("simulate", "--speculative"): NO_SPECULATION,
     ("plan", "--speculative"): NO_SPECULATION,
-    (
-        "up",
-        "--disaggregation-mode",
-    ): "count the workers of each role with --prefill, --decode and --colocated",
+    ("up", "--disaggregation-mode"): "set the number of workers with --prefill, --decode and --colocated",
     ("router", "--model"): "a router learns the model from its workers, so give it to `pdserve worker`",
 }
 

@@ -68,8 +68,8 @@ def _cards() -> list[_Card]:
     cards, indexes = [], range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     for index in indexes:
         properties = torch.cuda.get_device_properties(index)
-        speck = torch.empty(1, device=f"cuda:{index}")
-        gpu = CudaDevice(speck.data_ptr())
+        probe = torch.empty(1, device=f"cuda:{index}")
+        gpu = CudaDevice(probe.data_ptr())
         dma_buf = bool(gpu.attribute(_SUPPORTS_DMA_BUF))
         peers = {
             other for other in indexes if other == index or torch.cuda.can_device_access_peer(index, other)
@@ -202,7 +202,7 @@ def _try_transport(
             lack = f"GPU {receiver} has no peer access to GPU {sender}"
             return Check(subject, "absent", f"{lack}: workers on them will use another transport")
         flags[1:] = ["--device=cuda", f"--base-gpu-id={sender}", f"--receiver-gpu-id={receiver}"]
-        what = "GPU memory" + f" from GPU {sender} to GPU {receiver}" * (sender != receiver)
+        what = "GPU memory" if sender == receiver else f"GPU memory from GPU {sender} to GPU {receiver}"
     flags += [f"--disaggregation-ib-device={ib_device}"] if ib_device else []
     try:
         result = _trial(flags)

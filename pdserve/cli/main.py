@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -43,10 +44,8 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(
-        cls=CommandGroup,
-        no_args_is_help=True,
-        rich_markup_mode=None,
+    new_group = partial(typer.Typer, cls=CommandGroup, no_args_is_help=True, rich_markup_mode=None)
+    app = new_group(
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
@@ -54,12 +53,7 @@ def build_app() -> typer.Typer:
     app.callback()(_root)
     for command in (up, worker, router, status, drain, role, doctor, simulate, plan):
         app.command(cls=Command)(command)
-    bench = typer.Typer(
-        cls=CommandGroup,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        help="Measure a server, the engine, kernels or transports.",
-    )
+    bench = new_group(help="Benchmark a server, the engine, kernels, transports or the router.")
     for command in (
         bench_serve,
         bench_report,

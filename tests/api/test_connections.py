@@ -80,7 +80,7 @@ def test_connections_that_send_no_whole_request_are_closed(start, caplog):
     ]
     clients = [connect(data) for data, _ in cases]
     assert [statuses(until_closed(client)) for client in clients] == [expected for _, expected in cases]
-    wait_until(lambda: not api.server.connections and "no whole request in time" in caplog.text)
+    wait_until(lambda: not api.server.connections and "no complete request in time" in caplog.text)
     assert "Traceback" not in caplog.text
 
 

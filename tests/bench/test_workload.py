@@ -65,7 +65,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(tmp_path, content):
 def test_a_mooncake_trace_keeps_its_lengths_and_shared_prefixes(tmp_path, content):
     trace = read_trace(saved(tmp_path, content))
     assert rows(trace) == [(0, 1100, 5), (0, 700, 9), (4, 1500, 1)]
-    first, second, third = (IdWriter(None).spell(each.turns[0], "salt", True) for each in trace)
+    first, second, third = (IdWriter(None).write(each.turns[0], "salt", True) for each in trace)
     assert [len(first), len(second), len(third)] == [1100, 700, 1500]
     assert shared_start(first, second) // 16 * 16 == 512
     assert shared_start(first, third) // 16 * 16 == 1024
@@ -125,7 +125,7 @@ def test_text_has_the_exact_length_and_sharing(tokenizer_file):
     tokenizer = load_tokenizer(str(tokenizer_file))
     speller = TextWriter(tokenizer)
     one, other, salted = (
-        tokenizer.encode(speller.spell(Turn((Piece(0, 300), Piece(key, 45)), 1), salt, True)).ids
+        tokenizer.encode(speller.write(Turn((Piece(0, 300), Piece(key, 45)), 1), salt, True)).ids
         for key, salt in [(1, "a"), (2, "a"), (1, "b")]
     )
     assert len(one) == len(other) == 345

@@ -150,7 +150,7 @@ def test_every_secret_can_come_from_a_file(settings, tmp_path, name):
     assert settings("router", f"{name}: other", **{f"{variable}_FILE": "secret"})[name] == "from the file"
     assert settings(f"router {flag} typed", f"{name}_file: secret")[name] == "typed"
     (tmp_path / "secret").write_text("\n")
-    with pytest.raises(UsageError, match="must hold the secret"):
+    with pytest.raises(UsageError, match="must contain the secret"):
         settings(f"router {flag}-file secret")
 
 

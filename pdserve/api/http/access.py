@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, shows its key, and is refused if the server is full."""
+"""The outermost middleware: it assigns a request id, checks the API key, and refuses load over the limit."""
 
 import hmac
 import re
@@ -32,7 +32,7 @@ def error_response(refused: Refused) -> Response:
     return Response(body, refused.status, headers, "application/json")
 
 
-def _shows(headers: Headers, key: str | None) -> bool:
+def _has_bearer(headers: Headers, key: str | None) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if not key or scheme.lower() != "bearer":
         return False
@@ -43,13 +43,13 @@ async def require_admin(request: Request) -> None:
     """For administrative routes: `dependencies=[Depends(require_admin)]`."""
     config: ApiConfig = request.app.state.api_config
     key = config.admin_api_key or config.api_key
-    if key and not _shows(request.headers, key):
-        status = 403 if _shows(request.headers, config.api_key) else 401
+    if key and not _has_bearer(request.headers, key):
+        status = 403 if _has_bearer(request.headers, config.api_key) else 401
         raise Refused(status, "This route needs the admin API key, as `Authorization: Bearer KEY`.")
 
 
 class AccessMiddleware:
-    """The outermost layer. Paths under `open_paths` need no API key, and are served even when it is full."""
+    """Paths under `open_paths` need no API key, and are served even when the server is full."""
 
     def __init__(self, app: ASGIApp, config: ApiConfig, open_paths: Sequence[str]) -> None:
         self._app = app
@@ -83,4 +83,4 @@ class AccessMiddleware:
         config = self._config
         if not config.api_key:
             return True
-        return _shows(headers, config.api_key) or _shows(headers, config.admin_api_key)
+        return _has_bearer(headers, config.api_key) or _has_bearer(headers, config.admin_api_key)

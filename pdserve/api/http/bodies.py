@@ -51,12 +51,12 @@ class Bodies:
     def __init__(self, config: ApiConfig) -> None:
         self._largest = config.max_request_bytes
         self._budget = max(config.max_buffered_bytes, config.max_request_bytes)
-        self._held: dict[Received, int] = {}  # bytes, in order of arrival
+        self._sizes: dict[Received, int] = {}  # bytes, in order of arrival
         self._total = 0
 
     @contextlib.asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[Received]:
-        """The whole body. It counts against the budget until the block ends, or is interrupted by Refused."""
+        """Read the body. It counts against the budget until the block ends, or is interrupted by Refused."""
         scope = asyncio.timeout(None)
         received = Received(request, scope)
         try:
@@ -69,7 +69,7 @@ class Bodies:
             raise Refused(*received.refusal) from None
         finally:
             received.stop_watching()
-            self._total -= self._held.pop(received, 0)
+            self._total -= self._sizes.pop(received, 0)
 
     async def _read(self, request: Request, received: Received) -> None:
         self._check_size(received.stated_size)
@@ -78,7 +78,7 @@ class Bodies:
             if received.refusal:
                 raise Refused(*received.refusal)
             received.data += chunk
-            self._held[received] = len(received.data)
+            self._sizes[received] = len(received.data)
             self._total += len(chunk)
             while self._total > self._budget:
                 self._drop_one()
@@ -88,9 +88,9 @@ class Bodies:
             raise Refused(413, f"The body is larger than the limit of {self._largest} bytes.")
 
     def _drop_one(self) -> None:
-        """Of the largest bodies, the newest goes: small requests always pass, and large ones still finish."""
+        """Evict the newest of the largest bodies, so small requests pass and older large ones finish."""
         victim = max(
-            reversed(self._held), key=lambda body: max(body.stated_size, len(body.data)).bit_length()
+            reversed(self._sizes), key=lambda body: max(body.stated_size, len(body.data)).bit_length()
         )
-        self._total -= self._held.pop(victim)
-        victim.interrupt(503, "The server holds too many large request bodies: try again shortly.")
+        self._total -= self._sizes.pop(victim)
+        victim.interrupt(503, "The server has too many large request bodies: try again shortly.")

@@ -1,4 +1,4 @@
-"""Bounds what clients' connections can hold: time, file descriptors, and replies that are not read.
+"""Limits what client connections can use: time, file descriptors, and replies that are not read.
 
 Two limits keep the server reachable. Requests are limited, and the excess gets a 503. Connections are limited
 to a few more, and a new one replaces the one that has waited longest without a request. So a health check or
@@ -17,7 +17,7 @@ from pdserve.common.errors import Refused
 
 log = logging.getLogger(__name__)
 
-PROGRESS_BYTES = 64 << 10  # a client that moves less in a whole time-out counts as stalled
+PROGRESS_BYTES = 64 << 10  # a client that moves less within one time-out counts as stalled
 SPARE_CONNECTIONS = 64
 RESERVED_FILES = (64, 4096)  # a quarter of the file limit, within these bounds; a worker's session takes 4
 SWEEP_SECONDS = 1.0
@@ -28,7 +28,7 @@ class Phase(enum.Enum):
     NEW = enum.auto()  # it has sent nothing yet
     HEADERS = enum.auto()
     BODY = enum.auto()
-    SERVING = enum.auto()  # a whole request has arrived, and its reply is not complete
+    SERVING = enum.auto()  # a complete request has arrived, and its reply is not complete
     IDLE = enum.auto()
 
 
@@ -51,7 +51,7 @@ class Connections:
         self._config = config
         self._now = 0.0  # advanced by the sweeps, so that a pause of this process is not blamed on clients
         # Every connection is in one of these, the oldest first.
-        self._waiting: OrderedDict[ClientConnection, None] = OrderedDict()  # it has no admitted request
+        self._waiting: OrderedDict[ClientConnection, None] = OrderedDict()  # no admitted request
         self._uploading: OrderedDict[ClientConnection, None] = OrderedDict()
         self._serving: OrderedDict[ClientConnection, None] = OrderedDict()
         self._events: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class Connections:
         return len(self._waiting) + len(self._uploading) + len(self._serving)
 
     def limits(self) -> tuple[int, int]:
-        """The most requests, and the most connections."""
+        """The maximum numbers of requests and of connections."""
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         least, most = RESERVED_FILES
         usable = max(2, files - min(max(files // 4, least), most))
@@ -100,7 +100,7 @@ class Connections:
             connection.since, connection.body_bytes = self._now, 0
         connection.phase = phase
         connection.is_admitted &= phase in (Phase.BODY, Phase.SERVING)
-        self._file(connection)
+        self._regroup(connection)
 
     def received_body(self, connection: ClientConnection, size: int) -> None:
         connection.body_bytes += size
@@ -112,7 +112,7 @@ class Connections:
             connection.transport.abort()
 
     async def watch(self) -> None:
-        """One sweep for all connections costs far less than a timer for each request, and nothing a token."""
+        """One sweep for all connections costs far less than a timer per request, and nothing per token."""
         config = self._config
         seconds = min(SWEEP_SECONDS, config.request_read_timeout / 4, config.keep_alive_timeout / 4)
         while True:
@@ -125,7 +125,7 @@ class Connections:
     def _all(self) -> list[ClientConnection]:
         return [*self._waiting, *self._uploading, *self._serving]
 
-    def _file(self, connection: ClientConnection) -> None:
+    def _regroup(self, connection: ClientConnection) -> None:
         self.forget(connection)
         if not connection.is_admitted:
             self._waiting[connection] = None
@@ -133,17 +133,17 @@ class Connections:
             (self._uploading if connection.phase is Phase.BODY else self._serving)[connection] = None
 
     def _close_late(self) -> None:
-        patience = self._config.request_read_timeout
+        timeout = self._config.request_read_timeout
         for connection in [*self._waiting, *self._uploading]:
             phase, waited = connection.phase, self._now - connection.since
             if phase is Phase.IDLE:
                 if waited > self._config.keep_alive_timeout:
                     connection.close(None)
-            elif phase is not Phase.SERVING and waited > patience and not connection.transport.is_closing():
+            elif phase is not Phase.SERVING and waited > timeout and not connection.transport.is_closing():
                 late = "The body stalled" if phase is Phase.BODY else "The headers did not arrive"
-                refusal = Refused(408, f"{late} for {patience:g} s.")
+                refusal = Refused(408, f"{late} for {timeout:g} s.")
                 self._close(
-                    connection, None if phase is Phase.NEW else refusal, "sent no whole request in time"
+                    connection, None if phase is Phase.NEW else refusal, "sent no complete request in time"
                 )
 
     def _cut_off_readers(self) -> None:
@@ -172,7 +172,7 @@ class Connections:
     def _close(self, connection: ClientConnection, refusal: Refused | None, event: str) -> None:
         connection.close(refusal)
         connection.is_admitted = False
-        self._file(connection)
+        self._regroup(connection)
         self._events[event] += 1
 
     def _abort(self, connection: ClientConnection, event: str) -> None:
@@ -181,7 +181,7 @@ class Connections:
         self._events[event] += 1
 
     def _report(self) -> None:
-        """One line for many connections, so that a flood of them is no flood in the log."""
+        """One line for many connections, so that a flood of connections cannot flood the log."""
         if self._events and self._now - self._reported_at >= REPORT_SECONDS:
             events = "; ".join(f"{count} {event}" for event, count in self._events.items())
             limit = f"the limit is {self.limits()[0]} requests, from --max-connections and the file limit"

@@ -1,7 +1,7 @@
 """Counts the values in a JSON text before it is parsed.
 
-The parser cannot be interrupted and stops every other thread, and the two bytes `[]` become a list of 56. So
-a body within the byte limit could still stall all streams for seconds, and take gigabytes.
+The parser cannot be interrupted and blocks every other thread, and the two bytes `[]` become a 56-byte list.
+So a body within the byte limit could still stall all streams for seconds, and take gigabytes.
 """
 
 from pdserve.common.errors import Refused

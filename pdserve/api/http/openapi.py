@@ -1,6 +1,6 @@
 """The OpenAPI page. Requests are described by the types that parse them; replies by the types here.
 
-Replies are built as plain dicts for speed, and the tests hold them to these types.
+Replies are built as plain dicts for speed, and the tests check them against these types.
 """
 
 from typing import Any, Literal

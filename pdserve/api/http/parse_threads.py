@@ -23,7 +23,7 @@ class ParseThreads:
         self._lanes = [(largest, asyncio.Semaphore(threads)) for largest, threads in LANES]
 
     async def run(self, size: int, work: Callable[[], T], abandoned: threading.Event) -> T:
-        """If the caller is cancelled, work that has not begun never does, and `abandoned` tells the rest."""
+        """If the caller is cancelled, queued work is dropped, and `abandoned` is set for running work."""
         lane = next(lane for largest, lane in self._lanes if size <= largest)
         await lane.acquire()
         running = asyncio.get_running_loop().run_in_executor(self._threads, work)
@@ -40,4 +40,4 @@ class ParseThreads:
             abandoned.set()
             raise
         finally:
-            del running  # an error's traceback holds this frame, and the cycle would keep the body in memory
+            del running  # an error's traceback refers to this frame, and that cycle would keep the body alive

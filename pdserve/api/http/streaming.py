@@ -1,4 +1,4 @@
-"""Runs a reply's jobs for as long as its client is there, and sends what they produce.
+"""Runs a reply's jobs until they end or its client disconnects, and sends what they produce.
 
 A streamed token costs no task switch: the backend's listener formats the event, and under uvicorn with
 httptools it is written to the connection as an HTTP chunk, past ASGI and any middleware. Under other
@@ -32,9 +32,9 @@ STREAM_HEADERS = (
 
 
 class Flusher:
-    """Writes out every stream that has news, once for each turn of the event loop.
+    """Writes out every stream that has new events, once per iteration of the event loop.
 
-    The system call is most of a token's cost, and a client's tokens that arrive in one turn share one.
+    The system call is most of a token's cost, and a client's tokens that arrive in one iteration share one.
     """
 
     def __init__(self) -> None:
@@ -118,7 +118,9 @@ class ReplyResponse(Response):
         generation.start()
         gone = asyncio.create_task(disconnection(receive))
         sending = asyncio.create_task(
-            self._stream(generation, writer, scope, send) if writer else self._send_whole(generation, send)
+            self._stream(generation, writer, scope, send)
+            if writer
+            else self._send_unstreamed(generation, send)
         )
         endings = [sending, gone, writer.overflowed] if writer else [sending, gone]
         try:
@@ -143,30 +145,30 @@ class ReplyResponse(Response):
 
     async def _stream(self, generation: Generation, writer: _EventWriter, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
-        patience = self._config.stream_stall_timeout
+        timeout = self._config.stream_stall_timeout
         while True:
             self._wake.clear()
-            await writer.catch_up(send, scope, patience)
+            await writer.catch_up(send, scope, timeout)
             if writer.overflowed.done():
-                return  # events were dropped, so this stream must not end as a whole one does
+                return  # events were dropped, so this stream must not end as a complete one does
             if generation.is_over:
                 break
             await self._wake.wait()
         failed = generation.failed
         last = self._reply.failure_event(*failed) if failed else self._reply.closing_events()
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             await send({"type": "http.response.body", "body": last})
 
-    async def _send_whole(self, generation: Generation, send: Send) -> None:
+    async def _send_unstreamed(self, generation: Generation, send: Send) -> None:
         await self._wake.wait()
         if generation.failed:
             _, failure = generation.failed
             raise Refused(failure.status, failure.message)
         size = sum(len(s.tokens) + len(s.prompt_logprobs) for s in self._reply.samples)
-        body = self._whole_body() if size <= INLINE_TOKENS else await asyncio.to_thread(self._whole_body)
+        body = self._encode_body() if size <= INLINE_TOKENS else await asyncio.to_thread(self._encode_body)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    def _whole_body(self) -> bytes:
-        return msgspec.json.encode(self._reply.whole())
+    def _encode_body(self) -> bytes:
+        return msgspec.json.encode(self._reply.full_body())

@@ -57,7 +57,7 @@ class _Protocol(HttpToolsProtocol):
         self._reading = Phase.NEW  # how much of the newest request has arrived
         self._unparsed = 0  # bytes since the last piece of a body, or the last end of headers
         self._header_bytes = 0
-        self._is_deaf = False
+        self._ignores_input = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -65,25 +65,25 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._limits.forget(self._connection)
-        for cycle in self._unanswered:  # uvicorn tells only the newest
-            cycle.disconnected = True
-            cycle.message_event.set()
+        self._notify_disconnect()
         self._unanswered.clear()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        if self._ignores_input:
             return
         self._unparsed += len(data)
         super().data_received(data)
-        if self._unparsed > MAX_HEADER_BYTES and not self._is_deaf:  # the parser keeps a line until it ends
+        if (
+            self._unparsed > MAX_HEADER_BYTES and not self._ignores_input
+        ):  # the parser keeps a line until it ends
             self._close(_headers_too_large())
         self._report()
 
     def on_message_begin(self) -> None:
         if len(self._unanswered) >= MAX_PIPELINED:
             self._unanswered[-1].keep_alive = False  # the client repeats the rest on another connection
-            self._is_deaf = True
+            self._ignores_input = True
             raise _StopParsing
         super().on_message_begin()
         self._reading, self._header_bytes = Phase.HEADERS, 0
@@ -105,7 +105,7 @@ class _Protocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
         self._unparsed = 0
-        if self._unanswered:  # the rest of a body that has been refused earns no more time
+        if self._unanswered:  # the rest of a body that has been refused does not extend the time-out
             self._limits.received_body(self._connection, len(body))
 
     def on_message_complete(self) -> None:
@@ -116,11 +116,11 @@ class _Protocol(HttpToolsProtocol):
         if self._unanswered:
             self._unanswered.popleft().body = bytearray()  # what the route did not read
         super().on_response_complete()
-        self._unset_keepalive_if_required()  # any byte stops uvicorn's timer, so `Connections` keeps time
+        self._unset_keepalive_if_required()  # any byte resets uvicorn's timer, so we keep our own
         self._report()
 
     def send_400_response(self, msg: str) -> None:
-        if not self._is_deaf:
+        if not self._ignores_input:
             self._close(Refused(400, "The request is not valid HTTP/1.1."))
 
     def _check_headers(self, count: int) -> None:
@@ -129,24 +129,27 @@ class _Protocol(HttpToolsProtocol):
             raise _StopParsing
 
     def _report(self) -> None:
-        whole_requests = len(self._unanswered) - (self._reading is Phase.BODY)
-        self._limits.enter(self._connection, Phase.SERVING if whole_requests > 0 else self._reading)
+        complete = len(self._unanswered) - (self._reading is Phase.BODY)
+        self._limits.enter(self._connection, Phase.SERVING if complete > 0 else self._reading)
 
     def _close(self, refusal: Refused | None) -> None:
-        self._is_deaf = True
+        self._ignores_input = True
         if self.transport.is_closing():
             return
-        # An error must not land in the middle of another reply, or follow this request's own.
+        # An error must not be written in the middle of another reply, or follow this request's own.
         if self._reading is Phase.BODY:
             is_due = len(self._unanswered) == 1 and not self.cycle.response_started
         else:
             is_due = not self._unanswered
         if refusal and is_due:
             self.transport.write(_as_http(refusal))
-        for cycle in self._unanswered:
+        self._notify_disconnect()
+        self.transport.close()
+
+    def _notify_disconnect(self) -> None:
+        for cycle in self._unanswered:  # uvicorn notifies only the newest of pipelined requests
             cycle.disconnected = True
             cycle.message_event.set()
-        self.transport.close()
 
 
 def _headers_too_large() -> Refused:

@@ -37,26 +37,26 @@ class Generation:
         return not self._running
 
     def start(self) -> None:
-        hear = self._hear_in_order if self._early else self._hear
-        self._backend.start([(sample.job, partial(hear, sample)) for sample in self._running.values()])
+        on_delta = self._on_delta_in_order if self._early else self._on_delta
+        self._backend.start([(sample.job, partial(on_delta, sample)) for sample in self._running.values()])
 
     def cancel(self) -> None:
         while self._running:
             self._backend.cancel(self._running.popitem()[0])
 
-    def _hear_in_order(self, sample: OutputSample, delta: Delta) -> None:
+    def _on_delta_in_order(self, sample: OutputSample, delta: Delta) -> None:
         if sample in self._early and delta.failure is None:
             if self._with_timings and delta.finish:  # the backend forgets them once the job has ended
                 self._early_timings[sample] = self._backend.timings(sample.job.id)
             return self._early[sample].append(delta)
-        self._hear(sample, delta)
+        self._on_delta(sample, delta)
         if delta.prompt is not None:
             for sibling in [each for each in self._early if each.scorer is sample]:
                 for early in self._early.pop(sibling):
                     if sibling.job.id in self._running:
-                        self._hear(sibling, early)
+                        self._on_delta(sibling, early)
 
-    def _hear(self, sample: OutputSample, delta: Delta) -> None:
+    def _on_delta(self, sample: OutputSample, delta: Delta) -> None:
         try:
             if delta.prompt is not None:
                 sample.report = delta.prompt

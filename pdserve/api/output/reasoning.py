@@ -12,7 +12,7 @@ def starts_in_reasoning(parser: str, prompt: str) -> bool:
 
 
 class ReasoningParser:
-    """Whitespace beside the tags is dropped. The result does not depend on how the text is cut."""
+    """Whitespace beside the tags is dropped. The result does not depend on how the text is chunked."""
 
     def __init__(self, inside: bool) -> None:
         self._inside = inside

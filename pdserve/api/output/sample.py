@@ -28,7 +28,7 @@ class OutputSample:
         self.scorer: OutputSample | None = None  # the sibling whose job scores the prompt for this sample too
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
-        self.pieces: list[str] = []  # the text that each token set free
+        self.pieces: list[str] = []  # the text that each token added to the output
         self.finish: Finish | None = None
         self.matched: str | int | None = None  # the stop string or stop token
         self.timings: Timings | None = None

@@ -4,7 +4,7 @@
     llama3    {"name": "f", "parameters": {...}}; {...}      at the start, or after <|python_tag|>
     mistral   [TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]      or  [TOOL_CALLS]f[ARGS]{...}
 
-The parser is a coroutine that is sent one character at a time, so the cuts between pieces cannot matter.
+The parser is a coroutine that is sent one character at a time, so chunk boundaries cannot matter.
 What turns out not to be a call of an offered tool is given back as content, unchanged.
 """
 
@@ -37,7 +37,7 @@ class ToolFormat:
 HERMES = ToolFormat("<tool_call>", "</tool_call>")
 LLAMA3 = ToolFormat("<|python_tag|>", may_omit_opener=True)
 MISTRAL = ToolFormat("[TOOL_CALLS]", name_separator="[ARGS]")
-FORCED = ToolFormat("", may_omit_opener=True)  # the JSON list that a forced tool_choice is held to
+FORCED = ToolFormat("", may_omit_opener=True)  # the JSON list that a forced tool_choice is constrained to
 
 
 @dataclass
@@ -67,8 +67,8 @@ class _Nesting:
             self._escaped, self._in_string = char == "\\", char != '"'
         elif char == '"':
             self._in_string = True
-        else:
-            self.depth += (char == "{") - (char == "}")
+        elif char in ("{", "}"):
+            self.depth += 1 if char == "{" else -1
 
 
 class ToolCallParser:
@@ -79,7 +79,7 @@ class ToolCallParser:
         self._parallel = parallel
         self._dropping = False  # the current call is one too many
         self._out = Parsed()
-        self._held = ""  # read, and content unless it proves to belong to a call
+        self._pending = ""  # already read; it is content unless it turns out to be part of a call
         self._unread: list[str] = []
         self._reader = self._reply()
         next(self._reader)
@@ -104,7 +104,7 @@ class ToolCallParser:
             if (char := (yield from self._next())) != expected:
                 self._unread.extend(reversed(literal[:matched] + char))
                 return False
-        self._held += literal
+        self._pending += literal
         return bool(literal)
 
     def _reply(self) -> Reader[None]:
@@ -115,10 +115,10 @@ class ToolCallParser:
                 yield from self._calls()
                 continue
             char = yield from self._next()
-            self._held += char
+            self._pending += char
             if not char.isspace():  # whitespace before a call belongs to the call
-                self._out.content += self._held
-                self._held = ""
+                self._out.content += self._pending
+                self._pending = ""
             if char == END:
                 yield
 
@@ -129,21 +129,21 @@ class ToolCallParser:
             if (yield from self._accept(self._format.opener)):
                 continue
             if called and (yield from self._accept(self._format.closer)):
-                self._held = ""
+                self._pending = ""
                 continue
             char = yield from self._next()
             if char.isspace() or char == "[" or (called and char in (",", ";", "]")):
-                self._held = "" if called and char == "]" else self._held + char
+                self._pending = "" if called and char == "]" else self._pending + char
             elif char == END:
-                self._held = "" if called else self._held
+                self._pending = "" if called else self._pending
                 return
             elif (yield from self._object() if char == "{" else self._bare_call(char)):
-                called, self._held = True, ""
+                called, self._pending = True, ""
             else:
                 return
 
     def _object(self) -> Reader[bool]:
-        """After an opening brace. Arguments stream if the name comes first; otherwise they come whole."""
+        """After an opening brace. Arguments stream if the name comes first; otherwise they come at once."""
         text, nesting = "{", _Nesting()
         while nesting.depth and (char := (yield from self._next())) != END:
             text += char
@@ -155,14 +155,14 @@ class ToolCallParser:
                 while rest.depth and (char := (yield from self._next())) != END:
                     rest.add(char)
                 return True
-        if call := self._whole_call(text):
+        if call := self._parse_call(text):
             self._begin(*call)
             return True
-        self._out.content += self._held + text
-        self._held = ""
+        self._out.content += self._pending + text
+        self._pending = ""
         return False
 
-    def _whole_call(self, text: str) -> tuple[str, str] | None:
+    def _parse_call(self, text: str) -> tuple[str, str] | None:
         try:
             call = json.loads(text)
             name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))

@@ -30,7 +30,7 @@ from pdserve.common.system.children import spawn, stop
 log = logging.getLogger(__name__)
 
 CPU_SECONDS = (0.1, 4.0)  # the short try, and the long one
-REMEMBERED = 256
+CACHED_VERDICTS = 256
 POLL_SECONDS = 0.02
 
 
@@ -97,7 +97,7 @@ class _Checker:
         verdict = self._ask(grammar, abandoned)
         if verdict.finished or not abandoned.is_set():
             self.verdicts[grammar] = verdict
-            if len(self.verdicts) > REMEMBERED:
+            if len(self.verdicts) > CACHED_VERDICTS:
                 del self.verdicts[next(iter(self.verdicts))]
         return verdict
 

@@ -24,12 +24,12 @@ Prompt = str | list[int]
 LogitBias = tuple[tuple[int, float], ...]
 SEED_BITS = 63
 SCAN_ITEMS = 1 << 16
-COLDEST = 1e-5  # dividing logits by less than this overflows, and picks the likeliest token anyway
+MIN_TEMPERATURE = 1e-5  # dividing logits by less than this overflows, and picks the likeliest token anyway
 
 
 @dataclass(frozen=True)
 class PromptSpec:
-    """One prompt, and what is wanted of it."""
+    """One prompt with its sampling options."""
 
     prompt: Prompt
     options: Options
@@ -39,7 +39,7 @@ class PromptSpec:
     score_prompt_from: int | None = None
     grammar: Grammar | None = None  # from something other than the options
     visible_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see
-    repeats_prompt: bool = False  # each sample's reply holds the prompt
+    repeats_prompt: bool = False  # each sample's reply includes the prompt
 
 
 def json_grammar(schema: str | dict[str, Any]) -> Grammar:
@@ -56,7 +56,7 @@ def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
     if kinds <= {int}:
         return [value]
     if int in kinds:
-        raise Refused(400, f"`{param}` mixes token ids with whole prompts.", param)
+        raise Refused(400, f"`{param}` mixes token ids with texts or lists.", param)
     return value
 
 
@@ -86,28 +86,28 @@ class JobPlanner:
                 400, f"The request asks for {samples} samples (prompts times n); the limit is {limit}."
             )
 
-    def samples(self, orders: Sequence[PromptSpec]) -> list[OutputSample]:
-        """Every order's `n` samples, in order."""
-        self.check_count(sum(order.options.n or 1 for order in orders))
+    def samples(self, specs: Sequence[PromptSpec]) -> list[OutputSample]:
+        """Every spec's `n` samples, in order."""
+        self.check_count(sum(spec.options.n or 1 for spec in specs))
         stem = f"{self.request_id}-{secrets.token_hex(6)}"  # a client may repeat its request id
         vocabulary = self.model.vocabulary
         samples: list[OutputSample] = []
         prompt_tokens = repeated = 0
         biases: dict[int, LogitBias] = {}  # by the id of the request's mapping, which its prompts share
-        for prompt_index, order in enumerate(orders):
-            options = order.options
+        for prompt_index, spec in enumerate(specs):
+            options = spec.options
             refuse_unsupported(options)
-            prompt = self._tokens(order)
+            prompt = self._tokens(spec)
             if (shared := id(options.logit_bias)) not in biases:
                 biases[shared] = self._logit_bias(options)
-            sampling = self._sampling(order, len(prompt), self._grammar(order), biases[shared])
+            sampling = self._sampling(spec, len(prompt), self._grammar(spec), biases[shared])
             prompt_tokens += len(prompt)
-            repeated += _repeated_tokens(order, len(prompt))
+            repeated += _repeated_tokens(spec, len(prompt))
             self.check_tokens(prompt_tokens, "prompt tokens")
             self.check_tokens(repeated, "prompt tokens and prompt logprobs to return")
             stops = self._stop_strings(options)
             hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
-            hidden -= order.visible_tokens
+            hidden -= spec.visible_tokens
             keep_stop = bool(options.no_stop_trim or options.include_stop_str_in_output)
             for number, seed in enumerate(_seeds(options.seed, options.n or 1)):
                 index = len(samples)
@@ -116,7 +116,7 @@ class JobPlanner:
                 own = msgspec.structs.replace(sampling, seed=seed, score_prompt_from=score_from)
                 job = Job(f"{stem}-{index}", prompt, own)
                 if self.rooms:
-                    job = self.rooms.place(job, prompt_index, len(orders), number)
+                    job = self.rooms.place(job, prompt_index, len(specs), number)
                 job = msgspec.structs.replace(job, card=self.model.card)
                 text = Detokenizer(vocabulary, hidden)
                 samples.append(
@@ -132,10 +132,10 @@ class JobPlanner:
             bad = next(token for token in tokens if not 0 <= token < size)
             raise Refused(400, f"`{param}` has token id {bad}; this model's ids are 0 to {size - 1}.", param)
 
-    def _tokens(self, order: PromptSpec) -> list[int]:
-        tokens = order.prompt
+    def _tokens(self, spec: PromptSpec) -> list[int]:
+        tokens = spec.prompt
         if isinstance(tokens, str):
-            tokens = self.model.vocabulary.encode(tokens, order.add_special_tokens, self.longest_request)
+            tokens = self.model.vocabulary.encode(tokens, spec.add_special_tokens, self.longest_request)
         if not tokens:
             raise Refused(400, "The prompt is empty.", "prompt")
         if len(tokens) >= self.longest_request:
@@ -151,11 +151,11 @@ class JobPlanner:
             limit += ", which is what the KV pool holds"
         return Refused(400, f"{problem}: {limit}.", param)
 
-    def _max_tokens(self, order: PromptSpec, prompt_length: int) -> int:
+    def _max_tokens(self, spec: PromptSpec, prompt_length: int) -> int:
         room = self.longest_request - prompt_length
-        wanted, least = order.options.max_tokens, order.options.min_tokens or 0
+        wanted, least = spec.options.max_tokens, spec.options.min_tokens or 0
         if wanted is None:
-            wanted = min(room, max(order.default_max_tokens or room, least))
+            wanted = min(room, max(spec.default_max_tokens or room, least))
         if wanted > room:
             raise self._too_long(
                 f"The prompt has {prompt_length} tokens and max_tokens is {wanted}", "max_tokens"
@@ -167,9 +167,9 @@ class JobPlanner:
         return max(wanted, 1)
 
     def _sampling(
-        self, order: PromptSpec, prompt_length: int, grammar: Grammar | None, bias: LogitBias
+        self, spec: PromptSpec, prompt_length: int, grammar: Grammar | None, bias: LogitBias
     ) -> Sampling:
-        options, card = order.options, self.model.card
+        options, card = spec.options, self.model.card
         defaults = card.sampling_defaults if self.config.sampling_defaults == "model" else {}
 
         def chosen(name: str, neutral: float) -> float:
@@ -179,10 +179,10 @@ class JobPlanner:
         self.check_token_ids(options.stop_token_ids or (), "stop_token_ids")
         eos = [token for token in card.eos_token_ids if token < card.vocab_size and not options.ignore_eos]
         temperature, top_p, top_k = chosen("temperature", 1), chosen("top_p", 1), int(chosen("top_k", 0))
-        greedy = temperature < COLDEST or top_p < COLDEST or top_k == 1
-        score_from = order.score_prompt_from
+        greedy = temperature < MIN_TEMPERATURE or top_p < MIN_TEMPERATURE or top_k == 1
+        score_from = spec.score_prompt_from
         return Sampling(
-            max_tokens=self._max_tokens(order, prompt_length),
+            max_tokens=self._max_tokens(spec, prompt_length),
             temperature=0.0 if greedy else temperature,
             top_k=0 if greedy or not 0 < top_k < card.vocab_size else top_k,
             top_p=1.0 if greedy else top_p,
@@ -194,7 +194,7 @@ class JobPlanner:
             repetition_penalty=chosen("repetition_penalty", 1),
             logit_bias=bias,
             grammar=grammar,
-            logprobs=order.logprobs,
+            logprobs=spec.logprobs,
             score_prompt_from=score_from if score_from is not None and score_from < prompt_length else None,
             priority=options.priority or 0,
             has_siblings=(options.n or 1) > 1,
@@ -213,9 +213,9 @@ class JobPlanner:
             raise Refused(400, "This model is served without a tokenizer: use `stop_token_ids`.", "stop")
         return stops
 
-    def _grammar(self, order: PromptSpec) -> Grammar | None:
-        options = order.options
-        given = [order.grammar] if order.grammar else []
+    def _grammar(self, spec: PromptSpec) -> Grammar | None:
+        options = spec.options
+        given = [spec.grammar] if spec.grammar else []
         if options.json_schema not in (None, ""):
             given.append(json_grammar(options.json_schema or {}))
         if options.regex:
@@ -229,7 +229,7 @@ class JobPlanner:
                 400, "Give one of response_format, json_schema, regex, ebnf and forced or strict tools."
             )
         grammar = given[0]
-        param = self.grammars.setdefault(grammar, None if order.grammar else grammar.kind)
+        param = self.grammars.setdefault(grammar, None if spec.grammar else grammar.kind)
         try:
             require_tokenizer(self.model.card)
             check_length(grammar)
@@ -238,12 +238,12 @@ class JobPlanner:
         return grammar
 
 
-def _repeated_tokens(order: PromptSpec, prompt_length: int) -> int:
-    """How many of the prompt's tokens, and of their alternatives, the order's replies will list."""
-    listed = prompt_length if order.repeats_prompt else 0
-    if order.score_prompt_from is not None:
-        listed = max(0, prompt_length - order.score_prompt_from) * (1 + (order.logprobs or 0))
-    return listed * (order.options.n or 1)
+def _repeated_tokens(spec: PromptSpec, prompt_length: int) -> int:
+    """How many of the prompt's tokens, and of their alternatives, the spec's replies will list."""
+    listed = prompt_length if spec.repeats_prompt else 0
+    if spec.score_prompt_from is not None:
+        listed = max(0, prompt_length - spec.score_prompt_from) * (1 + (spec.logprobs or 0))
+    return listed * (spec.options.n or 1)
 
 
 def _seeds(seed: int | None, count: int) -> list[int]:

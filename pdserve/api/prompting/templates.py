@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -37,19 +38,15 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
     if indent is None:
         return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
     # Indenting a deeply nested value multiplies its size.
-    text = io.StringIO()
-    for piece in json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout).iterencode(value):
-        if text.tell() + len(piece) > MAX_INDENTED_CHARS:
-            raise ValueError(f"a value takes more than {MAX_INDENTED_CHARS} characters as indented JSON")
-        text.write(piece)
-    return text.getvalue()
+    pieces = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout).iterencode(value)
+    return _join(pieces, MAX_INDENTED_CHARS, "a value takes more than {} characters as indented JSON")
 
 
-def _render(template: jinja2.Template, context: dict[str, Any]) -> str:
+def _join(pieces: Iterable[str], limit: int, complaint: str) -> str:
     text = io.StringIO()
-    for piece in template.generate(context):
-        if text.tell() + len(piece) > MAX_PROMPT_CHARS:
-            raise ValueError(f"they make a prompt of more than {MAX_PROMPT_CHARS} characters")
+    for piece in pieces:
+        if text.tell() + len(piece) > limit:
+            raise ValueError(complaint.format(limit))
         text.write(piece)
     return text.getvalue()
 
@@ -84,15 +81,11 @@ class ChatTemplates:
             raise Refused(400, "This model has no chat template: use /v1/completions.", "messages")
         if continue_final:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT_HERE}]
-        context = {
-            "tools": None,
-            "documents": None,
-            **self._special_tokens,
-            **variables,
-            "messages": messages,
-        }
+        defaults = {"tools": None, "documents": None, **self._special_tokens}
+        context = {**defaults, **variables, "messages": messages}
         try:
-            text = _render(self._compiled[name], context)
+            pieces = self._compiled[name].generate(context)
+            text = _join(pieces, MAX_PROMPT_CHARS, "they make a prompt of more than {} characters")
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise Refused(400, f"The chat template rejected the messages: {error}", "messages") from None
         if not continue_final:

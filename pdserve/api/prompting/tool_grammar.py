@@ -1,4 +1,4 @@
-"""Grammars that hold tool calls to their schemas."""
+"""Grammars that constrain tool calls to their schemas."""
 
 import json
 from typing import Any
@@ -33,26 +33,26 @@ def optional_calls(
         return [f"<[{token}]>" for token in sorted(vocabulary.ids_of(markers))]
 
     def either_way(marker: str) -> str:
-        """A marker may be one token that is no text to llguidance, or be spelled out."""
+        """A marker may be plain text, or a special token, which llguidance does not match as text."""
         return " | ".join([json.dumps(marker), *tokens(marker)])
 
     rules = [f"opener: {either_way(layout.opener)}", f"calls: {_json_rule(calls)}"]
     rules.append(
         f"body: SPACE? calls SPACE? ({either_way(layout.closer)})" if layout.closer else "body: SPACE? calls"
     )
-    whole = "opener? body" if layout.may_omit_opener else "opener body"
+    all_calls = "opener? body" if layout.may_omit_opener else "opener body"
     if parallel:
-        whole += ' ("; " calls)*' if layout.may_omit_opener else " (SPACE? opener body)*"
+        all_calls += ' ("; " calls)*' if layout.may_omit_opener else " (SPACE? opener body)*"
     if answer is not None:
-        rules += [f"start: {whole} | answer", f"answer: {_json_rule(json.loads(answer.text))}"]
+        rules += [f"start: {all_calls} | answer", f"answer: {_json_rule(json.loads(answer.text))}"]
     else:
-        # A lazy rule ends at its first match, so text cannot run past a spelled-out opener.
+        # A lazy rule ends at its first match, so text cannot run past a plain-text opener.
         rules.append(f"opened[lazy]: TEXT {json.dumps(layout.opener)}")
         opened = " | ".join(["opened", *tokens(layout.opener)])
         parts = " | ".join(["TEXT", f"({opened}) body", *tokens(reasoning.OPEN, reasoning.CLOSE)])
         if layout.may_omit_opener:  # a reply that starts as JSON then has to be a call
             first = " | ".join([r"/\s*[^\s{\[]/", *tokens(reasoning.OPEN)])
-            rules.append(f"start: {whole} | ({first}) ({parts})*")
+            rules.append(f"start: {all_calls} | ({first}) ({parts})*")
         else:
             rules.append(f"start: ({parts})*")
     return Grammar("ebnf", "\n".join(["%llguidance {}", *rules, r"SPACE: /[ \n]{1,2}/", "TEXT: /(?s:.*)/"]))
@@ -74,8 +74,8 @@ def _call_schema(
     for number, function in enumerate(functions):
         home = f"#/$defs/tool{number}"
         parameters = function.parameters or {"additionalProperties": False}
-        held = _moved(parameters, home) if function.strict or not strict_only else {}
-        definitions[f"tool{number}"] = {**held, "type": "object"}
+        arguments = _moved(parameters, home) if function.strict or not strict_only else {}
+        definitions[f"tool{number}"] = {**arguments, "type": "object"}
         fields = {"name": {"const": function.name}, key: {"$ref": home}}
         calls.append(
             {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
@@ -84,7 +84,7 @@ def _call_schema(
 
 
 def _moved(schema: Any, home: str) -> Any:
-    """A schema whose references to its own root still hold once it lives at `home`."""
+    """A schema whose references to its own root still resolve once it is moved to `home`."""
     if isinstance(schema, list):
         return [_moved(item, home) for item in schema]
     if not isinstance(schema, dict):

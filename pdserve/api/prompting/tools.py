@@ -71,18 +71,18 @@ def inline_tools(
     def written(call: object) -> str:
         return layout.opener + json.dumps(call, ensure_ascii=False) + layout.closer
 
-    def spell(message: dict[str, Any]) -> dict[str, Any]:
+    def inline(message: dict[str, Any]) -> dict[str, Any]:
         if message["role"] == "tool":
             return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
         calls = "".join(written(call["function"]) for call in message.get("tool_calls", ()))
         return {"role": message["role"], "content": message["content"] + calls} if calls else message
 
-    spelled = [spell(message) for message in messages]
+    inlined = [inline(message) for message in messages]
     if not tools:
-        return spelled
+        return inlined
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = written({"name": "NAME", "arguments": {"PARAMETER": "VALUE"}})
     guide = f"You can call these functions:\n{listing}\nTo call one, write {example}"
-    if spelled[0]["role"] == "system":
-        return [{**spelled[0], "content": f"{spelled[0]['content']}\n\n{guide}"}, *spelled[1:]]
-    return [{"role": "system", "content": guide}, *spelled]
+    if inlined[0]["role"] == "system":
+        return [{**inlined[0], "content": f"{inlined[0]['content']}\n\n{guide}"}, *inlined[1:]]
+    return [{"role": "system", "content": guide}, *inlined]

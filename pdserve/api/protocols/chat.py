@@ -20,7 +20,7 @@ CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and di
 
 class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, planner: JobPlanner) -> None:
@@ -40,14 +40,14 @@ class ChatReply(OpenAIReply):
         tools = plan_tool_use(body, layout, planner.model.vocabulary, answer)
         parser = planner.config.reasoning_parser
         reasons = reasoning.CLOSE in template if parser == "auto" else parser != "none"
-        # These grammars hold from the first token, which leaves no place for reasoning.
+        # These grammars constrain the output from its start, which leaves no place for reasoning.
         forced = tools is not None and tools.format is FORCED
         constrained = answer or forced or body.json_schema not in (None, "") or body.regex or body.ebnf
         reasons = reasons and body.separate_reasoning is not False and not constrained
         markers = (tools.format.markers if tools else []) + (
             [reasoning.OPEN, reasoning.CLOSE] if reasons else []
         )
-        order = PromptSpec(
+        spec = PromptSpec(
             prompt,
             body,
             add_special_tokens=bool(body.add_special_tokens),  # the template has written them
@@ -55,25 +55,25 @@ class ChatReply(OpenAIReply):
             grammar=tools.grammar if tools else answer,
             visible_tokens=planner.model.vocabulary.ids_of(markers),
         )
-        super().__init__(body, planner, planner.samples([order]))
+        super().__init__(body, planner, planner.samples([spec]))
         inside = reasoning.starts_in_reasoning("" if body.continue_final_message else parser, prompt)
         self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
         self._shows_reasoning = body.include_reasoning is not False
         self._tools = [tools.parser() for _ in self.samples] if tools else []
         self._introduced = 0  # choices whose role has been streamed
         if body.return_token_ids:
-            self._said_once["prompt_token_ids"] = self.samples[0].job.prompt
+            self._first_fields["prompt_token_ids"] = self.samples[0].job.prompt
         if reasons or tools:
             self._parse = self._fields
 
     def message(self, sample: OutputSample) -> dict[str, Any]:
-        """A finished sample's whole message. Call it once: it uses up the sample's parsers."""
+        """A finished sample's complete message. Call it once: it uses up the sample's parsers."""
         message = {"role": "assistant", "content": None, **self._fields(sample, sample.text)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         return message
 
-    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]:
+    def _full_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, "message", self.message(sample), 0)
 
     def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]:

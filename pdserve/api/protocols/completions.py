@@ -16,14 +16,14 @@ DEFAULT_MAX_TOKENS = 16
 
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    full_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionRequest, planner: JobPlanner) -> None:
         check_best_of(body)
         prompts = split_prompts(body.prompt, "prompt")
         planner.check_count(len(prompts))
         grammar = format_grammar(body)
-        orders = [
+        specs = [
             PromptSpec(
                 prompt,
                 body,
@@ -36,13 +36,13 @@ class CompletionReply(OpenAIReply):
             )
             for prompt in prompts
         ]
-        super().__init__(body, planner, planner.samples(orders))
+        super().__init__(body, planner, planner.samples(specs))
         self._echoes: list[str] = []
         if body.echo:
             self._echoes = [p if isinstance(p, str) else self._vocabulary.decode(p) for p in prompts]
         self._offsets: dict[int, tuple[Detokenizer, int]] = {}
 
-    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]:
+    def _full_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, sample.text, 0)
 
     def _chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class CompletionReply(OpenAIReply):
         return top
 
     def _text_offsets(self, sample: OutputSample, tokens: list[int], start: int) -> list[int]:
-        """Where each token begins in the choice's text. Text held back for a stop string counts."""
+        """Where each token begins in the choice's text. Text buffered for stop matching counts."""
         text, offset = self._offsets.get(sample.index) or (
             Detokenizer(self._vocabulary, sample.hidden),
             start,

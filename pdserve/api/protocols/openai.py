@@ -39,7 +39,7 @@ def _id_label(token: int) -> str:
 
 class OpenAIReply(HttpReply):
     id_prefix: str
-    whole_object: str
+    full_object: str
     chunk_object: str
 
     def __init__(self, body: OpenAIRequest, planner: JobPlanner, samples: Sequence[OutputSample]) -> None:
@@ -53,11 +53,11 @@ class OpenAIReply(HttpReply):
         self._running_usage = bool(options.continuous_usage_stats)
         self._envelope = {
             "id": body.rid or f"{self.id_prefix}-{body.request_id or planner.request_id}",
-            "object": self.chunk_object if self.streamed else self.whole_object,
+            "object": self.chunk_object if self.streamed else self.full_object,
             "created": int(time.time()),
             "model": planner.model.card.name,
         }
-        self._said_once: dict[str, Any] = {}  # fields of the whole body, or of a stream's first chunk
+        self._first_fields: dict[str, Any] = {}  # fields of an unstreamed body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
         self._parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
@@ -67,7 +67,7 @@ class OpenAIReply(HttpReply):
         self._encode = msgspec.json.Encoder().encode
 
     @abstractmethod
-    def _whole_choice(self, sample: OutputSample) -> dict[str, Any]: ...
+    def _full_choice(self, sample: OutputSample) -> dict[str, Any]: ...
 
     @abstractmethod
     def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]: ...
@@ -80,9 +80,9 @@ class OpenAIReply(HttpReply):
         """Chunks that must come before this sample's."""
         return []
 
-    def whole(self) -> object:
-        choices = [self._completed(s, self._whole_choice(s), s.tokens) for s in self.samples]
-        body = {**self._envelope, **self._said_once, "choices": choices, "usage": self._usage()}
+    def full_body(self) -> object:
+        choices = [self._completed(s, self._full_choice(s), s.tokens) for s in self.samples]
+        body = {**self._envelope, **self._first_fields, "choices": choices, "usage": self._usage()}
         if self.samples[0].timings is not None:
             body["timings"] = self.samples[0].timings
         return body
@@ -94,7 +94,7 @@ class OpenAIReply(HttpReply):
             return frame[0] + self._encode(piece) + frame[1]
         chunk = self._chunk(self._completed(sample, self._chunk_choice(sample, piece), sample.tokens[-1:]))
         if self._running_usage:
-            self._streamed_tokens += bool(sample.tokens)
+            self._streamed_tokens += 1 if sample.tokens else 0
             chunk["usage"] = self._counts(self._streamed_tokens)
         if sample.timings is not None:
             chunk["timings"] = sample.timings
@@ -103,8 +103,8 @@ class OpenAIReply(HttpReply):
             before, _, after = plain.rpartition(self._encode(_SLOT))
             self._frames[sample.index] = before, after
         chunks = [*self._introductions(sample), chunk]
-        chunks[0] |= self._said_once
-        self._said_once = {}
+        chunks[0] |= self._first_fields
+        self._first_fields = {}
         return b"".join(map(event, chunks))
 
     def closing_events(self) -> bytes:

@@ -137,7 +137,7 @@ class ChatMessage(Struct):
     reasoning: str | None = None  # vLLM's name for `reasoning_content`
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    # Kept to be refused.
+    # Parsed only so that they can be refused.
     audio: Any = None
     function_call: Any = None
     prefix: Any = None
@@ -170,7 +170,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     reasoning_effort: str | None = None
     separate_reasoning: bool | None = None
     include_reasoning: bool | None = None
-    # Kept to be refused.
+    # Parsed only so that they can be refused.
     echo: bool | None = None
     input_ids: Any = None
 
@@ -181,10 +181,10 @@ class SamplingParams(Options, kw_only=True):
     max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null: as many as fit
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
-    response_format: JsonObject | None = None  # kept to be refused
+    response_format: JsonObject | None = None  # parsed only so that it can be refused
 
 
-# Sampling options that /generate would pass over if they stood beside `sampling_params`.
+# Sampling options that /generate would silently ignore if they were given outside `sampling_params`.
 MISPLACED = tuple(name for name in SamplingParams.__struct_fields__ if name not in {*UNSUPPORTED, "priority"})
 if TYPE_CHECKING:
     Placed = Checked

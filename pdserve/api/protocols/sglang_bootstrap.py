@@ -1,4 +1,4 @@
-"""The fields that SGLang's router adds to a request, by which a prefill and a decode worker meet."""
+"""The fields that SGLang's router adds to a request, which pair its prefill half with its decode half."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeVar
@@ -48,12 +48,10 @@ class Rooms:
         return cls(side, fields) if side and fields and fields.bootstrap_room is not None else None
 
     def place(self, job: Job, prompt: int, prompts: int, sample: int) -> Job:
-        """The job, with its meeting if it has one. `sample` counts within the prompt."""
+        """The job, with its bootstrap room if it has one. `sample` counts within the prompt."""
         fields = self.fields
-        room, host = (
-            _of_prompt(fields.bootstrap_room, prompt, prompts),
-            _of_prompt(fields.bootstrap_host, prompt, prompts),
-        )
+        room = _of_prompt(fields.bootstrap_room, prompt, prompts)
+        host = _of_prompt(fields.bootstrap_host, prompt, prompts)
         if room is None or host == NO_TRANSFER:
             return job
         if not host and self.side == "decode":

@@ -94,11 +94,11 @@ class GenerateReply(HttpReply):
         start = -1 if body.logprob_start_len is None else body.logprob_start_len
         self._starts: list[int] = _each(start, count, "logprob_start_len")
         self._rids: list[str] = _each(body.rid or "", count, "rid")
-        orders = [
+        specs = [
             make_spec(prompts[i], params[i], body.priority, tops[i] if scored[i] else None, self._starts[i])
             for i in range(count)
         ]
-        super().__init__(planner.samples(orders), bool(body.stream))
+        super().__init__(planner.samples(specs), bool(body.stream))
         self._is_batch = is_batch or len(self.samples) > 1
         self._vocabulary = planner.model.vocabulary
         self._rooms = planner.rooms
@@ -106,7 +106,7 @@ class GenerateReply(HttpReply):
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
         self._encode = msgspec.json.Encoder().encode
 
-    def whole(self) -> object:
+    def full_body(self) -> object:
         results = [self._result(sample) for sample in self.samples]
         return results if self._is_batch else results[0]
 

@@ -27,9 +27,11 @@ class Server:
         self.config, self.tokenizer, self.model = config, tokenizer, config.model
         self.base = _base_url(config.url)
         self.extra = _extra_body(config.extra_body)
-        self.speller = _speller(config, tokenizer)
+        self.writer = _writer(config, tokenizer)
         if config.api_key and not (config.api_key.isascii() and config.api_key.isprintable()):
-            raise UsageError("--api-key holds a character that a header cannot: check for a line break")
+            raise UsageError(
+                "--api-key has a character that is not allowed in a header: check for a line break"
+            )
 
     @property
     def name(self) -> str:
@@ -44,19 +46,19 @@ class Server:
         }
         if self.config.api_key:
             headers["Authorization"] = f"Bearer {self.config.api_key}"
-        silence = self.config.request_timeout
+        idle_timeout = self.config.request_timeout
         return aiohttp.ClientSession(
             # Servers close idle connections after 5 s or so; reusing one just then would fail a request.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers=headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=min(silence, 30), sock_read=silence),
+            timeout=aiohttp.ClientTimeout(sock_connect=min(idle_timeout, 30), sock_read=idle_timeout),
         )
 
     async def discover(self, session: aiohttp.ClientSession) -> None:
         """Check that the server answers, and learn its model's name."""
         try:
-            url, patience = f"{self.base}/v1/models", aiohttp.ClientTimeout(total=10)
-            async with session.get(url, timeout=patience, allow_redirects=False) as response:
+            url, timeout = f"{self.base}/v1/models", aiohttp.ClientTimeout(total=10)
+            async with session.get(url, timeout=timeout, allow_redirects=False) as response:
                 status, body = response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = getattr(error, "strerror", None) or type(error).__name__
@@ -81,7 +83,7 @@ class Dialogue:
 
     def ask(self, turn: Turn) -> bytes:
         server = self._server
-        self._append("user", server.speller.spell(turn, self._salt, opening=self._history is None))
+        self._append("user", server.writer.write(turn, self._salt, opening=self._history is None))
         self.tokens += turn.new_tokens
         body = request_body(server.config.endpoint, server.model, self._history, turn.output_len)
         return msgspec.json.encode(merged(body, server.extra))
@@ -113,16 +115,16 @@ class Dialogue:
         reply.fill(record, ended)
         return reply
 
-    def hear(self, reply: StreamedReply, turn: Turn) -> None:
+    def add_reply(self, reply: StreamedReply, turn: Turn) -> None:
         """Add a reply to the history. Where its tokens are unknown, made-up ones keep the length right."""
         server = self._server
-        heard: str | list[int] | None = reply.text
-        if isinstance(server.speller, IdWriter):
-            heard = reply.token_ids
-            if not heard and server.tokenizer:
-                heard = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
+        content: str | list[int] | None = reply.text
+        if isinstance(server.writer, IdWriter):
+            content = reply.token_ids
+            if not content and server.tokenizer:
+                content = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
         stand_in = Turn((Piece(-1 - turn.pieces[-1].key, turn.output_len),), 0)
-        self._append("assistant", heard or server.speller.spell(stand_in, self._salt, opening=False))
+        self._append("assistant", content or server.writer.write(stand_in, self._salt, opening=False))
         self.tokens += turn.output_len
 
     def _append(self, role: str, content: str | list[int]) -> None:
@@ -169,7 +171,7 @@ def _extra_body(text: str | None) -> dict[str, Any]:
         ) from None
 
 
-def _speller(config: ServerConfig, tokenizer: Tokenizer | None) -> PromptWriter:
+def _writer(config: ServerConfig, tokenizer: Tokenizer | None) -> PromptWriter:
     chat = config.endpoint == "chat"
     if chat and config.prompt_format == "ids":
         raise UsageError("chat takes text, not token ids: leave out --prompt-format")

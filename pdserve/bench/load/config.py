@@ -20,6 +20,6 @@ class ServerConfig:
         "auto", "auto sends text if there is a --tokenizer, and otherwise token ids."
     )
     extra_body: str | None = setting(None, "A JSON object to merge into each request; null removes a field.")
-    request_timeout: float = setting(300.0, "Seconds of silence that fail a request.", minimum=0.01)
+    request_timeout: float = setting(300.0, "Seconds without data before a request fails.", minimum=0.01)
     warmup_requests: int = setting(1, "Short requests to send first, and not count.", minimum=0)
     processes: int = setting(1, "Processes that share the sending and reading.", minimum=1, maximum=64)

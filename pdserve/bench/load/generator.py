@@ -1,4 +1,4 @@
-"""Replays a schedule against a server, and watches whether it kept up itself."""
+"""Replays a schedule against a server, and checks that the load generator itself kept up."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from pdserve.common.net.address import raise_file_limit
 
 LEAD_S = 0.25  # prompts are built this long before they are due
 FORK_S = 0.05  # allowed for starting each further process
-PULSE_S = 0.01
+LAG_PROBE_S = 0.01
 MAX_CPU_SHARE = 0.9
 MAX_LAG_MS = 5.0  # lag below this, or below a tenth of what it distorts, is not worth a warning
 MISCONFIGURED = ("HTTP 400", "HTTP 401", "HTTP 403", "HTTP 404", "HTTP 405", "HTTP 422")
@@ -35,7 +35,7 @@ MISCONFIGURED = ("HTTP 400", "HTTP 401", "HTTP 403", "HTTP 404", "HTTP 405", "HT
 def prepare(server: Server) -> None:
     """Find the model and warm the server up. A request that it cannot understand stops us here."""
 
-    async def first_contact() -> None:
+    async def warm_up() -> None:
         async with server.connect() as session:
             await server.discover(session)
             for _ in range(server.config.warmup_requests):
@@ -48,11 +48,11 @@ def prepare(server: Server) -> None:
                     )
 
     raise_file_limit()  # each open request is a socket
-    uvloop.run(first_contact())
+    uvloop.run(warm_up())
 
 
 class _Share(Struct):
-    """What one process saw."""
+    """One process's measurements."""
 
     records: list[Record]
     loop_lags: list[float]
@@ -82,7 +82,7 @@ def generate_load(
     summary = summarise(records, slo)
     run = Run(rate=schedule.rate, concurrency=schedule.concurrency, summary=summary, requests=records)
     lags = [lag for share in shares for lag in share.loop_lags]
-    _judge(run, slo, lags, max(share.cpu_share for share in shares))
+    _check_generator(run, slo, lags, max(share.cpu_share for share in shares))
     if stop:
         raise Interrupted(run)
     return run
@@ -145,7 +145,7 @@ class _Replay:
             await asyncio.sleep(wait)
 
     async def _send_until_stopped(self) -> None:
-        tasks = [asyncio.create_task(self._send_all()), asyncio.create_task(self._take_pulse())]
+        tasks = [asyncio.create_task(self._send_all()), asyncio.create_task(self._measure_loop_lag())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()  # the loop cancels the other as it closes
 
@@ -175,18 +175,18 @@ class _Replay:
             self._advance()
             due = self._now()
             if number + 1 < len(conversation.turns):
-                dialogue.hear(reply, turn)
+                dialogue.add_reply(reply, turn)
 
-    async def _take_pulse(self) -> None:
+    async def _measure_loop_lag(self) -> None:
         """A late timer means that tokens were read late too."""
         await self._until(0)
         while not self._stop:
-            expected = self._now() + PULSE_S
-            await asyncio.sleep(PULSE_S)
+            expected = self._now() + LAG_PROBE_S
+            await asyncio.sleep(LAG_PROBE_S)
             self._loop_lags.append(max(0.0, self._now() - expected) * 1000)
 
 
-def _judge(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None:
+def _check_generator(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None:
     summary, loop = run.summary, spread(loop_lags)
     send_lag = spread(record.send_lag_ms for record in run.requests).p99 or 0
     symptoms = []

@@ -1,4 +1,4 @@
-"""Spelling pieces out as token ids or as text of an exact length."""
+"""Generates prompts from a workload's pieces, as token ids or as text of an exact token count."""
 
 import hashlib
 import re
@@ -24,8 +24,8 @@ def _draws(salt: str, pieces: Iterable[Piece], choices: int) -> NDArray[np.uint3
 
 
 class PromptWriter(Protocol):
-    def spell(self, turn: Turn, salt: str, opening: bool) -> str | list[int]:
-        """A turn's new tokens. Runs with different salts share nothing, so no cache outlives its run."""
+    def write(self, turn: Turn, salt: str, opening: bool) -> str | list[int]:
+        """A turn's new tokens. Runs with different salts share nothing, so none hits another's cache."""
 
 
 class IdWriter:
@@ -36,7 +36,7 @@ class IdWriter:
             ids = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.get_added_tokens_decoder()))
         self._ids = np.array(ids)
 
-    def spell(self, turn: Turn, salt: str, opening: bool) -> list[int]:
+    def write(self, turn: Turn, salt: str, opening: bool) -> list[int]:
         if turn.text is not None and self._tokenizer:
             return self._tokenizer.encode(_salted(turn.text, salt, opening), add_special_tokens=opening).ids
         return self._ids[_draws(salt, turn.pieces, len(self._ids))].tolist()
@@ -50,7 +50,7 @@ class TextWriter:
         self._units = np.array(self._find_units(), dtype=object)
         self._lead = len(tokenizer.encode("a"))  # with whatever the server puts before a prompt
 
-    def spell(self, turn: Turn, salt: str, opening: bool) -> str:
+    def write(self, turn: Turn, salt: str, opening: bool) -> str:
         if turn.text is not None:
             return _salted(turn.text, salt, opening)
         units = self._units[_draws(salt, turn.pieces, len(self._units))]
@@ -70,7 +70,7 @@ class TextWriter:
                 sample = "".join(units[draw] for draw in _draws("", [Piece(0, 2000)], len(units)))
                 if self._length(sample) == 2000:
                     return units
-        raise UsageError("this tokenizer cannot spell prompts of an exact length: use --prompt-format ids")
+        raise UsageError("this tokenizer cannot make prompts of an exact length: use --prompt-format ids")
 
 
 def _salted(text: str, salt: str, opening: bool) -> str:

@@ -102,15 +102,15 @@ class StreamedReply:
     """Reads one stream of server-sent events, and decides which of them carried tokens.
 
     An event without text may be a token (a server with no tokenizer, half a character) or mere framing
-    (a role, a finish reason). The server's own count of tokens settles it.
+    (a role, a finish reason). The server's own count of tokens decides.
     """
 
     def __init__(self) -> None:
         self._decode = msgspec.json.Decoder(_Event).decode
         self._pending = b""
-        self._spoken = TokenClock()  # events with text
+        self._with_text = TokenClock()  # events with text
         self._any = TokenClock()  # events that may be tokens
-        self._silent_finish: float | None = None
+        self._textless_finish: float | None = None
         self._parts: list[str] = []
         self._usage = _Usage()
         self._last = self._final = _Event()
@@ -137,8 +137,8 @@ class StreamedReply:
         self.feed(b"\n", now)
         if not (self._finished or self.done):
             raise BadReply("the stream ended early" if self._any.arrivals else "the reply is not a stream")
-        if not self._any.arrivals and self._silent_finish is None:
-            raise BadReply("the stream held no tokens")
+        if not self._any.arrivals and self._textless_finish is None:
+            raise BadReply("the stream had no tokens")
 
     @property
     def text(self) -> str:
@@ -150,7 +150,7 @@ class StreamedReply:
 
     @property
     def events(self) -> int:
-        return self._spoken.arrivals
+        return self._with_text.arrivals
 
     @property
     def counted(self) -> bool:
@@ -159,12 +159,12 @@ class StreamedReply:
     def fill(self, record: Record, now: float) -> None:
         usage = self._usage
         stated = usage.completion_tokens
-        clock = self._spoken
+        clock = self._with_text
         if clock.arrivals < (stated or 1):
             clock = self._any
             enough = clock.arrivals >= (stated or record.wanted_tokens)
-            if self._silent_finish is not None and not enough:
-                clock.tick(self._silent_finish)
+            if self._textless_finish is not None and not enough:
+                clock.tick(self._textless_finish)
         record.output_tokens = stated or record.output_tokens or clock.arrivals
         record.input_tokens = usage.prompt_tokens or record.input_tokens
         record.cached_tokens = (usage.prompt_tokens_details or usage).cached_tokens
@@ -188,10 +188,10 @@ class StreamedReply:
             self._finish(event, choice.finish_reason, choice.finish_reason)
         if text or (delta and delta.tool_calls):
             self._parts.append(text or "")
-            self._spoken.tick(now)
+            self._with_text.tick(now)
             self._any.tick(now)
         elif choice.finish_reason:
-            self._silent_finish = now
+            self._textless_finish = now
         elif not (delta and delta.role):
             self._any.tick(now)
 

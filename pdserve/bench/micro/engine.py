@@ -74,9 +74,9 @@ class EngineBench:
         self._peer = peer
         self._random = np.random.default_rng(0)
         self._host_seconds: list[float] = []
-        for owner, verbs in ((engine.scheduler, ("admit", "plan", "apply")), (engine.runner, ("launch",))):
-            for verb in verbs:
-                setattr(owner, verb, partial(self._timed, getattr(owner, verb)))
+        for owner, methods in ((engine.scheduler, ("admit", "plan", "apply")), (engine.runner, ("launch",))):
+            for method in methods:
+                setattr(owner, method, partial(self._timed, getattr(owner, method)))
 
     def check(self, row: BatchShape) -> None:
         if row.input + row.output > self._engine.longest_request:
@@ -110,9 +110,9 @@ class EngineBench:
             peer_tok_s=self._peer.get(row),
         )
 
-    def _timed(self, verb: Callable[..., object], *arguments: object) -> object:
+    def _timed(self, method: Callable[..., object], *arguments: object) -> object:
         start = time.thread_time()
-        outcome = verb(*arguments)
+        outcome = method(*arguments)
         self._host_seconds.append(time.thread_time() - start)
         return outcome
 

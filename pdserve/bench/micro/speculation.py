@@ -1,4 +1,4 @@
-"""The same requests on two engines, one of which speculates. They take turns, so that both meet any noise."""
+"""The same requests on two engines, one of which speculates. They alternate, so noise affects both alike."""
 
 import ast
 import inspect
@@ -22,7 +22,7 @@ from pdserve.engine.engine import Engine
 
 FORMAT_VERSION = 1
 PROMPT_TOKENS = 128  # of the random prompts
-NOISE_TEMPERATURE = 1e4  # no lookup can predict such samples
+NOISE_TEMPERATURE = 1e4  # so random that n-gram drafts never match
 
 # Texts come from Python itself: functions of its library, and passages of its language reference.
 EDITS = (
@@ -120,9 +120,11 @@ class SpeculationBench:
         for number, jobs in enumerate(batches):
             for side, engine in zip(turns, self._engines, strict=True):
                 side.append(_Turn(engine, jobs))
-            self._race([turns[number % 2][-1], turns[1 - number % 2][-1]])
+            self._alternate([turns[number % 2][-1], turns[1 - number % 2][-1]])
         rounds, accepted = counters.draft_rounds - rounds, counters.draft_tokens_accepted - accepted
-        figure, unit = (_step_ms, "ms a step") if workload == "round" else (_tokens_a_second, "output tok/s")
+        figure, unit = (
+            (_step_ms, "ms a step") if workload == "round" else (_tokens_per_second, "output tok/s")
+        )
         plain, speculative = map(figure, turns)
         pairs = list(zip(*turns, strict=True))
         return Comparison(
@@ -136,8 +138,8 @@ class SpeculationBench:
             all(before.replies == after.replies for before, after in pairs),
         )
 
-    def _race(self, turns: list[_Turn]) -> None:
-        """Step by step, unless an engine would go on working in the other's time."""
+    def _alternate(self, turns: list[_Turn]) -> None:
+        """Alternate by step, unless overlap scheduling would let one engine compute on the other's clock."""
         by_step = all(engine.depth == 1 for engine in self._engines)
         while turns:
             turn = min(turns, key=lambda each: each.tokens) if by_step else turns[0]
@@ -158,7 +160,7 @@ def _step_ms(turns: list[_Turn]) -> float:
     return 1000 * statistics.median(wait for turn in turns for wait in turn.waits)
 
 
-def _tokens_a_second(turns: list[_Turn]) -> float:
+def _tokens_per_second(turns: list[_Turn]) -> float:
     return sum(turn.tokens for turn in turns) / sum(sum(turn.waits) for turn in turns)
 
 

@@ -1,4 +1,4 @@
-"""vLLM's figures for the standard suite, from another run, and which runs of ours they compare with."""
+"""vLLM's figures for the standard suite, from another run, and the settings for which they are comparable."""
 
 from collections.abc import Mapping
 

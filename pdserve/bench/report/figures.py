@@ -24,7 +24,7 @@ STAGES = {
     "transfer": ("KV transfer (delays the second token)", "#009E73"),
 }
 PANELS = ("ttft_ms", "tpot_ms", "max_gap_ms")
-BARS_A_SERIES = 5
+BARS_PER_SERIES = 5
 SLO_COLOUR = "#555555"
 STYLE: Any = {
     "text.parse_math": False,
@@ -174,7 +174,7 @@ def _stages(series: Sequence[Series]) -> Figure | None:
     bars = []
     for each in series:
         runs = [run for run in each.runs if run.summary.stages_ms]
-        picks = np.unique(np.linspace(0, len(runs) - 1, min(len(runs), BARS_A_SERIES)).round())
+        picks = np.unique(np.linspace(0, len(runs) - 1, min(len(runs), BARS_PER_SERIES)).round())
         for run in (runs[int(pick)] for pick in picks):
             name = textwrap.fill(f"{_short(each.name)}, {describe_load(run)}", 48)
             bars.append((name, run.summary.stages_ms or {}))
@@ -197,7 +197,7 @@ def _stages(series: Sequence[Series]) -> Figure | None:
     axes.set(
         xlim=(0, 1),
         ylim=(len(bars) - 0.5, -0.5),
-        title="Where first-token time went, and the transfer after it (means, ms)",
+        title="Where TTFT went, and the transfer after it (means, ms)",
     )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(visible=False)

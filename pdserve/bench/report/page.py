@@ -16,7 +16,7 @@ CAPTIONS = {
     "attainment": "Attainment against rate. Failed and refused requests are misses.",
     "latency": "Latency against throughput, with the SLOs drawn in.",
     "spread": "The share of requests within each latency.",
-    "stages": "Where first-token time went.",
+    "stages": "Where TTFT went.",
 }
 
 

@@ -42,7 +42,7 @@ def _load(run: Run) -> tuple[float, float]:
 
 
 def collect(results: Sequence[tuple[str, Result]]) -> list[Series]:
-    """Files that differ only in their load join into one curve. Other namesakes are told apart by path."""
+    """Files that differ only in their load join into one curve. Others with the same label get their path."""
     found: list[Series] = []
     for path, result in results:
         new = Series(result.label, result.simulated, result.workload, result.slo, [], [])

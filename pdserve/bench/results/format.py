@@ -28,9 +28,9 @@ class Record(Struct, gc=False):
     error: str | None = None
     send_lag_ms: float = 0.0
     ttft_ms: float | None = None
-    second_token_ms: float | None = None  # from the first token: a hand-off's delay lands here
+    second_token_ms: float | None = None  # the first ITL, which includes the hand-off's delay
     tpot_ms: float | None = None
-    max_gap_ms: float | None = None
+    max_gap_ms: float | None = None  # the longest ITL
     e2e_ms: float = 0.0
     timings: Timings | None = None
 
@@ -48,7 +48,7 @@ class Slo(Struct, frozen=True):
         return {name: limit for name, limit in limits.items() if limit is not None}
 
     def misses(self, record: Record) -> list[str]:
-        """Why a request does not count as good. A reply of one token has no gaps to judge."""
+        """Why a request does not count as good. A reply of one token has no TPOT or ITL."""
         if record.status != "ok":
             return [record.status]
         return [name for name, limit in self.limits.items() if (getattr(record, name) or 0) > limit]

@@ -84,7 +84,7 @@ def summarise(records: Sequence[Record], slo: Slo) -> Summary:
 
 
 def _stages(records: Sequence[Record]) -> dict[str, float] | None:
-    """Queue, prefill and other add up to the first token's time; the transfer comes after it."""
+    """Queue, prefill and other add up to TTFT; the transfer comes after it."""
     timed = [(record.timings, record.ttft_ms or 0) for record in records if record.timings]
     if not timed:
         return None

@@ -1,4 +1,4 @@
-"""One run or a sweep of rates, whatever does the running."""
+"""One run or a sweep of rates, against a real server or the simulator."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from pdserve.common.errors import UsageError
 
 MAX_DOUBLINGS = 12
 MAX_HALVINGS = 4
-BACKLOG = 0.8  # throughput under this share of the offered rate means that the run never settled
+BACKLOG = 0.8  # throughput under this share of the offered rate means that the queue kept growing
 PLATEAU = 1.05  # so does a rate this far over the best throughput, when higher rates add none
 
 
@@ -55,7 +55,7 @@ def find_limit(
     return low, high
 
 
-class _Outrun(Exception):
+class _StopSweep(Exception):
     """Other rates would tell nothing more."""
 
 
@@ -64,7 +64,7 @@ def _commonest_error(run: Run) -> str | None:
     return errors.most_common(1)[0][0] if errors else None
 
 
-def _cannot_last(chosen: Run, sweep: Sweep) -> bool:
+def _is_unsustainable(chosen: Run, sweep: Sweep) -> bool:
     rate, served = sweep.max_rate or 0, chosen.summary.throughput_rps
     best = max(each.summary.throughput_rps for each in sweep.runs)
     return served < BACKLOG * rate or (sweep.bracketed and rate > PLATEAU * best)
@@ -123,10 +123,10 @@ class Experiment:
             schedule = self._workload.schedule(rate)
             self._runs.append(latest := run(schedule))
             if not latest.summary.completed and _commonest_error(latest):
-                raise _Outrun  # the server is down, or can serve none of these at any rate
+                raise _StopSweep  # the server is down, or can serve none of these at any rate
             at_once = schedule.conversations[-1].at < latest.summary.duration_s / 20
             if at_once and all(passes(each, self._slo) for each in self._runs):
-                raise _Outrun
+                raise _StopSweep
             return passes(latest, self._slo)
 
         if self._rates is not None:
@@ -136,14 +136,14 @@ class Experiment:
         start = self._workload.load.rate or self._workload.own_rate or 1.0
         try:
             find_limit(meets, start, self._config.sweep_tolerance)
-        except _Outrun:
+        except _StopSweep:
             return
 
     def _caveats(self, chosen: Run, sweep: Sweep | None) -> list[str]:
         caveats = []
         if self._workload.left_out:
             caveats.append(f"{self._workload.left_out} requests over --max-request-len were left out.")
-        if sweep and _cannot_last(chosen, sweep):
+        if sweep and _is_unsustainable(chosen, sweep):
             caveats.append(
                 f"At {sweep.max_rate:.3g} requests/s only {chosen.summary.throughput_rps:.3g} a second were "
                 "served: the runs are too short to show that this rate can last. Raise --num-requests or "

@@ -7,13 +7,13 @@ from pdserve.bench.results.format import Result, Run, Slo, Sweep
 from pdserve.common.system.console import new_table, plain_console, printable
 
 LATENCIES = {
-    "ttft_ms": "first token",
-    "second_token_ms": "first to second token",
-    "tpot_ms": "time per output token",
-    "max_gap_ms": "longest gap",
+    "ttft_ms": "TTFT",
+    "second_token_ms": "first ITL",
+    "tpot_ms": "TPOT",
+    "max_gap_ms": "longest ITL",
     "e2e_ms": "end to end",
 }
-RUN_COLUMNS = ("load", "attainment", "goodput", "out tok/s", "p90 TTFT", "p90 TPOT", "p90 gap", "failed")
+RUN_COLUMNS = ("load", "attainment", "goodput", "out tok/s", "p90 TTFT", "p90 TPOT", "p90 ITL", "failed")
 
 
 def figure(value: float | None) -> str:

@@ -15,17 +15,17 @@ class WorkloadConfig:
     """Workload"""
 
     input_len: int = setting(1024, "New prompt tokens in a request or turn.", minimum=1, maximum=MAX_TOKENS)
-    output_len: int = setting(128, "Tokens in a reply.", minimum=1, maximum=MAX_TOKENS)
+    output_len: int = setting(128, "Output tokens per request.", minimum=1, maximum=MAX_TOKENS)
     length_spread: float = setting(
-        0.0, "Draw both lengths evenly within this fraction of their means.", minimum=0, maximum=1
+        0.0, "Draw both lengths uniformly within this fraction of their means.", minimum=0, maximum=1
     )
     swing_input_len: int | None = setting(
-        None, "Swing between --input-len and this.", minimum=1, maximum=MAX_TOKENS
+        None, "Alternate between --input-len and this length.", minimum=1, maximum=MAX_TOKENS
     )
     swing_output_len: int | None = setting(
-        None, "Swing between --output-len and this.", minimum=1, maximum=MAX_TOKENS
+        None, "Alternate between --output-len and this length.", minimum=1, maximum=MAX_TOKENS
     )
-    swing_seconds: float = setting(120.0, "Seconds between two swings.", minimum=0.001)
+    swing_seconds: float = setting(120.0, "Seconds in each phase of alternating lengths.", minimum=0.001)
     shared_prefix_len: int = setting(
         0, "Tokens of shared prefix before each prompt, on top of --input-len.", minimum=0, maximum=MAX_TOKENS
     )
@@ -46,7 +46,7 @@ class WorkloadConfig:
 
     @property
     def swung(self) -> "WorkloadConfig | None":
-        """The other half of a swinging workload."""
+        """The second phase of a workload that alternates between two lengths."""
         if not (self.swing_input_len or self.swing_output_len):
             return None
         lengths = self.swing_input_len or self.input_len, self.swing_output_len or self.output_len
@@ -58,16 +58,16 @@ class LoadConfig:
     """Load"""
 
     rate: float | None = setting(
-        None, "Mean requests a second. Default: a trace's own times, or else all at once.", "--request-rate"
+        None, "Mean requests/s. Default: a trace's own times, or else all at once.", "--request-rate"
     )
     arrivals: Literal["auto", "poisson", "bursty", "uniform"] = setting(
         "auto", "auto is a trace's own times, or else poisson."
     )
     burst_cv: float = setting(
-        3.0, "For bursty arrivals: the gaps' standard deviation over their mean.", minimum=1, maximum=30
+        3.0, "The coefficient of variation of bursty inter-arrival times.", minimum=1, maximum=30
     )
     concurrency: int | None = setting(
-        None, "Keep this many conversations open, instead of following a clock.", minimum=1
+        None, "Closed loop: keep this many conversations open, instead of sending at a rate.", minimum=1
     )
     duration: float | None = setting(
         None, "Send for this many seconds, instead of a number of requests.", minimum=0.001

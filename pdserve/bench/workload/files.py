@@ -27,7 +27,7 @@ def read_text(path: str) -> str:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot read {path} ({reason}): check the path and the file") from None
     if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} holds more than {MAX_FILE_BYTES >> 30} GiB: cut it into parts")
+        raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB: cut it into parts")
     text = decode_text(data)
     if "\0" in text:
         raise UsageError(f"{path} is not text: save it as CSV or JSON in UTF-8")
@@ -56,7 +56,7 @@ def json_objects(path: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path} is not valid JSON ({error}): mend or remove that line") from None
+            raise UsageError(f"{path} is not valid JSON ({error}): fix or remove that line") from None
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"{path}, item {number}" if isinstance(value, list) else f"{path}, line {line}"
             if not isinstance(item, dict):

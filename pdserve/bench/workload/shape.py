@@ -1,11 +1,11 @@
-"""A workload is conversations of turns. Prompts are described, not spelt out, so a long trace is small."""
+"""A workload is conversations of turns. Prompts are described, not stored, so a long trace is small."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Piece(NamedTuple):
-    """A run of tokens. Pieces with one key are equal as far as the shorter goes; others share nothing."""
+    """A run of tokens. Of two pieces with the same key, the shorter is a prefix of the longer."""
 
     key: int
     tokens: int

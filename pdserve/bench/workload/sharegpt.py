@@ -46,7 +46,7 @@ def _exchanges(place: str, item: dict[str, Any]) -> list[tuple[str, str]]:
         text = message.get("value", message.get("content"))
         if not isinstance(text, str) or not text.strip():
             continue
-        text = text.encode(errors="replace").decode()  # scraped text holds halves of surrogate pairs
+        text = text.encode(errors="replace").decode()  # scraped text contains halves of surrogate pairs
         if speaker in USERS or speaker == "system":
             asked.append(text)
         elif speaker in ASSISTANTS and asked:

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 DEFAULT_REQUESTS = 200
-STRETCHES = 8
+SEGMENTS = 8
 
 
 class Workload:
-    """Reads its file once, and then lays the same traffic out at any rate."""
+    """Reads its file once, and can then schedule the same traffic at any rate."""
 
     def __init__(self, config: WorkloadConfig, load: LoadConfig) -> None:
         _check(config, load)
@@ -61,26 +61,28 @@ class Workload:
         return (len(self._recorded) - 1) / self._recorded[-1].at
 
     def excerpt(self, requests: int) -> "Workload":
-        """A smaller workload like this one. Of a file it takes stretches from all through, end to end.
+        """A smaller workload like this one. Of a file it joins evenly spaced segments.
 
-        Swings are shortened, if need be, so that both of their loads come up.
+        Alternating phases are shortened, if need be, so that both occur.
         """
         part = copy.copy(self)
         part.config = replace(self.config, num_requests=requests)
         part.is_excerpt = bool(self.config.swung)
-        whole = self._recorded or []
-        turns = sum(len(conversation.turns) for conversation in whole)
+        recorded = self._recorded or []
+        turns = sum(len(conversation.turns) for conversation in recorded)
         if turns > requests:
             part.is_excerpt = True
-            length = math.ceil(requests * len(whole) / turns / STRETCHES)
+            length = math.ceil(requests * len(recorded) / turns / SEGMENTS)
             starts = (
-                (2 * number + 1) * len(whole) // (2 * STRETCHES) - length // 2 for number in range(STRETCHES)
+                (2 * number + 1) * len(recorded) // (2 * SEGMENTS) - length // 2 for number in range(SEGMENTS)
             )
             chosen = sorted({index for start in starts for index in range(max(0, start), start + length)})
-            chosen = [index for index in chosen if index < len(whole)]
-            gaps = (whole[index].at - whole[index - 1].at for index in chosen[1:])
+            chosen = [index for index in chosen if index < len(recorded)]
+            gaps = (recorded[index].at - recorded[index - 1].at for index in chosen[1:])
             times = itertools.accumulate(gaps, initial=0.0)
-            part._recorded = [replace(whole[index], at=at) for index, at in zip(chosen, times, strict=True)]
+            part._recorded = [
+                replace(recorded[index], at=at) for index, at in zip(chosen, times, strict=True)
+            ]
         return part
 
     def schedule(self, rate: float | None = None) -> Schedule:
@@ -92,7 +94,7 @@ class Workload:
         times = self._times(conversations, rate) if rate else [0.0] * len(conversations)
         if other := self.config.swung:
             pairs = zip(
-                conversations, _take(_made_up(other), sum(len(c.turns) for c in conversations)), strict=True
+                conversations, _take(_synthetic(other), sum(len(c.turns) for c in conversations)), strict=True
             )
             period = self.config.swing_seconds
             if self.is_excerpt and rate:
@@ -114,7 +116,7 @@ class Workload:
             taken = _take(self._recorded, count)
             self.ran_out |= bool(self.load.duration) and sum(len(each.turns) for each in taken) < (count or 0)
             return taken
-        return _take(_made_up(self.config), count or DEFAULT_REQUESTS)
+        return _take(_synthetic(self.config), count or DEFAULT_REQUESTS)
 
     def _times(self, conversations: list[Conversation], rate: float) -> list[float]:
         """Arrival times, stretched so that the mean rate is exact: a sweep then compares like with like."""
@@ -170,10 +172,10 @@ def _check(config: WorkloadConfig, load: LoadConfig) -> None:
         raise UsageError("--trace and --sharegpt are two workloads: give one")
     if config.swung and (config.trace or config.sharegpt or load.concurrency):
         raise UsageError(
-            "a swinging workload makes up its prompts and follows a clock: use --rate, and no file"
+            "a swinging workload has synthetic prompts and is open-loop: use --rate, and no file"
         )
     if load.rate and load.concurrency:
-        raise UsageError("--rate follows a clock and --concurrency follows replies: give one")
+        raise UsageError("--rate is open-loop and --concurrency is closed-loop: give one")
     if load.duration and config.num_requests:
         raise UsageError("--duration and --num-requests both set a run's size: give one")
     if config.sharegpt and not config.tokenizer:
@@ -202,7 +204,7 @@ def _with_pauses(turns: tuple[Turn, ...], mean: float, rng: random.Random) -> tu
     return (turns[0], *(replace(turn, think=mean * rng.expovariate(1)) for turn in turns[1:]))
 
 
-def _made_up(config: WorkloadConfig) -> Iterator[Conversation]:
+def _synthetic(config: WorkloadConfig) -> Iterator[Conversation]:
     rng = random.Random(config.seed)
     keys = itertools.count(config.num_prefixes)
 

@@ -20,7 +20,7 @@ AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 MOONCAKE_FIELDS = ("timestamp", "input_length", "output_length")
 HEADER_SEARCH_LINES = 50
 
-# A group of exactly three digits can only be thousands, since a count is whole; "1.000" might be either.
+# A group of exactly three digits can only be thousands, as counts are integers; "1.000" might be either.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s]\d{3})+")
 _STAMP = re.compile(r"(\d{1,4})[/.-](\d\d?)[/.-](\d{1,4})[ T](\d\d?)(:\d\d:\d\d.*)")
 
@@ -129,7 +129,7 @@ def _azure_rows(path: str, text: str) -> Iterator[_Row]:
                 continue
             if len(cells) <= max(columns) or any(cells[len(names) :]):
                 raise UsageError(
-                    f"{place} has {len(cells)} cells under {len(names)} headings: mend or remove that line"
+                    f"{place} has {len(cells)} cells under {len(names)} headings: fix or remove that line"
                 )
             stamp, input_len, output_len = (cells[column] for column in columns)
             if _plain(stamp) == "timestamp":  # the header again, where two files were joined
@@ -142,7 +142,7 @@ def _azure_rows(path: str, text: str) -> Iterator[_Row]:
             )
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {header + 1 + reader.line_num} is not CSV ({error}): mend it"
+            f"{path}, line {header + 1 + reader.line_num} is not CSV ({error}): fix it"
         ) from None
 
 

@@ -2,17 +2,16 @@
 
 import atexit
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
-from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.options import JsonFile, save_json, with_settings
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.system.files import check_writable, write_json
 
 
 @with_settings
@@ -26,10 +25,10 @@ def bench_engine(
     ] = None,
     row: Annotated[
         list[str] | None,
-        typer.Option(help="Run this row, such as 256x1024/256, instead of the suite. Repeatable."),
+        typer.Option(help="Run REQUESTSxINPUT/OUTPUT, such as 256x1024/256, not the suite. Repeatable."),
     ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(min=0.001, max=1, help="With --temperature.")] = 1.0,
+    top_p: Annotated[float, typer.Option(min=0.001, max=1, help="Used if --temperature is above 0.")] = 1.0,
     json_file: JsonFile = None,
 ) -> None:
     """Run the standard suite of offline batches on one engine."""
@@ -38,7 +37,6 @@ def bench_engine(
     from pdserve.common.system.console import new_table, plain_console
 
     rows = [BatchShape.parse(text) for text in row] if row else list(SUITE)
-    check_writable(json_file)
 
     import torch
 
@@ -77,18 +75,12 @@ def bench_engine(
 
     compared = any(result.peer_tok_s for result in results)
     print(f"{name}, measured on {card}")
-    table = new_table("requests x in / out", "unit")
-    for heading in ("pdserve", "vLLM", "ratio") if compared else ("pdserve",):
-        table.add_column(heading, justify="right")
+    table = new_table("requests x in / out", "unit", "pdserve", *(("vLLM", "ratio") if compared else ()))
     for each, result in zip(rows, results, strict=True):
         peer = result.peer_tok_s
         beside = [f"{peer:,}", f"{result.headline / peer:.2f}"] if peer else []
-        table.add_row(
-            str(each),
-            f"{'input' if each.output == 1 else 'output'} tok/s",
-            f"{result.headline:,.0f}",
-            *beside,
-        )
+        unit = "input tok/s" if each.output == 1 else "output tok/s"
+        table.add_row(str(each), unit, f"{result.headline:,.0f}", *beside)
     plain_console().print(table)
     pool_gib = sum(pool.nbytes for pool in engine.runner.pools) / 2**30
     print(f"The engine started in {start_up:.1f} s, with a KV pool of {pool_gib:.1f} GiB.")
@@ -98,19 +90,15 @@ def bench_engine(
         print(f"vLLM's figures are from another run: {peer_name}.")
     elif device.type == "cuda":
         print("There is no recorded run of vLLM with this card, shape, precision, settings and rows.")
-    if json_file:
-        setup = {
-            **engine.fingerprint,
-            "temperature": temperature,
-            "top_p": top_p,
-            "torch": str(torch.__version__),
-        }
-        document = {
-            "format": "pdserve.bench.engine",
-            "version": FORMAT_VERSION,
-            "device": card,
-            "setup": setup,
-        }
-        document |= {"peer": peer_name if compared else None, "rows": [asdict(result) for result in results]}
-        document |= {"start_up_seconds": start_up, "kv_pool_gib": pool_gib}
-        write_json(json_file, document)
+    sampling = {"temperature": temperature, "top_p": top_p}
+    document = {
+        "format": "pdserve.bench.engine",
+        "version": FORMAT_VERSION,
+        "device": card,
+        "setup": {**engine.fingerprint, **sampling, "torch": str(torch.__version__)},
+        "peer": peer_name if compared else None,
+        "rows": results,
+        "start_up_seconds": start_up,
+        "kv_pool_gib": pool_gib,
+    }
+    save_json(json_file, document)

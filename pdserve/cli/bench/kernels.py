@@ -1,10 +1,10 @@
-"""`pdserve bench kernels`: attention beside cuDNN, FlashInfer and the GPU's ceilings."""
+"""`pdserve bench kernels`: attention compared with cuDNN, FlashInfer and the GPU's peak rates."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from pdserve.cli.settings.options import JsonFile
+from pdserve.cli.settings.options import JsonFile, save_json
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def bench_kernels(
     shape: Annotated[
         Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
-        typer.Option(help="Whose attention to time; for 30b-a3b, its expert layer."),
+        typer.Option(help="The model shape whose attention is timed. For 30b-a3b, its MoE layer is."),
     ] = "8b",
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
     flashinfer: Annotated[
@@ -25,11 +25,9 @@ def bench_kernels(
     ] = "auto",
     json_file: JsonFile = None,
 ) -> None:
-    """Time decode and prefill attention on this GPU, beside cuDNN and FlashInfer."""
+    """Time decode and prefill attention on this GPU, against cuDNN and FlashInfer."""
     from pdserve.common.system.console import plain_console
-    from pdserve.common.system.files import check_writable, write_json
 
-    check_writable(json_file)
     if kv_cache_dtype != "auto" and shape not in ("8b", "0.6b"):
         raise UsageError(f"{shape} is timed in bfloat16 only: leave out --kv-cache-dtype")
 
@@ -53,8 +51,7 @@ def bench_kernels(
                 bench.run(step)
     except torch.OutOfMemoryError:
         raise UsageError("the GPU ran out of memory: this needs about 16 GB free") from None
-    if json_file:
-        write_json(json_file, bench.report)
+    save_json(json_file, bench.report)
     _print(bench.report, bench.note)
 
 
@@ -64,8 +61,8 @@ def _print(report: "Report", note: str) -> None:
     console = plain_console()
     console.print(f"The {report.shape} shape with {report.kv_cache_dtype} KV, measured on {report.device}")
     for kind, heading, ceiling, digits in (
-        ("decode", "Decode, TB/s, and share of a copy's", report.memory_tb_s, 2),
-        ("prefill", "Prefill, TFLOP/s, and share of a matrix product's", report.matmul_tflop_s, 0),
+        ("decode", "Decode, TB/s, and share of the peak memory bandwidth,", report.memory_tb_s, 2),
+        ("prefill", "Prefill, TFLOP/s, and share of the peak GEMM rate,", report.matmul_tflop_s, 0),
     ):
         rows = [row for row in report.rows if row.kind == kind]
         if not rows:

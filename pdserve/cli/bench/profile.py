@@ -44,7 +44,7 @@ def bench_profile(
     if refit:
         profile = load_profile(refit)
         if not profile.samples:
-            raise UsageError(f"{refit} holds no timed steps: make a new profile with --model-path")
+            raise UsageError(f"{refit} has no timed steps: make a new profile with --model-path")
         profile = replace(profile, steps=fit.fit_steps(profile.samples, profile.steps.graph_tokens))
     else:
         profile = _measure(model, engine)

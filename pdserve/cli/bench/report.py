@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pdserve.cli.settings.options import JsonFile
+from pdserve.cli.settings.options import JsonFile, save_json
 
 
 def bench_report(
@@ -22,11 +22,9 @@ def bench_report(
     from pdserve.bench.report.page import write_report
     from pdserve.bench.report.series import collect, overview, print_overview
     from pdserve.bench.results.format import read_result
-    from pdserve.common.system.files import write_json
 
     series = collect([(path, read_result(path)) for path in results])
     written = write_report(series, title, output)
-    if json_file:
-        write_json(json_file, overview(series))
+    save_json(json_file, overview(series))
     print_overview(series)
     print("Wrote", ", ".join(map(str, written)))

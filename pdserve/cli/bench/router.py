@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from pdserve.cli.settings.options import JsonFile
+from pdserve.cli.settings.options import JsonFile, save_json
 from pdserve.common.errors import UsageError
 
 
 def bench_router(
-    clients: Annotated[int, typer.Option(min=1, max=20000, help="Streams at once.")] = 512,
-    interval_ms: Annotated[float, typer.Option(min=1, help="Time between a stream's tokens.")] = 10,
+    clients: Annotated[int, typer.Option(min=1, max=20000, help="Number of concurrent streams.")] = 512,
+    interval_ms: Annotated[float, typer.Option(min=1, help="ITL of the mock workers.")] = 10,
     seconds: Annotated[float, typer.Option(min=0.1, help="The length of each measurement.")] = 5,
-    rounds: Annotated[int, typer.Option(min=1, help="Measurements of each router, taken in turn.")] = 3,
-    router_processes: Annotated[int, typer.Option(min=1, max=64, help="For pdserve's router.")] = 1,
+    rounds: Annotated[int, typer.Option(min=1, help="Measurements of each router, alternating.")] = 3,
+    router_processes: Annotated[int, typer.Option(min=1, max=64, help="Processes of pdserve's router.")] = 1,
     tokenizer: Annotated[
         str, typer.Option(help="The model whose tokenizer is used: a hub name or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -25,14 +25,10 @@ def bench_router(
     json_file: JsonFile = None,
 ) -> None:
     """Measure the tokens that a router streams per second of its CPU time, beside sglang-router."""
-    from rich.table import Table
-
     from pdserve.bench.micro.router import measure as router
     from pdserve.common.net.address import raise_file_limit
-    from pdserve.common.system.console import plain_console
-    from pdserve.common.system.files import check_writable, write_json
+    from pdserve.common.system.console import new_table, plain_console
 
-    check_writable(json_file)
     python = sglang_python or sys.executable
     has_peer = router.sglang_version(python) is not None
     if sglang_python and not has_peer:
@@ -46,16 +42,11 @@ def bench_router(
         if has_peer:
             measured.append(router.measure_sglang(script, clients, seconds, python))
     cores = len(os.sched_getaffinity(0))
-    if json_file:
-        write_json(
-            json_file,
-            router.RouterResult(clients=clients, interval_ms=interval_ms, cores=cores, rounds=measured),
-        )
+    result = router.RouterResult(clients=clients, interval_ms=interval_ms, cores=cores, rounds=measured)
+    save_json(json_file, result)
 
     offered = clients * 1000 / interval_ms
-    table = Table("router", box=None, pad_edge=False)
-    for heading in ("tok/CPU s", "range", "tok/s", "in kernel", "events/read"):
-        table.add_column(heading, justify="right")
+    table = new_table("router", "tok/CPU s", "range", "tok/s", "in kernel", "events/read")
     for name in dict.fromkeys(each.router for each in measured):
         own = sorted((each for each in measured if each.router == name), key=lambda m: m.tokens_per_cpu_s)
         middle = own[(len(own) - 1) // 2]

@@ -7,7 +7,7 @@ import typer
 
 from pdserve.bench.load.config import ServerConfig
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
-from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.options import JsonFile, save_json, with_settings
 
 if TYPE_CHECKING:
     from pdserve.bench.results.format import Result
@@ -17,10 +17,8 @@ Label = Annotated[str | None, typer.Option(help="The run's name in reports.")]
 
 def deliver(result: "Result", json_file: Path | None) -> None:
     from pdserve.bench.results.table import print_result
-    from pdserve.common.system.files import write_json
 
-    if json_file:
-        write_json(json_file, result)
+    save_json(json_file, result)
     print_result(result)
     if not any(run.summary.completed for run in result.runs):
         raise typer.Exit(1)
@@ -42,9 +40,7 @@ def bench_serve(
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.workload.source import Workload
-    from pdserve.common.system.files import check_writable
 
-    check_writable(json_file)
     workload, slo = Workload(traffic, load), slo_of(limits)
     experiment = Experiment(workload, slo, search)
     server = Server(target, workload.tokenizer)

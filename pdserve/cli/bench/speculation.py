@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from pdserve.cli.settings.options import RANK_SETTINGS, JsonFile, with_settings
+from pdserve.cli.settings.options import RANK_SETTINGS, JsonFile, save_json, with_settings
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.system.files import check_writable, write_json
 
 GPU_SHARE = 0.46  # for each of the two engines
 
@@ -26,9 +25,9 @@ class Scenario(StrEnum):
 
 
 WORKLOAD_HELP = (
-    "round: one request's step with every draft, against a plain one. miss: one random prompt. full: "
-    "--max-running-requests of them. edit: prompts that edit or quote their input. chat: open questions. "
-    "Repeatable. Default: edit and chat for a chat model, else the others."
+    "round: the time of one verification step against one plain step. miss: one random prompt. full: "
+    "--max-running-requests random prompts. edit: prompts that edit or quote their input. chat: open "
+    "questions. Repeatable. Default: edit and chat for a chat model, else the others."
 )
 
 
@@ -38,7 +37,7 @@ def bench_speculation(
     settings: EngineConfig,
     speculation: SpeculationConfig,
     workload: Annotated[list[Scenario] | None, typer.Option(help=WORKLOAD_HELP)] = None,
-    tokens: Annotated[int, typer.Option(min=4, help="Most tokens in a reply.")] = 256,
+    tokens: Annotated[int, typer.Option(min=4, help="Maximum output tokens per request.")] = 256,
     repeats: Annotated[int, typer.Option(min=1, help="Times to run each workload.")] = 3,
     json_file: JsonFile = None,
 ) -> None:
@@ -48,7 +47,6 @@ def bench_speculation(
     looks_up = speculation.speculative_algorithm == "NGRAM"
     if looks_up and Scenario.ROUND in (workload or []):
         raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
-    check_writable(json_file)
 
     import torch
 
@@ -75,20 +73,17 @@ def bench_speculation(
 
     name = f"{speculation.speculative_algorithm} with up to {speculation.most_drafts} drafts"
     print(f"{model.model_path}, {name}, measured on {card}")
-    table = new_table("workload", "unit")
-    for heading in ("plain", "drafting", "ratio", "tokens a round", "same output"):
-        table.add_column(heading, justify="right")
+    table = new_table("workload", "unit", "plain", "drafting", "ratio", "tokens a round", "same output")
     for result in results:
         length = f"{result.accept_length:.2f}" if result.accept_length else "no rounds"
         figures = f"{result.plain:,.2f}", f"{result.speculative:,.2f}", f"{result.ratio:.3f}"
         table.add_row(result.workload, result.unit, *figures, length, "yes" if result.identical else "no")
     plain_console().print(table)
-    if json_file:
-        document = {
-            "format": "pdserve.bench.speculation",
-            "version": FORMAT_VERSION,
-            "device": card,
-            "setup": {**speculative.fingerprint, **asdict(speculation), "torch": str(torch.__version__)},
-            "rows": [asdict(result) for result in results],
-        }
-        write_json(json_file, document)
+    document = {
+        "format": "pdserve.bench.speculation",
+        "version": FORMAT_VERSION,
+        "device": card,
+        "setup": {**speculative.fingerprint, **asdict(speculation), "torch": str(torch.__version__)},
+        "rows": results,
+    }
+    save_json(json_file, document)

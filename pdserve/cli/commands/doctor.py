@@ -2,7 +2,7 @@
 
 import typer
 
-from pdserve.cli.settings.options import IbDevice, JsonFile
+from pdserve.cli.settings.options import IbDevice, JsonFile, save_json
 
 
 def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:
@@ -11,13 +11,10 @@ def doctor(ib_device: IbDevice = None, json_file: JsonFile = None) -> None:
 
     from pdserve.cli.diagnosis import diagnose
     from pdserve.common.system.console import plain_console
-    from pdserve.common.system.files import check_writable, write_json
 
-    check_writable(json_file)
     with plain_console(stderr=True).status("Trying each transport"):
         diagnosis = diagnose(ib_device)
-    if json_file:
-        write_json(json_file, diagnosis)
+    save_json(json_file, diagnosis)
     table = Table("check", "status", "finding", box=None, pad_edge=False)
     for check in diagnosis.checks:
         table.add_row(check.subject, check.status, check.detail)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pdserve.cli.admin import POLL_SECONDS, AdminConfig, call_router, find_worker
-from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.options import JsonFile, save_json, with_settings
 from pdserve.common.errors import UsageError
 
 
@@ -20,9 +20,6 @@ def drain(
     """Move a worker's requests to other workers, and wait until it has exited."""
     from urllib.parse import quote
 
-    from pdserve.common.system.files import check_writable, write_json
-
-    check_writable(json_file)
     began = time.monotonic()
     call_router(admin, "POST", f"/workers/{quote(worker_id, safe='')}/drain")
     shown = None
@@ -35,6 +32,4 @@ def drain(
         time.sleep(POLL_SECONDS)
     seconds = round(time.monotonic() - began, 2)
     print(f"{worker_id} has gone, after {seconds:.1f} s")
-    if json_file:
-        result = {"format": "pdserve.drain", "version": 1, "id": worker_id, "seconds": seconds}
-        write_json(json_file, result)
+    save_json(json_file, {"format": "pdserve.drain", "version": 1, "id": worker_id, "seconds": seconds})

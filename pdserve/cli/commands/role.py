@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from pdserve.cli.admin import POLL_SECONDS, AdminConfig, call_router, find_worker
-from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.options import JsonFile, save_json, with_settings
 from pdserve.common.errors import UsageError
 
 WAIT_SECONDS = 10.0
@@ -19,7 +19,7 @@ def role(
     wanted: Annotated[
         Literal["prefill", "decode", "colocated", "auto"],
         typer.Argument(
-            metavar="ROLE", help="prefill, decode or colocated; auto lets the SLOs change it again."
+            metavar="ROLE", help="prefill, decode or colocated; auto lets adaptive placement change it again."
         ),
     ],
     json_file: JsonFile = None,
@@ -27,9 +27,6 @@ def role(
     """Change a worker's role while it serves. The role then stays until you change it."""
     from urllib.parse import quote
 
-    from pdserve.common.system.files import check_writable, write_json
-
-    check_writable(json_file)
     call_router(admin, "POST", f"/workers/{quote(worker_id, safe='')}/role/{wanted}")
     deadline, is_pinned = time.monotonic() + WAIT_SECONDS, wanted != "auto"
     while worker := find_worker(admin, worker_id):
@@ -40,17 +37,10 @@ def role(
         time.sleep(POLL_SECONDS)
     else:
         raise UsageError(f"{worker_id} has left the cluster: look at its log")
-    outlook = "stays one" if is_pinned else "SLOs may change that"
-    print(f"{worker_id} is a {worker['role']} worker, and {outlook}")
+    future = "stays one" if is_pinned else "SLOs may change that"
+    print(f"{worker_id} is a {worker['role']} worker, and {future}")
     roles = {each["role"] for each in call_router(admin, "GET", "/workers") if each["state"] == "ready"}
     if len(roles) == 1 and roles != {"colocated"}:
         print(f"Every worker is now a {worker['role']} worker, so each both prefills and decodes.")
-    if json_file:
-        result = {
-            "format": "pdserve.role",
-            "version": 1,
-            "id": worker_id,
-            "role": worker["role"],
-            "pinned": is_pinned,
-        }
-        write_json(json_file, result)
+    result = {"id": worker_id, "role": worker["role"], "pinned": is_pinned}
+    save_json(json_file, {"format": "pdserve.role", "version": 1, **result})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pdserve.cli.admin import AdminConfig, call_router
-from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.options import JsonFile, save_json, with_settings
 from pdserve.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,13 +39,10 @@ def status(
     from rich.live import Live
 
     from pdserve.common.system.console import plain_console
-    from pdserve.common.system.files import check_writable, write_json
     from pdserve.router.metrics.terminal import render
 
-    check_writable(json_file)
     overview, console = _fetch(admin), plain_console()
-    if json_file:
-        write_json(json_file, overview)
+    save_json(json_file, overview)
     if not watch:
         console.print(render(overview))
         raise typer.Exit(1 if overview.obstacle else 0)

@@ -1,7 +1,7 @@
-"""Reading a --config file, and the files that hold secrets.
+"""Reading a --config file, and the files that contain secrets.
 
 Values stay the text that was written, and are converted as flags are. So `revision: 1.10` is not 1.1,
-and no error quotes a line, which might hold a secret.
+and no error quotes a line, which might contain a secret.
 """
 
 import re
@@ -55,7 +55,7 @@ def read_entries(path: str) -> list[Entry]:
         documents = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line} is not valid YAML ({error.problem}): mend it") from None
+        raise UsageError(f"{path}, line {line} is not valid YAML ({error.problem}): fix it") from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(f"{path} is not valid YAML: write one `name: value` on each line") from None
     return [entry for node in documents if not _is_null(node) for entry in _entries(path, node, ())]

@@ -1,4 +1,4 @@
-"""Flags generated from settings dataclasses, and the way back from settings to a child's flags."""
+"""Flags generated from settings dataclasses, and the flags that pass such settings on to a child process."""
 
 import dataclasses
 import functools
@@ -12,18 +12,27 @@ import typer
 
 from pdserve.cli.settings.sources import FILE_SUFFIX, load_defaults, read_secrets, variable
 from pdserve.common.config.field import Setting
+from pdserve.common.config.handoff import IB_DEVICE_HELP
+from pdserve.common.system.files import check_writable, write_json
 
 RANK_SETTINGS = ("tp_size", "ep_size", "gpu_id_step")
 
-JsonFile = Annotated[Path | None, typer.Option("--json", help="Write the result here.")]
-IbDevice = Annotated[
-    str | None,
-    typer.Option(
-        "--disaggregation-ib-device", help="RDMA device, or a list. Default: the nearest active one."
-    ),
+
+def _writable(path: Path | None) -> Path | None:
+    check_writable(path)
+    return path
+
+
+def save_json(path: Path | None, result: object) -> None:
+    """Write a command's result, if --json was given."""
+    if path:
+        write_json(path, result)
+
+
+JsonFile = Annotated[
+    Path | None, typer.Option("--json", callback=_writable, help="Write the result to this file.")
 ]
-
-
+IbDevice = Annotated[str | None, typer.Option("--disaggregation-ib-device", help=IB_DEVICE_HELP)]
 _ConfigFile = Annotated[
     str | None,
     typer.Option(
@@ -47,7 +56,7 @@ def _keyword(name: str, default: object, annotation: object) -> inspect.Paramete
 
 
 def _options(
-    group: type, field: dataclasses.Field[Any], kind: Any, is_unlisted: bool
+    group: type, field: dataclasses.Field[Any], kind: Any, is_hidden: bool
 ) -> Iterator[inspect.Parameter]:
     spec: Setting = field.metadata["setting"]
     panel = (group.__doc__ or "").splitlines()[0]
@@ -62,7 +71,7 @@ def _options(
         *spec.aliases,
         help=f"{spec.help} {spec.limits.capitalize()}." if spec.limits else spec.help,
         callback=check if spec.limits else None,
-        hidden=spec.hidden or is_unlisted,
+        hidden=spec.hidden or is_hidden,
         rich_help_panel=panel,
     )
     yield _keyword(field.name, field.default, Annotated[kind, option])

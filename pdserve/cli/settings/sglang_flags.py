@@ -16,23 +16,23 @@ def _harmless(default: Any, *aliases: str) -> Any:
     return setting(default, "", *aliases, hidden=True)
 
 
-def _lacking(default: Any, reason: str, *aliases: str) -> Any:
+def _unsupported(default: Any, reason: str, *aliases: str) -> Any:
     """Any value but the default is refused."""
     return setting(default, reason, *aliases, hidden=True)
 
 
-def _refuse_lacking(flags: Any) -> None:
-    lacking = [
+def _refuse_unsupported(flags: Any) -> None:
+    refused = [
         f"{flag(field.name)} ({reason})"
         for field in dataclasses.fields(flags)
         if (reason := field.metadata["setting"].help) and getattr(flags, field.name) != field.default
     ]
-    if lacking:
-        raise UsageError(f"pdserve lacks {', '.join(lacking)}: leave {'them' if lacking[1:] else 'it'} out")
+    if refused:
+        raise UsageError(f"pdserve lacks {', '.join(refused)}: leave {'them' if refused[1:] else 'it'} out")
 
 
 ONE_NODE = "a worker runs on one node"
-NO_MOE = "experts' results are summed by an all-reduce"
+NO_MOE = "expert outputs are combined by all-reduce, not all-to-all"
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,19 @@ class SglangWorkerFlags:
     hicache_mem_layout: str | None = _harmless(None)
     dist_init_addr: str | None = _harmless(None, "--nccl-init-addr")
 
-    pp_size: int = _lacking(1, "use --tp-size", "--pipeline-parallel-size")
-    dp_size: int = _lacking(1, "start one worker for each GPU", "--dp", "--data-parallel-size")
-    enable_dp_attention: bool = _lacking(False, "start one worker for each GPU")
-    nnodes: int = _lacking(1, ONE_NODE)
-    node_rank: int = _lacking(0, ONE_NODE)
-    moe_a2a_backend: str = _lacking("none", NO_MOE)
-    enable_deepep_moe: bool = _lacking(False, NO_MOE)
-    deepep_mode: str = _lacking("auto", NO_MOE)
-    hicache_storage_backend: str | None = _lacking(None, "the host cache is in memory only")
-    disaggregation_transport: str | None = _lacking(None, "--disaggregation-transfer-backend chooses")
+    pp_size: int = _unsupported(1, "use --tp-size", "--pipeline-parallel-size")
+    dp_size: int = _unsupported(1, "start one worker for each GPU", "--dp", "--data-parallel-size")
+    enable_dp_attention: bool = _unsupported(False, "start one worker for each GPU")
+    nnodes: int = _unsupported(1, ONE_NODE)
+    node_rank: int = _unsupported(0, ONE_NODE)
+    moe_a2a_backend: str = _unsupported("none", NO_MOE)
+    enable_deepep_moe: bool = _unsupported(False, NO_MOE)
+    deepep_mode: str = _unsupported("auto", NO_MOE)
+    hicache_storage_backend: str | None = _unsupported(None, "the host cache is in memory only")
+    disaggregation_transport: str | None = _unsupported(None, "--disaggregation-transfer-backend chooses")
 
     def __post_init__(self) -> None:
-        _refuse_lacking(self)
+        _refuse_unsupported(self)
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ class SglangRouterFlags:
     prometheus_host: str | None = _harmless(None)
     prometheus_port: int | None = _harmless(None)
 
-    service_discovery: bool = _lacking(False, "workers register themselves, with --registry")
+    service_discovery: bool = _unsupported(False, "workers register themselves, with --registry")
 
     def __post_init__(self) -> None:
-        _refuse_lacking(self)
+        _refuse_unsupported(self)
 
     def explain(self) -> None:
         if self.prefill_policy or self.decode_policy:

@@ -144,7 +144,7 @@ def _read_secret(path: str, origin: str) -> str:
 
     secret = read_small_file(path, origin).strip()
     if not secret or "\n" in secret:
-        raise UsageError(f"{path} must hold the secret on one line, and nothing else: check {origin}")
+        raise UsageError(f"{path} must contain the secret on one line, and nothing else: check {origin}")
     return secret
 
 

@@ -12,9 +12,9 @@ class HostCacheConfig:
 
     enable_hierarchical_cache: bool = setting(False, "Keep a second, larger prefix cache in host memory.")
     hicache_size: float = setting(
-        0.0, "Its size for each rank, in GB. Default: by --hicache-ratio.", minimum=0, maximum=1e6
+        0.0, "The host cache's size per rank, in GB. Default: by --hicache-ratio.", minimum=0, maximum=1e6
     )
-    hicache_ratio: float = setting(2.0, "Its size as a multiple of the KV pool.", minimum=1, maximum=1e6)
+    hicache_ratio: float = setting(2.0, "Its size as a multiple of the KV pool's.", minimum=1, maximum=1e6)
     hicache_ranks: int = setting(1, "Ranks that start such a cache on this machine.", minimum=1, hidden=True)
 
     def __post_init__(self) -> None:

@@ -15,11 +15,11 @@ class EngineConfig:
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one.")
     base_gpu_id: int = setting(0, "The first GPU to use.", minimum=0)
     gpu_id_step: int = setting(
-        1, "From one rank's GPU to the next. 0 puts all ranks on one, for testing.", minimum=0
+        1, "The step between ranks' GPU ids. 0 puts all ranks on one GPU, for testing.", minimum=0
     )
     tp_size: int = setting(
         1,
-        "GPUs, or CPU processes, that share the model.",
+        "Tensor-parallel size: the number of ranks (GPUs, or CPU processes) that the model is split across.",
         "--tp",
         "--tensor-parallel-size",
         minimum=1,
@@ -27,15 +27,15 @@ class EngineConfig:
     )
     ep_size: int = setting(
         1,
-        "Deal whole experts out to this many sets of those ranks.",
+        "Divide the experts among this many groups of ranks. Within a group, each is tensor-parallel.",
         "--ep",
         "--expert-parallel-size",
         minimum=1,
     )
-    cpu_threads: int | None = setting(None, "Threads for a worker's CPU arithmetic.", minimum=1)
+    cpu_threads: int | None = setting(None, "Number of torch CPU threads per worker.", minimum=1)
     mem_fraction_static: float | None = setting(
         None,
-        "Share of the device's memory for weights, working memory and KV pool. "
+        "Fraction of device memory for weights, activations and the KV pool. "
         "Default: 0.92 of a GPU, or 0.2 of the host.",
         minimum=0.001,
         maximum=1,
@@ -43,17 +43,17 @@ class EngineConfig:
     max_total_tokens: int | None = setting(
         None, "The KV pool's size in tokens. Default: what memory allows, up to 65536 on the CPU.", minimum=1
     )
-    page_size: int = setting(64, "Tokens in a KV page.", minimum=1)
+    page_size: int = setting(64, "Tokens per KV page (vLLM's block size).", minimum=1)
     chunked_prefill_size: int | None = setting(
-        None, "Most prompt tokens in a step; -1 for no limit. Default: 8192 on a GPU, 512 on the CPU."
+        None, "Maximum prompt tokens per step; -1 for no limit. Default: 8192 on a GPU, 512 on the CPU."
     )
-    max_running_requests: int = setting(256, "Most requests that hold pages at once.", minimum=1)
+    max_running_requests: int = setting(256, "Maximum requests with allocated KV pages.", minimum=1)
     num_reserved_decode_tokens: int = setting(
-        128, "Room to grow that admission leaves for each running request.", minimum=0
+        128, "KV tokens that admission reserves for each running request's output.", minimum=0
     )
-    disable_radix_cache: bool = setting(False, "Do not reuse the KV of earlier prompts.")
-    disable_cuda_graph: bool = setting(False, "Launch every kernel by itself.")
-    disable_overlap_schedule: bool = setting(False, "Read each step's tokens before planning the next.")
+    disable_radix_cache: bool = setting(False, "Turn prefix caching off.")
+    disable_cuda_graph: bool = setting(False, "Run eagerly, without CUDA graphs.")
+    disable_overlap_schedule: bool = setting(False, "Do not overlap scheduling with the GPU's work.")
     prefill_attention_backend: Literal["auto", "triton", "cudnn"] = setting(
         "auto", "auto takes cuDNN for long chunks and Triton for the rest."
     )

@@ -12,7 +12,7 @@ class Setting:
     aliases: tuple[str, ...] = ()
     minimum: float | None = None
     maximum: float | None = None
-    secret: bool = False
+    secret: bool = False  # it can also be read from the file that `--field-name-file` names
     hidden: bool = False  # left out of --help
 
     @property
@@ -29,19 +29,11 @@ class Setting:
         )
 
 
-def setting(
-    default: T,
-    help: str,
-    *aliases: str,
-    minimum: float | None = None,
-    maximum: float | None = None,
-    secret: bool = False,
-    hidden: bool = False,
-) -> T:
+def setting(default: T, help: str, *aliases: str, **details: Any) -> T:
     """Declare a dataclass field that becomes `--field-name`, `PDSERVE_FIELD_NAME` and a --config key.
 
-    A secret can also be read from the file that `--field-name-file` names.
+    `details` are the other fields of `Setting`.
     """
-    spec = Setting(help, aliases, minimum, maximum, secret, hidden)
-    made: Any = field(default=default, repr=not secret, metadata={"setting": spec})
+    spec = Setting(help, aliases, **details)
+    made: Any = field(default=default, repr=not spec.secret, metadata={"setting": spec})
     return made

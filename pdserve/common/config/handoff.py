@@ -5,21 +5,25 @@ from typing import Literal
 
 from pdserve.common.config.field import setting
 
+IB_DEVICE_HELP = "RDMA device, or a comma-separated list. Default: the active one nearest to the GPU."
+
 
 @dataclass(frozen=True)
 class HandoffConfig:
     """Hand-off"""
 
     disaggregation_transfer_backend: Literal["auto", "tcp", "local", "mooncake", "nixl"] = setting(
-        "auto", "How KV pages travel. auto chooses for each pair of workers."
+        "auto", "The KV transfer backend. auto chooses one for each pair of workers."
     )
-    disaggregation_ib_device: str | None = setting(
-        None, "RDMA device, or a comma-separated list. Default: the active one nearest to the GPU."
-    )
+    disaggregation_ib_device: str | None = setting(None, IB_DEVICE_HELP)
     grant_timeout: float = setting(
-        30.0, "Seconds a computed prompt waits for room on decode before it finishes in place.", minimum=0
+        30.0, "Seconds to wait for KV pages on the decode worker. Then the prefill worker decodes.", minimum=0
     )
-    transfer_timeout: float = setting(10.0, "Seconds of silence that fail a hand-off.", minimum=0.1)
+    transfer_timeout: float = setting(
+        10.0, "Seconds without progress before a KV transfer fails.", minimum=0.1
+    )
     transfer_layer_groups: int = setting(
-        4, "A long chunk's KV leaves in this many parts, as its layers end. Not on `local`.", minimum=1
+        4,
+        "Send a long chunk's KV in this many groups of layers, as each is computed. Not on `local`.",
+        minimum=1,
     )

@@ -20,9 +20,11 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "auto is float32 on the CPU, and the checkpoint's 16-bit type on a GPU."
     )
-    quantization: Literal["fp8"] | None = setting(None, "Quantise the weights at load.")
-    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = setting("auto", "auto follows --dtype.")
-    context_length: int | None = setting(
-        None, "Most tokens in a prompt and its reply. Default: the model's.", minimum=2
+    quantization: Literal["fp8"] | None = setting(None, "Quantise the weights while loading them.")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = setting(
+        "auto", "The KV cache's type. auto follows --dtype."
     )
-    skip_tokenizer_init: bool = setting(False, "Serve token ids only.")
+    context_length: int | None = setting(
+        None, "Maximum prompt plus output tokens. Default: the model's.", minimum=2
+    )
+    skip_tokenizer_init: bool = setting(False, "Load no tokenizer: prompts and outputs are token ids.")

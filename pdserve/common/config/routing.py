@@ -15,7 +15,7 @@ class ListenConfig:
 
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(30000, "The HTTP port.", minimum=0, maximum=65535)
-    router_processes: int = setting(1, "Processes that share the port.", minimum=1, maximum=64)
+    router_processes: int = setting(1, "Router processes that share the port.", minimum=1, maximum=64)
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class RoutingConfig:
     """Routing"""
 
     max_queued_requests: int = setting(
-        2048, "Most requests waiting for a first token; the excess gets 429.", minimum=1
+        2048, "Maximum requests waiting for their first token. More get 429.", minimum=1
     )
-    max_retries: int = setting(3, "Times a request may continue on another worker after a fault.", minimum=0)
+    max_retries: int = setting(3, "Maximum failovers of one request to another worker.", minimum=0)
     failover_timeout: float = setting(
         60.0, "Seconds that a request waits when no worker at all is left to continue it.", minimum=0
     )
     worker_timeout: float = setting(
-        4.0, "Seconds of silence after which a worker is passed over.", minimum=0.5
+        4.0, "Seconds without a message before a worker gets no more requests.", minimum=0.5
     )
     policy: Literal["cache_aware", "power_of_two", "round_robin", "random"] = setting(
         "cache_aware", "How a worker is chosen from its pool."
@@ -41,10 +41,10 @@ class RoutingConfig:
         "Default: adaptive with both --slo-ttft-ms and --slo-itl-ms.",
     )
     adaptive_without: str = setting(
-        "", f"Parts of adaptive placement to switch off, with commas between: {', '.join(MECHANISMS)}."
+        "", f"Comma-separated parts of adaptive placement to turn off: {', '.join(MECHANISMS)}."
     )
     max_deferral: float = setting(
-        20.0, "Seconds past its first-token limit for which a request may yield to others.", minimum=0
+        20.0, "Seconds past its TTFT SLO for which a request may be deferred in favour of others.", minimum=0
     )
 
     def __post_init__(self) -> None:

@@ -9,9 +9,9 @@ from pdserve.common.config.field import setting
 class SloConfig:
     """SLOs"""
 
-    slo_ttft_ms: float | None = setting(None, "Limit on the time to the first token.", minimum=0)
-    slo_tpot_ms: float | None = setting(None, "Limit on a request's mean time per later token.", minimum=0)
-    slo_itl_ms: float | None = setting(None, "Limit on a request's longest gap between tokens.", minimum=0)
+    slo_ttft_ms: float | None = setting(None, "Limit on TTFT, the time to first token.", minimum=0)
+    slo_tpot_ms: float | None = setting(None, "Limit on TPOT, a request's mean time per token.", minimum=0)
+    slo_itl_ms: float | None = setting(None, "Limit on a request's longest inter-token latency.", minimum=0)
 
     @property
     def limits_ms(self) -> dict[str, float]:

@@ -15,23 +15,23 @@ class SpeculationConfig:
     """Speculative decoding"""
 
     speculative_algorithm: Literal["NGRAM", "STANDALONE", "EAGLE3"] | None = setting(
-        None, "Draft tokens by lookup in the request's own, with a small model, or with an EAGLE-3 head."
+        None, "Draft by n-gram lookup in the request's tokens, with a draft model, or with an EAGLE-3 head."
     )
     speculative_draft_model_path: str | None = setting(
-        None, "The small model or the head: a hub name or a folder.", "--speculative-draft-model"
+        None, "The draft model or EAGLE-3 head: a hub name or a folder.", "--speculative-draft-model"
     )
     speculative_draft_model_revision: str | None = setting(None, "Its hub branch, tag or commit.")
     speculative_num_draft_tokens: int | None = setting(
         None,
-        "Most drafts for a request in one step. Default: 7 for NGRAM, else 4.",
+        "Maximum draft tokens per request and step. Default: 7 for NGRAM, else 4.",
         minimum=1,
         maximum=MOST_DRAFTS,
     )
     speculative_num_steps: int | None = setting(
-        None, "The same limit by its other name; the lower one holds.", minimum=1, maximum=MOST_DRAFTS
+        None, "The same limit; if both are given, the lower applies.", minimum=1, maximum=MOST_DRAFTS
     )
     speculative_eagle_topk: int = setting(1, "Drafts form a chain, so it must be 1.", hidden=True)
-    disable_adaptive_speculation: bool = setting(False, "Always draft as many as allowed, even at a loss.")
+    disable_adaptive_speculation: bool = setting(False, "Always draft the maximum, even if that is slower.")
 
     def __post_init__(self) -> None:
         algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path

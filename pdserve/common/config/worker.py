@@ -23,11 +23,12 @@ class WorkerConfig:
     )
     allowed_prefill_hosts: str = setting(
         "127.0.0.0/8,::1,localhost",
-        "The names, addresses and networks that a request's bootstrap_host may be, with commas between.",
+        "Comma-separated names, addresses and networks that are allowed as a request's bootstrap_host.",
     )
     host: str = setting("127.0.0.1", "The address to listen on.")
     advertise_host: str | None = setting(
-        None, "The address that others dial. Default: --host, or for 0.0.0.0 the one facing the registry."
+        None,
+        "The address that others connect to. Default: --host, or for 0.0.0.0 the one facing the registry.",
     )
     disaggregation_bootstrap_port: int | None = setting(
         None,
@@ -49,6 +50,6 @@ class ShutdownConfig:
     """Stopping"""
 
     drain_timeout: float = setting(
-        120.0, "After SIGTERM or a drain, seconds to wait for requests to move or finish.", minimum=0
+        120.0, "After SIGTERM or a drain, seconds to wait for requests to migrate or finish.", minimum=0
     )
     watchdog_timeout: float = setting(300.0, "A worker exits if one step takes this many seconds.", minimum=1)

@@ -1,4 +1,4 @@
-"""Attention kernels beside cuDNN and FlashInfer, and beside the GPU's ceilings, all in one run.
+"""Attention kernels compared with cuDNN, FlashInfer and the GPU's peak rates, all in one run.
 
 Every contender gets the same keys and values, and its result is checked against the float32 reference.
 """
@@ -24,10 +24,10 @@ from pdserve.models.architectures import parse_spec
 from pdserve.models.rope import cos_sin_table
 from pdserve.models.shapes import SHAPES
 
-_PAGE = 64
-_LAYERS = 4  # launches take turns among them, so that none finds its KV in the L2 cache
+PAGE = 64
+LAYERS = 4  # launches rotate over them, so that none finds its data in the L2 cache
 _DTYPE = torch.bfloat16
-_WRONG = 0.05  # a relative error that rounding does not explain
+_MAX_ERROR = 0.05  # a relative error that rounding does not explain
 
 Launch = Callable[[int], Tensor]  # from a layer's index to its result
 
@@ -43,7 +43,7 @@ class StepSize(NamedTuple):
 
     @property
     def pages(self) -> int:
-        return ceil_div(self.cached + self.tokens, _PAGE)
+        return ceil_div(self.cached + self.tokens, PAGE)
 
 
 STEPS = (
@@ -82,6 +82,16 @@ class Report(Struct, kw_only=True):
     rows: list[KernelTiming]
     skipped: dict[str, str]
 
+    def add(self, step: StepSize, kernel: str, seconds: float, work: float, error: float) -> None:
+        """`work` is the bytes read for a decode step, and the FLOPs for a prefill step."""
+        kind, peak = ("decode", self.memory_tb_s) if step.is_decode else ("prefill", self.matmul_tflop_s)
+        rate = work / seconds / 1e12
+        self.rows.append(KernelTiming(kind, *step, kernel, seconds * 1e6, rate, rate / peak, error))
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    return float((got.float() - expected.float()).norm() / expected.float().norm())
+
 
 def seconds_of(run: Callable[[], object]) -> float:
     """The median of five replays of a graph, after a pause in which the GPU leaves its power limit."""
@@ -108,7 +118,7 @@ def _ceilings(device: torch.device) -> tuple[float, float]:
 
 
 def new_report(shape: str, kv_cache_dtype: str) -> Report:
-    """With no rows yet, and the ceilings measured."""
+    """An empty report, with the GPU's peak memory bandwidth and GEMM rate measured."""
     device = torch.device("cuda")
     memory, matmul = _ceilings(device)
     return Report(
@@ -151,15 +161,8 @@ class _Case:
         decodes, chunks = (step.sequences, []) if step.is_decode else (0, self.chunks)
         positions = self._ints(torch.arange(step.tokens).repeat(step.sequences) + step.cached)
         slots = self._ints(torch.arange(step.sequences).repeat_interleave(step.tokens))
-        return Batch(
-            positions,
-            slots,
-            self.table,
-            self._ints([decodes]),
-            decodes,
-            self._ints(chunks).view(-1, 4),
-            chunks,
-        )
+        chunk_table = self._ints(chunks).view(-1, 4)
+        return Batch(positions, slots, self.table, self._ints([decodes]), decodes, chunk_table, chunks)
 
     def served(self) -> Launch:
         """What the engine runs: the kernel that it chooses, with head norms, rope and the KV write."""
@@ -203,9 +206,9 @@ class _Case:
         step, attention = self.step, self.attention
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=self.device)
         starts = self._ints(torch.arange(step.sequences + 1))
-        last_page = self._ints([(step.cached + step.tokens - 1) % _PAGE + 1] * step.sequences)
+        last_page = self._ints([(step.cached + step.tokens - 1) % PAGE + 1] * step.sequences)
         paging = (starts * step.pages, self.table.flatten(), last_page)
-        sizes = (attention.heads, attention.kv_heads, attention.head_dim, _PAGE)
+        sizes = (attention.heads, attention.kv_heads, attention.head_dim, PAGE)
         types = {"q_data_type": _DTYPE, "kv_data_type": self.caches[0].dtype}
         if step.is_decode:
             wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
@@ -239,7 +242,7 @@ class KernelBench:
         self._attention = Attention(spec.heads, spec.kv_heads, spec.head_dim, cos_sin, norm, norm)
         pages = max(step.sequences * step.pages for step in steps)
         self._pool = torch.randn(
-            (pages, _LAYERS, spec.kv_heads, 2, _PAGE, spec.head_dim), dtype=_DTYPE, device=device
+            (pages, LAYERS, spec.kv_heads, 2, PAGE, spec.head_dim), dtype=_DTYPE, device=device
         ).to(torch.float8_e4m3fn if fp8_cache else _DTYPE)
         limits = KernelLimits(max(step.sequences * step.tokens for step in steps), 256, context)
         self._kernels = CudaKernels(limits, device)
@@ -270,21 +273,18 @@ class KernelBench:
 
     def _measure(self, case: _Case, name: str, launch: Launch) -> None:
         step, attention = case.step, self._attention
-        error = float((launch(0).reshape(case.expected.shape) - case.expected).norm() / case.expected.norm())
-        if not error < _WRONG:
+        error = relative_error(launch(0).reshape(case.expected.shape), case.expected)
+        if not error < _MAX_ERROR:
             raise RuntimeError(f"{name} differs from the reference by {error:.2g} on {step}")
-        launches = 4 * _LAYERS if step.is_decode else _LAYERS if not step.cached else 1
+        launches = 4 * LAYERS if step.is_decode else LAYERS if not step.cached else 1
 
         def run() -> None:
             for index in range(launches):
-                launch(index % _LAYERS)
+                launch(index % LAYERS)
 
         seconds = seconds_of(run) / launches
         if step.is_decode:
-            kind, ceiling = "decode", self.report.memory_tb_s
             work: float = 2 * (step.cached + 1) * attention.kv_heads * self._pool.element_size()
         else:
-            kind, ceiling = "prefill", self.report.matmul_tflop_s
             work = 4 * step.tokens * (step.cached + step.tokens / 2) * attention.heads
-        rate = step.sequences * work * attention.head_dim / seconds / 1e12
-        self.report.rows.append(KernelTiming(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))
+        self.report.add(step, name, seconds, step.sequences * work * attention.head_dim, error)

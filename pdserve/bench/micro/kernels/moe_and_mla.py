@@ -1,4 +1,4 @@
-"""The expert layer, or attention on the compressed cache, beside the GPU's ceilings in the same run."""
+"""The MoE layer and MLA's decode attention, compared with the GPU's peak rates in the same run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.bench.micro.kernels.attention import KernelTiming, Report, StepSize, new_report, seconds_of
+from pdserve.bench.micro.kernels.attention import (
+    LAYERS,
+    PAGE,
+    StepSize,
+    new_report,
+    relative_error,
+    seconds_of,
+)
 from pdserve.kernels.cuda.attention.latent import attend_absorbed, plan_latent
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.launch import Gpu
@@ -16,16 +23,9 @@ from pdserve.kernels.reference.experts import route
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 
-LAYERS = 4  # launches take turns among them, so that none finds its data in the L2 cache
-PAGE = 64
-
 
 def _random(*shape: int, deviation: float = 1.0) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda").mul_(deviation)
-
-
-def _error(got: Tensor, expected: Tensor) -> float:
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
 
 
 def _time_each(launches: list[Callable[[], object]]) -> float:
@@ -52,7 +52,7 @@ def _torch_products(x: Tensor, experts: Experts) -> Callable[[], object]:
 
 
 class ExpertBench:
-    note = "Decode counts the weights of the experts touched. The first two columns are whole layers."
+    note = "Decode counts the weights of the experts touched. The first two columns time the entire layer."
     steps = (
         *(StepSize(batch, 1, 0) for batch in (1, 16, 32, 64, 128, 256)),
         StepSize(1, 1024, 0),
@@ -76,18 +76,16 @@ class ExpertBench:
         ]
         self._parameters = 3 * width * spec.hidden  # of one expert
         self._kernels = CudaKernels(KernelLimits(4096, 256, 4096), torch.device("cuda"))
-        self.report: Report = new_report(shape, "bfloat16")
+        self.report = new_report(shape, "bfloat16")
 
     def run(self, step: StepSize) -> None:
         x, layers, report = _random(step.sequences * step.tokens, self._hidden), self._layers, self.report
         ours, theirs = torch.zeros_like(x), torch.zeros_like(x)
         self._kernels.experts_add(x, layers[0], ours)
         _torch_experts(x, layers[0], theirs)
-        error = _error(ours, theirs)
-        kind, ceiling = "prefill", report.matmul_tflop_s
+        error = relative_error(ours, theirs)
         work: float = 2 * len(x) * layers[0].routing.top_k * self._parameters
         if step.is_decode:
-            kind, ceiling = "decode", report.memory_tb_s
             work = 2 * self._parameters * sum(len(route(x, layer)[1].unique()) for layer in layers) / LAYERS
         contenders: dict[str, list[Callable[[], object]]] = {
             "pdserve": [partial(self._kernels.experts_add, x, layer, ours) for layer in layers],
@@ -95,9 +93,7 @@ class ExpertBench:
             "its products alone": [_torch_products(x, layer) for layer in layers],
         }
         for name, launches in contenders.items():
-            seconds = _time_each(launches)
-            rate = work / seconds / 1e12
-            report.rows.append(KernelTiming(kind, *step, name, seconds * 1e6, rate, rate / ceiling, error))
+            report.add(step, name, _time_each(launches), work, error)
 
 
 class LatentBench:
@@ -110,16 +106,16 @@ class LatentBench:
         spec = parse_spec(SHAPES[shape])
         latent, self._rotated = spec.latent, spec.head_dim
         assert latent
-        unturned = torch.cat([torch.ones(spec.head_dim // 2), torch.zeros(spec.head_dim // 2)])
+        no_rotation = torch.cat([torch.ones(spec.head_dim // 2), torch.zeros(spec.head_dim // 2)])
         self._attention = LatentAttention(
             _random(spec.heads, latent.key_dim, latent.rank),
             _random(spec.heads, latent.rank, latent.value_dim),
             Norm(_random(latent.rank), 1e-6),
-            unturned.repeat(32768, 1).cuda(),
+            no_rotation.repeat(32768, 1).cuda(),
             latent.scale,
         )
         self._pool = _random(4096, LAYERS, 1, 1, PAGE, latent.rank + spec.head_dim)
-        self.report: Report = new_report(shape, "bfloat16")
+        self.report = new_report(shape, "bfloat16")
 
     def run(self, step: StepSize) -> None:
         attention, count = self._attention, step.sequences
@@ -130,10 +126,8 @@ class LatentBench:
         batch = Batch(positions, slots, table, slots.new_tensor([count]), count, slots.new_empty((0, 4)), [])
         gpu = Gpu.of(slots.device)
         plan = plan_latent(gpu, batch, attention)
-        absorbed, q = (
-            _random(count, heads, rank, deviation=0.3),
-            _random(count, heads, key_dim + self._rotated),
-        )
+        absorbed = _random(count, heads, rank, deviation=0.3)
+        q = _random(count, heads, key_dim + self._rotated)
         launches: list[Callable[[], object]] = [
             partial(attend_absorbed, gpu, absorbed, q, attention, cache, batch, plan)
             for cache in self._pool.unbind(1)
@@ -141,10 +135,5 @@ class LatentBench:
         stored = self._pool[table, 0].flatten(1, -2).float()
         scores = torch.cat([absorbed, q[..., key_dim:]], -1).float() @ stored.mT * attention.scale
         got = attend_absorbed(gpu, absorbed, q, attention, self._pool[:, 0], batch, plan)
-        error, seconds = _error(got, scores.softmax(-1) @ stored[..., :rank]), _time_each(launches)
-        rate = 2 * stored.numel() / seconds / 1e12
-        self.report.rows.append(
-            KernelTiming(
-                "decode", *step, "pdserve", seconds * 1e6, rate, rate / self.report.memory_tb_s, error
-            )
-        )
+        error = relative_error(got, scores.softmax(-1) @ stored[..., :rank])
+        self.report.add(step, "pdserve", _time_each(launches), 2 * stored.numel(), error)

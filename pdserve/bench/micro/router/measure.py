@@ -120,7 +120,7 @@ def _cpu_seconds(pid: int) -> tuple[float, float]:
 async def _load(name: str, script: Script, pid: int, port: int, count: int, seconds: float) -> Measurement:
     loop, clients = asyncio.get_running_loop(), [_Client(keeps=index == 0) for index in range(count)]
 
-    def read_meters() -> tuple[float, ...]:
+    def read_counters() -> tuple[float, ...]:
         if failed := next((client for client in clients if client.has_failed), None):
             raise UsageError(f"{name} refused or dropped a stream: {bytes(failed.received[-300:])!r}")
         events, reads = sum(c.events for c in clients), sum(c.reads for c in clients)
@@ -134,13 +134,13 @@ async def _load(name: str, script: Script, pid: int, port: int, count: int, seco
             stack.callback(transport.abort)
         deadline = time.monotonic() + START_SECONDS
         while not all(client.events for client in clients):
-            if read_meters()[0] > deadline:
+            if read_counters()[0] > deadline:
                 raise UsageError(f"{name} did not start all {count} streams: try fewer --clients")
             await asyncio.sleep(0.1)
         await asyncio.sleep(WARM_SECONDS)
-        before = read_meters()
+        before = read_counters()
         await asyncio.sleep(seconds)
-        elapsed, events, reads, user, system = (b - a for a, b in zip(before, read_meters(), strict=True))
+        elapsed, events, reads, user, system = (b - a for a, b in zip(before, read_counters(), strict=True))
     _check_text(name, script, clients[0])
     if not (events and user + system):
         raise UsageError(f"{name} did too little to measure: raise --seconds or --clients")

@@ -1,4 +1,4 @@
-"""Workers that compute nothing: every running request gets the next token of a fixed text at each beat.
+"""Mock workers: at a fixed interval, every running request gets the next token of a fixed text.
 
 One kind speaks pdserve's control protocol. The other speaks HTTP, as the workers behind sglang-router do.
 """
@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from typing import cast
 
 import httptools
 import zmq
@@ -37,7 +38,7 @@ from pdserve.common.peers import Role, WorkerInfo
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.worker.sockets import ControlSockets
 
-ROOM = 1 << 24  # pages and requests: more than any run needs
+CAPACITY = 1 << 24  # pages and requests: more than any run needs
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class ControlWorker:
         self.sockets = ControlSockets("127.0.0.1", 0, access)
         name, address = f"{role}-{secrets.token_hex(4)}", f"127.0.0.1:{self.sockets.port}"
         self.info = WorkerInfo(
-            name, address, role, os.getpid(), "", {}, script.card.context_length, 64, ROOM, ROOM
+            name, address, role, os.getpid(), "", {}, script.card.context_length, 64, CAPACITY, CAPACITY
         )
         self._running: dict[AttemptId, tuple[Submit, int]] = {}  # with the tokens generated so far
 
@@ -62,17 +63,17 @@ class ControlWorker:
         for session, message in self.sockets.receive():
             self._handle(session, message)
 
-    def beat(self) -> None:
+    def step(self) -> None:
         frames, tokens = defaultdict(list), self._script.tokens
-        for leg, (submit, count) in list(self._running.items()):
+        for attempt, (submit, count) in list(self._running.items()):
             output = AttemptOutput(
-                leg.request, leg.attempt, submit.prompt_length + count, [tokens[count % len(tokens)]]
+                attempt.request, attempt.attempt, submit.prompt_length + count, [tokens[count % len(tokens)]]
             )
-            frames[leg.session].append(output)
-            self._running[leg] = submit, count + 1
+            frames[attempt.session].append(output)
+            self._running[attempt] = submit, count + 1
             if count + 1 == submit.sampling.max_tokens:
                 output.event = "length"
-                del self._running[leg]
+                del self._running[attempt]
         for session, outputs in frames.items():
             self.sockets.reply(session, Frame(outputs))
 
@@ -91,7 +92,7 @@ class ControlWorker:
             case Ping():
                 links = {partner.id: LinkState("none") for partner in message.partners}
                 status = Status(
-                    self.info.id, PageCounts(ROOM, ROOM), Counters(), len(self._running), 0, 0, links
+                    self.info.id, PageCounts(CAPACITY, CAPACITY), Counters(), len(self._running), 0, 0, links
                 )
                 self.sockets.reply(session, status)
 
@@ -111,8 +112,8 @@ def serve_control(script: Script, access: AccessConfig, announce: Callable[[Work
             decode.receive()
             if (now := time.monotonic()) >= due:
                 due = max(due + script.interval, now)
-                prefill.beat()
-                decode.beat()
+                prefill.step()
+                decode.step()
 
 
 def _chunk(data: bytes) -> bytes:
@@ -157,12 +158,8 @@ class _HttpConnection(asyncio.Protocol):
 def _event(model: str, text: str) -> bytes:
     """The same fields, and so the same size, as pdserve's."""
     choice = {"index": 0, "logprobs": None, "finish_reason": None, "text": text}
-    body: dict[str, Any] = {
-        "id": "cmpl-" + "0" * 24,
-        "object": "text_completion",
-        "created": int(time.time()),
-    }
-    body |= {"model": model, "choices": [choice]}
+    envelope = {"id": "cmpl-" + "0" * 24, "object": "text_completion", "created": int(time.time())}
+    body = {**envelope, "model": model, "choices": [choice]}
     return _chunk(b"data: %b\n\n" % json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode())
 
 
@@ -170,12 +167,9 @@ async def serve_http(script: Script, prefill_port: int, decode_port: int) -> Non
     loop = asyncio.get_running_loop()
     streams: dict[asyncio.Transport, int] = {}
     events = [_event(script.card.name, piece) for piece in script.pieces]
-    await loop.create_server(
-        lambda: _HttpConnection(script, "prefill", streams), "127.0.0.1", prefill_port, backlog=4096
-    )
-    await loop.create_server(
-        lambda: _HttpConnection(script, "decode", streams), "127.0.0.1", decode_port, backlog=4096
-    )
+    for role, port in (("prefill", prefill_port), ("decode", decode_port)):
+        connection = partial(_HttpConnection, script, role, streams)
+        await loop.create_server(connection, "127.0.0.1", port, backlog=4096)
     due = time.monotonic()
     while True:
         for transport, count in streams.items():

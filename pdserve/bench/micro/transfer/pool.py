@@ -97,7 +97,7 @@ def _allocate(pages: int, page_bytes: int, device: str) -> Region:
     size = pages * page_bytes
     too_large = UsageError(f"no room for a pool of {size / 2**30:.1f} GiB: use smaller --tokens")
     if device == "cpu":
-        # A run on one host holds up to four buffers of this size.
+        # A run on one host allocates up to four buffers of this size.
         if 4 * size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             raise too_large
         return host_region(pages, page_bytes)

@@ -1,4 +1,4 @@
-"""The receiving end of `pdserve bench transfer`. It obeys the sender's orders until that hangs up."""
+"""The receiving end of `pdserve bench transfer`. It runs the sender's commands until that disconnects."""
 
 import contextlib
 import dataclasses
@@ -36,6 +36,7 @@ class EndConfig:
     gpu: int = 0
 
 
+# The tags are fixed, since the two hosts may run different versions.
 class PoolShape(Struct, tag="Setup"):
     pages: Annotated[int, Meta(gt=0, le=MAX_PAGES)]
     page_bytes: Annotated[int, Meta(gt=0)]
@@ -78,7 +79,7 @@ def serve(control: socket.socket, place: EndConfig) -> None:
         while True:
             wire.idle()
             try:
-                wire.send(receiver.obey(wire.receive(ReceiverCommand)))
+                wire.send(receiver.execute(wire.receive(ReceiverCommand)))
             except UsageError as error:
                 wire.send(Ack(str(error)))
 
@@ -103,18 +104,20 @@ class _Receiver:
         self._host_buffer = pool.region.buffer or memoryview(bytearray(pool.region.size))
         pool.gate.open(TICKET, pool.pages)
 
-    def obey(self, order: ReceiverCommand) -> ReceiverReply:
-        match order.verb:
+    def execute(self, command: ReceiverCommand) -> ReceiverReply:
+        match command.verb:
             case "open":
                 self.close()
-                self._transport = open_transports(order.transport, self.context)[order.transport]
+                self._transport = open_transports(command.transport, self.context)[command.transport]
                 return ReceiverReply(endpoint=self._transport.endpoint)
             case "clear":
                 self._pool.clear()
             case "checksum":
-                return ReceiverReply(checksums=self._pool.checksums(order.pages))
+                return ReceiverReply(checksums=self._pool.checksums(command.pages))
             case "sink":
-                self._wire.receive_bytes(self._host_buffer[: len(order.pages) * self._pool.region.page_bytes])
+                self._wire.receive_bytes(
+                    self._host_buffer[: len(command.pages) * self._pool.region.page_bytes]
+                )
         return ReceiverReply()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Times transports between two processes, beside a plain copy, a plain socket and the bare libraries.
+"""Times transports between two processes, against a plain copy, a plain socket and the bare libraries.
 
 A time runs from `write` until its result reaches the caller's thread, so it includes the receiver's
 acknowledgement. Pages are shuffled on both sides, and compared before each series.
@@ -92,7 +92,7 @@ def measure(
         raise UsageError(f"there is no transport {unknown[0]!r}: choose from {', '.join(TRANSPORTS)}")
     if not tokens or not all(0 < count <= MAX_PAGES * PAGE_SIZE for count in tokens):
         raise UsageError(f"--tokens takes prompt lengths from 1 to {MAX_PAGES * PAGE_SIZE}")
-    choose_ports(place.ib_device)  # a wrong name must not pass for a missing library
+    choose_ports(place.ib_device)  # a wrong name must not be reported as a missing library
     layout = parse_spec(SHAPES[shape]).kv_layout(PAGE_SIZE, 2)
     try:
         with _dial(peer) if peer else _own_receiver(place, receiver_gpu) as control:
@@ -228,7 +228,7 @@ class _Run:
     def _time(
         self, tokens: int, ways: dict[str, Callable[[], None]], rdma: bool = False
     ) -> list[TransferTiming]:
-        """The ways take turns, so that noise falls on all of them alike."""
+        """The methods alternate, so that noise affects all of them alike."""
         times: dict[str, list[float]] = {name: [] for name in ways}
         for _ in range(WARM_UPS + self._repeats):
             for name, way in ways.items():
@@ -244,8 +244,8 @@ class _Run:
             )
         return rows
 
-    def _ask(self, order: ReceiverCommand | PoolShape) -> ReceiverReply:
-        self._wire.send(order)
+    def _ask(self, command: ReceiverCommand | PoolShape) -> ReceiverReply:
+        self._wire.send(command)
         return self._wire.receive(ReceiverReply)
 
 
