@@ -207,7 +207,7 @@ def _try_transport(
     try:
         result = _trial(flags)
     except UsageError as error:
-        remedy = f"`pdserve bench transfer {' '.join(flags)}` shows the whole log"
+        remedy = f"`pdserve bench transfer {' '.join(flags)}` shows the full log"
         if gpus and PAGES_DIFFER in str(error):
             remedy = f"turn off PCIe ACS and the IOMMU, which can lose copies between devices; {remedy}"
         return Check(subject, "problem", str(error), remedy)

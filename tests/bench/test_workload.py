@@ -75,7 +75,7 @@ def test_a_mooncake_trace_keeps_its_lengths_and_shared_prefixes(tmp_path, conten
     ("content", "message"),
     [
         ("", "is not a trace"),
-        (AZURE.splitlines()[0], "holds no requests"),
+        (AZURE.splitlines()[0], "has no requests"),
         (AZURE.replace("2024-03-02 00:00:00.0000000", "2024-03-02 00:00"), "line 3: TIMESTAMP"),
         (AZURE.replace("2024-03-02", "03/02/2024"), "day or month first"),
         (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),

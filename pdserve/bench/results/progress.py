@@ -1,4 +1,4 @@
-"""Progress on standard error, so that standard output holds the result alone."""
+"""Progress on standard error, so that standard output has only the result."""
 
 from collections.abc import Callable
 from functools import partial

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -134,10 +135,8 @@ class Experiment:
                 self._runs.append(run(self._workload.schedule(rate)))
             return
         start = self._workload.load.rate or self._workload.own_rate or 1.0
-        try:
+        with suppress(_StopSweep):
             find_limit(meets, start, self._config.sweep_tolerance)
-        except _StopSweep:
-            return
 
     def _caveats(self, chosen: Run, sweep: Sweep | None) -> list[str]:
         caveats = []

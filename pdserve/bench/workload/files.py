@@ -35,8 +35,8 @@ def read_text(path: str) -> str:
 
 
 def _next_value(text: str, position: int) -> int:
-    gap = _BETWEEN_VALUES.match(text, position)
-    return gap.end() if gap else position
+    filler = _BETWEEN_VALUES.match(text, position)
+    return filler.end() if filler else position
 
 
 def looks_like_json(text: str) -> bool:

@@ -20,7 +20,7 @@ def read_sharegpt(path: str, tokenizer: Tokenizer, turns: int, seed: int) -> Ite
     dialogues = [_exchanges(place, item)[:turns] for place, item in json_objects(path, read_text(path))]
     dialogues = [exchanges for exchanges in dialogues if exchanges]
     if not dialogues:
-        raise UsageError(f"{path} holds no question with an answer: give a ShareGPT file")
+        raise UsageError(f"{path} has no question with an answer: give a ShareGPT file")
     random.Random(seed).shuffle(dialogues)
     keys = itertools.count()
 

@@ -78,8 +78,8 @@ class Workload:
             )
             chosen = sorted({index for start in starts for index in range(max(0, start), start + length)})
             chosen = [index for index in chosen if index < len(recorded)]
-            gaps = (recorded[index].at - recorded[index - 1].at for index in chosen[1:])
-            times = itertools.accumulate(gaps, initial=0.0)
+            intervals = (recorded[index].at - recorded[index - 1].at for index in chosen[1:])
+            times = itertools.accumulate(intervals, initial=0.0)
             part._recorded = [
                 replace(recorded[index], at=at) for index, at in zip(chosen, times, strict=True)
             ]
@@ -130,8 +130,8 @@ class Workload:
                 )
         else:
             shape = self.load.burst_cv**-2 if kind == "bursty" else 1.0
-            gaps = (1.0 if kind == "uniform" else rng.gammavariate(shape, 1) for _ in conversations[1:])
-            times = list(itertools.accumulate(gaps, initial=0.0))
+            intervals = (1.0 if kind == "uniform" else rng.gammavariate(shape, 1) for _ in conversations[1:])
+            times = list(itertools.accumulate(intervals, initial=0.0))
         span = sum(len(conversation.turns) for conversation in conversations[:-1]) / rate
         return [time / times[-1] * span for time in times] if times[-1] else times
 

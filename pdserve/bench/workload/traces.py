@@ -38,7 +38,7 @@ def read_trace(path: str) -> list[Conversation]:
     reader = _mooncake_rows if looks_like_json(text) else _azure_rows
     rows = sorted(reader(path, text), key=lambda row: row.seconds)
     if not rows:
-        raise UsageError(f"{path} holds no requests: give a Mooncake or Azure trace")
+        raise UsageError(f"{path} has no requests: give a Mooncake or Azure trace")
     fresh = itertools.count()
     keys: dict[int | str, int] = {}
     conversations = []

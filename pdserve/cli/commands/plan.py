@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
-from pdserve.cli.settings.options import JsonFile, as_command_line, with_settings
+from pdserve.cli.settings.options import JsonFile, as_command_line, save_json, with_settings
 from pdserve.common.config.cache import HostCacheConfig
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
@@ -46,7 +46,6 @@ def plan(
     from pdserve.bench.results.progress import progress_bar
     from pdserve.bench.results.sweep import slo_of
     from pdserve.bench.workload.source import Workload
-    from pdserve.common.system.files import check_writable, write_json
     from pdserve.sim.cluster import ClusterSpec
     from pdserve.sim.matching import profile_for
     from pdserve.sim.parallel import shard_profile
@@ -57,7 +56,6 @@ def plan(
     slo = slo_of(limits)
     if not slo.limits:
         raise UsageError("a plan needs an SLO: add --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
-    check_writable(json_file)
     profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)
     profile = shard_profile(profile, hardware)
     workload = Workload(traffic, LoadConfig(arrivals=arrivals, burst_cv=burst_cv))
@@ -86,6 +84,5 @@ def plan(
     # A built-in shape would serve random weights.
     model = model_path or ("MODEL" if profile.model in SHAPES else profile.model)
     result = conclude(planner, slo, hardware.profile, model, flags)
-    if json_file:
-        write_json(json_file, result)
+    save_json(json_file, result)
     print_plan(result)

@@ -39,7 +39,6 @@ def simulate(
     from pdserve.bench.results.progress import with_progress
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.workload.source import Workload
-    from pdserve.common.system.files import check_writable
     from pdserve.router.placement.slo import SloTargets
     from pdserve.sim.cluster import ClusterSpec
     from pdserve.sim.matching import profile_for
@@ -47,7 +46,6 @@ def simulate(
     from pdserve.sim.profile import load_profile
     from pdserve.sim.replay import Simulation
 
-    check_writable(json_file)
     if not layout.workers:
         layout = replace(layout, prefill=1, decode=1)
     profile = profile_for(model_path, load_profile(hardware.profile), hardware.profile)

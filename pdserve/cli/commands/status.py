@@ -51,5 +51,5 @@ def status(
             time.sleep(REFRESH_SECONDS)
             try:
                 live.update(render(_fetch(admin)), refresh=True)
-            except UsageError as error:  # a router that restarts comes back
+            except UsageError as error:  # the router may be restarting, so keep polling
                 live.update(str(error), refresh=True)

@@ -115,9 +115,8 @@ class _Receiver:
             case "checksum":
                 return ReceiverReply(checksums=self._pool.checksums(command.pages))
             case "sink":
-                self._wire.receive_bytes(
-                    self._host_buffer[: len(command.pages) * self._pool.region.page_bytes]
-                )
+                size = len(command.pages) * self._pool.region.page_bytes
+                self._wire.receive_bytes(self._host_buffer[:size])
         return ReceiverReply()
 
     def close(self) -> None:
