@@ -62,9 +62,9 @@ class ChatReply(OpenAIReply):
         self._tools = [tools.parser() for _ in self.samples] if tools else []
         self._introduced = 0  # choices whose role has been streamed
         if body.return_token_ids:
-            self._first_fields["prompt_token_ids"] = self.samples[0].job.prompt
+            self.first_fields["prompt_token_ids"] = self.samples[0].job.prompt
         if reasons or tools:
-            self._parse = self._fields
+            self.parse = self._fields
 
     def message(self, sample: OutputSample) -> dict[str, Any]:
         """A finished sample's complete message. Call it once: it uses up the sample's parsers."""
@@ -73,24 +73,24 @@ class ChatReply(OpenAIReply):
             del call["index"]
         return message
 
-    def _full_choice(self, sample: OutputSample) -> dict[str, Any]:
+    def full_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, "message", self.message(sample), 0)
 
-    def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]:
-        delta = self._plain_choice(piece)["delta"]
+    def chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]:
+        delta = self.plain_choice(piece)["delta"]
         if sample.index >= self._introduced:
             delta = {"role": "assistant", **delta}
         return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
 
-    def _introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
+    def introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
         """The official client fails on a choice that appears before those with lower indexes."""
         skipped = range(self._introduced, sample.index)
         self._introduced = max(self._introduced, sample.index + 1)
         opening = {"logprobs": None, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
-        return [self._chunk({"index": index, **opening}) for index in skipped]
+        return [self.chunk({"index": index, **opening}) for index in skipped]
 
-    def _plain_choice(self, piece: Any) -> dict[str, Any]:
-        return {"delta": piece if self._parse else {"content": piece}}
+    def plain_choice(self, piece: Any) -> dict[str, Any]:
+        return {"delta": piece if self.parse else {"content": piece}}
 
     def _fields(self, sample: OutputSample, text: str) -> dict[str, Any]:
         """The fields of a message that `text` adds to."""
@@ -113,7 +113,7 @@ class ChatReply(OpenAIReply):
         choice: dict[str, Any] = {key: message}
         if sample.finish == "stop" and self._tools and self._tools[sample.index].calls:
             choice["finish_reason"] = "tool_calls"
-        if self._with_logprobs:
+        if self.with_logprobs:
             entries = [
                 {
                     **self._scored(token, score.value),
@@ -125,8 +125,8 @@ class ChatReply(OpenAIReply):
         return choice
 
     def _scored(self, token: int, value: float) -> dict[str, Any]:
-        data = self._vocabulary.token_bytes(token)
-        return {"token": self._label(token), "logprob": finite(value), "bytes": list(data)}
+        data = self.vocabulary.token_bytes(token)
+        return {"token": self.label(token), "logprob": finite(value), "bytes": list(data)}
 
 
 def _call(piece: CallPiece) -> dict[str, Any]:

@@ -39,16 +39,16 @@ class CompletionReply(OpenAIReply):
         super().__init__(body, planner, planner.samples(specs))
         self._echoes: list[str] = []
         if body.echo:
-            self._echoes = [p if isinstance(p, str) else self._vocabulary.decode(p) for p in prompts]
+            self._echoes = [p if isinstance(p, str) else self.vocabulary.decode(p) for p in prompts]
         self._offsets: dict[int, tuple[Detokenizer, int]] = {}
 
-    def _full_choice(self, sample: OutputSample) -> dict[str, Any]:
+    def full_choice(self, sample: OutputSample) -> dict[str, Any]:
         return self._choice(sample, sample.text, 0)
 
-    def _chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
+    def chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
         return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
 
-    def _plain_choice(self, piece: str) -> dict[str, Any]:
+    def plain_choice(self, piece: str) -> dict[str, Any]:
         return {"text": piece}
 
     def _choice(self, sample: OutputSample, text: str, start: int) -> dict[str, Any]:
@@ -56,9 +56,9 @@ class CompletionReply(OpenAIReply):
         echoing = bool(self._echoes) and start == 0
         echo = self._echoes[sample.prompt_index] if echoing else ""
         choice: dict[str, Any] = {"text": echo + text}
-        if self._with_token_ids and start == 0:
+        if self.with_token_ids and start == 0:
             choice["prompt_token_ids"] = sample.job.prompt
-        if not self._with_logprobs:
+        if not self.with_logprobs:
             return choice
         tokens = sample.tokens[start:]
         scores: Sequence[Logprob | None] = sample.logprobs[start:]
@@ -67,7 +67,7 @@ class CompletionReply(OpenAIReply):
             tokens = sample.job.prompt + tokens
             scores = [None, *sample.prompt_logprobs, *scores]
             offsets = self._prompt_offsets(sample.job.prompt, echo) + offsets
-        labels = [self._label(token) for token in tokens]
+        labels = [self.label(token) for token in tokens]
         logprobs = {
             "tokens": labels,
             "token_logprobs": [score and finite(score.value) for score in scores],
@@ -79,14 +79,14 @@ class CompletionReply(OpenAIReply):
     def _top(self, label: str, score: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, value in score.top:
-            top.setdefault(self._label(token), finite(value))
+            top.setdefault(self.label(token), finite(value))
         top.setdefault(label, finite(score.value))
         return top
 
     def _text_offsets(self, sample: OutputSample, tokens: list[int], start: int) -> list[int]:
         """Where each token begins in the choice's text. Text buffered for stop matching counts."""
         text, offset = self._offsets.get(sample.index) or (
-            Detokenizer(self._vocabulary, sample.hidden),
+            Detokenizer(self.vocabulary, sample.hidden),
             start,
         )
         offsets = []
@@ -98,7 +98,7 @@ class CompletionReply(OpenAIReply):
 
     def _prompt_offsets(self, prompt: list[int], echo: str) -> list[int]:
         """Counted from the end: a tokenizer may have put a token or a space before the client's text."""
-        text = Detokenizer(self._vocabulary, frozenset())
+        text = Detokenizer(self.vocabulary, frozenset())
         lengths = [len(text.add(token)) for token in prompt]
         offset = len(echo) - sum(lengths) - len(text.flush())
         offsets = []

@@ -44,10 +44,10 @@ class OpenAIReply(HttpReply):
 
     def __init__(self, body: OpenAIRequest, planner: JobPlanner, samples: Sequence[OutputSample]) -> None:
         super().__init__(samples, bool(body.stream))
-        self._vocabulary = planner.model.vocabulary
-        self._with_token_ids = bool(body.return_token_ids)
-        self._label = _id_label if body.return_tokens_as_token_ids else self._vocabulary.label
-        self._with_logprobs = samples[0].job.sampling.logprobs is not None
+        self.vocabulary = planner.model.vocabulary
+        self.with_token_ids = bool(body.return_token_ids)
+        self.label = _id_label if body.return_tokens_as_token_ids else self.vocabulary.label
+        self.with_logprobs = samples[0].job.sampling.logprobs is not None
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
         self._running_usage = bool(options.continuous_usage_stats)
@@ -57,54 +57,54 @@ class OpenAIReply(HttpReply):
             "created": int(time.time()),
             "model": planner.model.card.name,
         }
-        self._first_fields: dict[str, Any] = {}  # fields of an unstreamed body, or of a stream's first chunk
+        self.first_fields: dict[str, Any] = {}  # fields of an unstreamed body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
-        self._parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
+        self.parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
         # Most events differ only in their piece. After a sample's first, they are filled into a frame.
-        self._is_plain = not (self._with_logprobs or self._with_token_ids or self._running_usage)
+        self._is_plain = not (self.with_logprobs or self.with_token_ids or self._running_usage)
         self._frames: list[tuple[bytes, bytes] | None] = [None] * len(samples)
         self._encode = msgspec.json.Encoder().encode
 
     @abstractmethod
-    def _full_choice(self, sample: OutputSample) -> dict[str, Any]: ...
+    def full_choice(self, sample: OutputSample) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]: ...
+    def chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _plain_choice(self, piece: str) -> dict[str, Any]:
+    def plain_choice(self, piece: str) -> dict[str, Any]:
         """A chunk's choice that has nothing but the piece."""
 
-    def _introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
+    def introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
         """Chunks that must come before this sample's."""
         return []
 
     def full_body(self) -> object:
-        choices = [self._completed(s, self._full_choice(s), s.tokens) for s in self.samples]
-        body = {**self._envelope, **self._first_fields, "choices": choices, "usage": self._usage()}
+        choices = [self._completed(s, self.full_choice(s), s.tokens) for s in self.samples]
+        body = {**self._envelope, **self.first_fields, "choices": choices, "usage": self._usage()}
         if self.samples[0].timings is not None:
             body["timings"] = self.samples[0].timings
         return body
 
     def token_event(self, sample: OutputSample, text: str) -> bytes:
-        piece = text if self._parse is None else self._parse(sample, text)
+        piece = text if self.parse is None else self.parse(sample, text)
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
             return frame[0] + self._encode(piece) + frame[1]
-        chunk = self._chunk(self._completed(sample, self._chunk_choice(sample, piece), sample.tokens[-1:]))
+        chunk = self.chunk(self._completed(sample, self.chunk_choice(sample, piece), sample.tokens[-1:]))
         if self._running_usage:
             self._streamed_tokens += 1 if sample.tokens else 0
             chunk["usage"] = self._counts(self._streamed_tokens)
         if sample.timings is not None:
             chunk["timings"] = sample.timings
         if self._is_plain and sample.finish is None:
-            plain = event(self._chunk(self._completed(sample, self._plain_choice(_SLOT), [])))
+            plain = event(self.chunk(self._completed(sample, self.plain_choice(_SLOT), [])))
             before, _, after = plain.rpartition(self._encode(_SLOT))
             self._frames[sample.index] = before, after
-        chunks = [*self._introductions(sample), chunk]
-        chunks[0] |= self._first_fields
-        self._first_fields = {}
+        chunks = [*self.introductions(sample), chunk]
+        chunks[0] |= self.first_fields
+        self.first_fields = {}
         return b"".join(map(event, chunks))
 
     def closing_events(self) -> bytes:
@@ -112,7 +112,7 @@ class OpenAIReply(HttpReply):
             return DONE
         return event({**self._envelope, "choices": [], "usage": self._usage()}) + DONE
 
-    def _chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+    def chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
         chunk: dict[str, Any] = {**self._envelope, "choices": [choice]}
         if self._final_usage:
             chunk["usage"] = None
@@ -122,7 +122,7 @@ class OpenAIReply(HttpReply):
         choice = {"index": sample.index, "logprobs": None, "finish_reason": sample.finish, **choice}
         if sample.finish is not None:
             choice["matched_stop"] = sample.matched
-        if self._with_token_ids:
+        if self.with_token_ids:
             choice["token_ids"] = tokens
         return choice
 
