@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pdserve.common.card import ModelCard
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.messages import Export, Import, Submit, ToRouter, ToWorker
-from pdserve.common.system.clock import LONGEST_GAP
+from pdserve.common.system.clock import MAX_STEP_SECONDS
 from pdserve.common.system.memory import KV_REGION
 from pdserve.decode.importer import EXIT_GRACE
 from pdserve.router.dispatch.dispatcher import Dispatcher
@@ -64,7 +64,7 @@ class Node:
             self.world.after(seconds, self._wake)
 
     def _wake(self):
-        self._behind += max(0, self.world.now - self.frozen_at - LONGEST_GAP)
+        self._behind += max(0, self.world.now - self.frozen_at - MAX_STEP_SECONDS)
         self.frozen_at, missed, self._missed = None, self._missed, []
         for call, arguments in missed:
             self.do(call, *arguments)
