@@ -6,6 +6,7 @@
 import os
 import subprocess
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from pdserve.cache.host_tier import HostTier
 from pdserve.decode.importer import Importer
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.dispatch.states import STAGES
 from pdserve.transfer.gate import Gate
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.links import Links
@@ -39,17 +42,47 @@ def run(seed):
         raise
 
 
-def test_every_reply_is_right_and_every_page_comes_back():
+def find_seed(known, shows):
+    """A seed for which `shows` is true. Any change in the order of events may spoil the known one."""
+    if shows(known):
+        return known
+    seed = next((seed for seed in range(2000) if shows(seed)), None)
+    assert seed is not None, "no seed shows it"
+    warnings.warn(f"seed {known} no longer shows this: replace it with {seed}", stacklevel=2)
+    return seed
+
+
+def fails_with(*messages):
+    def shows(seed):
+        try:
+            World(seed).run()
+        except AssertionError as error:
+            return str(error).startswith(messages)
+        return False
+
+    return shows
+
+
+def test_every_reply_is_right_and_every_page_comes_back(monkeypatch):
+    untaken = {(stage, event) for stage, events in STAGES.items() for event in events}
+    advance = RoutedRequest.advance
+
+    def watched(request, event):
+        untaken.discard((request.stage, event))
+        advance(request, event)
+
+    monkeypatch.setattr(RoutedRequest, "advance", watched)
     seen = sum((run(seed).seen for seed in SEEDS), Counter())
     assert [kind for kind in MUST_HAPPEN if not seen[kind]] == []
+    assert not untaken
 
 
 def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
-    assert any("has exited" in line and "stays here" in line for seed in SEEDS for line in run(seed).log)
+    find_seed(9001, lambda seed: any("has exited" in line and "stays here" in line for line in run(seed).log))
 
 
 def test_a_seed_replays_in_another_process():
-    seed = next(seed for seed in SEEDS if run(seed).seen["failover"])
+    seed = find_seed(9002, lambda seed: run(seed).seen["failover"])
     replay = subprocess.check_output(
         [sys.executable, "-m", "tests.simulation", str(seed)],
         cwd=Path(__file__).parents[2],
@@ -57,14 +90,6 @@ def test_a_seed_replays_in_another_process():
         text=True,
     )
     assert replay.splitlines() == run(seed).log
-
-
-def gives_wrong_output(seed):
-    try:
-        World(seed).run()
-    except AssertionError as error:
-        return str(error).startswith(("wrong tokens", "wrong logprobs"))
-    return False
 
 
 def no_quarantine(monkeypatch):
@@ -102,10 +127,7 @@ def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypat
             abandon(importer, seq, now)
 
     monkeypatch.setattr(Importer, "abandon", abandon_without_a_pin)
-    with pytest.raises(AssertionError, match="wrote into a free page"):
-        for world in map(World, SEEDS):
-            if world.has_slow_ranks:
-                world.run()
+    find_seed(9003, fails_with("a rank wrote into a free page"))
 
 
 def no_error_taken_for_proof(monkeypatch):
@@ -119,9 +141,9 @@ def no_attempt_check_in_the_router(monkeypatch):
 
     def accept_any(dispatcher, worker, output, now):
         if request := dispatcher.requests.get(output.request):
-            for held in (request.source, request.target):
-                if held and held.worker is worker:
-                    output.attempt = held.attempt
+            for assignment in (request.source, request.target):
+                if assignment and assignment.worker is worker:
+                    output.attempt = assignment.attempt
         accept(dispatcher, worker, output, now)
 
     monkeypatch.setattr(Dispatcher, "_accept", accept_any)
@@ -131,7 +153,7 @@ def no_check_of_the_weights(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_check_fingerprint", lambda dispatcher, worker: None)
 
 
-def no_hold_on_a_page_being_saved(monkeypatch):
+def no_pin_on_a_page_being_saved(monkeypatch):
     save, saved = HostTier.save, HostTier._saved
 
     def save_and_let_go(host, page, key):
@@ -149,31 +171,30 @@ def no_hold_on_a_page_being_saved(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sabotage",
+    ("sabotage", "seed"),
     [
-        no_quarantine,
-        no_attempt_check_before_a_copy,
-        no_error_taken_for_proof,
-        no_check_of_the_weights,
-        pytest.param(no_attempt_check_in_the_router, marks=pytest.mark.slow),
-        pytest.param(no_hold_on_a_page_being_saved, marks=pytest.mark.slow),
-        pytest.param(silence_taken_for_exit, marks=pytest.mark.slow),
+        (no_quarantine, 9004),
+        (no_attempt_check_before_a_copy, 9005),
+        (no_error_taken_for_proof, 9006),
+        (no_check_of_the_weights, 9007),
+        (no_attempt_check_in_the_router, 9008),
+        (no_pin_on_a_page_being_saved, 9009),
+        (silence_taken_for_exit, 9010),
     ],
 )
-def test_a_missing_safeguard_shows_as_wrong_output(sabotage, monkeypatch):
+def test_a_missing_safeguard_shows_as_wrong_output(sabotage, seed, monkeypatch):
     sabotage(monkeypatch)
     monkeypatch.setattr(World, "_check_books", lambda world: None)  # a client must see it, not an audit
-    assert any(gives_wrong_output(seed) for seed in range(2000))
+    find_seed(seed, fails_with("wrong tokens", "wrong logprobs"))
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "sabotage"),
-    [(CrashBudget, "_spare", 100), (Dispatcher, "_count_crash", lambda *_: None)],
+    ("owner", "name", "sabotage", "seed"),
+    [(CrashBudget, "_spare", 100, 9011), (Dispatcher, "_count_crash", lambda *_: None, 9012)],
     ids=["no limit on spreading", "no shared count"],
 )
-def test_without_the_crash_budget_one_request_crashes_too_many_workers(owner, name, sabotage, monkeypatch):
+def test_without_the_crash_budget_one_request_crashes_too_many_workers(
+    owner, name, sabotage, seed, monkeypatch
+):
     monkeypatch.setattr(owner, name, sabotage)
-    with pytest.raises(AssertionError, match="crashed too many workers"):
-        for world in map(World, SEEDS):
-            if world.weather == "crasher":
-                world.run()
+    find_seed(seed, fails_with("one request crashed too many workers"))
