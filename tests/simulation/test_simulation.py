@@ -78,11 +78,11 @@ def test_every_reply_is_right_and_every_page_comes_back(monkeypatch):
 
 
 def test_a_sender_stops_greeting_a_receiver_that_has_been_replaced():
-    find_seed(9001, lambda seed: any("has exited" in line and "stays here" in line for line in run(seed).log))
+    find_seed(1371, lambda seed: any("has exited" in line and "stays here" in line for line in run(seed).log))
 
 
 def test_a_seed_replays_in_another_process():
-    seed = find_seed(9002, lambda seed: run(seed).seen["failover"])
+    seed = find_seed(0, lambda seed: run(seed).seen["failover"])
     replay = subprocess.check_output(
         [sys.executable, "-m", "tests.simulation", str(seed)],
         cwd=Path(__file__).parents[2],
@@ -127,7 +127,7 @@ def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypat
             abandon(importer, seq, now)
 
     monkeypatch.setattr(Importer, "abandon", abandon_without_a_pin)
-    find_seed(9003, fails_with("a rank wrote into a free page"))
+    find_seed(284, fails_with("a rank wrote into a free page"))
 
 
 def no_error_taken_for_proof(monkeypatch):
@@ -173,13 +173,13 @@ def no_pin_on_a_page_being_saved(monkeypatch):
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
-        (no_quarantine, 9004),
-        (no_attempt_check_before_a_copy, 9005),
-        (no_error_taken_for_proof, 9006),
-        (no_check_of_the_weights, 9007),
-        (no_attempt_check_in_the_router, 9008),
-        (no_pin_on_a_page_being_saved, 9009),
-        (silence_taken_for_exit, 9010),
+        (no_quarantine, 173),
+        (no_attempt_check_before_a_copy, 92),
+        (no_error_taken_for_proof, 5),
+        (no_check_of_the_weights, 4),
+        (no_attempt_check_in_the_router, 47),
+        (no_pin_on_a_page_being_saved, 173),
+        (silence_taken_for_exit, 253),
     ],
 )
 def test_a_missing_safeguard_shows_as_wrong_output(sabotage, seed, monkeypatch):
@@ -190,7 +190,7 @@ def test_a_missing_safeguard_shows_as_wrong_output(sabotage, seed, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "seed"),
-    [(CrashBudget, "_spare", 100, 9011), (Dispatcher, "_count_crash", lambda *_: None, 9012)],
+    [(CrashBudget, "_spare", 100, 255), (Dispatcher, "_count_crash", lambda *_: None, 57)],
     ids=["no limit on spreading", "no shared count"],
 )
 def test_without_the_crash_budget_one_request_crashes_too_many_workers(

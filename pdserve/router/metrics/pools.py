@@ -1,7 +1,7 @@
 """How hard each worker is working, from its recent reports, and how many workers each pool needs.
 
 Every router process hears every worker, and a report covers the work of all routers. So these figures
-are the whole cluster's, and are never added across processes.
+cover the entire cluster, and are never added across processes.
 """
 
 import math
@@ -15,6 +15,7 @@ from pdserve.common.messages import Status
 from pdserve.common.peers import Role, WorkerInfo
 from pdserve.router.metrics.histogram import add_counts
 from pdserve.router.metrics.tally import HISTORY_SLICES, slice_at
+from pdserve.router.workers.load import itl_share, worker_load
 from pdserve.router.workers.state import Worker
 
 WINDOW_SECONDS = 30
@@ -40,7 +41,7 @@ class _Reports:
         grown = getattr(last.counters, counter) - getattr(first.counters, counter)
         return grown / (end - start) if end > start else 0.0
 
-    def load(self, tpot_limit_ms: float | None, gap_limit_ms: float | None) -> float:
+    def load(self, tpot_limit_ms: float | None, itl_limit_ms: float | None) -> float:
         statuses = [status for _, status in self.samples]
         computing = fmean(status.prompt_backlog > 0 for status in statuses)
         if self.info.role == "prefill":
@@ -49,16 +50,15 @@ class _Reports:
         if tpot_limit_ms and running > 1 and 1000 * running > tpot_limit_ms * speed:
             return 1.0  # too slow for the SLO, and a smaller batch would be faster
         pages = fmean((status.pages.used + status.pages.quarantined) for status in statuses)
-        step = 0.0  # how much of the room under the gap limit its decodes take
-        if (cost := statuses[-1].cost) and (room := (gap_limit_ms or 0) / 1000 - cost.least) > 0:
-            step = min(1, cost.key * fmean(status.decode_context for status in statuses) / room)
-        return max(computing, step, pages / self.info.total_pages, running / self.info.max_running)
+        context, cost = fmean(status.decode_context for status in statuses), statuses[-1].cost
+        itl_used = min(1, itl_share(cost, itl_limit_ms / 1000, context)) if cost and itl_limit_ms else 0.0
+        return max(computing, worker_load(self.info, pages * self.info.page_size, running, itl_used))
 
 
 class PoolMeter:
-    def __init__(self, tpot_limit_ms: float | None, gap_limit_ms: float | None = None) -> None:
+    def __init__(self, tpot_limit_ms: float | None, itl_limit_ms: float | None = None) -> None:
         self.flows: dict[int, dict[str, int]] = {}  # how much the workers' counters grew, by slice
-        self._limits_ms = tpot_limit_ms, gap_limit_ms
+        self._limits_ms = tpot_limit_ms, itl_limit_ms
         self._reports: dict[str, _Reports] = {}
 
     def sample(self, workers: Collection[Worker], now: float) -> None:
