@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.common.config.field import setting
+from pdserve.common.config.field import port_setting, setting
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,8 @@ class ObserveConfig:
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe line to log.")
     disable_request_log: bool = setting(False, "Do not log a line for each request.")
     protect_metrics: bool = setting(False, "Make a router's /metrics need the API key too.")
-    metrics_port: int | None = setting(
-        None,
-        "A worker serves /metrics, /health and /live on this port; 0 takes a free one.",
-        minimum=0,
-        maximum=65535,
+    metrics_port: int | None = port_setting(
+        None, "A worker serves /metrics, /health and /live on this port; 0 takes a free one."
     )
     crash_dump_folder: str | None = setting(
         None, "A worker that dies leaves a file here about its recent requests, without their tokens."

@@ -17,7 +17,7 @@ from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, m
 from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.handoff.outbox import NonceJob, Route, WorkerOutbox, Write
 from pdserve.transfer.gate import PROBE_TICKET
-from pdserve.transfer.plan import Span, plan_pages
+from pdserve.transfer.plan import Span
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
 
 UNUSED_TIMEOUTS = 6  # a link that nobody has asked for during this many time-outs is dropped
@@ -73,9 +73,8 @@ class Links:
         self._slots: dict[str, int] = {}  # by peer, the least recently contacted first
         self._probe_numbers = itertools.count()
         # A full page goes with each nonce, since some networks lose only large packets.
-        scratch = [SCRATCH_PAGE]
         self._scratch_spans = [
-            s for name, size in page_bytes.items() for s in plan_pages(name, size, scratch, scratch)
+            Span(name, SCRATCH_PAGE * size, SCRATCH_PAGE * size, size) for name, size in page_bytes.items()
         ]
 
     @property
@@ -117,11 +116,10 @@ class Links:
         elif isinstance(message, Probed):
             if link and link.trial and link.trial.probe.nonce == message.nonce:
                 self._conclude(link, link.trial, message.problem)
-        else:
-            if message.wants_answer:
-                self._say_hello(sender, wants_answer=False)
-            elif link:  # only an answer shows that messages pass in both directions
-                self._hello_answered(link, message, now)
+        elif message.wants_answer:
+            self._say_hello(sender, wants_answer=False)
+        elif link:  # only an answer shows that messages pass in both directions
+            self._hello_answered(link, message, now)
 
     def drop(self, peer_id: str) -> None:
         if link := self._links.pop(peer_id, None):

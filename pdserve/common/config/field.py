@@ -37,3 +37,7 @@ def setting(default: T, help: str, *aliases: str, **details: Any) -> T:
     spec = Setting(help, aliases, **details)
     made: Any = field(default=default, repr=not spec.secret, metadata={"setting": spec})
     return made
+
+
+def port_setting(default: T, help: str) -> T:
+    return setting(default, help, minimum=0, maximum=65535)

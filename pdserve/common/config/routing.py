@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.common.config.field import setting
+from pdserve.common.config.field import port_setting, setting
 from pdserve.common.errors import UsageError
 
 MECHANISMS = ("short", "slack", "deadlines", "hold", "roles")  # of adaptive placement
@@ -14,7 +14,7 @@ class ListenConfig:
     """Router"""
 
     host: str = setting("127.0.0.1", "The address to listen on.")
-    port: int = setting(30000, "The HTTP port.", minimum=0, maximum=65535)
+    port: int = port_setting(30000, "The HTTP port.")
     router_processes: int = setting(1, "Router processes that share the port.", minimum=1, maximum=64)
 
 

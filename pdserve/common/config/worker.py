@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.common.config.field import setting
+from pdserve.common.config.field import port_setting, setting
 
 BOOTSTRAP_PORT = 8998  # where SGLang's routers expect a prefill worker, unless they are told
 
@@ -18,9 +18,7 @@ class WorkerConfig:
     registry: str | None = setting(
         None, "Where to register: a router's http:// URL, or etcd://HOST,HOST/PREFIX. Without it, see --port."
     )
-    port: int = setting(
-        30000, "With no --registry, the worker serves HTTP itself, on this port.", minimum=0, maximum=65535
-    )
+    port: int = port_setting(30000, "With no --registry, the worker serves HTTP itself, on this port.")
     allowed_prefill_hosts: str = setting(
         "127.0.0.0/8,::1,localhost",
         "Comma-separated names, addresses and networks that are allowed as a request's bootstrap_host.",
@@ -30,15 +28,10 @@ class WorkerConfig:
         None,
         "The address that others connect to. Default: --host, or for 0.0.0.0 the one facing the registry.",
     )
-    disaggregation_bootstrap_port: int | None = setting(
-        None,
-        "The port for control messages. Default: 8998 for prefill with no --registry, else a free one.",
-        minimum=0,
-        maximum=65535,
+    disaggregation_bootstrap_port: int | None = port_setting(
+        None, "The port for control messages. Default: 8998 for prefill with no --registry, else a free one."
     )
-    transfer_port: int = setting(
-        0, "The port for KV pages over tcp; 0 takes a free one.", minimum=0, maximum=65535
-    )
+    transfer_port: int = port_setting(0, "The port for KV pages over tcp; 0 takes a free one.")
 
     @property
     def role(self) -> Literal["prefill", "decode", "colocated"]:

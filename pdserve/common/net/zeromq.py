@@ -3,6 +3,7 @@
 With a cluster secret they speak CURVE, and both ends' keys come from that secret.
 """
 
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import zmq
@@ -32,21 +33,14 @@ def _prepare(socket: zmq.Socket[Any], host: str, queue: int) -> None:
     socket.tcp_keepalive = 1
 
 
-class _OneClient:
-    def __init__(self, public_key: bytes) -> None:
-        self._public_key = public_key
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return key == self._public_key
-
-
 def start_authenticator(context: zmq.Context[Any], access: AccessConfig) -> ThreadAuthenticator | None:
     """Admit only the cluster's own key to the context's listening sockets. The caller stops it."""
     client = _key_pair(access, "client")
     if client is None:
         return None
+    only_our_key = SimpleNamespace(callback=lambda domain, key: key == client[0])
     authenticator = ThreadAuthenticator(context)
-    authenticator.configure_curve_callback(credentials_provider=_OneClient(client[0]))
+    authenticator.configure_curve_callback(credentials_provider=only_our_key)
     authenticator.start()
     return authenticator
 

@@ -15,6 +15,12 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
+def namespace_id(kind: str) -> str:
+    """Equal for the processes of one host that share a Linux namespace of this kind, such as pid or net."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat(f'/proc/self/ns/{kind}').st_ino}"
+
+
 def host_memory() -> tuple[int, int]:
     """Free and total bytes, within the container's limit if there is one."""
     memory = psutil.virtual_memory()
@@ -45,20 +51,24 @@ def gpu_memory() -> list[int]:
     return sizes
 
 
-def _has_card(root: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return any(
-            (device / "vendor").read_text().strip() == NVIDIA_VENDOR
-            and (device / "class").read_text().startswith(DISPLAY_CLASS)
-            for device in (root / "sys/bus/pci/devices").iterdir()
-        )
-    return False
+def read_sysfs(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def nvidia_cards(root: Path) -> list[Path]:
+    """The PCI devices that are NVIDIA GPUs, whether or not they have a driver."""
+    bus = root / "sys/bus/pci/devices"
+    nvidia = (pci for pci in bus.glob("*") if read_sysfs(pci / "vendor") == NVIDIA_VENDOR)
+    return [pci for pci in nvidia if read_sysfs(pci / "class").startswith(DISPLAY_CLASS)]
 
 
 def driver_problem(root: Path = Path("/")) -> str | None:
     """Why the driver shows no GPU, with the remedy. None if it shows one, or there is no sign of one."""
     driver, has_device = _driver(), (root / "dev/nvidiactl").exists()
-    if gpu_memory() or not (driver or has_device or _has_card(root)):
+    if gpu_memory() or not (driver or has_device or nvidia_cards(root)):
         return None
     if not driver and has_device:
         return (

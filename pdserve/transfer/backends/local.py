@@ -11,19 +11,18 @@ import os
 import secrets
 import socket
 import struct
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
+from pdserve.common.system.devices import namespace_id
 from pdserve.transfer.gate import GateClosed
 from pdserve.transfer.io.cuda import CopyStream, CudaDevice, CudaError, gpu_of
 from pdserve.transfer.io.send_queues import Declined, batches, within
-from pdserve.transfer.io.stream import StreamTransport
+from pdserve.transfer.io.stream import Sender, StreamTransport
 from pdserve.transfer.io.wire import Ack, ProtocolError, Wire, WriteHeader
-from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
 MAX_REGIONS = 16
@@ -54,14 +53,9 @@ def open_local(context: TransportContext) -> StreamTransport:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(b"\0" + name)  # an abstract name: no file, and private to the network namespace
     listener.listen(128)
-    endpoint = Endpoint("local", name, scope=_scope(gpu))
+    endpoint = Endpoint("local", name, scope=f"{namespace_id('net')}/{'cuda' if gpu else 'cpu'}")
     stripe_bytes = GPU_STRIPE_BYTES if gpu else HOST_STRIPE_BYTES
     return StreamTransport(context, endpoint, listener, medium, 1, stripe_bytes)
-
-
-def _scope(gpu: CudaDevice | None) -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{'cuda' if gpu else 'cpu'}"
 
 
 def _describe(context: TransportContext, gpu: CudaDevice | None) -> _Pool:
@@ -96,14 +90,15 @@ class _Local:
             raise ConnectionError(f"the peer is not on this host, or has exited: {error}") from None
         return sock
 
-    def sender(self, wire: Wire) -> "_HeaderOnlySender":
+    def sender(self, wire: Wire) -> Sender:
         wire.send(self._pool)
-        wire.send_files([region.fd for region in self._context.regions.values() if region.fd is not None])
+        fds = [region.fd for region in self._context.regions.values() if region.fd is not None]
+        socket.send_fds(wire.socket, [b"F"], fds, socket.MSG_NOSIGNAL)
         try:
             wire.receive(Ack)
         except Declined as refusal:
             raise ProtocolError(str(refusal)) from None
-        return _HeaderOnlySender()
+        return Sender()
 
     def receiver(self, wire: Wire) -> "_Copier":
         copier = _Copier(self._context, self._gpu)
@@ -115,16 +110,6 @@ class _Local:
             wire.send(Ack(f"the receiver cannot map the sender's memory: {error}"))
             raise
         return copier
-
-
-class _HeaderOnlySender:
-    """The sender has nothing to do: its header says where the bytes are."""
-
-    def send(self, spans: list[Span]) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 class _Copier:
@@ -140,7 +125,8 @@ class _Copier:
 
     def map(self, wire: Wire) -> None:
         regions = wire.receive(_Pool).regions
-        fds = wire.receive_files(MAX_REGIONS)
+        wire.await_bytes()
+        _, fds, _, _ = socket.recv_fds(wire.socket, 1, MAX_REGIONS)
         try:
             for index, shared in enumerate(regions):
                 if self._gpu and shared.handle:

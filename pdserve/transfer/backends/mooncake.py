@@ -38,7 +38,7 @@ ID_SLOTS = 1023
 
 class _Contact(Struct):
     address: str
-    nameplate: int  # the address of a hash of this worker's id
+    nameplate: int  # the address at which peers can read a hash of this worker's id
 
 
 def open_mooncake(
@@ -50,14 +50,11 @@ def open_mooncake(
     return OneSidedTransport("mooncake", context, library, gpu.index if gpu else None, rdma=bool(ports))
 
 
-def _protocol(ports: list[RdmaPort]) -> str:
+def _configure(context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]) -> str:
+    """Set the variables that Mooncake reads, and return the protocol to start it with."""
     protocol = os.environ.get(PROTOCOL_VARIABLE) or ("efa" if ports and ports[0].is_efa else "rdma")
-    return "tcp" if protocol == "rdma" and not ports else protocol
-
-
-def _configure(
-    context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort], protocol: str
-) -> None:
+    if protocol == "rdma" and not ports:
+        protocol = "tcp"
     timeout = max(LIBRARY_TIMEOUT_SECONDS, int(4 * context.timeout))
     defaults = {
         "MC_TRANSFER_TIMEOUT": timeout,
@@ -76,6 +73,7 @@ def _configure(
         defaults["WITH_NVIDIA_PEERMEM"] = 0  # Mooncake never turns to dma-buf by itself
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
+    return protocol
 
 
 def _id_hash(worker_id: str) -> bytes:
@@ -84,8 +82,7 @@ def _id_hash(worker_id: str) -> bytes:
 
 class Mooncake:
     def __init__(self, context: TransportContext, gpu: CudaDevice | None, ports: list[RdmaPort]) -> None:
-        protocol = _protocol(ports)
-        _configure(context, gpu, ports, protocol)
+        protocol = _configure(context, gpu, ports)
         try:
             module = importlib.import_module("mooncake.engine")
         except ImportError as error:
@@ -134,8 +131,7 @@ class Mooncake:
         return f"{host}:{'0' * workers.index(target.worker_id)}{port}"
 
     def connect(self, target: Target) -> None:
-        call = self._call(lambda: self._identify(target))
-        if not call.wait(self._timeout):
+        if not _Call(lambda: self._identify(target), self._gpu, self._calls).wait(self._timeout):
             raise TimeoutError(f"no answer from {_contact(target).address} in {self._timeout:g} s")
 
     def _identify(self, target: Target) -> None:
@@ -158,15 +154,7 @@ class Mooncake:
             if self.engine.batch_transfer_sync_write(segment, *map(list, zip(*copies, strict=True))):
                 raise OSError(f"Mooncake's write to {_contact(target).address} failed")
 
-        return self._call(write)
-
-    def _call(self, function: Callable[[], None]) -> "_Call":
-        def run() -> None:
-            if self._gpu:
-                self._gpu.bind()
-            function()
-
-        return _Call(run, self._calls)
+        return _Call(write, self._gpu, self._calls)
 
     def disconnect(self, target: Target) -> None:
         """Mooncake has no call for it; its connections end when the peer does."""
@@ -188,19 +176,22 @@ def _contact(target: Target) -> _Contact:
 class _Call:
     """A blocking call on a thread of its own, so that the wait for it can time out."""
 
-    def __init__(self, function: Callable[[], None], running: set["_Call"]) -> None:
+    def __init__(self, function: Callable[[], None], gpu: CudaDevice | None, running: set["_Call"]) -> None:
         self._returned = threading.Event()
         self._error: Exception | None = None
-        running.add(self)
-        threading.Thread(target=self._run, args=(function, running), name="kv-mooncake", daemon=True).start()
 
-    def _run(self, function: Callable[[], None], running: set["_Call"]) -> None:
-        try:
-            function()
-        except Exception as error:
-            self._error = error
-        running.discard(self)
-        self._returned.set()
+        def run() -> None:
+            try:
+                if gpu:
+                    gpu.bind()
+                function()
+            except Exception as error:
+                self._error = error
+            running.discard(self)
+            self._returned.set()
+
+        running.add(self)
+        threading.Thread(target=run, name="kv-mooncake", daemon=True).start()
 
     def wait(self, seconds: float) -> bool:
         if not self._returned.wait(seconds):

@@ -70,7 +70,7 @@ def _packed(spans: list[Span], address: int) -> Iterator[tuple[Span, int]]:
         address += span.length
 
 
-class _HostSender:
+class _HostSender(Sender):
     def __init__(self, context: TransportContext, wire: Wire) -> None:
         self._context = context
         self._wire = wire
@@ -79,11 +79,8 @@ class _HostSender:
         for span in spans:
             self._wire.send_bytes(_view(self._context, span.region, span.source, span.length))
 
-    def close(self) -> None:
-        pass
 
-
-class _GpuSender:
+class _GpuSender(Sender):
     """One pinned buffer fills from the GPU while the other drains into the socket."""
 
     def __init__(self, context: TransportContext, wire: Wire, gpu: CudaDevice) -> None:

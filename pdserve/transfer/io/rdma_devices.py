@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pdserve.common.errors import UsageError
-from pdserve.common.system.devices import DISPLAY_CLASS, NVIDIA_VENDOR
+from pdserve.common.system.devices import nvidia_cards, read_sysfs
 
 ROOT = Path("/")
 
@@ -34,7 +34,7 @@ class RdmaPort:
 
 def rdma_ports(root: Path = ROOT) -> list[RdmaPort]:
     openable = {
-        _read(verbs / "ibdev")
+        read_sysfs(verbs / "ibdev")
         for verbs in root.glob("sys/class/infiniband_verbs/uverbs*")
         if os.access(root / "dev/infiniband" / verbs.name, os.R_OK | os.W_OK)
     }
@@ -45,12 +45,12 @@ def rdma_ports(root: Path = ROOT) -> list[RdmaPort]:
             RdmaPort(
                 device=device.name,
                 number=int(port.name),
-                state=_read(port / "state").rpartition(" ")[2] or "UNKNOWN",
-                link_layer=_read(port / "link_layer"),
-                gigabits=float(_read(port / "rate").partition(" ")[0] or 0),
+                state=read_sysfs(port / "state").rpartition(" ")[2] or "UNKNOWN",
+                link_layer=read_sysfs(port / "link_layer"),
+                gigabits=float(read_sysfs(port / "rate").partition(" ")[0] or 0),
                 accessible=device.name in openable,
                 place=(device / "device").resolve(),
-                numa_node=_read(device / "device/numa_node"),
+                numa_node=read_sysfs(device / "device/numa_node"),
                 is_efa=(device / "device/driver").resolve().name == "efa",
             )
         )
@@ -71,16 +71,11 @@ def choose_ports(wanted: str | None, gpu_pci: str | None = None, root: Path = RO
     working = [port for port in ports if port.problem is None]
     if not working or not gpu_pci:
         return _nearest(working, None)[:1]
-    bus = root / "sys/bus/pci/devices"
-    best = _nearest(working, bus / gpu_pci)
+    best = _nearest(working, root / "sys/bus/pci/devices" / gpu_pci)
     # GPUs that are equally near to several NICs take them in the order of their PCI addresses. Those are
     # the host's, whereas every container with one GPU calls it GPU 0.
-    earlier = [gpu for gpu in bus.glob("*") if gpu.name < gpu_pci and _is_gpu(gpu)]
+    earlier = [gpu for gpu in nvidia_cards(root) if gpu.name < gpu_pci]
     return [best[sum(_nearest(working, gpu) == best for gpu in earlier) % len(best)]]
-
-
-def _is_gpu(device: Path) -> bool:
-    return _read(device / "vendor") == NVIDIA_VENDOR and _read(device / "class").startswith(DISPLAY_CLASS)
 
 
 def _nearest(ports: list[RdmaPort], gpu: Path | None) -> list[RdmaPort]:
@@ -104,11 +99,4 @@ def _rank(port: RdmaPort, gpu: Path | None) -> tuple[int, bool, float]:
     if gpu is None:
         return 0, False, port.gigabits
     shared_bridges = len(Path(os.path.commonpath([port.place, gpu])).parts)
-    return shared_bridges, port.numa_node == _read(gpu / "numa_node"), port.gigabits
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return shared_bridges, port.numa_node == read_sysfs(gpu / "numa_node"), port.gigabits

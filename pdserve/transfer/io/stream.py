@@ -23,10 +23,14 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 1024
 
 
-class Sender(Protocol):
-    def send(self, spans: list[Span]) -> None: ...
+class Sender:
+    """By itself it sends nothing, for a transport whose header says where the bytes are."""
 
-    def close(self) -> None: ...
+    def send(self, spans: list[Span]) -> None:
+        """Send the bytes that follow a write's header."""
+
+    def close(self) -> None:
+        """Free what this connection allocated."""
 
 
 class Receiver(Protocol):

@@ -17,7 +17,6 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Sequence
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -136,13 +135,6 @@ class Wire:
         if not isinstance(message, kind):
             raise ProtocolError(f"expected {kind.__name__}")
         return message
-
-    def send_files(self, fds: Sequence[int]) -> None:
-        socket.send_fds(self.socket, [b"F"], fds, socket.MSG_NOSIGNAL)
-
-    def receive_files(self, most: int) -> list[int]:
-        self.await_bytes()
-        return socket.recv_fds(self.socket, 1, most)[1]
 
     def interrupt(self) -> None:
         """Fail every call on this wire, from any thread."""
