@@ -8,9 +8,8 @@ from pdserve.common.errors import Refused
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.calls import UNREACHED, CallFailed, call
-from pdserve.registry.directory import LEASE_SECONDS
+from pdserve.registry.directory import LEASE_SECONDS, read_registration
 from pdserve.registry.embedded import SIGNATURE_HEADER
-from pdserve.registry.registration import read_registration
 from pdserve.registry.repeater import Repeater
 
 DESCRIBE_PATH = "/registry/self"

@@ -4,26 +4,90 @@ Steps and transfers run on the executor's threads, so messages and heartbeats fl
 """
 
 import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import psutil
 import zmq
 
 from pdserve.common.config.worker import ShutdownConfig
-from pdserve.common.messages import Envelope
+from pdserve.common.messages import AttemptId, Cancel, Envelope, Redirect, Submit, ToWorker
 from pdserve.common.peers import WorkerRef
 from pdserve.common.system.clock import AwakeClock
+from pdserve.engine.sampling.grammar import Grammars
 from pdserve.engine.step import Step
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.driver import Driver
 from pdserve.worker.executor.executor import Executor
-from pdserve.worker.grammar_queue import GrammarQueue
+from pdserve.worker.mailbox import Mailbox
 from pdserve.worker.sockets import ControlSockets
-from pdserve.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
+NO_PROGRESS_SECONDS = 3.0
+
+
+class Watchdog:
+    """A step is stalled when its threads stop using the CPU, and fatal once it has outlasted `timeout`.
+
+    A slow CPU keeps working, and the wait for a GPU spins, so neither looks stalled however long it takes.
+    """
+
+    def __init__(self, timeout: float, cpu_seconds: Callable[[], float]) -> None:
+        self._timeout = timeout
+        self._cpu_seconds = cpu_seconds
+        self._mark: tuple[int, float] = (-1, 0.0)
+        self._step_began = self._progressed = 0.0
+
+    def is_stalled(self, busy: bool, steps: int, now: float) -> bool:
+        """Call several times a second. Raises TimeoutError when the worker should give up."""
+        previous, self._mark = self._mark, (steps if busy else -1, self._cpu_seconds())
+        if not busy or previous[0] != steps:
+            self._step_began = self._progressed = now
+        elif self._mark[1] > previous[1]:
+            self._progressed = now
+        if now - self._step_began > self._timeout:
+            raise TimeoutError(f"a step has not finished in {self._timeout:g} s, the --watchdog-timeout")
+        return now - self._progressed > NO_PROGRESS_SECONDS
+
+
+class GrammarQueue:
+    """Compiles a request's grammar on another thread, and defers its messages until that is done."""
+
+    def __init__(
+        self, core: WorkerCore, grammars: Grammars, mailbox: Mailbox, clock: Callable[[], float]
+    ) -> None:
+        self.deferred: dict[AttemptId, tuple[Future[None], list[ToWorker]]] = {}
+        self._core, self._grammars, self._mailbox, self._clock = core, grammars, mailbox, clock
+        self._threads = ThreadPoolExecutor(2, "grammar")
+
+    def defer(self, session: bytes, message: ToWorker) -> bool:
+        """Whether the message was deferred. If so, the core gets it later."""
+        if not isinstance(message, Submit | Redirect | Cancel):
+            return False
+        id = AttemptId(session, message.request, message.attempt)
+        grammar = message.sampling.grammar if isinstance(message, Submit) else None
+        if id in self.deferred:
+            compiling, messages = self.deferred[id]
+            messages.append(message)
+            if isinstance(message, Cancel):
+                compiling.cancel()  # a client that has left must not keep others waiting for these threads
+        elif grammar and not self._grammars.is_compiled(grammar):
+            compiling = self._threads.submit(self._grammars.compile, grammar)
+            self.deferred[id] = compiling, [message]
+            compiling.add_done_callback(partial(self._mailbox.post, self._release, id))
+        return id in self.deferred
+
+    def _release(self, id: AttemptId, done: Future[None]) -> None:
+        _, messages = self.deferred.pop(id)
+        if done.cancelled():
+            return
+        if error := done.exception():
+            return self._core.outbox.announce(id, "error", f"the grammar does not compile: {error}")
+        for message in messages:
+            self._core.handle(id.session, message, self._clock())
 
 
 class _RealPlatform:

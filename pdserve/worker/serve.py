@@ -10,12 +10,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NoReturn, Protocol
 
 from pdserve.common.config.cache import HostCacheConfig
 from pdserve.common.config.engine import EngineConfig
-from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
@@ -24,13 +22,14 @@ from pdserve.common.errors import UsageError
 from pdserve.common.net.address import WILDCARDS, address_facing, bare_host, is_loopback, join_address, listen
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.system.devices import namespace_id
 from pdserve.engine.engine import EngineSettings
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.calls import parse_url
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd.client import import_stubs
 from pdserve.registry.etcd.directory import announce_in_etcd
-from pdserve.registry.etcd.location import is_etcd, locate_etcd
+from pdserve.registry.etcd.location import EtcdConfig, is_etcd, locate_etcd
 from pdserve.registry.repeater import Repeater
 from pdserve.transfer.catalog import check_choice
 from pdserve.worker.core import WorkerCore
@@ -89,11 +88,6 @@ def _find_registry(spec: WorkerSpec) -> tuple[list[str], Callable[[WorkerInfo], 
     location = locate_etcd(url, spec.etcd)
     import_stubs()
     return [host for host, _ in location.endpoints], partial(announce_in_etcd, location, access=spec.access)
-
-
-def _machine() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def _run(core: WorkerCore, loop: WorkerLoop, spec: WorkerSpec) -> int:
@@ -162,7 +156,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             address=join_address(advertised, sockets.port),
             role=config.role,
             pid=os.getpid(),
-            machine=_machine(),
+            machine=namespace_id("pid"),
             fingerprint=engine.fingerprint,
             context_length=engine.card.context_length,
             page_size=settings.page_size,

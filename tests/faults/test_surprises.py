@@ -34,7 +34,7 @@ from pdserve.common.net.secret import AccessConfig
 from pdserve.common.net.zeromq import dialling_socket
 from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling, Timings
-from pdserve.registry.registration import read_registration
+from pdserve.registry.directory import read_registration
 from tests.cluster.harness import free_port, generate_body, wait_for
 from tests.engine.test_nonfinite import damaged
 from tests.faults.rig import Rig, prompts_of

@@ -10,11 +10,10 @@ import sys
 
 from pdserve.bench.micro.router.workers import Script, serve_control
 from pdserve.common.card import ModelCard
-from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd.directory import announce_in_etcd
-from pdserve.registry.etcd.location import is_etcd, locate_etcd
+from pdserve.registry.etcd.location import EtcdConfig, is_etcd, locate_etcd
 
 MODULE = "tests.registry.emitter"
 CARD = ModelCard("counter", "counter", None, "llama", [], 4096, 4096, [], {}, None, {}, {})

@@ -9,14 +9,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.etcd.client import EtcdClient, import_stubs
 from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
-from pdserve.registry.etcd.location import locate_etcd
+from pdserve.registry.etcd.location import EtcdConfig, locate_etcd
 from tests.cluster.harness import Cluster, free_port, wait_for
 from tests.conftest import SMALL_PAGES
 from tests.models import random_prompt

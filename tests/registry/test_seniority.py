@@ -5,12 +5,11 @@ import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
-from pdserve.registry.etcd.location import locate_etcd
+from pdserve.registry.etcd.location import EtcdConfig, locate_etcd
 from tests.cluster.harness import wait_for
 from tests.registry.etcd_server import Etcd
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.common.errors import UsageError
-from pdserve.common.system.text import decode_text
+from pdserve.common.system.files import decode_text
 
 MAX_FILE_BYTES = 2 << 30
 

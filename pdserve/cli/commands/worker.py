@@ -8,7 +8,6 @@ from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
 from pdserve.common.config.cache import HostCacheConfig
 from pdserve.common.config.engine import EngineConfig
-from pdserve.common.config.etcd import EtcdConfig
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.routing import RoutingConfig
@@ -17,6 +16,7 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
+from pdserve.registry.etcd.location import EtcdConfig
 
 
 @with_settings

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import yaml
 
 from pdserve.common.errors import UsageError
-from pdserve.common.system.text import decode_text
+from pdserve.common.system.files import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 2  # `bench:`, then `serve:`

@@ -1,10 +1,20 @@
-"""Writing the files that commands are asked for."""
+"""Decoding the files that users bring, and writing those that commands are asked for."""
 
+import codecs
 from pathlib import Path
 
 import msgspec
 
 from pdserve.common.errors import UsageError
+
+
+def decode_text(data: bytes | bytearray) -> str:
+    """UTF-16 by its byte-order mark, else UTF-8, else Windows' legacy encoding."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def check_writable(path: Path | None) -> None:

@@ -15,7 +15,7 @@ from pdserve.common.errors import UsageError
 from pdserve.kernels.interface import Batch, Linear
 from pdserve.models.blocks import BuildContext, GroupedQueryBlock, MlpBlock
 from pdserve.models.decoder import Decoder
-from pdserve.models.drafts.eagle_files import EagleSpec
+from pdserve.models.drafts.files import EagleSpec
 from pdserve.models.loading.weights import Source
 
 

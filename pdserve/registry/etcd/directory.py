@@ -15,10 +15,9 @@ import msgspec
 from pdserve.common.errors import Refused
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import WorkerInfo
-from pdserve.registry.directory import LEASE_SECONDS
+from pdserve.registry.directory import LEASE_SECONDS, read_registration
 from pdserve.registry.etcd.client import CALL_SECONDS, EtcdClient, EtcdFailed
 from pdserve.registry.etcd.location import EtcdLocation
-from pdserve.registry.registration import read_registration
 from pdserve.registry.repeater import Repeater
 
 log = logging.getLogger(__name__)

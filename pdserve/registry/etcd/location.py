@@ -1,15 +1,26 @@
-"""What a `--registry` URL means."""
+"""What a `--registry` URL means, and the settings for reaching etcd: TLS and login."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pdserve.common.config.etcd import EtcdConfig
+from pdserve.common.config.field import setting
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import join_address
 
 ETCD_PORT = 2379
 DEFAULT_PREFIX = "pdserve"
+
+
+@dataclass(frozen=True)
+class EtcdConfig:
+    """etcd"""
+
+    etcd_cacert: str | None = setting(None, "Use TLS, and trust the authorities in this PEM file.")
+    etcd_cert: str | None = setting(None, "Use TLS, and show the client certificate in this PEM file.")
+    etcd_key: str | None = setting(None, "The PEM file with the private key of --etcd-cert.")
+    etcd_user: str | None = setting(None, "The user to log in as.")
+    etcd_password: str | None = setting(None, "The password of --etcd-user.", secret=True)
 
 
 @dataclass(frozen=True)

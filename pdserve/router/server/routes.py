@@ -11,7 +11,7 @@ from pdserve.api.http.access import require_admin
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Status
 from pdserve.common.stats import Counters, PageCounts
-from pdserve.registry.directory import Directory
+from pdserve.registry.directory import Directory, check_peer, read_registration
 from pdserve.registry.embedded import (
     MAX_REGISTRATION_BYTES,
     REGISTER_PATH,
@@ -19,7 +19,6 @@ from pdserve.registry.embedded import (
     EmbeddedDirectory,
 )
 from pdserve.registry.fixed import DESCRIBE_PATH, DESCRIBE_PROOF
-from pdserve.registry.registration import check_peer, read_registration
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.state import Worker
