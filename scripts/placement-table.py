@@ -20,7 +20,7 @@ from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
 from pdserve.bench.workload.traces import read_trace
 from pdserve.cli.settings.options import as_command_line
-from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.config.routing import MECHANISMS, RoutingConfig
 from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout

@@ -9,10 +9,19 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_TOKENS, TINY_TOKENS = 49152, 4096
 
 
+def open_model(config):
+    """Find or download everything, whether or not it would fit this machine."""
+    from pdserve.models.loading.files import describe_model, fetch_weights
+
+    files = describe_model(config)
+    if files.source:
+        fetch_weights(files.source)
+    return files
+
+
 @functools.cache
 def smol_folder():
     from pdserve.common.config.model import ModelConfig
-    from pdserve.models.loading.files import open_model
 
     return open_model(ModelConfig(SMOL)).weights
 

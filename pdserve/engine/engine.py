@@ -10,8 +10,7 @@ from typing import TypeVar
 import torch
 
 from pdserve.cache.manager import CacheConfig
-from pdserve.common.config.cache import HostCacheConfig
-from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.engine import EngineConfig, HostCacheConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError

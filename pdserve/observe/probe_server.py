@@ -63,7 +63,7 @@ class _Server(ThreadingHTTPServer):
         super().process_request(request, client_address)
 
     def service_actions(self) -> None:
-        """Runs after each new connection, and at intervals. The oldest make way, so a probe gets in."""
+        """Runs after each new connection, and at intervals. Closing the oldest lets a probe in."""
         still_open = [client for client in self._deadlines if client.fileno() >= 0]
         self._deadlines = {client: self._deadlines[client] for client in still_open}
         for client in still_open:

@@ -47,8 +47,8 @@ class EmbeddedDirectory:
 class _LeaseRenewer:
     """A worker's side of its lease.
 
-    A router that restarts keeps whichever worker comes first, and refuses those that differ from it.
-    So a worker that has been refused lets the others go first when the router stops serving.
+    A router that restarts accepts the first worker to register, and refuses those incompatible with it.
+    So after a restart, a worker that was refused before waits for the others to register first.
     """
 
     def __init__(self, url: str, info: WorkerInfo, access: AccessConfig) -> None:

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from pdserve.cache.host_tier import HostCopy
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
-from pdserve.common.config.cache import HostCacheConfig
-from pdserve.common.config.engine import check_chunk_size
+from pdserve.common.config.engine import HostCacheConfig, check_chunk_size
 from pdserve.common.config.handoff import HandoffConfig
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
 from pdserve.common.messages import Frame, Status, ToWorker

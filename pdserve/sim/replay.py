@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pdserve.bench.results.format import Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import TokenClock, summarise
 from pdserve.bench.workload.shape import Schedule
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.request import Delta, Job, Sampling, Timings
 from pdserve.sim.cluster import Cluster, ClusterSpec

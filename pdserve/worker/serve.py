@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, Protocol
 
-from pdserve.common.config.cache import HostCacheConfig
-from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.engine import EngineConfig, HostCacheConfig
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig

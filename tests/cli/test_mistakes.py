@@ -8,8 +8,7 @@ from typer.testing import CliRunner
 from pdserve.api.config import ApiConfig
 from pdserve.cli.launch.front import HttpFront
 from pdserve.cli.main import build_app
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.worker import WorkerConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig

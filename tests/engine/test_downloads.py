@@ -18,11 +18,11 @@ from pdserve.bench.workload.tokenizer import load_tokenizer
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net import downloads
-from pdserve.models.loading.files import WEIGHT_INDEX, open_model, shard_names
+from pdserve.models.loading.files import WEIGHT_INDEX, shard_names
 from tests.cluster.harness import Process, free_port, wait_for
 from tests.engine.driving import start_engine
 from tests.engine.hub import Hub
-from tests.models import TINY_TOKENS, Reference, edit_config, make_model
+from tests.models import TINY_TOKENS, Reference, edit_config, make_model, open_model
 from tests.speculation.heads import random_head
 
 NAME = "some/model"
@@ -167,7 +167,7 @@ def fetcher():
     code = f"""
 from pdserve.common.net import downloads
 from pdserve.common.config.model import ModelConfig
-from pdserve.models.loading.files import open_model
+from tests.models import open_model
 print(open_model(ModelConfig({NAME!r}, skip_tokenizer_init=True)).weights)"""
     pipe, root = subprocess.PIPE, Path(__file__).parents[2]
     return subprocess.Popen([sys.executable, "-c", code], stdout=pipe, stderr=pipe, text=True, cwd=root)

@@ -7,10 +7,9 @@ import pytest
 
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
-from pdserve.models.loading.files import open_model
 from tests.cluster.harness import Process, free_port
 from tests.engine.driving import start_engine
-from tests.models import edit_config, make_model, smol_folder
+from tests.models import edit_config, make_model, open_model, smol_folder
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Failure, Job, Sampling

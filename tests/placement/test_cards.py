@@ -10,8 +10,7 @@ from pdserve.api.model import Model
 from pdserve.api.prompting.jobs import JobPlanner, PromptSpec
 from pdserve.api.protocols.schemas import Options
 from pdserve.common.card import ModelCard
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Card, Status
 from pdserve.common.net.secret import AccessConfig

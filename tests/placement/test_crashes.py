@@ -2,8 +2,7 @@
 
 import pytest
 
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.messages import AttemptOutput, Frame, LinkState, Refuse, Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.request import Job, Sampling

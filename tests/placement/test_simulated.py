@@ -9,7 +9,7 @@ from pdserve.bench.results.format import Slo
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.bench.workload.source import Workload
-from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling

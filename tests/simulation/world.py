@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.config.handoff import HandoffConfig
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pdserve.common.config.field import setting
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 
 MAX_REQUESTS = 2_000_000
 MAX_TOKENS = 10_000_000  # in one prompt or reply

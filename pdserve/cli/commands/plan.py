@@ -8,7 +8,7 @@ import typer
 
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, WorkloadConfig
 from pdserve.cli.settings.options import JsonFile, as_command_line, save_json, with_settings
-from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.shapes import SHAPES

@@ -9,8 +9,7 @@ import typer
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangRouterFlags
-from pdserve.common.config.routing import ListenConfig, RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import ListenConfig, RoutingConfig, SloConfig
 from pdserve.common.config.worker import ShutdownConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.secret import AccessConfig

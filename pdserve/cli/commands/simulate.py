@@ -9,7 +9,7 @@ import typer
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.cli.bench.serve import Label, deliver
 from pdserve.cli.settings.options import JsonFile, with_settings
-from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.system.console import printable
 from pdserve.sim.config import Hardware, Layout, PoolConfig

@@ -14,12 +14,10 @@ import typer
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import as_command_line, with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
-from pdserve.common.config.cache import HostCacheConfig
-from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.engine import EngineConfig, HostCacheConfig
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.model import ModelConfig
-from pdserve.common.config.routing import ListenConfig, RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import ListenConfig, RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.errors import UsageError

@@ -6,12 +6,10 @@ from contextlib import ExitStack, closing
 from pdserve.api.config import ApiConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
-from pdserve.common.config.cache import HostCacheConfig
-from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.engine import EngineConfig, HostCacheConfig
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.model import ModelConfig
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.config.worker import ShutdownConfig, WorkerConfig
 from pdserve.common.net.secret import AccessConfig

@@ -1,4 +1,4 @@
-"""Settings of the router: where it listens, and how it queues and places requests."""
+"""Settings of the router: where it listens, how it queues and places requests, and the SLOs to keep."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -54,3 +54,18 @@ class RoutingConfig:
     @property
     def mechanisms_off(self) -> set[str]:
         return set(self.adaptive_without.replace(",", " ").split())
+
+
+@dataclass(frozen=True)
+class SloConfig:
+    """SLOs"""
+
+    slo_ttft_ms: float | None = setting(None, "Limit on TTFT, the time to first token.", minimum=0)
+    slo_tpot_ms: float | None = setting(None, "Limit on TPOT, a request's mean time per token.", minimum=0)
+    slo_itl_ms: float | None = setting(None, "Limit on a request's longest inter-token latency.", minimum=0)
+
+    @property
+    def limits_ms(self) -> dict[str, float]:
+        """The limits that are set, by the names ttft, tpot and itl."""
+        limits = {"ttft": self.slo_ttft_ms, "tpot": self.slo_tpot_ms, "itl": self.slo_itl_ms}
+        return {name: limit for name, limit in limits.items() if limit is not None}

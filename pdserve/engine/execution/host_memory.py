@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from pdserve.common.config.cache import HostCacheConfig
+from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import host_memory
 

@@ -129,27 +129,6 @@ def _tokenizer(folder: Path, vocab_size: int) -> tuple[str, dict[str, str], dict
     return text, _chat_templates(folder, settings), special, eos_ids
 
 
-def _context_length(config: ModelConfig, spec: ModelSpec) -> int:
-    if config.context_length and config.context_length > spec.max_positions:
-        raise UsageError(
-            f"--context-length {config.context_length} is beyond this model's {spec.max_positions} tokens: "
-            "lower it, or leave it out"
-        )
-    return config.context_length or spec.max_positions
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
-    return {key: generation[key] for key in SAMPLING_DEFAULTS if isinstance(generation.get(key), int | float)}
-
-
-def open_model(config: ModelConfig) -> ModelFiles:
-    """Find or download everything, whether or not it would fit this machine."""
-    files = describe_model(config)
-    if files.source:
-        fetch_weights(files.source)
-    return files
-
-
 def describe_model(config: ModelConfig) -> ModelFiles:
     """Find or download the small files, and check them. The weights are left to `fetch_weights`."""
     name = config.model_path
@@ -165,7 +144,11 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
     spec = parse_spec(settings)
-    context_length = _context_length(config, spec)
+    if config.context_length and config.context_length > spec.max_positions:
+        raise UsageError(
+            f"--context-length {config.context_length} is beyond this model's {spec.max_positions} tokens: "
+            "lower it, or leave it out"
+        )
     generation = read_json(folder / "generation_config.json") if folder else {}
 
     text_folder = folder
@@ -180,6 +163,7 @@ def describe_model(config: ModelConfig) -> ModelFiles:
     )
     eos = generation.get("eos_token_id", settings.get("eos_token_id"))
     eos_ids = [eos] if isinstance(eos, int) else list(eos or [])
+    numbers = {key: value for key, value in generation.items() if isinstance(value, int | float)}
     card = ModelCard(
         name=config.served_model_name or name,
         model_path=name,
@@ -187,9 +171,9 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         model_type=spec.model_type,
         architectures=list(settings.get("architectures") or []),
         vocab_size=spec.vocab_size,
-        context_length=context_length,
+        context_length=config.context_length or spec.max_positions,
         eos_token_ids=[token for token in dict.fromkeys(eos_ids + tokenizer_eos) if token < spec.vocab_size],
-        sampling_defaults=_sampling_defaults(generation),
+        sampling_defaults={key: numbers[key] for key in SAMPLING_DEFAULTS if key in numbers},
         tokenizer_json=tokenizer_json,
         chat_templates=templates,
         special_tokens=special,

@@ -16,8 +16,7 @@ from typing import Literal, Protocol
 
 from msgspec.structs import replace
 
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.messages import AttemptOutput, Cancel, Export, Frame, Import, Redirect, Status, Submit
 from pdserve.common.peers import WorkerInfo, mismatch

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.reasons import PlacementReason, RoleReason
 from pdserve.observe.metrics import STAGE_HELP, STAGES, Rows, counter, gauge
 from pdserve.router.metrics.pools import PoolSize

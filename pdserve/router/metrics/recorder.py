@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.system.logs import request_id_in
 from pdserve.observe.metrics import stages_ms
 from pdserve.router.dispatch.outbox import Note

@@ -7,7 +7,7 @@ import msgspec
 from fastapi import FastAPI, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.observe import metrics
 from pdserve.observe.config import ObserveConfig

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from pdserve.common.config.routing import MECHANISMS, RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import MECHANISMS, RoutingConfig, SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Limits
 from pdserve.router.dispatch.requests import RoutedRequest, Urgency

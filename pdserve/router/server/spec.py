@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pdserve.api.config import ApiConfig
-from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.config.slo import SloConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
 from pdserve.registry.etcd.location import EtcdConfig

@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 from pdserve.common.errors import UsageError
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.devices import namespace_id
+from pdserve.common.system.memory import Region
 from pdserve.transfer.gate import GateClosed
 from pdserve.transfer.io.cuda import CopyStream, CudaDevice, CudaError, gpu_of
 from pdserve.transfer.io.send_queues import Declined, batches, within
@@ -58,27 +59,24 @@ def open_local(context: TransportContext) -> StreamTransport:
     return StreamTransport(context, endpoint, listener, medium, 1, stripe_bytes)
 
 
-def _describe(context: TransportContext, gpu: CudaDevice | None) -> _Pool:
-    shared = []
-    for name, region in context.regions.items():
-        if gpu is None and region.fd is None:
-            raise UsageError(f"local needs shareable memory, and the {name} region is not: use tcp")
-        try:
-            handle, offset = gpu.share(region.address) if gpu else (None, 0)
-        except CudaError as error:
-            raise UsageError(
-                f"local cannot share the KV pool ({error}): "
-                "remove expandable_segments and backend from PYTORCH_CUDA_ALLOC_CONF, or use tcp"
-            ) from None
-        shared.append(_Shared(name, region.size, region.address, handle, offset))
-    return _Pool(shared)
+def _share(name: str, region: Region, gpu: CudaDevice | None) -> _Shared:
+    if gpu is None and region.fd is None:
+        raise UsageError(f"local needs shareable memory, and the {name} region is not: use tcp")
+    try:
+        handle, offset = gpu.share(region.address) if gpu else (None, 0)
+    except CudaError as error:
+        raise UsageError(
+            f"local cannot share the KV pool ({error}): "
+            "remove expandable_segments and backend from PYTORCH_CUDA_ALLOC_CONF, or use tcp"
+        ) from None
+    return _Shared(name, region.size, region.address, handle, offset)
 
 
 class _Local:
     def __init__(self, context: TransportContext, gpu: CudaDevice | None) -> None:
         self._context = context
         self._gpu = gpu
-        self._pool = _describe(context, gpu)
+        self._pool = _Pool([_share(name, region, gpu) for name, region in context.regions.items()])
 
     def dial(self, peer: Endpoint) -> socket.socket:
         sock = socket.socket(socket.AF_UNIX)

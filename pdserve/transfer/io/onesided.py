@@ -186,6 +186,6 @@ class OneSidedTransport:
         self._closed.set()
         self._queues.close()
         for link in list(self._links.values()):
-            with link.write_lock:  # a watcher lets go as soon as it sees that we are closed
+            with link.write_lock:  # a thread waiting for a drain releases it once we are closed
                 link.disconnect(self.library)
         self.library.close()

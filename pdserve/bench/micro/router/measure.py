@@ -25,7 +25,7 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen
 from pdserve.common.net.secret import AccessConfig
-from pdserve.models.loading.files import open_model
+from pdserve.models.loading.files import describe_model
 from pdserve.registry.calls import CallFailed, call
 from pdserve.registry.embedded import announce_over_http
 
@@ -58,7 +58,7 @@ class RouterResult(Struct, kw_only=True):
 
 
 def make_script(model: str, interval: float) -> Script:
-    card = open_model(ModelConfig(model, served_model_name="bench", load_format="dummy")).card
+    card = describe_model(ModelConfig(model, served_model_name="bench", load_format="dummy")).card
     if card.tokenizer_json is None:
         raise UsageError(
             f"{model} has no tokenizer, and this benchmark detokenises: name another --tokenizer"
