@@ -14,11 +14,13 @@ from pdserve.models.spec import ModelSpec
 from pdserve.sim.profile import ModelShape, Profile
 
 WEIGHT_TOLERANCE = 0.02  # a fine-tuned model may have a few more tokens in its vocabulary
+# The models that a built-in shape stands for. They are gated, so their config.json may be out of reach.
+HUB_NAMES = {"8b": ("meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct")}
 
 
 def profile_for(model: str | None, profile: Profile, profile_name: str) -> Profile:
     """The profile, if its step times are valid for `model`. Only the model's config.json is read."""
-    if model is None or model == profile.model:
+    if model is None or model == profile.model or model in HUB_NAMES.get(profile.model, ()):
         return profile
     measured = f"the profile {profile_name} was measured on {profile.model}"
     remedy = f"make one with `pdserve bench profile --model-path {model}`, and give it as --profile"
@@ -67,6 +69,10 @@ def _differences(spec: ModelSpec, profile: Profile, shape: ModelShape) -> list[s
     weight_bytes = spec.layer_parameters * matrix_bytes + spec.embedding_parameters * value_bytes
     if not math.isclose(weight_bytes, shape.weight_bytes, rel_tol=WEIGHT_TOLERANCE):
         found.append(f"{weight_bytes / 1e9:.3g} GB of weights, not {shape.weight_bytes / 1e9:.3g}")
+    if spec.window != shape.window:
+        found.append(f"a sliding window of {spec.window or 'none'}, not {shape.window or 'none'}")
+    if (spec.experts is not None) != shape.has_experts:
+        found.append("a mixture of experts, not dense" if spec.experts else "dense, not a mixture of experts")
     return found
 
 

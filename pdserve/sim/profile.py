@@ -96,6 +96,8 @@ class ModelShape(Struct, frozen=True):
     kv_heads: Size
     hidden_bytes: Size  # of one token
     weight_bytes: Size
+    window: int | None = None  # of sliding-window attention
+    has_experts: bool = False
 
 
 class Profile(Struct, frozen=True, kw_only=True):

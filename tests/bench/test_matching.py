@@ -35,6 +35,12 @@ def test_both_commands_refuse_another_models_profile(pdserve, tmp_path, command)
     ("changes", "difference"),
     [
         ({"num_key_value_heads": 32}, "32 KV heads, not 8"),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": 512}, "sliding window of 512, not none"),
+        (
+            {"architectures": ["MixtralForCausalLM"], "intermediate_size": 1792}
+            | {"num_local_experts": 8, "num_experts_per_tok": 2},
+            "a mixture of experts, not dense",
+        ),
         ({"head_dim": 64}, "65,536 bytes of KV a token, not 131,072"),
         ({"hidden_size": 5120}, "10,240 bytes of hidden state"),
         ({"intermediate_size": 11008}, "13.4 GB of weights, not 16.1"),
@@ -86,3 +92,10 @@ def test_simulate_names_its_placement_mode(pdserve, flags, mode):
     result = pdserve("simulate", QUICK["simulate"], flags)
     assert (result["settings"]["placement"], result["label"].endswith(f"{mode} placement")) == (mode, True)
     assert f"placement is {mode}" in pdserve("simulate --label mine", QUICK["simulate"], flags)["printed"]
+
+
+@pytest.mark.parametrize("name", ["meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B-Instruct"])
+def test_the_profiles_own_model_is_accepted_without_the_hub(name, monkeypatch):
+    monkeypatch.delattr("pdserve.sim.matching.locate")
+    profile = load_profile("h100-8b")
+    assert profile_for(name, profile, "h100-8b") is profile

@@ -32,9 +32,11 @@ async def swap_models_under_a_planned_request():
     spec = RouterSpec(RoutingConfig(), ApiConfig(), AccessConfig(), ObserveConfig(), SloConfig(), 1)
     router = Router(spec, directory, lambda: 0)
 
-    def join(name):
+    def join(name, weights=None):
         address = f"127.0.0.1:{free_port()}"
-        directory.renew(WorkerInfo(name, address, "colocated", 0, "", {"weights": name}, 64, 16, 8, 8))
+        directory.renew(
+            WorkerInfo(name, address, "colocated", 0, "", {"weights": weights or name}, 64, 16, 8, 8)
+        )
         router.tick()
         router._heard(name, Status(name, PageCounts(8), Counters(), 0, 0, 0))
 
@@ -63,11 +65,22 @@ async def swap_models_under_a_planned_request():
         assert "model changed" in refusal.value.message
         router.start(plan())
         assert len(router.dispatcher.requests) == 2
+
+        planned = plan()
+        join("updated", weights="new")
+        router._broken("new", "it was drained")
+        router.tick()
+        assert (router.card.name, router.obstacle, router._card_asked) == ("new", None, "updated")
+        describe("updated")
+        assert router.card.name == "updated"
+        for job, _ in planned:
+            router.cancel(job.id)
+        router.start(planned)  # the weights are the same, so it is still valid
     finally:
         running.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await running
 
 
-def test_a_request_tokenised_for_the_old_model_is_refused():
+def test_a_request_tokenised_for_the_old_model_is_refused_but_survives_a_new_card():
     asyncio.run(swap_models_under_a_planned_request())

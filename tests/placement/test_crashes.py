@@ -134,3 +134,16 @@ def test_a_worker_is_ready_from_its_admission_for_as_long_as_no_router_refuses_i
     assert "it differs" in admission.problem
     admission.admit(1.25 + REFUSAL_SECONDS)
     assert admission.problem is None
+
+
+def test_each_finished_job_allows_one_more_worker_until_the_first_crash():
+    fleet = Fleet(["colocated"] * 8, max_running=2)
+    fleet.start("batch", 40)
+    assert len(fleet.holding("batch")) == 3
+    for number in range(2):
+        fleet.say(f"batch.{number}", [1], "stop")
+        assert len(fleet.holding("batch")) == 4 + number
+    fleet.dispatcher.leave(fleet.holding("batch")[0], "its connection closed", 0)
+    running = next(job for job, request in fleet.dispatcher.requests.items() if request.source)
+    fleet.say(running, [1], "stop")
+    assert len(fleet.holding("batch")) == 4

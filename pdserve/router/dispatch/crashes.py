@@ -4,6 +4,7 @@ Any prompt might crash the worker that computes it, and the router cannot tell w
 A request with one job is on one worker at a time, so counting its retries is enough. The jobs of a larger
 request (several prompts, or `n` samples) run side by side, and could crash every worker before the first
 crash is noticed. So they share one count, and run on only as many workers as they may still crash.
+Each job that finishes before any crash is a sign that the request is harmless, and allows one more worker.
 """
 
 from collections import Counter
@@ -22,6 +23,7 @@ class CrashBudget:
         # One attempt is kept in reserve, for an innocent request whose workers all crash together.
         # Two workers are always allowed at first, since a hand-off needs two.
         self._width = max(max_retries, 2)
+        self._finished = 0
         self._jobs_on: Counter[Worker] = Counter()
         self._cancelled_on: dict[Worker, float] = {}
 
@@ -34,6 +36,9 @@ class CrashBudget:
         self._jobs_on[worker] -= 1
         if not self._jobs_on[worker]:
             del self._jobs_on[worker]
+
+    def count_finish(self) -> None:
+        self._finished += 1
 
     def count_crash(self, worker: Worker) -> None:
         if worker in self._exposed:
@@ -61,4 +66,5 @@ class CrashBudget:
     @property
     def _spare(self) -> int:
         """How many more workers the request may spread to."""
-        return max(max(self._width - self.crashes, 1) - len(self._exposed), 0)
+        width = max(self._width - self.crashes, 1) if self.crashes else self._width + self._finished
+        return max(width - len(self._exposed), 0)

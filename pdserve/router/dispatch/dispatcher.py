@@ -346,6 +346,8 @@ class Dispatcher:
         request.generated += tokens
         if output.event == "stop" or output.event == "length":
             delta.finish = request.ending = output.event
+            if request.budget:
+                request.budget.count_finish()
             self._drop(request, assignment, cancel=request.target is not None)
             self._close(request)
 

@@ -62,6 +62,7 @@ class Router:
         self._listeners: dict[str, Listener] = {}
         self._timings: dict[str, Timings] = {}
         self._card: ModelCard | None = None
+        self._valid_cards: list[ModelCard] = []  # all that workers with this fingerprint have sent
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
         self._flushes: dict[int, asyncio.Future[None]] = {}
@@ -99,7 +100,7 @@ class Router:
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self.check_ready()
         self._fetch_card()  # drops the card if other workers have taken over since the last tick
-        if any(job.card and job.card != self._card for job, _ in jobs):
+        if any(job.card and job.card not in self._valid_cards for job, _ in jobs):
             raise Refused(503, "The served model changed while the request was being read. Send it again.")
         try:
             self._board.reserve(len(jobs), self._max_waiting)
@@ -218,7 +219,9 @@ class Router:
             return
         if self._card_from and mismatch(self._card_from, ready[0].info):
             self._card = self._card_from = None  # every worker was replaced, by those of another model
-        if self._card is None:
+            self._valid_cards.clear()
+        # A rolling update may change the chat template or the served name, and keep the fingerprint.
+        if self._card_from is None or self._card_from.id not in self.workers:
             self._card_asked = ready[0].id
             self._sessions[ready[0].id].send(GetCard())
 
@@ -226,6 +229,8 @@ class Router:
         if isinstance(message, Card):
             self._card, self._card_from = message.card, self.workers[worker_id].info
             self._card_asked = None
+            if message.card not in self._valid_cards:
+                self._valid_cards.append(message.card)
         elif isinstance(message, Flushed):
             if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
                 waiting.set_result(None)

@@ -67,7 +67,13 @@ class Profiler:
             pool_tokens=self._pool_tokens,
             kv_bytes_per_token=engine.layout.page_bytes // self._page_size,
             shape=ModelShape(
-                spec.layers, spec.heads, spec.kv_heads, model.embedding[0].nbytes, engine.weight_bytes
+                spec.layers,
+                spec.heads,
+                spec.kv_heads,
+                model.embedding[0].nbytes,
+                engine.weight_bytes,
+                spec.window,
+                spec.experts is not None,
             ),
             steps=fit_steps(samples, max(self._graph_sizes, default=0)),
             samples=samples,
