@@ -30,6 +30,8 @@ def test_options_that_are_not_served_are_refused_by_name(api, path):
         ("return_routed_experts", True),
         ("allowed_token_ids", [0]),
         ("beam_width", 2),
+        ("thinking", {"type": "enabled", "budget_tokens": 100}),
+        ("structured_outputs", {"json": None, "regex": "a"}),
         ("verbosity", "low"),
         ("watermark", {"enabled": True}),
         ("kv_transfer_params", {"do_remote_decode": True}),
@@ -51,6 +53,11 @@ def test_neutral_values_and_labels_pass(api, path):
         "lora_path": [None],
         "verbosity": "medium",
         "bad_words": [],
+        "thinking": {"type": "disabled"},
+        "reasoning": {"effort": None},
+        "structured_outputs": {"json": None, "regex": None},
+        "function_call": "auto",
+        "truncate_prompt_tokens": -1,
         "user": "u",
         "prompt_cache_key": "k",
         "store": False,
@@ -59,6 +66,25 @@ def test_neutral_values_and_labels_pass(api, path):
     }
     for fields in (dict.fromkeys(UNSUPPORTED), neutral):
         assert api.post(path, **BODIES[path], **fields).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"thinking": {"type": "disabled"}},
+        {"thinking": False},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "none", "summary": "auto"}},
+    ],
+)
+def test_other_ways_to_switch_reasoning_off(api, off):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %} One two{% endif %}"
+    api.change_card(chat_templates={"default": template})
+    for options in ({}, {"reasoning_effort": "none"}, off):
+        assert api.post(CHAT, messages=USER, **options).status_code == 200
+    thinking, not_thinking, prompt = (job.prompt for job in api.backend.jobs)
+    assert prompt == not_thinking != thinking
+    assert api.post("/tokenize", messages=USER, **off).json()["tokens"] == prompt
 
 
 def test_chat_refuses_what_would_not_reach_the_prompt(api):

@@ -9,6 +9,7 @@ from pdserve.api.output.tool_calls import HERMES
 from pdserve.api.prompting.jobs import JobPlanner
 from pdserve.api.prompting.tools import inline_tools, knows_tools, tool_format
 from pdserve.api.protocols.schemas import UNSUPPORTED_IN_MESSAGES, ChatMessage, ChatRequest, ToolCall
+from pdserve.api.protocols.unsupported import turns_reasoning_off
 from pdserve.common.errors import Refused
 
 
@@ -28,7 +29,7 @@ def render_prompt(body: ChatRequest, planner: JobPlanner) -> str:
         raise Refused(400, message, "continue_final_message")
     variables = {
         "add_generation_prompt": not continue_final and body.add_generation_prompt is not False,
-        **_reasoning_variables(body.reasoning_effort, template),
+        **_reasoning_variables(body, template),
         **(body.chat_template_kwargs or {}),
     }
     if tools:
@@ -46,7 +47,9 @@ def _check_arguments_size(messages: list[ChatMessage]) -> None:
     check_json_size(",".join(text for text in given if isinstance(text, str)).encode(errors="replace"))
 
 
-def _reasoning_variables(effort: str | None, template: str) -> dict[str, Any]:
+def _reasoning_variables(body: ChatRequest, template: str) -> dict[str, Any]:
+    is_off = any(turns_reasoning_off(getattr(body, name)) for name in ("thinking", "reasoning"))
+    effort = "none" if is_off and body.reasoning_effort is None else body.reasoning_effort
     if effort is None:
         return {}
     if "reasoning_effort" not in template and "enable_thinking" not in template and effort != "none":

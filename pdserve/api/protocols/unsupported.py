@@ -44,7 +44,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_logprobs": (),
     "thinking_token_budget": (-1,),  # 0 is a budget: it forbids thinking
     "max_thinking_tokens": (),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
+    "truncate_prompt_tokens": (*_OFF, -1),  # -1 cuts only a prompt that we refuse as too long
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "beam_width": (1,),
@@ -67,9 +68,18 @@ _REMEDIES = {
 }
 
 
+def turns_reasoning_off(value: object) -> bool:
+    """Whether `thinking` or `reasoning` says what `reasoning_effort: "none"` does."""
+    if not isinstance(value, dict):
+        return value is False
+    return value.get("type") == "disabled" or value.get("enabled") is False or value.get("effort") == "none"
+
+
 def refuse_unsupported(body: object, names: Iterable[str] = UNSUPPORTED) -> None:
     for name in names:
         value = getattr(body, name)
+        if name in ("thinking", "reasoning") and turns_reasoning_off(value):
+            continue
         if value is not None and not _is_neutral(value, UNSUPPORTED[name]):
             remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
             raise Refused(400, f"`{name}` is not supported{remedy}.", name)
@@ -78,6 +88,8 @@ def refuse_unsupported(body: object, names: Iterable[str] = UNSUPPORTED) -> None
 def _is_neutral(value: object, neutral: tuple[object, ...]) -> bool:
     if value in neutral:
         return True
+    if isinstance(value, dict):  # clients write out the unset fields of an object
+        return {} in neutral and all(each is None for each in value.values())
     # In a batch each prompt may have its own value. A 0 in a list is a token id, though it equals False.
     return isinstance(value, list) and all(
         each is None or (each in neutral and (each is False or each != 0)) for each in value
