@@ -18,7 +18,6 @@ from pdserve.api.prompting.jobs import JobPlanner, split_prompts
 from pdserve.api.protocols.chat import ChatReply
 from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
 from pdserve.api.protocols.sglang_generate import make_spec
-from pdserve.common.card import ModelCard
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
@@ -54,19 +53,10 @@ class _GenerateOptions(SamplingParams, kw_only=True):
 class _EngineBackend:
     """A backend whose jobs run when `run` is called, on the caller's thread."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._jobs: list[Job] = []
         self._listeners: dict[str, Listener] = {}
         self._cancelled: set[str] = set()
-
-    @property
-    def card(self) -> ModelCard:
-        return self._engine.card
-
-    @property
-    def longest_request(self) -> int:
-        return self._engine.longest_request
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self._jobs += [job for job, _ in jobs]
@@ -79,9 +69,9 @@ class _EngineBackend:
     def timings(self, job_id: str) -> Timings:
         return Timings()
 
-    def run(self) -> None:
-        self._engine.enter_thread()
-        deltas: Any = generate(self._engine, self._jobs, self._cancelled)
+    def run(self, engine: Engine) -> None:
+        engine.enter_thread()
+        deltas: Any = generate(engine, self._jobs, self._cancelled)
         with contextlib.closing(deltas):
             for job_id, delta in deltas:
                 if listener := self._listeners.get(job_id):
@@ -127,12 +117,9 @@ class LLM:
         if conversations and isinstance(conversations[0], Mapping):
             conversations = [conversations]
         with self._planning() as planner:
-            replies = [
-                ChatReply(_convert({**given, "messages": messages}, ChatRequest), planner)
-                for messages, given in zip(
-                    conversations, _merged(params, options, len(conversations)), strict=True
-                )
-            ]
+            each = zip(conversations, _merged(params, options, len(conversations)), strict=True)
+            bodies = (_convert({**given, "messages": messages}, ChatRequest) for messages, given in each)
+            replies = [ChatReply(body, planner) for body in bodies]
         self._run([sample for reply in replies for sample in reply.samples])
         return [
             _output(number, sample, reply.message(sample))
@@ -149,11 +136,11 @@ class LLM:
             self._model.grammars.check(grammar)
 
     def _run(self, samples: list[OutputSample]) -> None:
-        backend = _EngineBackend(self._engine)
+        backend = _EngineBackend()
         generation = Generation(backend, samples, False, None, lambda: None)
         generation.start()
         with self._lock:
-            backend.run()
+            backend.run(self._engine)
         if generation.failed:
             raise RuntimeError(generation.failed[1].message)
 

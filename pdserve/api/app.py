@@ -8,7 +8,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,10 +21,9 @@ from pdserve import __version__
 from pdserve.api.backend import Backend
 from pdserve.api.config import ApiConfig
 from pdserve.api.http.access import AccessMiddleware, error_response
-from pdserve.api.http.bodies import Bodies
+from pdserve.api.http.bodies import Bodies, ParseThreads
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.http.openapi import describe_bodies
-from pdserve.api.http.parse_threads import ParseThreads
 from pdserve.api.http.streaming import Flusher, ReplyResponse
 from pdserve.api.model import CurrentModel
 from pdserve.api.output.generation import Generation
@@ -39,7 +37,7 @@ from pdserve.api.reply import HttpReply
 from pdserve.common.errors import Refused
 
 Body = TypeVar("Body")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 INLINE_BYTES = 2048  # a body this small is parsed faster than it can be passed to a thread
 TAKE_TOKEN_IDS = (schemas.CompletionRequest, schemas.GenerateRequest, schemas.DetokenizeRequest)
@@ -72,21 +70,7 @@ def create_app(
     app.state.open_paths = (*OPEN_PATHS, *open_paths)
     for kind in (Refused, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
-    routes = _Routes(backend, config, side)
-    for method, path, endpoint in (
-        ("POST", "/v1/completions", routes.completions),
-        ("POST", "/v1/chat/completions", routes.chat_completions),
-        ("POST", "/generate", routes.generate),
-        ("POST", "/tokenize", routes.tokenize),
-        ("POST", "/detokenize", routes.detokenize),
-        ("GET", "/v1/models", routes.models),
-        ("GET", "/v1/models/{name:path}", routes.model),
-        ("GET", "/model_info", routes.model_info),
-        ("GET", "/get_model_info", routes.model_info),
-        ("GET", "/tokenizer_info", routes.tokenizer_info),
-        ("GET", "/health_generate", routes.health_generate),
-    ):
-        app.add_api_route(path, endpoint, methods=[method])
+    _add_routes(app, backend, config, side)
     return app
 
 
@@ -115,65 +99,116 @@ def json_response(body: object) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
-class _Routes:
-    def __init__(self, backend: Backend, config: ApiConfig, side: Side | None) -> None:
-        self._backend = backend
-        self._side = side
-        self._config = config
-        self._model = CurrentModel(backend)
-        self._bodies = Bodies(config)
-        self._parse_threads = ParseThreads()
-        self._flusher = Flusher()
-        self._created = int(time.time())
+def _add_routes(app: FastAPI, backend: Backend, config: ApiConfig, side: Side | None) -> None:
+    current_model, created = CurrentModel(backend), int(time.time())
+    bodies, parse_threads, flusher = Bodies(config), ParseThreads(), Flusher()
 
-    async def completions(self, request: Request) -> Response:
+    async def new_planner(request: Request) -> JobPlanner:
+        model = await current_model.get()
+        return JobPlanner(model, config, backend.longest_request, request.state.request_id)
+
+    async def handle(request: Request, kind: type[Body], work: Callable[[Body, JobPlanner], T]) -> T:
+        """Parse the body and do `work` on it, without blocking other clients. A disconnect cancels it."""
+        async with bodies.receive(request) as received:
+            data, planner = received.data, await new_planner(request)
+
+            def plan() -> T:
+                check_json_size(data, config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
+                try:
+                    return work(schemas.parse(data, kind), replace(planner, rooms=Rooms.of(data, side)))
+                except RecursionError:
+                    raise Refused(400, "The body is nested too deeply.") from None
+
+            if len(data) <= INLINE_BYTES:
+                result = plan()
+            else:
+                received.watch_client()
+                result = await parse_threads.run(len(data), plan, planner.abandoned)
+            for grammar, param in planner.grammars.items():
+                received.watch_client()
+                try:
+                    await planner.model.grammars.check_async(grammar)
+                except ValueError as error:
+                    raise Refused(400, str(error), param) from None
+            return result
+
+    def respond(request: Request, reply: HttpReply) -> Response:
+        with_timings = request.headers.get("x-pdserve-timings") == "1"
+        return ReplyResponse(reply, backend, flusher, config, with_timings)
+
+    def listing() -> dict[str, Any]:
+        return {
+            "id": backend.card.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "pdserve",
+            "root": backend.card.model_path,
+            "max_model_len": backend.longest_request,
+        }
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
         """Continue one prompt or several, given as text or token ids."""
-        return self._run(request, await self._handle(request, schemas.CompletionRequest, CompletionReply))
+        return respond(request, await handle(request, schemas.CompletionRequest, CompletionReply))
 
-    async def chat_completions(self, request: Request) -> Response:
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
         """Write the next message of a conversation."""
-        return self._run(request, await self._handle(request, schemas.ChatRequest, ChatReply))
+        return respond(request, await handle(request, schemas.ChatRequest, ChatReply))
 
-    async def generate(self, request: Request) -> Response:
+    @app.post("/generate")
+    async def generate(request: Request) -> Response:
         """SGLang's native route. A stream's text, ids and logprobs are cumulative."""
-        return self._run(request, await self._handle(request, schemas.GenerateRequest, GenerateReply))
+        return respond(request, await handle(request, schemas.GenerateRequest, GenerateReply))
 
-    async def tokenize(self, request: Request) -> Response:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
         """The token ids of a text, of several, or of a conversation's prompt."""
-        return json_response(await self._handle(request, schemas.TokenizeRequest, tokenizing.tokenize))
+        return json_response(await handle(request, schemas.TokenizeRequest, tokenizing.tokenize))
 
-    async def detokenize(self, request: Request) -> Response:
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
         """The text of a list of token ids, or of several."""
-        return json_response(await self._handle(request, schemas.DetokenizeRequest, tokenizing.detokenize))
+        return json_response(await handle(request, schemas.DetokenizeRequest, tokenizing.detokenize))
 
-    async def models(self) -> Response:
+    @app.get("/v1/models")
+    async def models() -> Response:
         """The served model, in a list."""
-        return json_response({"object": "list", "data": [self._listing()]})
+        return json_response({"object": "list", "data": [listing()]})
 
-    async def model(self, name: str) -> Response:
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
         """The served model, by name."""
-        listing = self._listing()
-        if name != listing["id"]:
-            raise Refused(404, f"The model served here is {listing['id']}.", "model")
-        return json_response(listing)
+        if name != backend.card.name:
+            raise Refused(404, f"The model served here is {backend.card.name}.", "model")
+        return json_response(listing())
 
-    async def model_info(self) -> Response:
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info() -> Response:
         """Where the model came from, and its architecture."""
-        card = self._backend.card
+        card = backend.card
         named = {field: getattr(card, field) for field in MODEL_INFO}
         return json_response({**named, "served_model_name": card.name, "is_generation": True})
 
-    async def tokenizer_info(self) -> Response:
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
         """The special tokens and the chat template."""
-        return json_response(tokenizing.tokenizer_info(self._backend.card, self._backend.longest_request))
+        card = backend.card
+        if card.tokenizer_json is None:
+            raise Refused(404, "This model is served without a tokenizer.")
+        template = card.chat_templates.get("default")
+        sizes = {"model_max_length": backend.longest_request, "vocab_size": card.vocab_size}
+        return json_response({**card.special_tokens, "chat_template": template, **sizes})
 
-    async def health_generate(self, request: Request) -> Response:
+    @app.get("/health_generate")
+    async def health_generate(request: Request) -> Response:
         """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
-        planner = await self._planner(request)
+        planner = await new_planner(request)
         params = schemas.SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=1 << 30)
         probe = GenerateReply(schemas.GenerateRequest(input_ids=[0], sampling_params=params), planner)
         ended = asyncio.Event()
-        generation = Generation(self._backend, probe.samples, False, None, ended.set)
+        generation = Generation(backend, probe.samples, False, None, ended.set)
         try:
             generation.start()
             await asyncio.wait_for(ended.wait(), HEALTH_TIMEOUT)
@@ -186,56 +221,3 @@ class _Routes:
         if generation.failed:
             raise Refused(503, generation.failed[1].message)
         return json_response({"status": "ok"})
-
-    def _listing(self) -> dict[str, Any]:
-        card = self._backend.card
-        return {
-            "id": card.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "pdserve",
-            "root": card.model_path,
-            "max_model_len": self._backend.longest_request,
-        }
-
-    async def _planner(self, request: Request) -> JobPlanner:
-        model = await self._model.get()
-        return JobPlanner(model, self._config, self._backend.longest_request, request.state.request_id)
-
-    async def _handle(
-        self, request: Request, kind: type[Body], work: Callable[[Body, JobPlanner], Result]
-    ) -> Result:
-        """Parse the body and do `work` on it, without blocking other clients. A disconnect cancels it."""
-        async with self._bodies.receive(request) as received:
-            data, planner = received.data, await self._planner(request)
-            plan = partial(self._plan, data, kind, work, planner)
-            if len(data) <= INLINE_BYTES:
-                result = plan()
-            else:
-                received.watch_client()
-                result = await self._parse_threads.run(len(data), plan, planner.abandoned)
-            for grammar, param in planner.grammars.items():
-                received.watch_client()
-                try:
-                    await planner.model.grammars.check_async(grammar)
-                except ValueError as error:
-                    raise Refused(400, str(error), param) from None
-            return result
-
-    def _plan(
-        self,
-        data: bytearray,
-        kind: type[Body],
-        work: Callable[[Body, JobPlanner], Result],
-        planner: JobPlanner,
-    ) -> Result:
-        check_json_size(data, self._config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
-        body = schemas.parse(data, kind)
-        try:
-            return work(body, replace(planner, rooms=Rooms.of(data, self._side)))
-        except RecursionError:
-            raise Refused(400, "The body is nested too deeply.") from None
-
-    def _run(self, request: Request, reply: HttpReply) -> Response:
-        with_timings = request.headers.get("x-pdserve-timings") == "1"
-        return ReplyResponse(reply, self._backend, self._flusher, self._config, with_timings)

@@ -9,16 +9,8 @@ from pdserve.common.request import Delta, Job, Timings
 Listener = Callable[[Delta], None]
 
 
-class Backend(Protocol):
+class JobRunner(Protocol):
     """Every method, and every listener, runs on the event loop's thread."""
-
-    @property
-    def card(self) -> ModelCard:
-        """The served model. Raises Refused(503) until a worker has joined."""
-
-    @property
-    def longest_request(self) -> int:
-        """Maximum prompt plus output tokens: the context length, or the KV pool if that is smaller."""
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         """Start all of the jobs, or raise Refused and start none.
@@ -32,3 +24,13 @@ class Backend(Protocol):
 
     def timings(self, job_id: str) -> Timings:
         """A job's stages so far. Valid until it is cancelled or its last listener call returns."""
+
+
+class Backend(JobRunner, Protocol):
+    @property
+    def card(self) -> ModelCard:
+        """The served model. Raises Refused(503) until a worker has joined."""
+
+    @property
+    def longest_request(self) -> int:
+        """Maximum prompt plus output tokens: the context length, or the KV pool if that is smaller."""

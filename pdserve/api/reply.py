@@ -10,6 +10,7 @@ from pdserve.api.output.sample import OutputSample
 from pdserve.common.request import Failure
 
 DONE = b"data: [DONE]\n\n"
+SLOT = msgspec.Raw(b"\0")  # marks where an event is split to make a frame: JSON never has this byte
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 

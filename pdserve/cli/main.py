@@ -17,13 +17,11 @@ from pdserve.cli.bench.serve import bench_serve
 from pdserve.cli.bench.speculation import bench_speculation
 from pdserve.cli.bench.transfer import bench_transfer
 from pdserve.cli.command import Command, CommandGroup
+from pdserve.cli.commands.admin import drain, role, status
 from pdserve.cli.commands.doctor import doctor
-from pdserve.cli.commands.drain import drain
 from pdserve.cli.commands.plan import plan
-from pdserve.cli.commands.role import role
 from pdserve.cli.commands.router import router
 from pdserve.cli.commands.simulate import simulate
-from pdserve.cli.commands.status import status
 from pdserve.cli.commands.up import up
 from pdserve.cli.commands.worker import worker
 from pdserve.common.errors import ERROR_PREFIX, UsageError

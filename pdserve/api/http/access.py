@@ -53,7 +53,7 @@ class AccessMiddleware:
 
     def __init__(self, app: ASGIApp, config: ApiConfig, open_paths: Sequence[str]) -> None:
         self._app = app
-        self._config = config
+        self._keys = (config.api_key, config.admin_api_key) if config.api_key else ()
         self._open_prefixes = tuple(f"{path.rstrip('/')}/" for path in open_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,14 +73,8 @@ class AccessMiddleware:
 
         app = self._app
         is_open = f"{scope['path']}/".startswith(self._open_prefixes)
-        if not is_open and not self._has_key(headers):
+        if not is_open and self._keys and not any(_has_bearer(headers, key) for key in self._keys):
             app = error_response(Refused(401, "Send a valid API key, as `Authorization: Bearer KEY`."))
         elif not is_open and scope.get(AT_LIMIT):
             app = error_response(Refused(503, "The server has too many open requests: try again shortly."))
         await app(scope, receive, send_with_id)
-
-    def _has_key(self, headers: Headers) -> bool:
-        config = self._config
-        if not config.api_key:
-            return True
-        return _has_bearer(headers, config.api_key) or _has_bearer(headers, config.admin_api_key)

@@ -11,6 +11,7 @@ import logging
 import resource
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from pdserve.api.config import ApiConfig
 from pdserve.common.errors import Refused
@@ -32,18 +33,17 @@ class Phase(enum.Enum):
     IDLE = enum.auto()
 
 
+@dataclass(eq=False)
 class ClientConnection:
-    def __init__(
-        self, transport: asyncio.Transport, close: Callable[[Refused | None], None], now: float
-    ) -> None:
-        self.transport = transport
-        self.close = close  # answers with the error first, if there is one and a reply is due
-        self.phase = Phase.NEW
-        self.since = now  # the start of its phase, or the last progress of its body
-        self.is_admitted = False  # its request counts against the limit
-        self.body_bytes = 0  # since the last progress
-        self.unread = 0  # bytes of its reply, at the last sweep
-        self.unread_mark, self.read_at = 0, now  # the same at its last progress, and when that was
+    transport: asyncio.Transport
+    close: Callable[[Refused | None], None]  # answers with the error first, if there is one and one is due
+    since: float  # the start of its phase, or the last progress of its body
+    read_at: float  # its last progress in reading its reply
+    phase: Phase = Phase.NEW
+    is_admitted: bool = False  # its request counts against the limit
+    body_bytes: int = 0  # since the last progress
+    unread: int = 0  # bytes of its reply, at the last sweep
+    unread_mark: int = 0  # the same at `read_at`
 
 
 class Connections:
@@ -73,7 +73,7 @@ class Connections:
         _, most = self.limits()
         while len(self) >= most and (replaceable := self._waiting or self._uploading):
             self._abort(next(iter(replaceable)), "replaced by a new one at the limit")
-        connection = ClientConnection(transport, close, self._now)
+        connection = ClientConnection(transport, close, self._now, self._now)
         self._waiting[connection] = None
         return connection
 

@@ -117,19 +117,15 @@ class ReplyResponse(Response):
         generation = Generation(self._backend, reply.samples, self._with_timings, on_token, self._wake.set)
         generation.start()
         gone = asyncio.create_task(disconnection(receive))
-        sending = asyncio.create_task(
-            self._stream(generation, writer, scope, send)
-            if writer
-            else self._send_unstreamed(generation, send)
-        )
+        work = self._stream(generation, writer, scope, send) if writer else self._send_body(generation, send)
+        sending = asyncio.create_task(work)
         endings = [sending, gone, writer.overflowed] if writer else [sending, gone]
         try:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             stalled = sending.done() and isinstance(sending.exception(), TimeoutError)
             if stalled or (writer and writer.overflowed.done()):
-                logger.warning(
-                    "Request %s: cut off, its client stopped reading", scope["state"]["request_id"]
-                )
+                request_id = scope["state"]["request_id"]
+                logger.warning("Request %s: cut off, its client stopped reading", request_id)
                 generation.cancel()
                 sending.cancel()
                 # ASGI can only close a connection, which would wait for ever to flush it.
@@ -159,7 +155,7 @@ class ReplyResponse(Response):
         async with asyncio.timeout(timeout):
             await send({"type": "http.response.body", "body": last})
 
-    async def _send_unstreamed(self, generation: Generation, send: Send) -> None:
+    async def _send_body(self, generation: Generation, send: Send) -> None:
         await self._wake.wait()
         if generation.failed:
             _, failure = generation.failed

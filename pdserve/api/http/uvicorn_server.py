@@ -74,9 +74,8 @@ class _Protocol(HttpToolsProtocol):
             return
         self._unparsed += len(data)
         super().data_received(data)
-        if (
-            self._unparsed > MAX_HEADER_BYTES and not self._ignores_input
-        ):  # the parser keeps a line until it ends
+        # The parser buffers a header line until it ends.
+        if self._unparsed > MAX_HEADER_BYTES and not self._ignores_input:
             self._close(_headers_too_large())
         self._report()
 

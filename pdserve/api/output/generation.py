@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from pdserve.api.backend import Backend
+from pdserve.api.backend import JobRunner
 from pdserve.api.output.sample import OutputSample
 from pdserve.common.request import Delta, Failure, Timings
 
@@ -16,7 +16,7 @@ class Generation:
 
     def __init__(
         self,
-        backend: Backend,
+        backend: JobRunner,
         samples: Sequence[OutputSample],
         with_timings: bool,
         on_token: Callable[[OutputSample, str], None] | None,

@@ -1,6 +1,6 @@
 """One job's reply as it grows: tokens in, text out."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pdserve.api.output.markers import MarkerScanner
@@ -10,33 +10,23 @@ from pdserve.common.request import Job, Logprob, PromptReport, Timings
 Finish = Literal["stop", "length"]
 
 
+@dataclass(eq=False)
 class OutputSample:
-    def __init__(
-        self,
-        job: Job,
-        index: int,
-        prompt_index: int,
-        detokenizer: Detokenizer,
-        stop_strings: Sequence[str],
-        keep_stop: bool,
-        scores_only: bool,
-    ) -> None:
-        self.job = job
-        self.index = index  # among all the samples of the request
-        self.prompt_index = prompt_index
-        self.report = PromptReport()
-        self.scorer: OutputSample | None = None  # the sibling whose job scores the prompt for this sample too
-        self.tokens: list[int] = []
-        self.logprobs: list[Logprob] = []
-        self.pieces: list[str] = []  # the text that each token added to the output
-        self.finish: Finish | None = None
-        self.matched: str | int | None = None  # the stop string or stop token
-        self.timings: Timings | None = None
-        self.hidden = detokenizer.hidden
-        self._detokenizer = detokenizer
-        self._stops = MarkerScanner(stop_strings) if stop_strings else None
-        self._keep_stop = keep_stop
-        self._scores_only = scores_only  # no token was asked for, but an engine always makes one
+    job: Job
+    index: int  # among all the samples of the request
+    prompt_index: int
+    detokenizer: Detokenizer
+    stops: MarkerScanner | None  # finds the stop strings
+    keep_stop: bool
+    scores_only: bool  # no token was asked for, but an engine always makes one
+    report: PromptReport = field(default_factory=PromptReport)
+    scorer: "OutputSample | None" = None  # the sibling whose job scores the prompt for this sample too
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # the text that each token added to the output
+    finish: Finish | None = None
+    matched: str | int | None = None  # the stop string or stop token
+    timings: Timings | None = None
 
     @property
     def text(self) -> str:
@@ -48,25 +38,25 @@ class OutputSample:
 
     def add(self, token: int, logprob: Logprob | None, finish: Finish | None) -> str:
         """Take the next token, and return the text that can now be shown. A stop string sets `finish`."""
-        if self._scores_only:
+        if self.scores_only:
             self.finish = "length"
             return ""
         self.tokens.append(token)
         if logprob is not None:
             self.logprobs.append(logprob)
         if finish is None:
-            text = self._detokenizer.add(token)
+            text = self.detokenizer.add(token)
         else:
             self.finish = finish
             self.matched = token if finish == "stop" else None
-            text = "" if finish == "stop" and not self._keep_stop else self._detokenizer.add(token)
-            text += self._detokenizer.flush()
-        if self._stops is not None:
-            text, stop, _ = self._stops.feed(text, len(self.tokens) > self.job.sampling.min_tokens)
+            text = "" if finish == "stop" and not self.keep_stop else self.detokenizer.add(token)
+            text += self.detokenizer.flush()
+        if self.stops is not None:
+            text, stop, _ = self.stops.feed(text, len(self.tokens) > self.job.sampling.min_tokens)
             if stop is not None:
                 self.finish, self.matched = "stop", stop
-                text += stop if self._keep_stop else ""
+                text += stop if self.keep_stop else ""
             elif finish is not None:
-                text += self._stops.flush()
+                text += self.stops.flush()
         self.pieces.append(text)
         return text

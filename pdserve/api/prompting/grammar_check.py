@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -42,38 +42,22 @@ class GrammarCheck:
         self._over_tokens = [_Checker(card, seconds) for seconds in CPU_SECONDS]
 
     def check(self, grammar: Grammar) -> None:
-        """Thread-safe. Raises ValueError with a message for the client."""
-        for checker in self._checkers(grammar):
-            if _passes(checker.submit(grammar, threading.Event()).result()):
-                return
-        raise _too_complex(grammar)
+        """`check_async`, blocking. It takes a thread, since a notebook's already runs an event loop."""
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, self.check_async(grammar)).result()
 
     async def check_async(self, grammar: Grammar) -> None:
-        """As `check`. Cancelling it takes the grammar out of its queue, or ends its compilation."""
-        abandoned = threading.Event()
-        try:
-            for checker in self._checkers(grammar):
-                verdict = checker.verdicts.get(grammar)
-                if _passes(verdict or await asyncio.wrap_future(checker.submit(grammar, abandoned))):
-                    return
-        finally:
-            abandoned.set()
-        raise _too_complex(grammar)
-
-    def _checkers(self, grammar: Grammar) -> list["_Checker"]:
+        """Raises ValueError with a message for the client. Cancelling it ends its wait or its compilation."""
         require_tokenizer(self._card)
         check_length(grammar)
-        return self._over_tokens if grammar.kind == "ebnf" and "<" in grammar.text else self._over_bytes
-
-
-def _passes(verdict: Verdict) -> bool:
-    if verdict.problem:
-        raise ValueError(verdict.problem)
-    return verdict.finished
-
-
-def _too_complex(grammar: Grammar) -> ValueError:
-    return unusable(grammar, f"it is too complex to compile in {CPU_SECONDS[-1]:g} s")
+        names_tokens = grammar.kind == "ebnf" and "<" in grammar.text
+        for checker in self._over_tokens if names_tokens else self._over_bytes:
+            verdict = await checker.verdict(grammar)
+            if verdict.problem:
+                raise ValueError(verdict.problem)
+            if verdict.finished:
+                return
+        raise unusable(grammar, f"it is too complex to compile in {CPU_SECONDS[-1]:g} s")
 
 
 class _Checker:
@@ -83,22 +67,28 @@ class _Checker:
     """
 
     def __init__(self, card: ModelCard | None, cpu_seconds: float) -> None:
-        self.verdicts: dict[Grammar, Verdict] = {}
+        self._verdicts: dict[Grammar, Verdict] = {}
         self._settings = (card, cpu_seconds)
         self._thread = ThreadPoolExecutor(1, "grammar-check")
         self._pipe: Connection | None = None
 
-    def submit(self, grammar: Grammar, abandoned: threading.Event) -> Future[Verdict]:
-        return self._thread.submit(self._verdict, grammar, abandoned)
+    async def verdict(self, grammar: Grammar) -> Verdict:
+        if known := self._verdicts.get(grammar):
+            return known
+        abandoned = threading.Event()
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._verdict, grammar, abandoned))
+        finally:
+            abandoned.set()
 
     def _verdict(self, grammar: Grammar, abandoned: threading.Event) -> Verdict:
-        if known := self.verdicts.get(grammar):
+        if known := self._verdicts.get(grammar):
             return known
         verdict = self._ask(grammar, abandoned)
         if verdict.finished or not abandoned.is_set():
-            self.verdicts[grammar] = verdict
-            if len(self.verdicts) > CACHED_VERDICTS:
-                del self.verdicts[next(iter(self.verdicts))]
+            self._verdicts[grammar] = verdict
+            if len(self._verdicts) > CACHED_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
         return verdict
 
     def _ask(self, grammar: Grammar, abandoned: threading.Event) -> Verdict:

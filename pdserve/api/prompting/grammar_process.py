@@ -62,19 +62,15 @@ def _try_in_fork(
 
 def _serve(parent: Connection) -> None:
     card, cpu_seconds = msgspec.msgpack.decode(parent.recv_bytes(), type=tuple[ModelCard | None, float])
-    compiler: GrammarCompiler | Verdict
+    compiler, refusal = None, b""
     try:
         compiler = GrammarCompiler(index_vocabulary(card) if card else LLTokenizer("byte"))
     except ValueError as error:
-        compiler = Verdict(True, str(error))
+        refusal = msgspec.msgpack.encode(Verdict(True, str(error)))
     while True:
-        if (message := parent.recv_bytes()) == GIVE_UP:
-            continue
-        if isinstance(compiler, Verdict):
-            parent.send_bytes(msgspec.msgpack.encode(compiler))
-        else:
+        if (message := parent.recv_bytes()) != GIVE_UP:
             grammar = msgspec.msgpack.decode(message, type=Grammar)
-            parent.send_bytes(_try_in_fork(compiler, grammar, cpu_seconds, parent))
+            parent.send_bytes(_try_in_fork(compiler, grammar, cpu_seconds, parent) if compiler else refusal)
 
 
 if __name__ == "__main__":

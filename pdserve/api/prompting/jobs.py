@@ -11,6 +11,7 @@ import msgspec
 
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
+from pdserve.api.output.markers import MarkerScanner
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.protocols.schemas import Options
 from pdserve.api.protocols.sglang_bootstrap import Rooms
@@ -109,6 +110,7 @@ class JobPlanner:
             hidden = frozenset() if options.skip_special_tokens is False else vocabulary.special_ids
             hidden -= spec.visible_tokens
             keep_stop = bool(options.no_stop_trim or options.include_stop_str_in_output)
+            scores_only = options.max_tokens == 0
             for number, seed in enumerate(_seeds(options.seed, options.n or 1)):
                 index = len(samples)
                 # Scoring a prompt bypasses the prefix cache, so the first sample does it for all.
@@ -119,9 +121,8 @@ class JobPlanner:
                     job = self.rooms.place(job, prompt_index, len(specs), number)
                 job = msgspec.structs.replace(job, card=self.model.card)
                 text = Detokenizer(vocabulary, hidden)
-                samples.append(
-                    OutputSample(job, index, prompt_index, text, stops, keep_stop, options.max_tokens == 0)
-                )
+                scanner = MarkerScanner(stops) if stops else None
+                samples.append(OutputSample(job, index, prompt_index, text, scanner, keep_stop, scores_only))
                 if number and sampling.score_prompt_from:
                     samples[index].scorer = samples[index - number]
         return samples
@@ -206,9 +207,8 @@ class JobPlanner:
         return tuple(sorted(bias.items()))
 
     def _stop_strings(self, options: Options) -> list[str]:
-        stops = [
-            stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop or ()) if stop
-        ]
+        given = [options.stop] if isinstance(options.stop, str) else options.stop or []
+        stops = [stop for stop in given if stop]
         if stops and self.model.card.tokenizer_json is None:
             raise Refused(400, "This model is served without a tokenizer: use `stop_token_ids`.", "stop")
         return stops

@@ -44,9 +44,8 @@ class ChatReply(OpenAIReply):
         forced = tools is not None and tools.format is FORCED
         constrained = answer or forced or body.json_schema not in (None, "") or body.regex or body.ebnf
         reasons = reasons and body.separate_reasoning is not False and not constrained
-        markers = (tools.format.markers if tools else []) + (
-            [reasoning.OPEN, reasoning.CLOSE] if reasons else []
-        )
+        markers = tools.format.markers if tools else []
+        markers += [reasoning.OPEN, reasoning.CLOSE] if reasons else []
         spec = PromptSpec(
             prompt,
             body,

@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from pdserve.api.output.sample import OutputSample
@@ -48,7 +49,7 @@ class CompletionReply(OpenAIReply):
     def chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
         return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
 
-    def plain_choice(self, piece: str) -> dict[str, Any]:
+    def plain_choice(self, piece: Any) -> dict[str, Any]:
         return {"text": piece}
 
     def _choice(self, sample: OutputSample, text: str, start: int) -> dict[str, Any]:
@@ -85,10 +86,9 @@ class CompletionReply(OpenAIReply):
 
     def _text_offsets(self, sample: OutputSample, tokens: list[int], start: int) -> list[int]:
         """Where each token begins in the choice's text. Text buffered for stop matching counts."""
-        text, offset = self._offsets.get(sample.index) or (
-            Detokenizer(self.vocabulary, sample.hidden),
-            start,
-        )
+        if sample.index not in self._offsets:
+            self._offsets[sample.index] = Detokenizer(self.vocabulary, sample.detokenizer.hidden), start
+        text, offset = self._offsets[sample.index]
         offsets = []
         for token in tokens:
             offsets.append(offset)
@@ -100,9 +100,5 @@ class CompletionReply(OpenAIReply):
         """Counted from the end: a tokenizer may have put a token or a space before the client's text."""
         text = Detokenizer(self.vocabulary, frozenset())
         lengths = [len(text.add(token)) for token in prompt]
-        offset = len(echo) - sum(lengths) - len(text.flush())
-        offsets = []
-        for length in lengths:
-            offsets.append(max(0, offset))
-            offset += length
-        return offsets
+        first = len(echo) - sum(lengths) - len(text.flush())
+        return [max(0, offset) for offset in accumulate(lengths[:-1], initial=first)]

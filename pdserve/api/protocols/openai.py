@@ -10,11 +10,9 @@ import msgspec
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, json_grammar
 from pdserve.api.protocols.schemas import OpenAIRequest, StreamOptions
-from pdserve.api.reply import DONE, HttpReply, event
+from pdserve.api.reply import DONE, SLOT, HttpReply, event
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
-
-_SLOT = "\0text"
 
 
 def check_best_of(body: OpenAIRequest) -> None:
@@ -63,7 +61,7 @@ class OpenAIReply(HttpReply):
         self.parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
         # Most events differ only in their piece. After a sample's first, they are filled into a frame.
         self._is_plain = not (self.with_logprobs or self.with_token_ids or self._running_usage)
-        self._frames: list[tuple[bytes, bytes] | None] = [None] * len(samples)
+        self._frames: list[list[bytes] | None] = [None] * len(samples)
         self._encode = msgspec.json.Encoder().encode
 
     @abstractmethod
@@ -73,7 +71,7 @@ class OpenAIReply(HttpReply):
     def chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]: ...
 
     @abstractmethod
-    def plain_choice(self, piece: str) -> dict[str, Any]:
+    def plain_choice(self, piece: Any) -> dict[str, Any]:
         """A chunk's choice that has nothing but the piece."""
 
     def introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
@@ -99,9 +97,8 @@ class OpenAIReply(HttpReply):
         if sample.timings is not None:
             chunk["timings"] = sample.timings
         if self._is_plain and sample.finish is None:
-            plain = event(self.chunk(self._completed(sample, self.plain_choice(_SLOT), [])))
-            before, _, after = plain.rpartition(self._encode(_SLOT))
-            self._frames[sample.index] = before, after
+            plain = event(self.chunk(self._completed(sample, self.plain_choice(SLOT), [])))
+            self._frames[sample.index] = plain.split(b"\0")
         chunks = [*self.introductions(sample), chunk]
         chunks[0] |= self.first_fields
         self.first_fields = {}

@@ -10,7 +10,7 @@ from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
 from pdserve.api.protocols.schemas import MISPLACED, GenerateRequest, SamplingParams
 from pdserve.api.protocols.unsupported import refuse_unsupported
-from pdserve.api.reply import HttpReply, error_body, event, finite
+from pdserve.api.reply import SLOT, HttpReply, error_body, event, finite
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
@@ -23,9 +23,8 @@ def _prompts(body: GenerateRequest) -> tuple[list[Prompt], bool]:
     if body.text is not None and body.input_ids is None:
         return split_prompts(body.text, "text"), isinstance(body.text, list)
     if body.input_ids is not None and body.text is None:
-        return split_prompts(body.input_ids, "input_ids"), any(
-            isinstance(x, list) for x in body.input_ids[:1]
-        )
+        is_batch = bool(body.input_ids) and isinstance(body.input_ids[0], list)
+        return split_prompts(body.input_ids, "input_ids"), is_batch
     raise Refused(400, "Give either `text` or `input_ids`.", "text")
 
 
@@ -48,11 +47,10 @@ def make_spec(
         "seed": params.sampling_seed,
         "priority": priority,
     }
+    given = {key: value for key, value in renamed.items() if value is not None}
     return PromptSpec(
         prompt,
-        msgspec.structs.replace(
-            params, **{key: value for key, value in renamed.items() if value is not None}
-        ),
+        msgspec.structs.replace(params, **given),
         None if params.max_new_tokens is None else DEFAULT_MAX_TOKENS,
         logprobs=top,
         score_prompt_from=start + 1 if top is not None and start >= 0 else None,
@@ -124,9 +122,8 @@ class GenerateReply(HttpReply):
 
     def _frame(self, result: dict[str, Any]) -> bytes:
         """A format for the later events of a sample, which differ only in text, ids and their count."""
-        slot = msgspec.Raw(b"\0")  # JSON never has this byte
-        meta = {**result["meta_info"], "completion_tokens": slot}
-        parts = event({**result, "text": slot, "output_ids": slot, "meta_info": meta}).replace(b"%", b"%%")
+        meta = {**result["meta_info"], "completion_tokens": SLOT}
+        parts = event({**result, "text": SLOT, "output_ids": SLOT, "meta_info": meta}).replace(b"%", b"%%")
         return b'%b"%%b"%b[%%b]%b%%d%b' % tuple(parts.split(b"\0"))
 
     def failure_event(self, sample: OutputSample, failure: Failure) -> bytes:
@@ -164,9 +161,8 @@ class GenerateReply(HttpReply):
 
     def _logprob_fields(self, sample: OutputSample, written: _Written) -> dict[str, msgspec.Raw]:
         with_tops = bool(sample.job.sampling.logprobs)
-        for token, score in zip(
-            sample.tokens[written.count :], sample.logprobs[written.count :], strict=True
-        ):
+        start = written.count
+        for token, score in zip(sample.tokens[start:], sample.logprobs[start:], strict=True):
             written.logprobs += b"," + self._encode(self._entry(token, score.value))
             written.tops += b"," + self._encode(self._top(score))
         if written.prompt_fields is None:

@@ -1,4 +1,4 @@
-"""/tokenize, /detokenize and /tokenizer_info."""
+"""/tokenize and /detokenize."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from pdserve.api.prompting.conversation import render_prompt
 from pdserve.api.prompting.jobs import JobPlanner, split_prompts
 from pdserve.api.protocols.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
 from pdserve.api.protocols.unsupported import PROMPT_FIELDS, refuse_unsupported
-from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 
 # Clients count the tokens of texts that are too long, in order to cut them, so a text may exceed the context.
@@ -65,14 +64,3 @@ def detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
             raise Refused(400, f"The text would have more than {limit} characters.", "tokens")
     text = texts if body.tokens and isinstance(body.tokens[0], list) else texts[0]
     return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
-
-
-def tokenizer_info(card: ModelCard, longest_request: int) -> dict[str, Any]:
-    if card.tokenizer_json is None:
-        raise Refused(404, "This model is served without a tokenizer.")
-    return {
-        **card.special_tokens,
-        "chat_template": card.chat_templates.get("default"),
-        "model_max_length": longest_request,
-        "vocab_size": card.vocab_size,
-    }

@@ -48,10 +48,8 @@ def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
     if card.chat_templates:
         path, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     else:
-        path, body = (
-            "completions",
-            {"prompt": "The sky is blue because" if card.tokenizer_json else [1, 2, 3]},
-        )
+        prompt = "The sky is blue because" if card.tokenizer_json else [1, 2, 3]
+        path, body = "completions", {"prompt": prompt}
     key = ' -H "Authorization: Bearer $PDSERVE_API_KEY"' if api.api_key else ""
     data = shlex.quote(json.dumps({"model": card.name, **body, "max_tokens": 64}))
     return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -H 'Content-Type: application/json' -d {data}"
@@ -68,7 +66,7 @@ def up(
     routing: RoutingConfig,
     api: ApiConfig,
     access: AccessConfig,
-    patience: ShutdownConfig,
+    shutdown: ShutdownConfig,
     observe: ObserveConfig,
     slo: SloConfig,
     sglang: SglangWorkerFlags,
@@ -107,7 +105,7 @@ def up(
             )
     access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
     host_cache.check(engine.disable_radix_cache)
-    spec = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, expected_workers=len(modes))
+    spec = RouterSpec(routing, api, access, observe, slo, shutdown.drain_timeout, expected_workers=len(modes))
     model = replace(model, model_path=name or model.model_path)
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)
@@ -139,7 +137,7 @@ def up(
             port = observe.metrics_port and observe.metrics_port + len(workers)
             own = replace(observe, metrics_port=port)
             flags, hidden = as_command_line(
-                model, share, host_cache, speculation, handoff, config, access, patience, own
+                model, share, host_cache, speculation, handoff, config, access, shutdown, own
             )
             workers.append(WorkerProcess("co-located" if mode == "null" else mode, flags, inherited | hidden))
         serve_router(listeners, spec, supervise)

@@ -27,7 +27,7 @@ def worker(
     handoff: HandoffConfig,
     access: AccessConfig,
     etcd: EtcdConfig,
-    patience: ShutdownConfig,
+    shutdown: ShutdownConfig,
     observe: ObserveConfig,
     api: ApiConfig,
     routing: RoutingConfig,
@@ -51,12 +51,12 @@ def worker(
             from pdserve.cli.launch.front import HttpFront
             from pdserve.router.server.spec import RouterSpec
 
-            router = RouterSpec(routing, api, access, observe, slo, patience.drain_timeout, name)
+            router = RouterSpec(routing, api, access, observe, slo, shutdown.drain_timeout, name)
             front = stack.enter_context(closing(HttpFront(config, router)))
             config = front.worker_config
         from pdserve.worker.serve import WorkerSpec, serve_worker  # slow, so the front starts first
 
         spec = WorkerSpec(
-            model, engine, handoff, config, access, patience, etcd, observe, host_cache, speculation
+            model, engine, handoff, config, access, shutdown, etcd, observe, host_cache, speculation
         )
         serve_worker(name, spec, front)

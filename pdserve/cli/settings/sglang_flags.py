@@ -21,14 +21,17 @@ def _unsupported(default: Any, reason: str, *aliases: str) -> Any:
     return setting(default, reason, *aliases, hidden=True)
 
 
-def _refuse_unsupported(flags: Any) -> None:
-    refused = [
-        f"{flag(field.name)} ({reason})"
-        for field in dataclasses.fields(flags)
-        if (reason := field.metadata["setting"].help) and getattr(flags, field.name) != field.default
-    ]
-    if refused:
-        raise UsageError(f"pdserve lacks {', '.join(refused)}: leave {'them' if refused[1:] else 'it'} out")
+@dataclass(frozen=True)
+class _CheckedFlags:
+    def __post_init__(self) -> None:
+        refused = [
+            f"{flag(field.name)} ({reason})"
+            for field in dataclasses.fields(self)
+            if (reason := field.metadata["setting"].help) and getattr(self, field.name) != field.default
+        ]
+        if refused:
+            pronoun = "them" if len(refused) > 1 else "it"
+            raise UsageError(f"pdserve lacks {', '.join(refused)}: leave {pronoun} out")
 
 
 ONE_NODE = "a worker runs on one node"
@@ -36,7 +39,7 @@ NO_MOE = "expert outputs are combined by all-reduce, not all-to-all"
 
 
 @dataclass(frozen=True)
-class SglangWorkerFlags:
+class SglangWorkerFlags(_CheckedFlags):
     """SGLang"""
 
     trust_remote_code: bool = _harmless(False)  # a model's own code is never run
@@ -66,12 +69,9 @@ class SglangWorkerFlags:
     hicache_storage_backend: str | None = _unsupported(None, "the host cache is in memory only")
     disaggregation_transport: str | None = _unsupported(None, "--disaggregation-transfer-backend chooses")
 
-    def __post_init__(self) -> None:
-        _refuse_unsupported(self)
-
 
 @dataclass(frozen=True)
-class SglangRouterFlags:
+class SglangRouterFlags(_CheckedFlags):
     """SGLang"""
 
     pd_disaggregation: bool = _harmless(False)
@@ -83,9 +83,6 @@ class SglangRouterFlags:
     prometheus_port: int | None = _harmless(None)
 
     service_discovery: bool = _unsupported(False, "workers register themselves, with --registry")
-
-    def __post_init__(self) -> None:
-        _refuse_unsupported(self)
 
     def explain(self) -> None:
         if self.prefill_policy or self.decode_policy:

@@ -62,18 +62,16 @@ class PoolMeter:
         self._reports: dict[str, _Reports] = {}
 
     def sample(self, workers: Collection[Worker], now: float) -> None:
-        working = [worker for worker in workers if worker.state in ("ready", "draining")]
-        self._reports = {w.id: self._reports.get(w.id) or _Reports(w.info) for w in working if w.status}
-        for worker in working:
-            if worker.status is None:
-                continue
+        working = [(w, w.status) for w in workers if w.status and w.state in ("ready", "draining")]
+        self._reports = {w.id: self._reports.get(w.id) or _Reports(w.info) for w, _ in working}
+        for worker, status in working:
             self._reports[worker.id].info = worker.info  # its role may have changed
             samples = self._reports[worker.id].samples
-            if samples and samples[-1][1] is worker.status:
+            if samples and samples[-1][1] is status:
                 continue
             if samples:
-                self._count_flows(samples[-1][1], worker.status, slice_at(now))
-            samples.append((now, worker.status))
+                self._count_flows(samples[-1][1], status, slice_at(now))
+            samples.append((now, status))
             while samples[0][0] < now - WINDOW_SECONDS:
                 samples.popleft()
 

@@ -1,5 +1,6 @@
 """The router's own routes: health, the workers, registration and SGLang's information routes."""
 
+import socket
 from typing import Any, Literal
 
 import msgspec
@@ -91,8 +92,12 @@ def _only_worker(router: Router) -> Worker:
     raise Refused(503, "The worker is starting or stopping.")
 
 
-def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_front: bool) -> None:
-    """`is_front`: the router is one worker's own HTTP server, and answers as that worker."""
+def add_routes(
+    app: FastAPI, router: Router, directory: Directory, spec: RouterSpec, private: socket.socket | None
+) -> None:
+    """`private` is the loopback socket at which a worker registers with its own HTTP front."""
+    is_front = spec.front is not None  # then it answers as that worker
+    access, private_address = spec.access, private.getsockname() if private else None
 
     @app.get("/health")
     async def health() -> Response:
@@ -141,9 +146,8 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
     async def loads() -> Response:
         """Each worker's running requests, queue and KV use."""
         each = [_load(worker) for worker in router.ready]
-        return json_response(
-            {"aggregate": {"total_tokens": sum(load["num_used_tokens"] for load in each)}, "loads": each}
-        )
+        total = sum(load["num_used_tokens"] for load in each)
+        return json_response({"aggregate": {"total_tokens": total}, "loads": each})
 
     @app.get("/flush_cache", dependencies=[Depends(require_admin)])
     @app.post("/flush_cache", dependencies=[Depends(require_admin)])
@@ -151,16 +155,6 @@ def add_cluster_routes(app: FastAPI, router: Router, directory: Directory, is_fr
         """Empty every worker's prefix cache. Running requests go on."""
         await router.flush_caches()
         return json_response({"status": "ok"})
-
-
-def add_registry_routes(
-    app: FastAPI,
-    router: Router,
-    directory: Directory,
-    spec: RouterSpec,
-    private_address: tuple[str, int] | None,
-) -> None:
-    access = spec.access
 
     def origin(request: Request) -> tuple[str, str]:
         return request.headers.get(SIGNATURE_HEADER, ""), request.client.host if request.client else ""

@@ -26,7 +26,7 @@ from pdserve.router.placement.slo import SloTargets
 from pdserve.router.server.multiprocess.board import Board
 from pdserve.router.server.multiprocess.directory import SharedDirectory
 from pdserve.router.server.multiprocess.supervisor import PARENT_EXITED, ProcessSpec, Supervisor
-from pdserve.router.server.routes import REGISTRY_ROOT, add_cluster_routes, add_registry_routes
+from pdserve.router.server.routes import REGISTRY_ROOT, add_routes
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import RouterSpec
 
@@ -49,81 +49,79 @@ def _open_directory(spec: RouterSpec, clock: AwakeClock, board: Board) -> Direct
     return SharedDirectory(clock, board) if board.siblings else EmbeddedDirectory(clock)
 
 
-class _Process:
-    def __init__(
-        self, spec: RouterSpec, board: Board, public: socket.socket, private: socket.socket | None = None
-    ) -> None:
-        raise_file_limit()
-        self._public_socket, self._private_socket = public, private
-        self._supervisor: Supervisor | None = None
-        self._max_connections = spec.api.max_connections
-        clock = AwakeClock()
-        self._directory = directory = _open_directory(spec, clock, board)
-        self._router = router = Router(spec, directory, clock, board)
-        if isinstance(directory, SharedDirectory):
-            router.observers.append(lambda *_: directory.publish([worker.info for worker in router.ready]))
-        app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
-        add_cluster_routes(app, router, directory, spec.front is not None)
-        add_registry_routes(app, router, directory, spec, private.getsockname() if private else None)
-        observe_router(app, router, spec.observe, board, spec.slo)
-        self._public = HttpServer(app, spec.api, spec.drain_timeout)
-        self._private = HttpServer(app, replace(spec.api, max_connections=PRIVATE_CONNECTIONS), 1)
+async def _wait_for_workers(router: Router, directory: Directory, server: HttpServer) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(JOIN_SECONDS):
+            if not isinstance(directory, SharedDirectory):
+                await asyncio.sleep(RENEW_SECONDS)  # by then it has read the list of workers
+            while router.obstacle and not server.is_stopping:
+                await asyncio.sleep(0.05)
 
-    async def run(
-        self,
-        supervisor: Supervisor | None = None,
-        companion: Companion | None = None,
-        is_replacement: bool = False,
-    ) -> None:
-        self._supervisor = supervisor
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._stop, number)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup sets it to be ignored
-            loop.add_signal_handler(signal.SIGHUP, self._stop, signal.SIGHUP)
-        if not supervisor:
-            loop.add_signal_handler(PARENT_EXITED, self._parent_exited)
-        if (most := self._public.connections.limits()[0]) < FEW_CONNECTIONS and most < self._max_connections:
-            log.warning("the file limit leaves room for only %d requests at once: raise `ulimit -Hn`", most)
-        gc.freeze()
-        gc.set_threshold(GC_THRESHOLD)
-        servers = [asyncio.create_task(self._serve_clients(is_replacement))]
-        if self._private_socket:
-            servers.append(asyncio.create_task(self._private.serve(self._private_socket)))
-        others = [asyncio.create_task(self._router.run())]
-        if companion:
-            others.append(asyncio.create_task(companion(self._router)))
-        await asyncio.wait([*servers, *others], return_when=asyncio.FIRST_COMPLETED)
-        self._stop(signal.SIGINT)
-        self._private.stop(at_once=True)
-        outcomes = await asyncio.gather(*servers, return_exceptions=True)
-        for task in others:
-            task.cancel()
-        outcomes += await asyncio.gather(*others, return_exceptions=True)
-        self._directory.close()
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
 
-    async def _serve_clients(self, is_replacement: bool) -> None:
+async def _run_process(
+    spec: RouterSpec,
+    board: Board,
+    public_socket: socket.socket,
+    private_socket: socket.socket | None = None,
+    supervisor: Supervisor | None = None,
+    companion: Companion | None = None,
+    is_replacement: bool = False,
+) -> None:
+    raise_file_limit()
+    clock = AwakeClock()
+    directory = _open_directory(spec, clock, board)
+    router = Router(spec, directory, clock, board)
+    if isinstance(directory, SharedDirectory):
+        router.observers.append(lambda *_: directory.publish([worker.info for worker in router.ready]))
+    app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
+    add_routes(app, router, directory, spec, private_socket)
+    observe_router(app, router, spec.observe, board, spec.slo)
+    public = HttpServer(app, spec.api, spec.drain_timeout)
+    private = HttpServer(app, replace(spec.api, max_connections=PRIVATE_CONNECTIONS), 1)
+
+    def stop(number: int) -> None:
+        public.stop(at_once=number != signal.SIGTERM)
+        if supervisor:
+            supervisor.stop(number)
+
+    def parent_exited() -> None:
+        stop(signal.SIGTERM)
+        loop.call_later(ORPHAN_SECONDS, stop, signal.SIGINT)
+
+    async def serve_clients() -> None:
         if is_replacement:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(JOIN_SECONDS):
-                    if not isinstance(self._directory, SharedDirectory):
-                        await asyncio.sleep(RENEW_SECONDS)  # by then it has read the list of workers
-                    while self._router.obstacle and not self._public.is_stopping:
-                        await asyncio.sleep(0.05)
-        supervising = [self._supervisor.run()] if self._supervisor else []
-        await asyncio.gather(self._public.serve(self._public_socket), *supervising)
+            await _wait_for_workers(router, directory, public)
+        supervising = [supervisor.run()] if supervisor else []
+        await asyncio.gather(public.serve(public_socket), *supervising)
 
-    def _stop(self, number: int) -> None:
-        self._public.stop(at_once=number != signal.SIGTERM)
-        if self._supervisor:
-            self._supervisor.stop(number)
-
-    def _parent_exited(self) -> None:
-        self._stop(signal.SIGTERM)
-        asyncio.get_running_loop().call_later(ORPHAN_SECONDS, self._stop, signal.SIGINT)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup sets it to be ignored
+        loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP)
+    if not supervisor:
+        loop.add_signal_handler(PARENT_EXITED, parent_exited)
+    if (most := public.connections.limits()[0]) < min(FEW_CONNECTIONS, spec.api.max_connections):
+        log.warning("the file limit leaves room for only %d requests at once: raise `ulimit -Hn`", most)
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    servers = [asyncio.create_task(serve_clients())]
+    if private_socket:
+        servers.append(asyncio.create_task(private.serve(private_socket)))
+    others = [asyncio.create_task(router.run())]
+    if companion:
+        others.append(asyncio.create_task(companion(router)))
+    await asyncio.wait([*servers, *others], return_when=asyncio.FIRST_COMPLETED)
+    stop(signal.SIGINT)
+    private.stop(at_once=True)
+    outcomes = await asyncio.gather(*servers, return_exceptions=True)
+    for task in others:
+        task.cancel()
+    outcomes += await asyncio.gather(*others, return_exceptions=True)
+    directory.close()
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
 
 
 def serve_router(
@@ -133,12 +131,8 @@ def serve_router(
     if spec.slo.limits_ms or spec.routing.adaptive_without:
         log.info("%s", SloTargets.of(spec.routing, spec.slo).describe())
     board = Board(len(listeners))
-
-    async def main() -> None:
-        await _Process(spec, board, listeners[0]).run(supervisor, companion)
-
     with contextlib.closing(Supervisor(spec, listeners, board)) as supervisor:
-        uvloop.run(main())
+        uvloop.run(_run_process(spec, board, listeners[0], supervisor=supervisor, companion=companion))
 
 
 def serve_child(child: ProcessSpec) -> None:
@@ -150,8 +144,4 @@ def serve_child(child: ProcessSpec) -> None:
     board = Board(child.count, child.index, child.board_fd)
     public = socket.socket(fileno=child.public_fd)
     private = None if child.private_fd is None else socket.socket(fileno=child.private_fd)
-
-    async def main() -> None:
-        await _Process(spec, board, public, private).run(is_replacement=child.is_replacement)
-
-    uvloop.run(main())
+    uvloop.run(_run_process(spec, board, public, private, is_replacement=child.is_replacement))
