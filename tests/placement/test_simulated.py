@@ -126,7 +126,7 @@ def test_decode_workers_take_the_prompts_that_the_prefill_pool_cannot():
 
 def test_the_first_token_waits_for_the_hand_off_but_not_past_its_limit():
     rows = requests((0, 8192, 10))
-    slow_link = replace(H100, hardware=replace(H100.hardware, link_gbps=40))
+    slow_link = replace(H100, hardware=replace(H100.hardware, link_gbps=30))
     held, free = (
         run(Layout(1, 1), rows, TIGHT, slow_link, adaptive_without=off).requests[0] for off in ("", "hold")
     )
