@@ -61,7 +61,7 @@ class PoolConfig:
     )
     page_size: int = setting(EngineConfig.page_size, "Tokens in a KV page.", minimum=1)
     max_running_requests: int = setting(
-        EngineConfig.max_running_requests, "Most requests that hold pages at once.", minimum=1, maximum=65536
+        EngineConfig.max_running_requests, "Most requests running at once.", minimum=1, maximum=65536
     )
     num_reserved_decode_tokens: int = setting(
         EngineConfig.num_reserved_decode_tokens, "Room to grow for each running request.", minimum=0

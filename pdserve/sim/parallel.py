@@ -35,11 +35,8 @@ def shard_profile(profile: Profile, hardware: Hardware) -> Profile:
 
     def base(tokens: int, ms: float) -> float:
         fixed = min(ms, launches)
-        return (
-            fixed
-            + (ms - fixed) / ranks
-            + 2 * shape.layers * (hardware.collective_us / 1000 + tokens * token_ms)
-        )
+        all_reduces = 2 * shape.layers * (hardware.collective_us / 1000 + tokens * token_ms)
+        return fixed + (ms - fixed) / ranks + all_reduces
 
     # Each GPU keeps only its share of the weights, and KV takes the room.
     room = profile.pool_tokens * profile.kv_bytes_per_token + shape.weight_bytes * (1 - 1 / ranks)

@@ -15,14 +15,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+from msgspec import Struct
+
 from pdserve.bench.forks import Forks
-from pdserve.bench.results.format import Slo
+from pdserve.bench.results.format import Run, Slo
+from pdserve.bench.results.sweep import passes
+from pdserve.bench.workload.shape import Schedule
 from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
 from pdserve.sim.arithmetic import Arithmetic
 from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
-from pdserve.sim.probes import Outcome, probe
+from pdserve.sim.replay import Simulation
 
 COLOCATED_CHUNKS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 SPLIT_CHUNKS = (512, 2048, 8192)  # a smaller last chunk leaves less to send after prefill ends
@@ -37,6 +41,7 @@ PROMPT_COST, OUTPUT_COST = 0.5e-6, 7e-6
 SHORT_RUNS = 60  # that fit in the time limit
 SHORT_RUN_SECONDS = 4.5  # at most, so that a longer limit buys more runs
 FEWEST_REQUESTS, MOST_REQUESTS = 100, 4000
+FULL_POOL, BUSY_LINK = 0.97, 0.6  # utilisation above which each counts as the bottleneck
 
 
 @dataclass(eq=False)
@@ -71,6 +76,40 @@ class Bracket:
 Trials = Iterator[tuple[Bracket, float]]  # layouts and rates to simulate, most useful first
 
 
+class Outcome(Struct):
+    passed: bool
+    stage: str = ""  # what made it fail
+
+
+def probe(setup: ClusterSpec, layout: Layout, schedule: Schedule, slo: Slo) -> Outcome:
+    run = Simulation(setup, layout, slo).run(schedule, give_up=True)
+    if run.summary.requests == schedule.requests and passes(run, slo):
+        return Outcome(True)
+    return Outcome(False, limiting_stage(run, slo))
+
+
+def limiting_stage(run: Run, slo: Slo) -> str:
+    """Judged from the commonest kind of SLO miss, and from how busy the pools and links were."""
+    misses, workers = run.summary.misses, run.workers or []
+    reason = max(misses, key=lambda name: misses[name])
+    full = {worker.role for worker in workers if worker.peak_pool_share > FULL_POOL}
+    if reason == "failed":
+        return "requests too long"
+    if any(worker.role == "colocated" for worker in workers):
+        if reason == "max_gap_ms":
+            return "chunks stall decodes"
+        return "decode" if reason == "tpot_ms" else "KV memory" if full else "prefill"
+    if max(worker.link_busy_share for worker in workers) > BUSY_LINK:
+        return "link"
+    if "decode" in full:
+        return "decode: KV memory"
+    if reason in ("ttft_ms", "refused"):
+        return "prefill"
+    late = [record for record in run.requests if reason in slo.misses(record)]
+    at_handoff = sum(1 for record in late if record.second_token_ms == record.max_gap_ms)
+    return "hand-off gap" if reason == "max_gap_ms" and 2 * at_handoff > len(late) else "decode"
+
+
 def layouts(workers: int) -> list[Layout]:
     colocated = [Layout(0, 0, workers, chunk) for chunk in COLOCATED_CHUNKS]
     return colocated + [
@@ -93,7 +132,7 @@ class CapacityPlanner:
         short = _short_run(workload, seconds)
         self.short = workload.excerpt(min(short, requests or short))
         self.long = workload.excerpt(requests or short * LONG_RUN)
-        self.screened = self._brackets(self.short, layouts(self.cell))
+        self.screened = self._brackets(self.short)
         self.confirmed: list[Bracket] = []
         self.complete = False  # both the split and the co-located search ended before its time ran out
 
@@ -108,7 +147,7 @@ class CapacityPlanner:
             return
         if any(not _leader(kind).low for kind in _kinds(self.screened)):
             screened = search(screening, (time.monotonic() + end) / 2)
-        self.confirmed = self._brackets(self.long, layouts(self.cell))
+        self.confirmed = self._brackets(self.long)
         longer = dict(zip(self.screened, self.confirmed, strict=True))
         leaders = [leader for kind in _kinds(self.screened) if (leader := _leader(kind)).low]
         for leader in leaders:
@@ -129,9 +168,9 @@ class CapacityPlanner:
         prefill = round(layout.prefill * self.workers / self.cell)
         return replace(layout, prefill=prefill, decode=self.workers - prefill)
 
-    def _brackets(self, workload: Workload, chosen: list[Layout]) -> list[Bracket]:
+    def _brackets(self, workload: Workload) -> list[Bracket]:
         arithmetic = Arithmetic(self._setup, workload.schedule(1), self._slo, self.cell)
-        ceilings = [(layout, arithmetic.ceiling(layout)) for layout in chosen]
+        ceilings = [(layout, arithmetic.ceiling(layout)) for layout in layouts(self.cell)]
         return [Bracket(layout, workload, rate, stage, high=rate) for layout, (rate, stage) in ceilings]
 
     def _rough(self) -> Trials:

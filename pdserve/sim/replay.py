@@ -4,7 +4,6 @@ import gc
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from pdserve.bench.results.format import Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import TokenClock, summarise
@@ -18,12 +17,6 @@ from pdserve.sim.timeline import MILLISECOND, SECOND, Timeline
 from pdserve.sim.worker import REPLY_TOKEN
 
 
-@dataclass(slots=True)
-class _Open:
-    record: Record
-    clock: TokenClock = field(default_factory=TokenClock)
-
-
 class Simulation:
     """A cluster that starts cold. Each run that follows another finds the caches as that one left them."""
 
@@ -32,11 +25,10 @@ class Simulation:
     ) -> None:
         self._setup, self._slo, self._advance = setup, slo, advance
         self._timeline = Timeline()
-        self._cluster = Cluster(
-            setup, layout, SloConfig(slo.ttft_ms, slo.tpot_ms, slo.itl_ms), self._timeline, self._hear
-        )
+        limits = SloConfig(slo.ttft_ms, slo.tpot_ms, slo.itl_ms)
+        self._cluster = Cluster(setup, layout, limits, self._timeline, self._on_delta)
         self._opened = self._timeline.now
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, tuple[Record, TokenClock]] = {}
 
     def run(self, schedule: Schedule, give_up: bool = False) -> Run:
         """With `give_up`, stop once the attainment is out of reach, and report the requests so far."""
@@ -47,7 +39,7 @@ class Simulation:
         self._records: list[Record] = []
         self._missed = 0
         for index in itertools.islice(self._unstarted, schedule.concurrency):
-            self._due(index, 0, self._origin + round(schedule.conversations[index].at * SECOND))
+            self._schedule_turn(index, 0, self._origin + round(schedule.conversations[index].at * SECOND))
         thresholds = gc.get_threshold()
         gc.set_threshold(200_000, 50, 1000)  # collections would walk every long prompt again and again
         try:
@@ -72,7 +64,7 @@ class Simulation:
             requests=records,
         )
 
-    def _due(self, index: int, number: int, due: int) -> None:
+    def _schedule_turn(self, index: int, number: int, due: int) -> None:
         turns, profile = self._schedule.conversations[index].turns, self._setup.profile
         length = sum(turn.new_tokens + turn.output_len for turn in turns[:number]) + turns[number].new_tokens
         record = Record(index, number, (due - self._origin) / SECOND, length, turns[number].output_len)
@@ -88,7 +80,7 @@ class Simulation:
                 break
             prompt += [REPLY_TOKEN] * turn.output_len
         job = Job(f"{record.conversation}.{record.turn}", prompt, Sampling(record.wanted_tokens))
-        self._open[job.id] = _Open(record)
+        self._open[job.id] = record, TokenClock()
         try:
             self._cluster.start(job)
         except Refused as refusal:
@@ -96,14 +88,14 @@ class Simulation:
             record.error = f"HTTP {refusal.status}: {refusal.message}"
             self._end(job.id)
 
-    def _hear(self, job_id: str, delta: Delta, timings: Timings, arrived: int, jumped: bool) -> None:
-        request = self._open[job_id]
-        record, now = request.record, (arrived - self._origin) / SECOND
+    def _on_delta(self, job_id: str, delta: Delta, timings: Timings, arrived: int, jumped: bool) -> None:
+        record, clock = self._open[job_id]
+        now = (arrived - self._origin) / SECOND
         record.output_tokens += len(delta.tokens)
         if jumped:
-            request.clock.last = now
+            clock.last = now
         elif delta.tokens:
-            request.clock.tick(now)
+            clock.tick(now)
         if delta.prompt:
             record.cached_tokens = delta.prompt.cached_tokens
         if delta.failure:
@@ -113,14 +105,14 @@ class Simulation:
             self._end(job_id)
 
     def _end(self, job_id: str) -> None:
-        request, now = self._open.pop(job_id), self._timeline.now
-        record = request.record
-        request.clock.fill(record, (now - self._origin) / SECOND)
+        record, clock = self._open.pop(job_id)
+        now = self._timeline.now
+        clock.fill(record, (now - self._origin) / SECOND)
         self._records.append(record)
         self._missed += bool(self._slo.misses(record))
         self._advance()
         turns, following = self._schedule.conversations[record.conversation].turns, record.turn + 1
         if following < len(turns):
-            self._due(record.conversation, following, now + round(turns[following].think * SECOND))
+            self._schedule_turn(record.conversation, following, now + round(turns[following].think * SECOND))
         elif (index := next(self._unstarted, None)) is not None:
-            self._due(index, 0, now)
+            self._schedule_turn(index, 0, now)

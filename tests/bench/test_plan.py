@@ -13,7 +13,7 @@ from pdserve.sim.arithmetic import Arithmetic
 from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Hardware, Layout
 from pdserve.sim.parallel import shard_profile
-from pdserve.sim.probes import Outcome, probe
+from pdserve.sim.planner import Outcome, probe
 from pdserve.sim.profile import ModelShape
 from pdserve.sim.replay import Simulation
 from pdserve.sim.verdict import conclude

@@ -8,8 +8,7 @@ import pytest
 from pdserve.bench.load.prompts import IdWriter, TextWriter
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Piece, Turn
-from pdserve.bench.workload.source import Workload
-from pdserve.bench.workload.tokenizer import load_tokenizer
+from pdserve.bench.workload.source import Workload, load_tokenizer
 from pdserve.bench.workload.traces import read_trace
 from pdserve.common.errors import UsageError
 

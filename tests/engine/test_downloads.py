@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from pdserve.bench.workload.tokenizer import load_tokenizer
+from pdserve.bench.workload.source import load_tokenizer
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net import downloads

@@ -10,7 +10,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from pdserve.bench.load.config import ServerConfig
-from pdserve.bench.load.prompts import IdWriter, PromptWriter, TextWriter
+from pdserve.bench.load.prompts import IdWriter, TextWriter
 from pdserve.bench.load.protocol import PATHS, BadReply, StreamedReply, error_text, merged, request_body
 from pdserve.bench.results.format import Record
 from pdserve.bench.workload.shape import Piece, Turn
@@ -26,7 +26,12 @@ class Server:
     def __init__(self, config: ServerConfig, tokenizer: Tokenizer | None) -> None:
         self.config, self.tokenizer, self.model = config, tokenizer, config.model
         self.base = _base_url(config.url)
-        self.extra = _extra_body(config.extra_body)
+        try:
+            self.extra = msgspec.json.decode(config.extra_body or "{}", type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            raise UsageError(
+                f'--extra-body is not a JSON object ({error}): write it like {{"top_p": 1}}'
+            ) from None
         self.writer = _writer(config, tokenizer)
         if config.api_key and not (config.api_key.isascii() and config.api_key.isprintable()):
             raise UsageError(
@@ -97,7 +102,7 @@ class Dialogue:
             async with self._session.post(url, data=body, allow_redirects=False) as response:
                 if response.status != 200:
                     record.status = "refused" if response.status in REFUSALS else "failed"
-                    raise BadReply(f"HTTP {response.status}: {await _explanation(response)}")
+                    raise BadReply(f"HTTP {response.status}: {await _error_message(response)}")
                 while data := await response.content.readany():
                     reply.feed(data, clock() - origin)
                 reply.close(clock() - origin)
@@ -107,12 +112,9 @@ class Dialogue:
             record.error = f"no answer for {server.config.request_timeout:g} s"
         except (aiohttp.ClientError, OSError) as error:
             record.error = None if reply.done else error_text(f"{type(error).__name__}: {error}")
-        ended = clock() - origin
         if record.error and record.status == "ok":
             record.status = "failed"
-        if server.tokenizer and not reply.counted:
-            record.output_tokens = _estimate(server.tokenizer, reply, record.wanted_tokens)
-        reply.fill(record, ended)
+        reply.fill(record, clock() - origin, server.tokenizer)
         return reply
 
     def add_reply(self, reply: StreamedReply, turn: Turn) -> None:
@@ -132,14 +134,7 @@ class Dialogue:
         self._history = part if self._history is None else self._history + part
 
 
-def _estimate(tokenizer: Tokenizer, reply: StreamedReply, wanted: int) -> int:
-    """Tokens in a reply that came without a count. Text does not always split as it was generated."""
-    if reply.events >= wanted:
-        return wanted
-    return min(wanted, max(reply.events, len(tokenizer.encode(reply.text, add_special_tokens=False))))
-
-
-async def _explanation(response: aiohttp.ClientResponse) -> str:
+async def _error_message(response: aiohttp.ClientResponse) -> str:
     text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")
     try:
         return error_text(json.loads(text))
@@ -162,16 +157,7 @@ def _base_url(url: str) -> str:
     return url.removesuffix("/v1")
 
 
-def _extra_body(text: str | None) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise UsageError(
-            f'--extra-body is not a JSON object ({error}): write it like {{"top_p": 1}}'
-        ) from None
-
-
-def _writer(config: ServerConfig, tokenizer: Tokenizer | None) -> PromptWriter:
+def _writer(config: ServerConfig, tokenizer: Tokenizer | None) -> IdWriter | TextWriter:
     chat = config.endpoint == "chat"
     if chat and config.prompt_format == "ids":
         raise UsageError("chat takes text, not token ids: leave out --prompt-format")

@@ -9,6 +9,7 @@ import secrets
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
@@ -19,7 +20,7 @@ from pdserve.bench.forks import Forks
 from pdserve.bench.heap import frozen_heap
 from pdserve.bench.load.client import Dialogue, Server
 from pdserve.bench.results.format import GeneratorStats, Interrupted, Record, Run, Slo
-from pdserve.bench.results.summary import spread, summarise
+from pdserve.bench.results.summary import latency_stats, summarise
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import raise_file_limit
@@ -54,9 +55,9 @@ def prepare(server: Server) -> None:
 class _Share(Struct):
     """One process's measurements."""
 
-    records: list[Record]
-    loop_lags: list[float]
-    cpu_share: float
+    records: list[Record] = []
+    loop_lags: list[float] = []
+    cpu_share: float = 0.0
 
 
 def generate_load(
@@ -67,14 +68,14 @@ def generate_load(
         server.config.processes, schedule.concurrency or schedule.requests, len(schedule.conversations)
     )
     stop = multiprocessing.RawValue(ctypes.c_bool)  # every process sees it, and returns what it has
-    usual = signal.signal(signal.SIGINT, lambda *_: setattr(stop, "value", True))
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: setattr(stop, "value", True))
     try:
         with frozen_heap():
             origin = time.perf_counter() + LEAD_S + FORK_S * (count - 1)
             replay = partial(_Replay, server, schedule, salt or secrets.token_hex(3), origin, stop, count)
             shares = [replay(0, advance).run()] if count == 1 else _in_processes(replay, count, advance)
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous_handler)
     records = [record for share in shares for record in share.records]
     if stop and not records:
         raise KeyboardInterrupt
@@ -109,36 +110,28 @@ def _in_processes(
     return shares
 
 
+@dataclass
 class _Replay:
-    """Sends every `count`th conversation, from the `number`th on."""
+    """One process's part of the load: every `count`th conversation, from the `number`th on."""
 
-    def __init__(
-        self,
-        server: Server,
-        schedule: Schedule,
-        salt: str,
-        origin: float,
-        stop: ctypes.c_bool,
-        count: int,
-        number: int,
-        advance: Callable[[], None],
-    ) -> None:
-        self._server, self._salt, self._origin, self._advance = server, salt, origin, advance
-        self._stop = stop
-        self._waiting = itertools.islice(enumerate(schedule.conversations), number, None, count)
-        users = min(schedule.concurrency or 0, len(schedule.conversations))
-        self._users = len(range(number, users, count))
-        self._records: list[Record] = []
-        self._loop_lags: list[float] = []
+    server: Server
+    schedule: Schedule
+    salt: str
+    origin: float
+    stop: ctypes.c_bool
+    count: int
+    number: int
+    advance: Callable[[], None]
 
     def run(self) -> _Share:
         began, cpu = time.perf_counter(), time.process_time()
+        self._share = _Share()
         uvloop.run(self._send_until_stopped())
-        cpu_share = (time.process_time() - cpu) / (time.perf_counter() - began)
-        return _Share(self._records, self._loop_lags, cpu_share)
+        self._share.cpu_share = (time.process_time() - cpu) / (time.perf_counter() - began)
+        return self._share
 
     def _now(self) -> float:
-        return time.perf_counter() - self._origin
+        return time.perf_counter() - self.origin
 
     async def _until(self, moment: float) -> None:
         while (wait := moment - self._now()) > 0:
@@ -150,29 +143,34 @@ class _Replay:
         done.pop().result()  # the loop cancels the other as it closes
 
     async def _send_all(self) -> None:
-        async with self._server.connect() as session, asyncio.TaskGroup() as group:
-            for _ in range(self._users):
-                group.create_task(self._one_after_another(session))
-            for index, conversation in [] if self._users else self._waiting:
-                await self._until(conversation.at - LEAD_S)
-                group.create_task(self._converse(session, index, conversation, conversation.at))
+        conversations, concurrency = self.schedule.conversations, self.schedule.concurrency
+        waiting = itertools.islice(enumerate(conversations), self.number, None, self.count)
 
-    async def _one_after_another(self, session: aiohttp.ClientSession) -> None:
-        for index, conversation in self._waiting:
-            await self._converse(session, index, conversation, max(0.0, self._now()))
+        async def closed_loop() -> None:
+            for index, conversation in waiting:
+                await self._converse(session, index, conversation, max(0.0, self._now()))
+
+        async with self.server.connect() as session, asyncio.TaskGroup() as group:
+            if concurrency:
+                for _ in range(self.number, min(concurrency, len(conversations)), self.count):
+                    group.create_task(closed_loop())
+            else:
+                for index, conversation in waiting:
+                    await self._until(conversation.at - LEAD_S)
+                    group.create_task(self._converse(session, index, conversation, conversation.at))
 
     async def _converse(
         self, session: aiohttp.ClientSession, index: int, conversation: Conversation, due: float
     ) -> None:
-        dialogue = Dialogue(self._server, session, self._salt)
+        dialogue = Dialogue(self.server, session, self.salt)
         for number, turn in enumerate(conversation.turns):
             due += turn.think
             body = dialogue.ask(turn)
             record = Record(index, number, due, dialogue.tokens, turn.output_len)
             await self._until(due)
-            reply = await dialogue.send(body, record, self._origin)
-            self._records.append(record)
-            self._advance()
+            reply = await dialogue.send(body, record, self.origin)
+            self._share.records.append(record)
+            self.advance()
             due = self._now()
             if number + 1 < len(conversation.turns):
                 dialogue.add_reply(reply, turn)
@@ -180,15 +178,15 @@ class _Replay:
     async def _measure_loop_lag(self) -> None:
         """A late timer means that tokens were read late too."""
         await self._until(0)
-        while not self._stop:
+        while not self.stop:
             expected = self._now() + LAG_PROBE_S
             await asyncio.sleep(LAG_PROBE_S)
-            self._loop_lags.append(max(0.0, self._now() - expected) * 1000)
+            self._share.loop_lags.append(max(0.0, self._now() - expected) * 1000)
 
 
 def _check_generator(run: Run, slo: Slo, loop_lags: list[float], cpu_share: float) -> None:
-    summary, loop = run.summary, spread(loop_lags)
-    send_lag = spread(record.send_lag_ms for record in run.requests).p99 or 0
+    summary, loop = run.summary, latency_stats(loop_lags)
+    send_lag = latency_stats(record.send_lag_ms for record in run.requests).p99 or 0
     symptoms = []
     if cpu_share > MAX_CPU_SHARE:
         symptoms.append(f"it used {cpu_share:.0%} of a core")

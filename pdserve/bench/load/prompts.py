@@ -4,7 +4,6 @@ import hashlib
 import re
 import string
 from collections.abc import Iterable
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +17,9 @@ MAX_WORDS = 4000
 
 
 def _draws(salt: str, pieces: Iterable[Piece], choices: int) -> NDArray[np.uint32]:
-    """A key's tokens are one endless stream, so a shorter piece is a prefix of a longer."""
+    """A shorter piece is a prefix of a longer one with its key. Runs with different salts share no prefix."""
     streams = (hashlib.shake_128(f"{salt}:{key}".encode()).digest(4 * tokens) for key, tokens in pieces)
     return np.frombuffer(b"".join(streams), np.uint32) % np.uint32(choices)
-
-
-class PromptWriter(Protocol):
-    def write(self, turn: Turn, salt: str, opening: bool) -> str | list[int]:
-        """A turn's new tokens. Runs with different salts share nothing, so none hits another's cache."""
 
 
 class IdWriter:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from tokenizers import Tokenizer
 
 from pdserve.bench.results.format import Record
 from pdserve.bench.results.summary import TokenClock
@@ -148,18 +149,15 @@ class StreamedReply:
     def token_ids(self) -> list[int] | None:
         return _lenient(self._last.output_ids, list[int])
 
-    @property
-    def events(self) -> int:
-        return self._with_text.arrivals
-
-    @property
-    def counted(self) -> bool:
-        return self._usage.completion_tokens is not None
-
-    def fill(self, record: Record, now: float) -> None:
+    def fill(self, record: Record, now: float, tokenizer: Tokenizer | None = None) -> None:
         usage = self._usage
         stated = usage.completion_tokens
         clock = self._with_text
+        if tokenizer and stated is None:  # an estimate: text does not always tokenise as it was generated
+            estimate = clock.arrivals
+            if estimate < record.wanted_tokens:
+                estimate = max(estimate, len(tokenizer.encode(self.text, add_special_tokens=False)))
+            record.output_tokens = min(estimate, record.wanted_tokens)
         if clock.arrivals < (stated or 1):
             clock = self._any
             enough = clock.arrivals >= (stated or record.wanted_tokens)
@@ -204,7 +202,7 @@ class StreamedReply:
 
     def _finish(self, event: _Event, kind: object, reason: object) -> None:
         if kind in FAILED_FINISHES:
-            raise BadReply(f"the server gave the request up: {error_text(reason)}")
+            raise BadReply(f"the server aborted the request: {error_text(reason)}")
         self._finished, self._final = True, event
 
 

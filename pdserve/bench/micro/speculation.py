@@ -89,7 +89,11 @@ class SpeculationBench:
     @frozen_heap()
     def run(self, workload: str) -> Comparison:
         if workload == "round":
-            return self._round()
+            policy, self._drafts.policy = self._drafts.policy, None  # so that every step drafts
+            try:
+                return self._compare(workload, [self._random_jobs(1, 0.0) for _ in range(self._repeats)])
+            finally:
+                self._drafts.policy = policy
         if workload in ("edit", "chat"):
             texts = _edit_prompts() if workload == "edit" else QUESTIONS
             batches = [[job] for job in _chat_jobs(self._engines[0].card, list(texts), self._tokens)]
@@ -98,13 +102,6 @@ class SpeculationBench:
         # A model drafter shares the target's noise, and would predict it.
         temperature = NOISE_TEMPERATURE if self._drafts.uses_ngrams else 0.0
         return self._compare(workload, [self._random_jobs(size, temperature) for _ in range(self._repeats)])
-
-    def _round(self) -> Comparison:
-        policy, self._drafts.policy = self._drafts.policy, None
-        try:
-            return self._compare("round", [self._random_jobs(1, 0.0) for _ in range(self._repeats)])
-        finally:
-            self._drafts.policy = policy
 
     def _compare(self, workload: str, batches: list[list[Job]]) -> Comparison:
         needed = max(len(job.prompt) for jobs in batches for job in jobs) + self._tokens
@@ -147,9 +144,8 @@ class SpeculationBench:
                 turns.remove(turn)
 
     def _random_jobs(self, count: int, temperature: float) -> list[Job]:
-        prompts = self._random.integers(
-            self._engines[0].card.vocab_size, size=(count, PROMPT_TOKENS)
-        ).tolist()
+        vocab_size = self._engines[0].card.vocab_size
+        prompts = self._random.integers(vocab_size, size=(count, PROMPT_TOKENS)).tolist()
         return [
             Job(str(index), prompt, Sampling(self._tokens, seed=prompt[0], temperature=temperature))
             for index, prompt in enumerate(prompts)

@@ -53,7 +53,7 @@ def draw_all(series: Sequence[Series]) -> dict[str, bytes]:
     return pictures
 
 
-def _look(index: int, series: Series) -> dict[str, Any]:
+def _line_style(index: int, series: Series) -> dict[str, Any]:
     return {
         "color": COLOURS[index % len(COLOURS)],
         "marker": MARKERS[index % len(MARKERS)],
@@ -62,14 +62,14 @@ def _look(index: int, series: Series) -> dict[str, Any]:
     }
 
 
-def _short(text: str, width: int = 60) -> str:
+def _shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else f"{text[: width - 16]}…{text[-15:]}"
 
 
 def _legend(picture: Figure, series: Sequence[Series], columns: int, with_limit: bool = False) -> None:
-    handles = [Line2D([], [], **_look(index, each)) for index, each in enumerate(series)]
+    handles = [Line2D([], [], **_line_style(index, each)) for index, each in enumerate(series)]
     names = [
-        _short(each.name) + (f": {figure(each.max_rate)}/s" if with_limit and each.max_rate else "")
+        _shorten(each.name) + (f": {figure(each.max_rate)}/s" if with_limit and each.max_rate else "")
         for each in series
     ]
     columns = columns if max(map(len, names)) < 48 else columns - 1
@@ -79,7 +79,7 @@ def _legend(picture: Figure, series: Sequence[Series], columns: int, with_limit:
 
 
 def _heading(series: Sequence[Series]) -> str:
-    return _short("; ".join(dict.fromkeys(each.workload for each in series)), 80)
+    return _shorten("; ".join(dict.fromkeys(each.workload for each in series)), 80)
 
 
 def _mark_limit(axes: Axes, value: float, text: str, vertical: bool = False) -> None:
@@ -122,7 +122,9 @@ def _attainment(series: Sequence[Series]) -> Figure | None:
     for index, each in enumerate(series):
         runs = [run for run in each.runs if run.rate]
         axes.plot(
-            [run.rate or 0 for run in runs], [run.summary.attainment for run in runs], **_look(index, each)
+            [run.rate or 0 for run in runs],
+            [run.summary.attainment for run in runs],
+            **_line_style(index, each),
         )
     for share in {each.slo.attainment for each in series}:
         _mark_limit(axes, share, f"{share * 100:g}%")
@@ -142,7 +144,7 @@ def _latency(series: Sequence[Series]) -> Figure:
         for index, each in enumerate(series):
             runs = [run.summary for run in each.runs if getattr(run.summary, name).p90 is not None]
             latencies = [getattr(summary, name).p90 for summary in runs]
-            axes.plot([summary.throughput_rps for summary in runs], latencies, **_look(index, each))
+            axes.plot([summary.throughput_rps for summary in runs], latencies, **_line_style(index, each))
         _mark_slos(axes, series, name)
         _scale(axes, vertical=True)
         axes.set(title=LATENCIES[name], xlabel="completed requests/s", ylabel="p90, ms")
@@ -159,7 +161,7 @@ def _spread(series: Sequence[Series]) -> Figure:
             records = [one for one in each.headline.requests if one.status != "ok" or getattr(one, name)]
             values = sorted(getattr(record, name) for record in records if record.status == "ok")
             shares = np.arange(1, len(values) + 1) / max(1, len(records))  # failures keep a curve under 100%
-            axes.plot(values, shares, drawstyle="steps-post", **{**_look(index, each), "marker": ""})
+            axes.plot(values, shares, drawstyle="steps-post", **{**_line_style(index, each), "marker": ""})
         _mark_slos(axes, series, name, vertical=True)
         _scale(axes, vertical=False)
         axes.set(title=LATENCIES[name], xlabel="ms", ylabel="requests within", ylim=(0, 1.03))
@@ -176,7 +178,7 @@ def _stages(series: Sequence[Series]) -> Figure | None:
         runs = [run for run in each.runs if run.summary.stages_ms]
         picks = np.unique(np.linspace(0, len(runs) - 1, min(len(runs), BARS_PER_SERIES)).round())
         for run in (runs[int(pick)] for pick in picks):
-            name = textwrap.fill(f"{_short(each.name)}, {describe_load(run)}", 48)
+            name = textwrap.fill(f"{_shorten(each.name)}, {describe_load(run)}", 48)
             bars.append((name, run.summary.stages_ms or {}))
     if not bars:
         return None

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec import Struct
-
-from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo, Summary
+from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo
 from pdserve.bench.results.sweep import conclude
 from pdserve.bench.results.table import RUN_COLUMNS, run_row
 from pdserve.common.system.console import new_table, plain_console, printable
@@ -60,31 +58,17 @@ def collect(results: Sequence[tuple[str, Result]]) -> list[Series]:
     return found
 
 
-class _Point(Struct):
-    rate: float | None
-    concurrency: int | None
-    summary: Summary
-
-
-class _Curve(Struct):
-    label: str
-    simulated: bool
-    max_rate: float | None
-    runs: list[_Point]
-
-
-class ReportSummary(Struct):
-    series: list[_Curve]
-    version: int = RESULT_VERSION
-
-
-def overview(series: Sequence[Series]) -> ReportSummary:
-    def points(runs: list[Run]) -> list[_Point]:
-        return [_Point(run.rate, run.concurrency, run.summary) for run in runs]
-
-    return ReportSummary(
-        [_Curve(each.label, each.simulated, each.max_rate, points(each.runs)) for each in series]
-    )
+def overview(series: Sequence[Series]) -> dict[str, object]:
+    """What `bench report --json` writes."""
+    curves = []
+    for each in series:
+        runs = [
+            {"rate": run.rate, "concurrency": run.concurrency, "summary": run.summary} for run in each.runs
+        ]
+        curves.append(
+            {"label": each.label, "simulated": each.simulated, "max_rate": each.max_rate, "runs": runs}
+        )
+    return {"series": curves, "version": RESULT_VERSION}
 
 
 def print_overview(series: Sequence[Series]) -> None:

@@ -44,7 +44,7 @@ def _ms(seconds: float) -> float:
     return round(seconds * 1000, 3)
 
 
-def spread(values: Iterable[float | None]) -> LatencyStats:
+def latency_stats(values: Iterable[float | None]) -> LatencyStats:
     known = np.array([value for value in values if value is not None])
     if not known.size:
         return LatencyStats()
@@ -74,11 +74,11 @@ def summarise(records: Sequence[Record], slo: Slo) -> Summary:
         attainment=good / len(records),
         goodput_rps=good / duration,
         misses=dict(Counter(reason for reasons in misses for reason in reasons)),
-        ttft_ms=spread(record.ttft_ms for record in done),
-        second_token_ms=spread(record.second_token_ms for record in done),
-        tpot_ms=spread(record.tpot_ms for record in done),
-        max_gap_ms=spread(record.max_gap_ms for record in done),
-        e2e_ms=spread(record.e2e_ms for record in done),
+        ttft_ms=latency_stats(record.ttft_ms for record in done),
+        second_token_ms=latency_stats(record.second_token_ms for record in done),
+        tpot_ms=latency_stats(record.tpot_ms for record in done),
+        max_gap_ms=latency_stats(record.max_gap_ms for record in done),
+        e2e_ms=latency_stats(record.e2e_ms for record in done),
         stages_ms=_stages(done),
     )
 

@@ -35,10 +35,8 @@ def conclude(runs: list[Run], slo: Slo) -> Sweep:
     return Sweep(runs[failing - 1].rate if failing else None, failing < len(runs), runs)
 
 
-def find_limit(
-    meets: Callable[[float], bool], start: float, tolerance: float, stride: float = 2.0
-) -> tuple[float | None, float | None]:
-    """The highest rate seen to pass and the lowest seen to fail; None for an end that was not found."""
+def _search_rates(meets: Callable[[float], bool], start: float, tolerance: float) -> None:
+    """Double or halve the rate until one passes and one fails, then bisect between them."""
     low: float | None = None
     high: float | None = None
     rate = start
@@ -48,12 +46,11 @@ def find_limit(
         else:
             high = rate
         if low is None or high is None:
-            rate = rate * stride if high is None else rate / stride
+            rate = rate * 2 if high is None else rate / 2
         elif high <= low * (1 + tolerance):
             break
         else:
             rate = math.sqrt(low * high)
-    return low, high
 
 
 class _StopSweep(Exception):
@@ -136,7 +133,7 @@ class Experiment:
             return
         start = self._workload.load.rate or self._workload.own_rate or 1.0
         with suppress(_StopSweep):
-            find_limit(meets, start, self._config.sweep_tolerance)
+            _search_rates(meets, start, self._config.sweep_tolerance)
 
     def _caveats(self, chosen: Run, sweep: Sweep | None) -> list[str]:
         caveats = []

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
 
 from pdserve.bench.workload.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
 from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.sharegpt import read_sharegpt
 from pdserve.bench.workload.traces import read_trace
 from pdserve.common.errors import UsageError
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+from pdserve.common.net.downloads import locate
 
 DEFAULT_REQUESTS = 200
 SEGMENTS = 8
@@ -34,9 +34,7 @@ class Workload:
         self._recorded = self._read() if config.trace or config.sharegpt else None
 
     @cached_property
-    def tokenizer(self) -> "Tokenizer | None":
-        from pdserve.bench.workload.tokenizer import load_tokenizer
-
+    def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.config.tokenizer) if self.config.tokenizer else None
 
     @property
@@ -93,13 +91,12 @@ class Workload:
         conversations = self._conversations(rate)
         times = self._times(conversations, rate) if rate else [0.0] * len(conversations)
         if other := self.config.swung:
-            pairs = zip(
-                conversations, _take(_synthetic(other), sum(len(c.turns) for c in conversations)), strict=True
-            )
+            others = _take(_synthetic(other), sum(len(each.turns) for each in conversations))
             period = self.config.swing_seconds
             if self.is_excerpt and rate:
                 period = min(period, len(conversations) / rate / 2)
-            conversations = [pair[int(at / period) % 2] for pair, at in zip(pairs, times, strict=True)]
+            phases = zip(conversations, others, times, strict=True)
+            conversations = [second if int(at / period) % 2 else first for first, second, at in phases]
         timed = tuple(Conversation(each.turns, at) for each, at in zip(conversations, times, strict=True))
         return Schedule(timed, rate, self.load.concurrency)
 
@@ -141,8 +138,6 @@ class Workload:
         if config.trace:
             found = read_trace(config.trace)
         else:
-            from pdserve.bench.workload.sharegpt import read_sharegpt
-
             assert config.sharegpt and self.tokenizer
             found = read_sharegpt(config.sharegpt, self.tokenizer, config.turns, config.seed)
         rest = itertools.islice(found, config.skip_requests, None)
@@ -163,14 +158,31 @@ class Workload:
         return fits
 
 
+def load_tokenizer(name: str) -> Tokenizer:
+    path = Path(name).expanduser()
+    try:
+        if not path.is_file():
+            path = locate(name, None, "tokenizer", "tokenizer.json").path / "tokenizer.json"
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise UsageError(
+            f"cannot load the tokenizer {name} ({error!s:.160}): "
+            "give --tokenizer a hub name, or a folder with tokenizer.json"
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _check(config: WorkloadConfig, load: LoadConfig) -> None:
+    file = config.trace or config.sharegpt
     if load.rate is not None and not 0 < load.rate < math.inf:
         raise UsageError(
             f"--rate is {load.rate}: give a positive number, or leave it out to send all at once"
         )
     if config.trace and config.sharegpt:
         raise UsageError("--trace and --sharegpt are two workloads: give one")
-    if config.swung and (config.trace or config.sharegpt or load.concurrency):
+    if config.swung and (file or load.concurrency):
         raise UsageError(
             "a swinging workload has synthetic prompts and is open-loop: use --rate, and no file"
         )
@@ -182,9 +194,7 @@ def _check(config: WorkloadConfig, load: LoadConfig) -> None:
         raise UsageError("--sharegpt needs a tokenizer to measure its replies: add --tokenizer")
     if load.arrivals != "auto" and load.concurrency:
         raise UsageError("--arrivals shapes a rate, and --concurrency has none: give one")
-    if ((config.trace or config.sharegpt) and config.shared_prefix_len) or (
-        config.trace and config.turns > 1
-    ):
+    if (file and config.shared_prefix_len) or (config.trace and config.turns > 1):
         raise UsageError("a file sets its own prompts: leave out --shared-prefix-len and --turns")
 
 

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -40,13 +41,11 @@ def read_trace(path: str) -> list[Conversation]:
     if not rows:
         raise UsageError(f"{path} has no requests: give a Mooncake or Azure trace")
     fresh = itertools.count()
-    keys: dict[int | str, int] = {}
+    keys: dict[int | str, int] = defaultdict(lambda: next(fresh))
     conversations = []
     for row in rows:
         pieces, left = [], row.input_len
         for block in row.blocks:
-            if block not in keys:
-                keys[block] = next(fresh)
             pieces.append(Piece(keys[block], min(left, MOONCAKE_BLOCK)))
             left -= pieces[-1].tokens
         if left:
@@ -135,7 +134,7 @@ def _azure_rows(path: str, text: str) -> Iterator[_Row]:
             if _plain(stamp) == "timestamp":  # the header again, where two files were joined
                 continue
             yield _Row(
-                _moment(place, stamp),
+                _timestamp(place, stamp),
                 _count(place, "ContextTokens", input_len),
                 _count(place, "GeneratedTokens", output_len),
                 [],
@@ -146,7 +145,7 @@ def _azure_rows(path: str, text: str) -> Iterator[_Row]:
         ) from None
 
 
-def _moment(place: str, stamp: str) -> float:
+def _timestamp(place: str, stamp: str) -> float:
     """A time without seconds is refused: a spreadsheet has rounded it, and the arrivals are lost."""
     problem = "write it like 2023-11-16 18:15:46.680"
     if parts := _STAMP.fullmatch(" ".join(stamp.split())):

@@ -6,6 +6,7 @@ import typer
 
 from pdserve.cli.settings.options import JsonFile, save_json
 from pdserve.common.errors import UsageError
+from pdserve.common.system.console import new_table, plain_console
 
 if TYPE_CHECKING:
     from pdserve.bench.micro.kernels.attention import Report
@@ -26,8 +27,6 @@ def bench_kernels(
     json_file: JsonFile = None,
 ) -> None:
     """Time decode and prefill attention on this GPU, against cuDNN and FlashInfer."""
-    from pdserve.common.system.console import plain_console
-
     if kv_cache_dtype != "auto" and shape not in ("8b", "0.6b"):
         raise UsageError(f"{shape} is timed in bfloat16 only: leave out --kv-cache-dtype")
 
@@ -56,8 +55,6 @@ def bench_kernels(
 
 
 def _print(report: "Report", note: str) -> None:
-    from pdserve.common.system.console import new_table, plain_console
-
     console = plain_console()
     console.print(f"The {report.shape} shape with {report.kv_cache_dtype} KV, measured on {report.device}")
     for kind, heading, ceiling, digits in (

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from pdserve.cli.settings.options import RANK_SETTINGS, as_command_line, with_se
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
-
-if TYPE_CHECKING:
-    from pdserve.sim.profile import Profile
 
 
 @partial(with_settings, unlisted=RANK_SETTINGS)
@@ -47,50 +44,18 @@ def bench_profile(
             raise UsageError(f"{refit} has no timed steps: make a new profile with --model-path")
         profile = replace(profile, steps=fit.fit_steps(profile.samples, profile.steps.graph_tokens))
     else:
-        profile = _measure(model, engine)
+        from pdserve.engine.engine import Engine, EngineSettings
+        from pdserve.sim.profiling.measure import Profiler
+
+        precision = ModelConfig(
+            dtype=model.dtype, quantization=model.quantization, kv_cache_dtype=model.kv_cache_dtype
+        )
+        profiler = Profiler(Engine(EngineSettings(model, engine)), graphs=not engine.disable_cuda_graph)
+        profile = profiler.run(worker_flags=as_command_line(precision)[0])
         write_json(json_file, profile)  # a failed calibration must not lose the measurements
     if light_run:
         chunk = engine.chunked_prefill_size or USUAL_CHUNK
         profile = fit.calibrate(profile, light_run, chunk if chunk > 0 else profile.context_length)
     write_json(json_file, profile)
-    _print(profile)
+    fit.print_fit(profile)
     print(f"Wrote {json_file}")
-
-
-def _measure(model: ModelConfig, config: EngineConfig) -> "Profile":
-    from pdserve.bench.results.progress import progress_bar
-    from pdserve.engine.engine import Engine, EngineSettings
-    from pdserve.sim.profiling.measure import Profiler
-
-    profiler = Profiler(Engine(EngineSettings(model, config)), graphs=not config.disable_cuda_graph)
-    kinds = ModelConfig(
-        dtype=model.dtype, quantization=model.quantization, kv_cache_dtype=model.kv_cache_dtype
-    )
-    flags, _ = as_command_line(kinds)
-    with progress_bar() as bar:
-        return profiler.run(flags, partial(bar.advance, bar.add_task("steps", total=len(profiler.shapes))))
-
-
-def _print(profile: "Profile") -> None:
-    from pdserve.bench.results.summary import spread
-    from pdserve.common.system.console import new_table, plain_console
-
-    table = new_table("steps", "timed", "from ms", "to ms", "median error", "p90 error", "worst")
-    for name, mixed in (("decodes alone", False), ("with prompt chunks", True)):
-        samples = [sample for sample in profile.samples if bool(sample.chunks) == mixed]
-        times, errors = spread(each.ms for each in samples), spread(map(abs, profile.steps.errors(samples)))
-        shares = (f"{share:.1%}" for share in (errors.p50, errors.p90, errors.max))
-        table.add_row(
-            name, str(len(samples)), f"{min(each.ms for each in samples):.2f}", f"{times.max:.1f}", *shares
-        )
-    console = plain_console()
-    console.print(
-        f"{profile.model} on {profile.device}: a pool of {profile.pool_tokens:,} tokens",
-        "",
-        table,
-        "",
-        sep="\n",
-    )
-    console.print(
-        f"Front end: {profile.request_ms:.2f} ms a request, {profile.prompt_token_us:.2f} us a prompt token"
-    )

@@ -44,8 +44,8 @@ def bench_speculation(
     """Compare an engine that speculates with one that does not."""
     if not speculation.speculative_algorithm:
         raise UsageError("there is nothing to compare: give --speculative-algorithm")
-    looks_up = speculation.speculative_algorithm == "NGRAM"
-    if looks_up and Scenario.ROUND in (workload or []):
+    is_ngram = speculation.speculative_algorithm == "NGRAM"
+    if is_ngram and Scenario.ROUND in (workload or []):
         raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
 
     import torch
@@ -64,7 +64,7 @@ def bench_speculation(
     with progress.status(f"Starting two engines on {card}"):
         speculative = Engine(EngineSettings(model, settings, speculation))
         plain = Engine(EngineSettings(model, settings))
-    random = [Scenario.MISS, Scenario.FULL] if looks_up else [Scenario.ROUND, Scenario.MISS, Scenario.FULL]
+    random = [Scenario.MISS, Scenario.FULL] if is_ngram else [Scenario.ROUND, Scenario.MISS, Scenario.FULL]
     usual = [Scenario.EDIT, Scenario.CHAT] if plain.card.chat_templates else random
     bench, results = SpeculationBench(plain, speculative, tokens, repeats), []
     for each in workload or usual:

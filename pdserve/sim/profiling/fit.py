@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from pdserve.bench.results.format import Result
+from pdserve.bench.results.summary import latency_stats
 from pdserve.common.errors import UsageError
+from pdserve.common.system.console import new_table, plain_console
 from pdserve.sim.profile import Curve, Profile, StepModel, TimedStep
 
 SCALARS = ("mixed_key_ns", "mixed_row_us", "mixed_chunk_us")
@@ -70,11 +72,27 @@ def calibrate(profile: Profile, result: Result, chunk_tokens: int) -> Profile:
             "--calibrate needs 10 or more lone requests: give a result of "
             "`bench serve --concurrency 1 --length-spread 0.95 --output-len 1`"
         )
-    beyond = []
+    overheads = []
     for record in records:
         starts = range(record.cached_tokens or 0, record.input_tokens, chunk_tokens)
         chunks = [(min(chunk_tokens, record.input_tokens - start), start) for start in starts]
-        beyond.append((record.ttft_ms or 0) - sum(profile.steps.step_ms(0, 0, [each]) for each in chunks))
+        overheads.append((record.ttft_ms or 0) - sum(profile.steps.step_ms(0, 0, [each]) for each in chunks))
     columns = np.array([(1, record.input_tokens * 1e-3) for record in records])
-    request_ms, token_us = _solve(columns, np.array(beyond), np.array([each.ttft_ms for each in records]))
+    request_ms, token_us = _solve(columns, np.array(overheads), np.array([each.ttft_ms for each in records]))
     return replace(profile, request_ms=request_ms, prompt_token_us=token_us)
+
+
+def print_fit(profile: Profile) -> None:
+    table = new_table("steps", "timed", "from ms", "to ms", "median error", "p90 error", "worst")
+    for name, mixed in (("decodes alone", False), ("with prompt chunks", True)):
+        samples = [sample for sample in profile.samples if bool(sample.chunks) == mixed]
+        times = [sample.ms for sample in samples]
+        errors = latency_stats(map(abs, profile.steps.errors(samples)))
+        shares = (f"{share:.1%}" for share in (errors.p50, errors.p90, errors.max))
+        table.add_row(name, str(len(samples)), f"{min(times):.2f}", f"{max(times):.1f}", *shares)
+    console = plain_console()
+    console.print(f"{profile.model} on {profile.device}: a pool of {profile.pool_tokens:,} tokens")
+    console.print("", table, "", sep="\n")
+    console.print(
+        f"Front end: {profile.request_ms:.2f} ms a request, {profile.prompt_token_us:.2f} us a prompt token"
+    )

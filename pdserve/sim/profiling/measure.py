@@ -5,13 +5,14 @@ import platform
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
 import torch
 
 from pdserve import __version__
+from pdserve.bench.results.progress import progress_bar
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Sampling
 from pdserve.engine.engine import Engine
@@ -45,17 +46,19 @@ class Profiler:
             )
         in_graphs = graphs and engine.device.type == "cuda"
         self._graph_sizes = [size for size in MIXED_TOKENS if in_graphs and size <= self._chunk]
-        self.shapes = [shape for shape in self._shapes() if self._fits(shape)]
 
-    def run(self, worker_flags: list[str], advance: Callable[[], None]) -> Profile:
+    def run(self, worker_flags: list[str]) -> Profile:
         engine = self._engine
         for pages in engine.pool.split(64):  # zeros draw less power than real KV, and so run faster
             pages.copy_(torch.randn(pages.shape, device=engine.device))
         samples = []
-        for shape in self.shapes:
-            seconds = engine.call(self._time, shape)  # the thread that was warmed up
-            samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))
-            advance()
+        with progress_bar() as bar:
+            shapes = list(filter(self._fits, self._shapes()))
+            task = bar.add_task("steps", total=len(shapes))
+            for shape in shapes:
+                seconds = engine.call(self._time, shape)  # the thread that was warmed up
+                samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))
+                bar.advance(task)
         on_gpu, model = engine.device.type == "cuda", engine.runner.model
         spec = model.spec
         return Profile(
@@ -79,13 +82,13 @@ class Profiler:
             samples=samples,
         )
 
-    def _room(self, rows: int) -> int:
+    def _max_context(self, rows: int) -> int:
         """The longest context that this many decodes can each have."""
         return min(self._longest, self._pool_tokens * 7 // 8 // rows - self._page_size)
 
     def _shapes(self) -> Iterator[TimedStep]:
         for rows in row_buckets(self._slots):
-            longest = min(self._room(rows), 16384)
+            longest = min(self._max_context(rows), 16384)
             for context in sorted({longest // 16, longest // 4, longest}):
                 yield TimedStep(rows, rows * context, [])
         doublings = [size for power in range(4, 18) if (size := 2**power) < self._chunk] + [self._chunk]
@@ -103,20 +106,22 @@ class Profiler:
         for _ in range(RANDOM_MIXES):
             yield self._mix()
 
-    def _spread(self, low: int, high: int) -> int:
+    def _log_uniform(self, low: int, high: int) -> int:
         return round(low * (max(low, high) / low) ** self._rng.random())
 
     def _mix(self) -> TimedStep:
         """Decodes beside the end of one prompt and the starts of others, as the scheduler plans them."""
         rng = self._rng
         count = min(rng.choice((1, 2, 2, 3, 6)), self._slots)
-        rows = min(rng.choice((0, self._spread(1, 64), rng.randint(1, self._slots))), self._slots - count)
+        rows = min(
+            rng.choice((0, self._log_uniform(1, 64), rng.randint(1, self._slots))), self._slots - count
+        )
         rows = rows or (1 if count == 1 else 0)
-        context = self._spread(SHORTEST_CONTEXT, min(self._room(rows), 16384)) if rows else 0
-        budget = self._spread(min(192, self._chunk // 2), self._chunk)
+        context = self._log_uniform(SHORTEST_CONTEXT, min(self._max_context(rows), 16384)) if rows else 0
+        budget = self._log_uniform(min(192, self._chunk // 2), self._chunk)
         cuts = [0, *sorted(rng.sample(range(2, budget - 1, 2), count - 1)), budget]
         lengths = [end - start for start, end in itertools.pairwise(cuts)]
-        position = min(self._spread(SHORTEST_CONTEXT, 32768), self._longest - lengths[0])
+        position = min(self._log_uniform(SHORTEST_CONTEXT, 32768), self._longest - lengths[0])
         return TimedStep(rows, rows * context, [(lengths[0], position), *((each, 0) for each in lengths[1:])])
 
     @staticmethod

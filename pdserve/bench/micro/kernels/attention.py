@@ -46,17 +46,9 @@ class StepSize(NamedTuple):
         return ceil_div(self.cached + self.tokens, PAGE)
 
 
-STEPS = (
-    *(StepSize(batch, 1, context - 1) for batch, context in ((1, 32768), (16, 1024), (64, 1024), (64, 4096))),
-    *(StepSize(batch, 1, context - 1) for batch, context in ((72, 2048), (256, 512), (256, 1024))),
-    *(
-        StepSize(32, 256, 0),
-        StepSize(8, 1024, 0),
-        StepSize(1, 4096, 0),
-        StepSize(1, 4096, 8192),
-        StepSize(1, 8192, 24576),
-    ),
-)
+DECODES = ((1, 32768), (16, 1024), (64, 1024), (64, 4096), (72, 2048), (256, 512), (256, 1024))
+PREFILLS = ((32, 256, 0), (8, 1024, 0), (1, 4096, 0), (1, 4096, 8192), (1, 8192, 24576))
+STEPS = (*(StepSize(batch, 1, context - 1) for batch, context in DECODES), *map(StepSize._make, PREFILLS))
 
 
 class KernelTiming(Struct):
@@ -79,8 +71,8 @@ class Report(Struct, kw_only=True):
     kv_cache_dtype: str
     memory_tb_s: float
     matmul_tflop_s: float
-    rows: list[KernelTiming]
-    skipped: dict[str, str]
+    rows: list[KernelTiming] = []
+    skipped: dict[str, str] = {}
 
     def add(self, step: StepSize, kernel: str, seconds: float, work: float, error: float) -> None:
         """`work` is the bytes read for a decode step, and the FLOPs for a prefill step."""
@@ -108,28 +100,19 @@ def seconds_of(run: Callable[[], object]) -> float:
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) / 1e3
 
 
-def _ceilings(device: torch.device) -> tuple[float, float]:
-    source = torch.randn(1 << 29, dtype=_DTYPE, device=device)
-    target = torch.empty_like(source)
-    square = source[: 8192 * 8192].view(8192, 8192)
-    # An elementwise kernel, because a graph hands a plain copy to the slower copy engines.
-    memory = 2 * source.nbytes / seconds_of(lambda: torch.neg(source, out=target))
-    return memory / 1e12, 2 * 8192**3 / seconds_of(lambda: square @ square.T) / 1e12
-
-
 def new_report(shape: str, kv_cache_dtype: str) -> Report:
     """An empty report, with the GPU's peak memory bandwidth and GEMM rate measured."""
-    device = torch.device("cuda")
-    memory, matmul = _ceilings(device)
+    source = torch.randn(1 << 29, dtype=_DTYPE, device="cuda")
+    target = torch.empty_like(source)
+    square = source[: 8192 * 8192].view(8192, 8192)
     return Report(
-        device=torch.cuda.get_device_name(device),
+        device=torch.cuda.get_device_name(),
         torch=str(torch.__version__),
         shape=shape,
         kv_cache_dtype=kv_cache_dtype,
-        memory_tb_s=memory,
-        matmul_tflop_s=matmul,
-        rows=[],
-        skipped={},
+        # An elementwise kernel, because a graph hands a plain copy to the slower copy engines.
+        memory_tb_s=2 * source.nbytes / seconds_of(lambda: torch.neg(source, out=target)) / 1e12,
+        matmul_tflop_s=2 * 8192**3 / seconds_of(lambda: square @ square.T) / 1e12,
     )
 
 
@@ -233,11 +216,8 @@ class KernelBench:
         self.steps = steps = STEPS
         self._flashinfer = flashinfer
         context = max(step.cached + step.tokens for step in steps)
-        norm = (
-            Norm(torch.ones(spec.head_dim, dtype=_DTYPE, device=device), spec.norm_eps)
-            if spec.qk_norm
-            else None
-        )
+        ones = torch.ones(spec.head_dim, dtype=_DTYPE, device=device)
+        norm = Norm(ones, spec.norm_eps) if spec.qk_norm else None
         cos_sin = cos_sin_table(spec.rope, spec.head_dim, context).to(device)
         self._attention = Attention(spec.heads, spec.kv_heads, spec.head_dim, cos_sin, norm, norm)
         pages = max(step.sequences * step.pages for step in steps)

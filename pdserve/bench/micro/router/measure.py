@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import cast
 
 import httptools
@@ -25,6 +26,7 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen
 from pdserve.common.net.secret import AccessConfig
+from pdserve.common.system.children import stop
 from pdserve.models.loading.files import describe_model
 from pdserve.registry.calls import CallFailed, call
 from pdserve.registry.embedded import announce_over_http
@@ -72,21 +74,19 @@ def make_script(model: str, interval: float) -> Script:
 class _Client(asyncio.Protocol):
     """Counts events without parsing them, so as to leave the cores to the router."""
 
-    def __init__(self, keeps: bool) -> None:
+    def __init__(self, keeps_text: bool) -> None:
         self.events = self.reads = 0
         self.received = bytearray()
         self.is_closed = False
-        self._keeps = keeps
+        self._keeps_text = keeps_text
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        body = json.dumps(
-            {"model": "bench", "prompt": "Go on.", "max_tokens": 1 << 20, "stream": True}
-        ).encode()
+        body = b'{"model": "bench", "prompt": "Go on.", "max_tokens": 1048576, "stream": true}'
         head = b"POST /v1/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
         cast(asyncio.Transport, transport).write(head + b"content-length: %d\r\n\r\n%b" % (len(body), body))
 
     def data_received(self, data: bytes) -> None:
-        if self._keeps or not self.events:
+        if self._keeps_text or not self.events:
             self.received += data
         self.events += data.count(b"\n\n")
         self.reads += 1
@@ -118,7 +118,7 @@ def _cpu_seconds(pid: int) -> tuple[float, float]:
 
 
 async def _load(name: str, script: Script, pid: int, port: int, count: int, seconds: float) -> Measurement:
-    loop, clients = asyncio.get_running_loop(), [_Client(keeps=index == 0) for index in range(count)]
+    loop, clients = asyncio.get_running_loop(), list[_Client]()
 
     def read_counters() -> tuple[float, ...]:
         if failed := next((client for client in clients if client.has_failed), None):
@@ -127,10 +127,9 @@ async def _load(name: str, script: Script, pid: int, port: int, count: int, seco
         return time.monotonic(), events, reads, *_cpu_seconds(pid)
 
     with ExitStack() as stack:
-        for client in clients:
-            transport, _ = await loop.create_connection(
-                cast(Callable[[], _Client], lambda c=client: c), "127.0.0.1", port
-            )
+        for index in range(count):
+            transport, client = await loop.create_connection(partial(_Client, index == 0), "127.0.0.1", port)
+            clients.append(client)
             stack.callback(transport.abort)
         deadline = time.monotonic() + START_SECONDS
         while not all(client.events for client in clients):
@@ -167,30 +166,24 @@ def _workers(serve: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def _router(name: str, command: list[str], port: int, ready_path: str) -> Iterator[int]:
-    """Its pid, once it is ready."""
+    """Starts a router, and gives its pid once it is ready."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("PDSERVE_")}
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not _answers(port, ready_path):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise UsageError(f"{name} did not start: {log.read()[-500:].decode(errors='replace')}")
+            while process.poll() is None and time.monotonic() < deadline:
+                with suppress(CallFailed):
+                    call("GET", f"http://127.0.0.1:{port}", ready_path, {})
+                    break
                 time.sleep(0.1)
+            else:
+                log.seek(0)
+                raise UsageError(f"{name} did not start: {log.read()[-500:].decode(errors='replace')}")
             yield process.pid
         finally:
-            process.kill()
-            process.wait()
-
-
-def _answers(port: int, path: str) -> bool:
-    try:
-        call("GET", f"http://127.0.0.1:{port}", path, {})
-    except CallFailed:
-        return False
-    return True
+            stop([process])
 
 
 @contextmanager
@@ -201,10 +194,8 @@ def pdserve_router(script: Script, processes: int) -> Iterator[tuple[int, int]]:
 
     def serve() -> None:
         logging.disable(logging.WARNING)  # the router is not up yet
-        access = AccessConfig()
-        serve_control(
-            script, access, lambda info: announce_over_http(f"http://127.0.0.1:{port}", info, access)
-        )
+        url, access = f"http://127.0.0.1:{port}", AccessConfig()
+        serve_control(script, access, lambda info: announce_over_http(url, info, access))
 
     with _workers(serve), _router("pdserve", command, port, "/health") as pid:
         yield pid, port
@@ -216,7 +207,7 @@ def measure_pdserve(script: Script, clients: int, seconds: float, processes: int
 
 
 def sglang_version(python: str) -> str | None:
-    """Of the sglang-router that this interpreter has."""
+    """The version of sglang-router that this interpreter has, if any."""
     ask = "from importlib.metadata import version; print(version('sglang-router'))"
     try:
         return subprocess.run([python, "-c", ask], capture_output=True, text=True, check=True).stdout.strip()

@@ -18,7 +18,7 @@ from pdserve.common.peers import Endpoint
 from pdserve.common.system.children import die_with_parent
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.io.wire import Ack, Wire, admit
-from pdserve.transfer.transport import Transport, TransportContext
+from pdserve.transfer.transport import TransportContext
 
 NAME = "pdserve bench transfer"
 TICKET = 1
@@ -55,83 +55,69 @@ class ReceiverReply(Struct, tag="Reply"):
     checksums: list[int] = []
 
 
-def context_for(pool: SyntheticPool, place: EndConfig, control: socket.socket) -> TransportContext:
+def context_for(pool: SyntheticPool, config: EndConfig, control: socket.socket) -> TransportContext:
     """Transports advertise the address at which the other end already reaches us."""
     host = control.getsockname()[0]
     return TransportContext(
-        secrets.token_hex(8), pool.regions, pool.gate, host, host, 0, place.ib_device, 30.0, place.secret
+        secrets.token_hex(8), pool.regions, pool.gate, host, host, 0, config.ib_device, 30.0, config.secret
     )
 
 
-def serve(control: socket.socket, place: EndConfig) -> None:
+def serve(control: socket.socket, config: EndConfig) -> None:
     control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire = Wire(control, CONTROL_TIMEOUT)
-    admit(wire, NAME, place.secret)
+    admit(wire, NAME, config.secret)
     setup = wire.receive(PoolShape)
     try:
-        pool = SyntheticPool(setup.pages, setup.page_bytes, resolve_device(place.device, place.gpu))
+        pool = SyntheticPool(setup.pages, setup.page_bytes, resolve_device(config.device, config.gpu))
     except UsageError as error:
         wire.send(Ack(str(error)))
         raise
-    receiver = _Receiver(wire, pool, context_for(pool, place, control))
-    wire.send(ReceiverReply(receiver.context.worker_id, pool.hardware))
-    with contextlib.closing(receiver), contextlib.suppress(ConnectionResetError):
+    context = context_for(pool, config, control)
+    host_buffer = pool.region.buffer or memoryview(bytearray(pool.region.size))
+    pool.gate.open(TICKET, pool.pages)
+    wire.send(ReceiverReply(context.worker_id, pool.hardware))
+
+    def execute(command: ReceiverCommand) -> ReceiverReply:
+        match command.verb:
+            case "open":
+                opened.close()  # the previous transport
+                transport = open_transports(command.transport, context)[command.transport]
+                opened.callback(transport.close)
+                return ReceiverReply(endpoint=transport.endpoint)
+            case "clear":
+                pool.clear()
+            case "checksum":
+                return ReceiverReply(checksums=pool.checksums(command.pages))
+            case "sink":
+                wire.receive_bytes(host_buffer[: len(command.pages) * setup.page_bytes])
+        return ReceiverReply()
+
+    with contextlib.ExitStack() as opened, contextlib.suppress(ConnectionResetError):
         while True:
             wire.idle()
             try:
-                wire.send(receiver.execute(wire.receive(ReceiverCommand)))
+                wire.send(execute(wire.receive(ReceiverCommand)))
             except UsageError as error:
                 wire.send(Ack(str(error)))
 
 
-def serve_one_run(listener: socket.socket, place: EndConfig, refused: Callable[[str], None]) -> None:
+def serve_one_run(listener: socket.socket, config: EndConfig, refused: Callable[[str], None]) -> None:
     """Wait for a sender. A connection that turns out not to be one does not end the wait."""
     while True:
         control, address = listener.accept()
         with control:
             try:
-                return serve(control, place)
+                return serve(control, config)
             except OSError as error:
                 refused(f"{address[0]}: {error}")
-
-
-class _Receiver:
-    def __init__(self, wire: Wire, pool: SyntheticPool, context: TransportContext) -> None:
-        self.context = context
-        self._wire = wire
-        self._pool = pool
-        self._transport: Transport | None = None
-        self._host_buffer = pool.region.buffer or memoryview(bytearray(pool.region.size))
-        pool.gate.open(TICKET, pool.pages)
-
-    def execute(self, command: ReceiverCommand) -> ReceiverReply:
-        match command.verb:
-            case "open":
-                self.close()
-                self._transport = open_transports(command.transport, self.context)[command.transport]
-                return ReceiverReply(endpoint=self._transport.endpoint)
-            case "clear":
-                self._pool.clear()
-            case "checksum":
-                return ReceiverReply(checksums=self._pool.checksums(command.pages))
-            case "sink":
-                size = len(command.pages) * self._pool.region.page_bytes
-                self._wire.receive_bytes(self._host_buffer[:size])
-        return ReceiverReply()
-
-    def close(self) -> None:
-        if self._transport:
-            self._transport.close()
-        self._transport = None
 
 
 if __name__ == "__main__":
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sender hangs up, and that ends us
-    logging.disable(logging.WARNING)  # the sender has said the same
+    logging.disable(logging.WARNING)  # the sender logs the same warnings
     descriptor, device, ib_device, gpu = sys.argv[1:]
+    config = EndConfig(device, ib_device=ib_device or None, gpu=int(gpu))
     with contextlib.suppress(OSError, UsageError):  # the sender reports them
-        serve(
-            socket.socket(fileno=int(descriptor)),
-            EndConfig(device, ib_device=ib_device or None, gpu=int(gpu)),
-        )
+        serve(socket.socket(fileno=int(descriptor)), config)

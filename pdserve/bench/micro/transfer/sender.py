@@ -12,6 +12,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -80,7 +81,7 @@ def measure(
     tokens: Sequence[int],
     transports: Sequence[str],
     repeats: int,
-    place: EndConfig,
+    config: EndConfig,
     peer: str | None,
     receiver_gpu: int | None = None,
 ) -> TransferResult:
@@ -92,11 +93,13 @@ def measure(
         raise UsageError(f"there is no transport {unknown[0]!r}: choose from {', '.join(TRANSPORTS)}")
     if not tokens or not all(0 < count <= MAX_PAGES * PAGE_SIZE for count in tokens):
         raise UsageError(f"--tokens takes prompt lengths from 1 to {MAX_PAGES * PAGE_SIZE}")
-    choose_ports(place.ib_device)  # a wrong name must not be reported as a missing library
+    choose_ports(config.ib_device)  # a wrong name must not be reported as a missing library
     layout = parse_spec(SHAPES[shape]).kv_layout(PAGE_SIZE, 2)
+    if not peer:
+        config = replace(config, secret=None)  # our own receiver is started without one
     try:
-        with _dial(peer) if peer else _own_receiver(place, receiver_gpu) as control:
-            run = _Run(control, place, layout.page_bytes, tokens, repeats, place.secret if peer else None)
+        with _dial(peer) if peer else _own_receiver(config, receiver_gpu) as control:
+            run = _Run(control, config, layout.page_bytes, tokens, repeats)
             result = TransferResult(
                 shape, layout.page_bytes, repeats, run.pool.hardware, run.receiver.hardware, not peer
             )
@@ -129,12 +132,12 @@ def _dial(peer: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _own_receiver(place: EndConfig, gpu: int | None) -> Iterator[socket.socket]:
-    gpu = place.gpu if gpu is None else gpu
+def _own_receiver(config: EndConfig, gpu: int | None) -> Iterator[socket.socket]:
+    gpu = config.gpu if gpu is None else gpu
     with socket.create_server(("127.0.0.1", 0)) as listener:
         control = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as theirs:
-            arguments = [theirs.fileno(), place.device, place.ib_device or "", gpu]
+            arguments = [theirs.fileno(), config.device, config.ib_device or "", gpu]
             child = spawn("pdserve.bench.micro.transfer.receiver", *arguments, pass_fds=[theirs.fileno()])
     try:
         yield control
@@ -145,25 +148,19 @@ def _own_receiver(place: EndConfig, gpu: int | None) -> Iterator[socket.socket]:
 
 class _Run:
     def __init__(
-        self,
-        control: socket.socket,
-        place: EndConfig,
-        page_bytes: int,
-        tokens: Sequence[int],
-        repeats: int,
-        secret: bytes | None,
+        self, control: socket.socket, config: EndConfig, page_bytes: int, tokens: Sequence[int], repeats: int
     ) -> None:
         self._pages = {count: -(-count // PAGE_SIZE) for count in tokens}
         self._page_bytes = page_bytes
         self._repeats = repeats
-        self._device = resolve_device(place.device, place.gpu)
+        self._device = resolve_device(config.device, config.gpu)
         self.pool = SyntheticPool(max(self._pages.values()), page_bytes, self._device)
         self.pool.fill(0, self.pool.pages)
         self._checksums = dict(zip(self.pool.pages, self.pool.checksums(self.pool.pages), strict=True))
-        self._context = context_for(self.pool, EndConfig(ib_device=place.ib_device, secret=secret), control)
+        self._context = context_for(self.pool, config, control)
         control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._wire = Wire(control, CONTROL_TIMEOUT)
-        introduce(self._wire, self._context.worker_id, NAME, secret)
+        introduce(self._wire, self._context.worker_id, NAME, config.secret)
         self.receiver = self._ask(PoolShape(len(self.pool.pages), page_bytes))
 
     def baselines(self) -> list[TransferTiming]:
@@ -202,14 +199,13 @@ class _Run:
 
         self._ask(ReceiverCommand("clear"))
         write()
-        if self._ask(ReceiverCommand("checksum", pages=targets)).checksums != [
-            self._checksums[p] for p in sources
-        ]:
+        arrived = self._ask(ReceiverCommand("checksum", pages=targets)).checksums
+        if arrived != [self._checksums[page] for page in sources]:
             raise _Failed(PAGES_DIFFER)
-        ways: dict[str, Callable[[], None]] = {name: write}
+        methods: dict[str, Callable[[], None]] = {name: write}
         if isinstance(transport, OneSidedTransport):
-            ways[f"bare {name}"] = self._bare(transport, theirs, spans)
-        return self._time(tokens, ways, transport.endpoint.rdma and theirs.rdma)
+            methods[f"bare {name}"] = self._bare(transport, theirs, spans)
+        return self._time(tokens, methods, transport.endpoint.rdma and theirs.rdma)
 
     def _bare(self, transport: OneSidedTransport, theirs: Endpoint, spans: list[Span]) -> Callable[[], None]:
         """The library's own blocking write of the same ranges, with no thread or check of ours."""
@@ -226,14 +222,14 @@ class _Run:
         return partial(_bare_nixl, library, target, calls)
 
     def _time(
-        self, tokens: int, ways: dict[str, Callable[[], None]], rdma: bool = False
+        self, tokens: int, methods: dict[str, Callable[[], None]], rdma: bool = False
     ) -> list[TransferTiming]:
         """The methods alternate, so that noise affects all of them alike."""
-        times: dict[str, list[float]] = {name: [] for name in ways}
+        times: dict[str, list[float]] = {name: [] for name in methods}
         for _ in range(WARM_UPS + self._repeats):
-            for name, way in ways.items():
+            for name, method in methods.items():
                 start = time.perf_counter()
-                way()
+                method()
                 times[name].append((time.perf_counter() - start) * 1000)
         size, rows = self._pages[tokens] * self._page_bytes, []
         for name, all_times in times.items():
