@@ -32,9 +32,8 @@ class Forks(Generic[Key, Answer]):
         def child() -> None:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
             reader.close()
-            answer: Answer | str
             try:
-                answer = work()
+                answer: Answer | str = work()
             except UsageError as error:
                 answer = str(error)
             writer.send_bytes(msgspec.msgpack.encode(answer))

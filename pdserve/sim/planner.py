@@ -63,10 +63,8 @@ class Bracket:
     def next_rate(self) -> float:
         """Step away from the first guess in growing strides until one crosses the limit, then bisect."""
         if not self.probes:
-            return min(
-                self.hint or self.ceiling * 0.7,
-                self.high / (1.2 if self.high < self.ceiling else 1 + TOLERANCE),
-            )
+            highest = self.high / (1.2 if self.high < self.ceiling else 1 + TOLERANCE)
+            return min(self.hint or self.ceiling * 0.7, highest)
         stride = (1.08 if self.hint else 1.3) ** self.probes
         if not self.low:
             return self.high / stride

@@ -107,11 +107,10 @@ class _Best(NamedTuple):
 
 def _best(plan: Plan, colocated: bool) -> _Best:
     kind = [each for each in plan.candidates if bool(each.layout.colocated) == colocated]
-    if confirmed := [
-        (each.long_run.at_least, each) for each in kind if each.long_run and each.long_run.at_least
-    ]:
-        rate, best = max(confirmed, key=lambda entry: entry[0])
-        return _Best(rate, best.layout)
+    confirmed = [(each.long_run.at_least, each) for each in kind if each.long_run]
+    rate, chosen = max(confirmed, key=lambda entry: entry[0], default=(0.0, None))
+    if rate and chosen:
+        return _Best(rate, chosen.layout)
     seen = [(min(each.short_run.at_least, (each.long_run or each.short_run).below), each) for each in kind]
     rate, chosen = max(seen, key=lambda entry: entry[0], default=(0.0, None))
     qualifier = "(in short runs only) " if plan.long_requests > plan.short_requests else ""

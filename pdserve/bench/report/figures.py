@@ -121,11 +121,8 @@ def _attainment(series: Sequence[Series]) -> Figure | None:
     axes = picture.subplots()
     for index, each in enumerate(series):
         runs = [run for run in each.runs if run.rate]
-        axes.plot(
-            [run.rate or 0 for run in runs],
-            [run.summary.attainment for run in runs],
-            **_line_style(index, each),
-        )
+        rates, shares = [run.rate or 0 for run in runs], [run.summary.attainment for run in runs]
+        axes.plot(rates, shares, **_line_style(index, each))
     for share in {each.slo.attainment for each in series}:
         _mark_limit(axes, share, f"{share * 100:g}%")
     slos = {describe_slo(each.slo) for each in series}
@@ -196,11 +193,8 @@ def _stages(series: Sequence[Series]) -> Figure | None:
     for row, total in enumerate(totals):
         axes.text(1.01, row, f"{figure(total)} ms", va="center")
     axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
-    axes.set(
-        xlim=(0, 1),
-        ylim=(len(bars) - 0.5, -0.5),
-        title="Where TTFT went, and the transfer after it (means, ms)",
-    )
+    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5))
+    axes.set_title("Where TTFT went, and the transfer after it (means, ms)")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(visible=False)
     picture.legend(loc="outside lower center", ncols=len(STAGES))

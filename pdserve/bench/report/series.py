@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.bench.results.format import RESULT_VERSION, Result, Run, Slo
+from pdserve.bench.results.format import Result, Run, Slo
 from pdserve.bench.results.sweep import conclude
-from pdserve.bench.results.table import RUN_COLUMNS, run_row
-from pdserve.common.system.console import new_table, plain_console, printable
+from pdserve.common.system.console import printable
 
 
 @dataclass
@@ -34,6 +33,13 @@ class Series:
         candidates = [run for run in self.runs if limit and run.rate == limit] or self.runs
         return max(candidates, key=lambda run: run.summary.goodput_rps)
 
+    def overview(self) -> dict[str, object]:
+        """Its entry in the file that `bench report --json` writes."""
+        runs = [
+            {"rate": run.rate, "concurrency": run.concurrency, "summary": run.summary} for run in self.runs
+        ]
+        return {"label": self.label, "simulated": self.simulated, "max_rate": self.max_rate, "runs": runs}
+
 
 def _load(run: Run) -> tuple[float, float]:
     return run.concurrency or 0, run.rate or float("inf")
@@ -56,24 +62,3 @@ def collect(results: Sequence[tuple[str, Result]]) -> list[Series]:
         if new is not namesake:
             found.append(new)
     return found
-
-
-def overview(series: Sequence[Series]) -> dict[str, object]:
-    """What `bench report --json` writes."""
-    curves = []
-    for each in series:
-        runs = [
-            {"rate": run.rate, "concurrency": run.concurrency, "summary": run.summary} for run in each.runs
-        ]
-        curves.append(
-            {"label": each.label, "simulated": each.simulated, "max_rate": each.max_rate, "runs": runs}
-        )
-    return {"series": curves, "version": RESULT_VERSION}
-
-
-def print_overview(series: Sequence[Series]) -> None:
-    console, table = plain_console(), new_table("run", *RUN_COLUMNS)
-    for number, each in enumerate(series, 1):
-        console.print(f"{number}: {each.name}", soft_wrap=True)
-        table.add_row(str(number), *run_row(each.headline))
-    console.print("", table)

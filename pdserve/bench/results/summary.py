@@ -20,12 +20,11 @@ class TokenClock:
 
     def tick(self, now: float) -> None:
         if not self.arrivals:
-            self.first = self.second = now
-        else:
-            if self.arrivals == 1:
-                self.second = now
-            if now - self.last > self.longest:
-                self.longest = now - self.last
+            self.first = self.last = now
+        if self.arrivals < 2:
+            self.second = now
+        if now - self.last > self.longest:
+            self.longest = now - self.last
         self.last = now
         self.arrivals += 1
 

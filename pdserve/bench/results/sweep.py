@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -33,28 +32,6 @@ def conclude(runs: list[Run], slo: Slo) -> Sweep:
     runs = sorted(runs, key=lambda each: each.rate or 0)
     failing = next((index for index, each in enumerate(runs) if not passes(each, slo)), len(runs))
     return Sweep(runs[failing - 1].rate if failing else None, failing < len(runs), runs)
-
-
-def _search_rates(meets: Callable[[float], bool], start: float, tolerance: float) -> None:
-    """Double or halve the rate until one passes and one fails, then bisect between them."""
-    low: float | None = None
-    high: float | None = None
-    rate = start
-    while start / 2**MAX_HALVINGS <= rate <= start * 2**MAX_DOUBLINGS:
-        if meets(rate):
-            low = rate
-        else:
-            high = rate
-        if low is None or high is None:
-            rate = rate * 2 if high is None else rate / 2
-        elif high <= low * (1 + tolerance):
-            break
-        else:
-            rate = math.sqrt(low * high)
-
-
-class _StopSweep(Exception):
-    """Other rates would tell nothing more."""
 
 
 def _commonest_error(run: Run) -> str | None:
@@ -117,23 +94,32 @@ class Experiment:
         return result
 
     def _sweep(self, run: Callable[[Schedule], Run]) -> None:
-        def meets(rate: float) -> bool:
-            schedule = self._workload.schedule(rate)
-            self._runs.append(latest := run(schedule))
-            if not latest.summary.completed and _commonest_error(latest):
-                raise _StopSweep  # the server is down, or can serve none of these at any rate
-            at_once = schedule.conversations[-1].at < latest.summary.duration_s / 20
-            if at_once and all(passes(each, self._slo) for each in self._runs):
-                raise _StopSweep
-            return passes(latest, self._slo)
-
+        """Run the given rates, or else double or halve until one passes and one fails, and then bisect."""
         if self._rates is not None:
             for rate in self._rates:
                 self._runs.append(run(self._workload.schedule(rate)))
             return
-        start = self._workload.load.rate or self._workload.own_rate or 1.0
-        with suppress(_StopSweep):
-            _search_rates(meets, start, self._config.sweep_tolerance)
+        rate = start = self._workload.load.rate or self._workload.own_rate or 1.0
+        low = high = None  # the highest rate that passed, and the lowest that failed
+        while start / 2**MAX_HALVINGS <= rate <= start * 2**MAX_DOUBLINGS:
+            schedule = self._workload.schedule(rate)
+            self._runs.append(latest := run(schedule))
+            if not latest.summary.completed and _commonest_error(latest):
+                return  # the server is down, or can serve none of these at any rate
+            if passes(latest, self._slo):
+                low = rate
+            else:
+                high = rate
+            if high is None:
+                if schedule.conversations[-1].at < latest.summary.duration_s / 20:
+                    return  # the requests already arrive all at once, so a higher rate changes nothing
+                rate *= 2
+            elif low is None:
+                rate /= 2
+            elif high <= low * (1 + self._config.sweep_tolerance):
+                return
+            else:
+                rate = math.sqrt(low * high)
 
     def _caveats(self, chosen: Run, sweep: Sweep | None) -> list[str]:
         caveats = []

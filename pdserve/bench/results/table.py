@@ -43,13 +43,8 @@ def describe_sweep(sweep: Sweep, slo: Slo) -> str:
 
 def run_row(run: Run) -> list[str]:
     summary = run.summary
-    figures = (
-        summary.goodput_rps,
-        summary.output_tokens_per_s,
-        summary.ttft_ms.p90,
-        summary.tpot_ms.p90,
-        summary.max_gap_ms.p90,
-    )
+    latencies = summary.ttft_ms.p90, summary.tpot_ms.p90, summary.max_gap_ms.p90
+    figures = summary.goodput_rps, summary.output_tokens_per_s, *latencies
     return [describe_load(run), f"{summary.attainment:.1%}", *map(figure, figures), str(summary.failed)]
 
 
@@ -92,10 +87,8 @@ def print_result(result: Result) -> None:
             f"at most {max(worker.peak_pool_share for worker in pool):.0%} of a KV pool in use"
         )
     if result.decisions:
-        say(
-            "Decisions   "
-            + ", ".join(f"{name} {count:,}" for name, count in sorted(result.decisions.items()))
-        )
+        counts = (f"{name} {count:,}" for name, count in sorted(result.decisions.items()))
+        say(f"Decisions   {', '.join(counts)}")
     for error, count in Counter(record.error for record in result.requests if record.error).most_common(3):
         say(f"Error       {count:,} x {error}")
     if result.sweep:

@@ -47,10 +47,7 @@ def json_objects(path: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file or a JSON array, with its place for error messages."""
     decoder = json.JSONDecoder()
     position, counted, line = 0, 0, 1
-    while True:
-        position = _next_value(text, position)
-        if position == len(text):
-            return
+    while (position := _next_value(text, position)) < len(text):
         line += text.count("\n", counted, position)
         counted = position
         try:

@@ -28,11 +28,8 @@ def read_sharegpt(path: str, tokenizer: Tokenizer, turns: int, seed: int) -> Ite
         return max(1, len(tokenizer.encode(text, add_special_tokens=False)))
 
     for exchanges in dialogues:
-        yield Conversation(
-            tuple(
-                Turn((Piece(next(keys), length(ask)),), length(reply), text=ask) for ask, reply in exchanges
-            )
-        )
+        taken = (Turn((Piece(next(keys), length(ask)),), length(reply), text=ask) for ask, reply in exchanges)
+        yield Conversation(tuple(taken))
 
 
 def _exchanges(place: str, item: dict[str, Any]) -> list[tuple[str, str]]:

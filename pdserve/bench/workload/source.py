@@ -71,11 +71,9 @@ class Workload:
         if turns > requests:
             part.is_excerpt = True
             length = math.ceil(requests * len(recorded) / turns / SEGMENTS)
-            starts = (
-                (2 * number + 1) * len(recorded) // (2 * SEGMENTS) - length // 2 for number in range(SEGMENTS)
-            )
-            chosen = sorted({index for start in starts for index in range(max(0, start), start + length)})
-            chosen = [index for index in chosen if index < len(recorded)]
+            centres = ((2 * number + 1) * len(recorded) // (2 * SEGMENTS) for number in range(SEGMENTS))
+            indices = {centre - length // 2 + offset for centre in centres for offset in range(length)}
+            chosen = sorted(index for index in indices if 0 <= index < len(recorded))
             intervals = (recorded[index].at - recorded[index - 1].at for index in chosen[1:])
             times = itertools.accumulate(intervals, initial=0.0)
             part._recorded = [

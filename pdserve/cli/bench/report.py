@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pdserve.cli.settings.options import JsonFile, save_json
+from pdserve.common.system.console import new_table, plain_console
 
 
 def bench_report(
@@ -20,11 +21,16 @@ def bench_report(
 ) -> None:
     """Compare runs on one self-contained HTML page, and in PNGs."""
     from pdserve.bench.report.page import write_report
-    from pdserve.bench.report.series import collect, overview, print_overview
-    from pdserve.bench.results.format import read_result
+    from pdserve.bench.report.series import collect
+    from pdserve.bench.results.format import RESULT_VERSION, read_result
+    from pdserve.bench.results.table import RUN_COLUMNS, run_row
 
     series = collect([(path, read_result(path)) for path in results])
     written = write_report(series, title, output)
-    save_json(json_file, overview(series))
-    print_overview(series)
+    save_json(json_file, {"series": [each.overview() for each in series], "version": RESULT_VERSION})
+    console, table = plain_console(), new_table("run", *RUN_COLUMNS)
+    for number, each in enumerate(series, 1):
+        console.print(f"{number}: {each.name}", soft_wrap=True)
+        table.add_row(str(number), *run_row(each.headline))
+    console.print("", table)
     print("Wrote", ", ".join(map(str, written)))

@@ -49,7 +49,7 @@ def bench_transfer(
     from pdserve.bench.micro.transfer.sender import measure
     from pdserve.common.system.console import new_table, plain_console
 
-    place = EndConfig(device, ib_device, cluster_secret.encode() if cluster_secret else None, base_gpu_id)
+    config = EndConfig(device, ib_device, cluster_secret.encode() if cluster_secret else None, base_gpu_id)
     if receiver_gpu_id is not None and (wait or peer):
         raise UsageError("--receiver-gpu-id is for one host: between two, give each end --base-gpu-id")
     if wait:
@@ -60,23 +60,19 @@ def bench_transfer(
         with listen(host, port, "--port") as listener:
             address = join_address(host, listener.getsockname()[1])
             print(f"Waiting for `pdserve bench transfer --peer` on {address}", flush=True)
-            return serve_one_run(listener, place, lambda reason: print(f"Dropped {reason}", flush=True))
+            return serve_one_run(listener, config, lambda reason: print(f"Dropped {reason}", flush=True))
     try:
         lengths = [int(length) for length in _items(tokens)]
     except ValueError:
         raise UsageError(f"--tokens takes whole numbers such as 1024,4096, not {tokens!r}") from None
-    result = measure(shape, lengths, _items(transport), repeats, place, peer, receiver_gpu_id)
+    result = measure(shape, lengths, _items(transport), repeats, config, peer, receiver_gpu_id)
     save_json(json_file, result)
 
     table = new_table("way", "tokens", "MiB", "GB/s", "median ms", "min ms", "max ms")
     for row in sorted(result.rows, key=lambda row: row.tokens):
         figures = (f"{value:,.2f}" for value in (row.gb_s, row.median_ms, row.min_ms, row.max_ms))
-        table.add_row(
-            f"{row.name} (RDMA)" if row.rdma else row.name,
-            f"{row.tokens:,}",
-            f"{row.bytes >> 20:,}",
-            *figures,
-        )
+        name = f"{row.name} (RDMA)" if row.rdma else row.name
+        table.add_row(name, f"{row.tokens:,}", f"{row.bytes >> 20:,}", *figures)
     console = plain_console()
     ends = f"two processes on {result.sender}" if result.one_host else f"{result.sender} to {result.receiver}"
     console.print(f"The {shape} shape, {ends}, {repeats} transfers a row")

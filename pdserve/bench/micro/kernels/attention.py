@@ -6,7 +6,7 @@ Every contender gets the same keys and values, and its result is checked against
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -236,20 +236,19 @@ class KernelBench:
         """Adds the step's rows to the report."""
         case = _Case(step, self._attention, self._pool, self._kernels)
         self._measure(case, "pdserve", case.served())
-        for name, contender in self._others(case):
+        others: dict[str, Callable[[], Launch]] = {}
+        if step.sequences == 1 and step.tokens >= 1024:
+            others["gather + cuDNN"] = case.gathered
+        if self._pool.dtype == _DTYPE:
+            others["cuDNN"] = case.cudnn
+        if self._flashinfer != "off":
+            others["FlashInfer"] = lambda: case.flashinfer(self._flashinfer)
+        for name, contender in others.items():
             try:
                 self._measure(case, name, contender())
             except (RuntimeError, ImportError, ValueError) as error:  # another library may lack a case
                 kind = "decode" if step.is_decode else "prefill"
                 self.report.skipped[f"{name} for {kind}"] = str(error).strip().split("\n")[0][:200]
-
-    def _others(self, case: _Case) -> Iterator[tuple[str, Callable[[], Launch]]]:
-        if case.step.sequences == 1 and case.step.tokens >= 1024:
-            yield "gather + cuDNN", case.gathered
-        if self._pool.dtype == _DTYPE:
-            yield "cuDNN", case.cudnn
-        if self._flashinfer != "off":
-            yield "FlashInfer", lambda: case.flashinfer(self._flashinfer)
 
     def _measure(self, case: _Case, name: str, launch: Launch) -> None:
         step, attention = case.step, self._attention

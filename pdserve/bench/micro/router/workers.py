@@ -31,7 +31,6 @@ from pdserve.common.messages import (
     Ping,
     Status,
     Submit,
-    ToWorker,
 )
 from pdserve.common.net.secret import AccessConfig
 from pdserve.common.peers import Role, WorkerInfo
@@ -61,14 +60,27 @@ class ControlWorker:
 
     def receive(self) -> None:
         for session, message in self.sockets.receive():
-            self._handle(session, message)
+            match message:
+                case Submit(handoff=Export(key=key)):
+                    done = AttemptOutput(message.request, message.attempt, 0, [], None, "handed_off", key)
+                    self.sockets.reply(session, Frame([done]))
+                case Submit():
+                    generated = len(message.tokens) - message.prompt_length
+                    self._running[AttemptId(session, message.request, message.attempt)] = message, generated
+                case Cancel():
+                    self._running.pop(AttemptId(session, message.request, message.attempt), None)
+                case GetCard():
+                    self.sockets.reply(session, Card(self._script.card))
+                case Ping():
+                    links = {partner.id: LinkState("none") for partner in message.partners}
+                    pages, running = PageCounts(CAPACITY, CAPACITY), len(self._running)
+                    self.sockets.reply(session, Status(self.info.id, pages, Counters(), running, 0, 0, links))
 
     def step(self) -> None:
         frames, tokens = defaultdict(list), self._script.tokens
         for attempt, (submit, count) in list(self._running.items()):
-            output = AttemptOutput(
-                attempt.request, attempt.attempt, submit.prompt_length + count, [tokens[count % len(tokens)]]
-            )
+            token = tokens[count % len(tokens)]
+            output = AttemptOutput(attempt.request, attempt.attempt, submit.prompt_length + count, [token])
             frames[attempt.session].append(output)
             self._running[attempt] = submit, count + 1
             if count + 1 == submit.sampling.max_tokens:
@@ -76,25 +88,6 @@ class ControlWorker:
                 del self._running[attempt]
         for session, outputs in frames.items():
             self.sockets.reply(session, Frame(outputs))
-
-    def _handle(self, session: bytes, message: ToWorker) -> None:
-        match message:
-            case Submit(handoff=Export(key=key)):
-                done = AttemptOutput(message.request, message.attempt, 0, [], None, "handed_off", key)
-                self.sockets.reply(session, Frame([done]))
-            case Submit():
-                generated = len(message.tokens) - message.prompt_length
-                self._running[AttemptId(session, message.request, message.attempt)] = message, generated
-            case Cancel():
-                self._running.pop(AttemptId(session, message.request, message.attempt), None)
-            case GetCard():
-                self.sockets.reply(session, Card(self._script.card))
-            case Ping():
-                links = {partner.id: LinkState("none") for partner in message.partners}
-                status = Status(
-                    self.info.id, PageCounts(CAPACITY, CAPACITY), Counters(), len(self._running), 0, 0, links
-                )
-                self.sockets.reply(session, status)
 
 
 def serve_control(script: Script, access: AccessConfig, announce: Callable[[WorkerInfo], object]) -> None:

@@ -55,7 +55,7 @@ class SyntheticPool:
             ctypes.memset(self.region.address, 0, self.region.size)
         else:
             self.region.tensor.zero_()
-            self._finish()
+            self._synchronize()
 
     def store(self, page: int, data: bytearray) -> None:
         if self.region.buffer is not None:
@@ -64,7 +64,7 @@ class SyntheticPool:
             import torch
 
             self.region.tensor[self._bytes_of(page)].copy_(torch.frombuffer(data, dtype=torch.uint8))
-            self._finish()
+            self._synchronize()
 
     def load(self, page: int) -> memoryview:
         if self.region.buffer is not None:
@@ -81,12 +81,12 @@ class SyntheticPool:
             ctypes.memmove(self.region.address, other.region.address, size)
         else:
             self.region.tensor[:size].copy_(other.region.tensor[:size])
-            self._finish()
+            self._synchronize()
 
     def _bytes_of(self, page: int) -> slice:
         return slice(page * self.region.page_bytes, (page + 1) * self.region.page_bytes)
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         import torch
 
         assert self.region.tensor is not None
