@@ -46,6 +46,15 @@ class LatentAttention:
     cos_sin: Tensor  # as in Attention, for the RoPE part
     scale: float
 
+    @property
+    def heads(self) -> int:
+        return self.key_up.shape[0]
+
+    @property
+    def head_dim(self) -> int:
+        """Of a query, with its RoPE part."""
+        return self.key_up.shape[1] + self.cos_sin.shape[1]
+
 
 @dataclass
 class Experts:
@@ -159,5 +168,5 @@ class Kernels(Protocol):
         kept. Sampling is Gumbel-max, with noise that depends only on (seed, position, token).
         """
 
-    def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
+    def warm_up(self, attention: Attention | LatentAttention, cache: Tensor, dtype: torch.dtype) -> None:
         """Compile the attention kernels and cuDNN plans that the runner's warm-up steps would miss."""

@@ -54,8 +54,7 @@ class Decoder:
         return self.group.all_gather(ours)[:, : self.spec.vocab_size].contiguous()
 
     def warm_up(self, cache: Tensor) -> None:
-        if self._attention:
-            self.kernels.warm_up(self._attention, cache, self.embedding.dtype)
+        self.kernels.warm_up(self.layers[0][0].attention, cache, self.embedding.dtype)
 
     def embed(self, tokens: Tensor, hidden: Tensor) -> None:
         if self.group.shard.size == 1:

@@ -80,6 +80,7 @@ class Latent:
     rope: int = 64
     page: int = 64
     fp8: bool = False
+    allows_cudnn = True
 
     def run(self, kernels):
         dtype, heads, rank, rope = self.dtype, self.heads, self.rank, self.rope
@@ -90,6 +91,7 @@ class Latent:
         pool = empty(FP8 if self.fp8 else dtype, 100, 4, 1, 1, self.page, rank + rope)
         q, compressed = empty(dtype, TOKENS, heads, 128 + rope), empty(dtype, TOKENS, rank + rope)
         kernels.attend_latent(q, compressed, attention, pool[:, 0], mixed_batch())
+        kernels.warm_up(attention, pool[:, 0], dtype)
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ def small_cases(gpu):
     fp8 = gpu.has_fp8
     return [
         GroupedQuery(BF16, 32, fp8=fp8, norms=True),
-        Latent(BF16, heads=16, rank=32, rope=32, fp8=fp8),
+        Latent(BF16, heads=16, rank=32, fp8=fp8),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),

@@ -65,14 +65,14 @@ def test_random_steps_compile_nothing_after_warm_up(fp8, monkeypatch):
 def test_cudnn_is_asked_only_for_planned_shapes(monkeypatch):
     asked = set()
 
-    def record(queries, kv, causal):
-        asked.add((len(queries), kv.shape[1], causal))
+    def record(queries, piece, causal, scale):
+        asked.add((len(queries), len(piece), causal))
         return cudnn_prefill.Partial(queries, torch.empty(1, len(queries)))
 
     monkeypatch.setattr(cudnn_prefill, "dense_attention", record)
     monkeypatch.setattr(cudnn_prefill, "_merge", lambda merged, other, out: merged)
-    for launch in ("_gather", "rotate_queries"):
-        monkeypatch.setattr(cudnn_prefill, launch, lambda *arguments: None)
+    monkeypatch.setattr(cudnn_prefill, "_gather", lambda gpu, attention, cache, pages, piece, *_: piece)
+    monkeypatch.setattr(cudnn_prefill, "rotate_queries", lambda *arguments: None)
     rng, attention, qkv = random.Random(0), Attention(1, 1, 1, None), torch.empty(20000, 3)
     for max_tokens, context in ((8192, 131072), (20000, 40000), (3000, 3500), (8192, 2047)):
         asked.clear()

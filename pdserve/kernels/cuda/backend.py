@@ -8,6 +8,7 @@ from torch import Tensor
 from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda import sampling
 from pdserve.kernels.cuda.attention import cudnn_prefill
+from pdserve.kernels.cuda.attention.cudnn_prefill import AnyAttention
 from pdserve.kernels.cuda.attention.decode import DecodePlan, attend_decodes, max_group_size, plan_decodes
 from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent
 from pdserve.kernels.cuda.attention.prefill import PrefillPlan, attend_chunks, plan_chunks
@@ -36,6 +37,14 @@ class _AttentionPlan:
     decodes: DecodePlan | None = None
     chunks: PrefillPlan | None = None
     long: list[Chunk] = field(default_factory=list)  # for cuDNN
+
+
+@dataclass
+class _LatentPlan:
+    decodes: DecodePlan | None
+    long: list[Chunk]  # for cuDNN
+    rest: Batch  # without those chunks
+    rows: int  # that reach to the end of its last chunk
 
 
 def _interleave(a: Tensor, b: Tensor) -> Tensor:
@@ -100,21 +109,22 @@ class CudaKernels:
     ) -> Tensor:
         if cache.dtype == torch.float8_e4m3fn:
             self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
-        if batch.plan is None and batch.max_decodes:
-            batch.plan = plan_latent(self._gpu, batch, attention)
-        return attend_latent(self._gpu, q, compressed, attention, cache, batch, batch.plan)
+        gpu, plan = self._gpu, batch.plan
+        if plan is None:
+            long, chunks, short = self._divide_chunks(batch, attention)
+            rows = max((c.offset + c.length for c in short), default=batch.max_decodes) if long else len(q)
+            decodes = plan_latent(gpu, batch, attention) if batch.max_decodes else None
+            plan = batch.plan = _LatentPlan(decodes, long, replace(batch, chunks=chunks), rows)
+        out = attend_latent(gpu, q, compressed, attention, cache, plan.rest, plan.decodes, plan.rows)
+        return self._attend_long(q, attention, cache, batch, plan.long, out)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         plan = batch.plan = _AttentionPlan()
         if batch.max_decodes:
             plan.decodes = plan_decodes(self._gpu, batch, attention, self._cache_dtype)
-        chunks, tokens = batch.chunks, batch.positions.shape[0]
-        if batch.host_chunks and self._cudnn_threshold is not None:
-            plan.long, rest = cudnn_prefill.assign_chunks(batch.host_chunks, attention, self._cudnn_threshold)
-            if plan.long:
-                host = torch.tensor(rest, dtype=torch.int32, pin_memory=chunks.is_cuda)
-                chunks, tokens = host.to(chunks.device, non_blocking=True), sum(c.length for c in rest)
+        plan.long, chunks, short = self._divide_chunks(batch, attention)
         if chunks.shape[0]:
+            tokens = sum(chunk.length for chunk in short) if plan.long else batch.positions.shape[0]
             plan.chunks = plan_chunks(self._gpu, chunks.contiguous(), tokens, attention)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
@@ -127,13 +137,7 @@ class CudaKernels:
             store_kv(gpu, qkv, attention, cache, batch)
         if plan.chunks is not None:
             attend_chunks(gpu, qkv, attention, cache, batch.page_table, plan.chunks, out)
-        for chunk in plan.long:
-            queries = cudnn_prefill.padded_queries(gpu, qkv, attention, chunk)
-            arguments = (gpu, queries, attention, cache, batch.page_table[chunk.slot], chunk)
-            if chunk.length == tokens:  # the chunk is the whole batch, so skip the copy into `out`
-                return cudnn_prefill.attend_long(*arguments, None).flatten(1)
-            cudnn_prefill.attend_long(*arguments, out[chunk.offset : chunk.offset + chunk.length])
-        return out.flatten(1)
+        return self._attend_long(qkv, attention, cache, batch, plan.long, out)
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         as_chunks = replace(batch, num_decodes=self._zero)  # or the kernel would skip the decodes
@@ -142,23 +146,53 @@ class CudaKernels:
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sampling.sample(self._gpu, logits, slots, positions, table)
 
-    def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
+    def warm_up(self, attention: AnyAttention, cache: Tensor, dtype: torch.dtype) -> None:
         if cache.dtype == torch.float8_e4m3fn:
             self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
-        self._check_group_size(attention, dtype)
         self._cache_dtype = cache.dtype
-        self._attend_once(attention, cache, dtype)
+        inputs = self._attend_once(attention, cache, dtype)
         choice = self._limits.prefill_attention
         unsupported = self._cudnn_unsupported(attention, dtype)
+        if unsupported and isinstance(attention, LatentAttention):
+            return
         if choice == "cudnn" and unsupported:
             raise UsageError(f"cuDNN attention {unsupported}; use --prefill-attention-backend triton")
-        threshold = cudnn_prefill.ANY_CHUNK if choice == "cudnn" else cudnn_prefill.threshold_for(cache.dtype)
+        takes_any = choice == "cudnn" or isinstance(attention, LatentAttention)
+        threshold = cudnn_prefill.ANY_CHUNK if takes_any else cudnn_prefill.threshold_for(cache.dtype)
         # cuDNN is faster only with the instructions that Hopper introduced.
         faster = cudnn_prefill.is_ever_faster(self._limits, attention, threshold)
         faster &= self._gpu.capability >= (9, 0)
         if choice == "cudnn" or (choice == "auto" and faster and not unsupported):
-            cudnn_prefill.warm_up(self._gpu, self._limits, attention, cache, dtype)
+            cudnn_prefill.warm_up(self._gpu, self._limits, attention, cache, inputs)
             self._cudnn_threshold = threshold
+
+    def _divide_chunks(
+        self, batch: Batch, attention: AnyAttention
+    ) -> tuple[list[Chunk], Tensor, list[Chunk]]:
+        """The chunks for cuDNN, and the others: on the device and, if any go to cuDNN, on the host."""
+        if batch.host_chunks and self._cudnn_threshold is not None:
+            long, short = cudnn_prefill.assign_chunks(batch.host_chunks, attention, self._cudnn_threshold)
+            if long:
+                host = torch.tensor(short, dtype=torch.int32, pin_memory=batch.chunks.is_cuda)
+                return long, host.to(batch.chunks.device, non_blocking=True), short
+        return [], batch.chunks, []
+
+    def _attend_long(
+        self,
+        qkv: Tensor,
+        attention: AnyAttention,
+        cache: Tensor,
+        batch: Batch,
+        long: list[Chunk],
+        out: Tensor,
+    ) -> Tensor:
+        for chunk in long:
+            queries = cudnn_prefill.padded_queries(self._gpu, qkv, attention, chunk)
+            arguments = (self._gpu, queries, attention, cache, batch.page_table[chunk.slot], chunk)
+            if chunk.length == len(qkv):  # the chunk is the whole batch, so skip the copy into `out`
+                return cudnn_prefill.attend_long(*arguments, None).flatten(1)
+            cudnn_prefill.attend_long(*arguments, out[chunk.offset : chunk.offset + chunk.length])
+        return out.flatten(1)
 
     def _check_group_size(self, attention: Attention, dtype: torch.dtype) -> None:
         group = attention.heads // attention.kv_heads
@@ -170,23 +204,34 @@ class CudaKernels:
                 "use a larger --tp-size, or --device cpu"
             )
 
-    def _attend_once(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
-        """Compiles the paged kernels by running one decode and one chunk on temporary pages."""
+    def _attend_once(self, attention: AnyAttention, cache: Tensor, dtype: torch.dtype) -> Tensor:
+        """Compiles the paged kernels by running one decode and one chunk. Returns their input."""
         pages = cache.new_empty_strided((2, *cache.shape[1:]), cache.stride())
         rows = torch.tensor([[0, 0], [0, 1], [1, 0]], dtype=torch.int32, device=cache.device)
         positions, slots, counts = rows
         chunks = rows.new_tensor([Chunk(offset=1, length=1, slot=1, position=0)])
         batch = Batch(positions, slots, slots[:, None], counts[:1], 1, chunks, None)
-        width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+        if isinstance(attention, LatentAttention):
+            q = cache.new_zeros((2, attention.heads, attention.head_dim), dtype=dtype)
+            self.attend_latent(q, q.new_zeros(2, cache.shape[4]), attention, pages, batch)
+            return q
+        self._check_group_size(attention, dtype)
+        qkv = cache.new_zeros(
+            (2, (attention.heads + 2 * attention.kv_heads) * attention.head_dim), dtype=dtype
+        )
         self.prepare(batch, attention)
-        self.attend(cache.new_zeros((2, width), dtype=dtype), attention, pages, batch)
+        self.attend(qkv, attention, pages, batch)
+        return qkv
 
-    def _cudnn_unsupported(self, attention: Attention, dtype: torch.dtype) -> str | None:
+    def _cudnn_unsupported(self, attention: AnyAttention, dtype: torch.dtype) -> str | None:
         if dtype == torch.float32:
             return "needs a 16-bit --dtype"
-        if attention.window is not None and attention.window < self._limits.context_length:
+        if isinstance(attention, LatentAttention):
+            if (attention.head_dim, attention.value_up.shape[2]) != (192, 128):
+                return "takes latent attention with keys of 192 and values of 128"
+        elif attention.window is not None and attention.window < self._limits.context_length:
             return "has no sliding window"
-        if attention.head_dim > 128:
+        elif attention.head_dim > 128:
             return "takes head sizes up to 128"
         if self._gpu.capability < (8, 0) or not torch.backends.cudnn.is_available():
             return "is not available on this GPU or in this build of torch"

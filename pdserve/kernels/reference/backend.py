@@ -57,5 +57,5 @@ class ReferenceKernels:
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sample(logits, slots, positions, table)
 
-    def warm_up(self, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
+    def warm_up(self, attention: Attention | LatentAttention, cache: Tensor, dtype: torch.dtype) -> None:
         """Nothing is compiled."""

@@ -3,11 +3,11 @@
 To keep the shapes few, the chunk's start is rounded down to a multiple of 1,024. The keys before that (the
 prefix) need no mask, and are processed in pieces of a few fixed sizes. The remaining keys use square causal
 attention, with the queries padded on both sides. Each piece is gathered from the paged cache, and the
-results are merged by their log-sum-exp (LSE).
+results are merged by their log-sum-exp (LSE). A piece of a latent cache is expanded as it is gathered.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,15 +15,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve.kernels.cuda.attention.latent_expand import expand, rotate_latent_queries
 from pdserve.kernels.cuda.attention.paged import cache_sizes, load_tile
 from pdserve.kernels.cuda.attention.rope import rotate_queries
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
-from pdserve.kernels.interface import Attention, Chunk, KernelLimits
+from pdserve.kernels.interface import Attention, Chunk, KernelLimits, LatentAttention
 
 _ALIGN = 1024
 _MIN_CHUNK, _MAX_CHUNK = 1024, 8192
 _PIECES = (8192, 4096, 2048, 1024)
 _GATHER_TILE = 16
+
+AnyAttention = Attention | LatentAttention
 
 
 class Partial(NamedTuple):
@@ -66,25 +69,25 @@ def _pairs(chunk: Chunk) -> float:
     return chunk.length * (chunk.position + chunk.length / 2)
 
 
-def _work(chunk: Chunk, attention: Attention) -> float:
+def _work(chunk: Chunk, attention: AnyAttention) -> float:
     return 2 * _pairs(chunk) * attention.heads * attention.head_dim
 
 
-def _is_faster(chunk: Chunk, attention: Attention, threshold: Threshold) -> bool:
+def _is_faster(chunk: Chunk, attention: AnyAttention, threshold: Threshold) -> bool:
     pad = chunk.position % _ALIGN
     square = _square_side(pad + chunk.length) ** 2 / 2
     padded_pairs = square + _query_rows(chunk.length) * (chunk.position - pad)
     return _work(chunk, attention) >= threshold.work and padded_pairs <= threshold.padding * _pairs(chunk)
 
 
-def is_ever_faster(limits: KernelLimits, attention: Attention, threshold: Threshold) -> bool:
+def is_ever_faster(limits: KernelLimits, attention: AnyAttention, threshold: Threshold) -> bool:
     """False if even the largest chunk after the longest context is too little work."""
     longest = min(_MAX_CHUNK, limits.max_tokens, limits.context_length)
     return _work(Chunk(0, longest, 0, limits.context_length - longest), attention) >= threshold.work
 
 
 def assign_chunks(
-    chunks: list[Chunk], attention: Attention, threshold: Threshold
+    chunks: list[Chunk], attention: AnyAttention, threshold: Threshold
 ) -> tuple[list[Chunk], list[Chunk]]:
     """The chunks for cuDNN, none longer than its longest shape, and the rest."""
     long: list[Chunk] = []
@@ -151,19 +154,34 @@ def _merge_kernel(
 
 
 def _gather(
-    gpu: Gpu, attention: Attention, cache: Tensor, pages: Tensor, start: int, end: int, into: Tensor
-) -> None:
-    _gather_kernel[(attention.kv_heads, into.shape[1] // _GATHER_TILE)](
+    gpu: Gpu,
+    attention: AnyAttention,
+    cache: Tensor,
+    pages: Tensor,
+    piece: range,
+    end: int,
+    dtype: torch.dtype,
+) -> Iterable[Tensor]:
+    """The keys and the values [token, kv_head, dim] of a piece of the context, with zeros from `end` on."""
+    if isinstance(attention, LatentAttention):
+        return expand(attention, cache, pages, piece.start, end, len(piece))
+    kv = cache.new_empty((2, len(piece), attention.kv_heads, attention.head_dim), dtype=dtype)
+    _gather_kernel[(attention.kv_heads, len(piece) // _GATHER_TILE)](
         cache,
         pages,
-        into[0],
-        into[1],
-        start,
+        kv[0],
+        kv[1],
+        piece.start,
         end,
         _GATHER_TILE,
         **cache_sizes(attention, cache),
         **gpu.overlap,
     )
+    return kv
+
+
+def _scale(attention: AnyAttention) -> float | None:
+    return attention.scale if isinstance(attention, LatentAttention) else None
 
 
 def _merge(a: Partial, b: Partial, out: Tensor) -> Partial:
@@ -175,28 +193,33 @@ def _merge(a: Partial, b: Partial, out: Tensor) -> Partial:
     return Partial(out, a.lse)
 
 
-def dense_attention(queries: Tensor, kv: Tensor, causal: bool) -> Partial:
-    """cuDNN over queries [query, head, dim] and kv [k|v, key, kv_head, dim]."""
-    q, (k, v) = queries[None].transpose(1, 2), kv[:, None].transpose(2, 3)
-    result, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)[:2]
+def dense_attention(
+    queries: Tensor, kv: Iterable[Tensor], causal: bool, scale: float | None = None
+) -> Partial:
+    """cuDNN over queries [query, head, dim], and keys and values [key, kv_head, dim]."""
+    q, k, v = (each[None].transpose(1, 2) for each in (queries, *kv))
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    result, lse = attend(q, k, v, None, True, 0.0, causal, scale=scale)[:2]
     return Partial(result[0].transpose(0, 1), lse.view(queries.shape[1], -1))
 
 
-def padded_queries(gpu: Gpu, qkv: Tensor, attention: Attention, chunk: Chunk) -> Tensor:
+def padded_queries(gpu: Gpu, qkv: Tensor, attention: AnyAttention, chunk: Chunk) -> Tensor:
     """A chunk's rotated queries, with uninitialised padding rows before and after."""
     pad = chunk.position % _ALIGN
     rows = max(_square_side(pad + chunk.length), pad + _query_rows(chunk.length))
     queries = qkv.new_empty((rows, attention.heads, attention.head_dim))
-    rotate_queries(
-        gpu, qkv[chunk.offset : chunk.offset + chunk.length], attention, chunk.position, queries[pad:]
-    )
+    own = qkv[chunk.offset : chunk.offset + chunk.length]
+    if isinstance(attention, LatentAttention):
+        rotate_latent_queries(own, attention, chunk.position, queries[pad:])
+    else:
+        rotate_queries(gpu, own, attention, chunk.position, queries[pad:])
     return queries
 
 
 def attend_long(
     gpu: Gpu,
     queries: Tensor,
-    attention: Attention,
+    attention: AnyAttention,
     cache: Tensor,
     pages: Tensor,
     chunk: Chunk,
@@ -208,33 +231,30 @@ def attend_long(
     side, rows = _square_side(pad + chunk.length), _query_rows(chunk.length)
 
     def piece(rotated: Tensor, start: int, size: int, causal: bool) -> Partial:
-        kv = queries.new_empty((2, size, attention.kv_heads, attention.head_dim))
-        _gather(gpu, attention, cache, pages, start, chunk.position + chunk.length, kv)
-        return dense_attention(rotated, kv, causal)
+        end = chunk.position + chunk.length
+        kv = _gather(gpu, attention, cache, pages, range(start, start + size), end, queries.dtype)
+        return dense_attention(rotated, kv, causal, _scale(attention))
 
     square = piece(queries[:side], prefix, side, causal=True)
     merged = Partial(square.result[pad : pad + chunk.length], square.lse[:, pad:])
     if prefix == 0:
         return merged.result if out is None else out.copy_(merged.result)
     if out is None:
-        out = queries.new_empty(merged.result.shape)
+        out = torch.empty_like(merged.result, memory_format=torch.contiguous_format)
     for start, size in _pieces(prefix):
         merged = _merge(merged, piece(queries[pad : pad + rows], start, size, causal=False), out)
     return out
 
 
-def warm_up(gpu: Gpu, limits: KernelLimits, attention: Attention, cache: Tensor, dtype: torch.dtype) -> None:
-    """Plans every shape. cuDNN's plans belong to the calling thread."""
+def warm_up(gpu: Gpu, limits: KernelLimits, attention: AnyAttention, cache: Tensor, qkv: Tensor) -> None:
+    """Plans every shape, given one token's input. cuDNN's plans belong to the calling thread."""
     needed = shapes(limits)
     if not needed:
         return
-    longest = max(max(rows, keys) for rows, keys, _ in needed)
-    queries = cache.new_zeros((longest, attention.heads, attention.head_dim), dtype=dtype)
+    padded_queries(gpu, qkv, attention, Chunk(0, 1, 0, 0))
+    queries = qkv.new_zeros((max(rows for rows, _, _ in needed), attention.heads, attention.head_dim))
     pages = cache.new_zeros(1, dtype=torch.int32)
-    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
-    rotate_queries(gpu, queries.new_zeros((1, width)), attention, 0, queries)
     for rows, keys, causal in sorted(needed):
-        kv = queries.new_empty((2, keys, attention.kv_heads, attention.head_dim))
-        _gather(gpu, attention, cache, pages, 0, 0, kv)
-        partial = dense_attention(queries[:rows], kv, causal)
-        _merge(partial, partial, queries[:rows])
+        kv = _gather(gpu, attention, cache, pages, range(keys), 0, qkv.dtype)
+        partial = dense_attention(queries[:rows], kv, causal, _scale(attention))
+        _merge(partial, partial, partial.result.contiguous())

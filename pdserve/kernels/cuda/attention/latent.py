@@ -235,16 +235,19 @@ def attend_latent(
     cache: Tensor,
     batch: Batch,
     plan: DecodePlan | None,
+    rows: int,
 ) -> Tensor:
+    """Stores every token, and attends for the first `rows`. The caller fills the rest of the result."""
     (heads, key_dim, rank), tokens = attention.key_up.shape, q.shape[0]
     _store_kernel[(tokens,)](
         compressed, compressed.stride(0), q, q.stride(0), attention.norm.weight, attention.norm.eps,
         attention.cos_sin, cache, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
         rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
     )  # fmt: skip
-    absorbed = q.new_empty((tokens, heads, rank))
     out = q.new_empty((tokens, heads, attention.value_up.shape[2]))
-    torch.bmm(q[..., :key_dim].transpose(0, 1), attention.key_up, out=absorbed.transpose(0, 1))
-    results = attend_absorbed(gpu, absorbed, q, attention, cache, batch, plan)
-    torch.bmm(results.transpose(0, 1), attention.value_up, out=out.transpose(0, 1))
-    return out.flatten(1)
+    if rows:
+        absorbed = q.new_empty((rows, heads, rank))
+        torch.bmm(q[:rows, :, :key_dim].transpose(0, 1), attention.key_up, out=absorbed.transpose(0, 1))
+        results = attend_absorbed(gpu, absorbed, q[:rows], attention, cache, batch, plan)
+        torch.bmm(results.transpose(0, 1), attention.value_up, out=out[:rows].transpose(0, 1))
+    return out
