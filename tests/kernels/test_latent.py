@@ -77,7 +77,7 @@ def test_long_chunks_are_expanded_for_cudnn(heads, page, fp8, rows, monkeypatch)
     pool = randn(pages, 1, 1, page, 576, dtype=FP8 if fp8 else dtype)
     ups = (randn(*sizes, dtype=dtype) / 512**0.5 for sizes in ((heads, 128, 512), (heads, 512, 128)))
     attention = LatentAttention(*ups, make_norm(512, dtype), shape.attention(6000).cos_sin, 0.1)
-    backend, expanded = kernels(max_tokens=1536, context_length=4608), []
+    backend, expanded = kernels("auto", max_tokens=1536, context_length=4608), []
     backend.warm_up(attention, pool, dtype)
     monkeypatch.setattr(cudnn_prefill, "expand", lambda *given: expanded.append(given) or expand(*given))
     batch = make_batch(shape, *rows, pages)
