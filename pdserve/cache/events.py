@@ -6,6 +6,9 @@ from collections.abc import Collection, Sequence
 
 from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 
+# A page's hash, with the number of its cache group unless that is the first. Routers follow only the first.
+Key = bytes | tuple[int, bytes]
+
 KEPT_CHANGES = 1 << 15
 
 
@@ -14,22 +17,23 @@ class KVEvents:
         self._changes: deque[bytes] = deque(maxlen=KEPT_CHANGES)
         self._count = 0
 
-    def record(self, key: bytes) -> None:
-        self._changes.append(key)
-        self._count += 1
+    def record(self, key: Key) -> None:
+        if isinstance(key, bytes):
+            self._changes.append(key)
+            self._count += 1
 
     def reset(self) -> None:
         """After a flush: each reader's next batch is a full snapshot."""
         self._changes.clear()
         self._count += 1
 
-    def since(self, cursor: int, tiers: Sequence[Collection[bytes]]) -> KVEventBatch | None:
+    def since(self, cursor: int, tiers: Sequence[Collection[Key]]) -> KVEventBatch | None:
         """The changes after the first `cursor`. A reader that is too far behind gets every cached hash."""
         missed = self._count - cursor
         if not missed:
             return None
         if not 0 < missed <= len(self._changes):
-            cached = dict.fromkeys(itertools.chain(*tiers))
+            cached = dict.fromkeys(key for key in itertools.chain(*tiers) if isinstance(key, bytes))
             return KVEventBatch(None, self._count, list(itertools.islice(cached, MAX_INDEXED_PAGES)), [])
         batch = KVEventBatch(cursor, self._count, [], [])
         for key in dict.fromkeys(itertools.islice(reversed(self._changes), missed)):

@@ -1,54 +1,62 @@
-"""A cache group: the layers that keep the same kind of cache, with their own pool of pages."""
+"""A cache group: layers that share a page table, because they need the same tokens' KV.
 
+All groups have equally many layers and take their pages from one pool. So memory goes to whichever kind of
+layer needs it, and the transports and the host tier need not tell the kinds apart.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pdserve.cache.pool import PagePool
+from pdserve.cache.events import Key
+from pdserve.common.layout import window_pages
 
 
 @dataclass(slots=True)
 class PageTable:
-    """One sequence's pages in one group."""
+    """One sequence's pages in one group. Page i has the tokens from i * page_size on."""
 
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # how many of them have been offered to the prefix cache
-    installed: int = 0  # how many of them the runner has been told of
-    copy_from: list[int] = field(default_factory=list)  # another sample's partial page, until it is copied
+    first: int = 0  # the pages before this one are behind the window, and have been given back
+    pages: list[int] = field(default_factory=list)  # from there on
+    published: int = 0  # the pages before this one have been offered to the prefix cache
+    installed: int = 0  # the runner has been told of the pages before this one
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def between(self, start: int, end: int) -> list[int]:
+        assert start >= self.first
+        return self.pages[start - self.first : end - self.first]
 
 
-class FullAttentionGroup:
-    """Layers that attend to every earlier token, so a sequence keeps all of its pages."""
+@dataclass(frozen=True)
+class CacheGroup:
+    number: int
+    page_size: int
+    window: int | None  # None: its layers attend to every earlier token
 
-    def __init__(self, pool: PagePool, page_size: int) -> None:
-        self.pool, self.page_size = pool, page_size
+    def needed(self, tokens: int) -> range:
+        """The pages that it takes to continue after this many tokens."""
+        oldest = max(0, tokens - self.window + 1) if self.window else 0
+        return range(oldest // self.page_size, -(-tokens // self.page_size))
 
-    def needed(self, tokens: int) -> int:
-        """How many pages it takes to continue after this many tokens."""
-        return -(-tokens // self.page_size)
+    def key(self, page_hash: bytes) -> Key:
+        return (self.number, page_hash) if self.number else page_hash
 
-    def allocate(self, table: PageTable, shared: list[int], tokens: int, spare: int) -> bool:
-        pages = self.pool.take(shared, self.needed(tokens) - len(shared), spare)
-        if pages is not None:
-            table.pages, table.published, table.installed = pages, len(shared), 0
-        return pages is not None
+    def resumable(self, hashes: Sequence[bytes], pages: int, is_cached: Callable[[Key], bool]) -> int:
+        """The most pages, up to `pages`, after which this group can continue from the cache."""
+        if not self.window:
+            return next((index for index in range(pages) if not is_cached(self.key(hashes[index]))), pages)
+        for index in reversed(range(pages)):
+            if index < self.needed(pages * self.page_size).start:
+                break
+            if not is_cached(self.key(hashes[index])):
+                pages = index
+        return pages
 
-    def grow(self, table: PageTable, tokens: int, spare: int) -> None:
-        if (missing := self.needed(tokens) - len(table.pages)) > 0:
-            table.pages += self.pool.take((), missing, spare) or []
-
-    def truncate(self, table: PageTable, tokens: int) -> None:
-        kept = self.needed(tokens)
-        self.pool.release(table.pages[kept:])
-        del table.pages[kept:]
-        table.installed = min(table.installed, kept)
-
-    def capacity(self, table: PageTable) -> int:
-        return len(table.pages) * self.page_size
-
-    def publish(self, table: PageTable, hashes: list[bytes], tokens: int) -> list[tuple[int, bytes]]:
-        """Offer the pages that these tokens fill to the prefix cache. Returns the new ones, with hashes."""
-        full = tokens // self.page_size
-        new = list(zip(table.pages[table.published : full], hashes[table.published : full], strict=True))
-        for page, key in new:
-            self.pool.publish(page, key)
-        table.published = full
-        return new
+    def growth(self, pages: range, horizon: int, chunk: int) -> int:
+        """How many more than `pages` it needs at once to reach `horizon` tokens, `chunk` in a step."""
+        more = self.needed(horizon).stop - pages.stop
+        if self.window:
+            more = min(more, window_pages(self.window + chunk, self.page_size) - len(pages))
+        return max(0, more)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pdserve.cache.events import KVEvents
+from pdserve.cache.events import Key, KVEvents
 from pdserve.cache.pool import PagePool
 from pdserve.common.stats import Counters
 
@@ -27,12 +27,12 @@ class HostCopy:
 class HostTier:
     def __init__(self, pages: int, pool: PagePool, events: KVEvents, counters: Counters) -> None:
         self.total = pages
-        self.cached: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
+        self.cached: OrderedDict[Key, int] = OrderedDict()  # by hash, least recently used first
         self.compute_seconds: float | None = None  # for a page, once steps have been timed
         self._pool, self._events, self._counters = pool, events, counters
         self._free = list(range(pages - 1, -1, -1))
-        self._saving: dict[bytes, int] = {}
-        self._unsent: list[tuple[bytes, int, int]] = []  # saves, which are gathered into one copy
+        self._saving: dict[Key, int] = {}
+        self._unsent: list[tuple[Key, int, int]] = []  # saves, which are gathered into one copy
         self._loads: list[HostCopy] = []
         self._readers = Counter[int]()  # loads in flight, by host page
         self._orphans: set[int] = set()  # host pages that were flushed during a load
@@ -45,7 +45,7 @@ class HostTier:
             copies.append(HostCopy(True, [save[1:] for save in saves], partial(self._saved, saves)))
         return copies
 
-    def save(self, page: int, key: bytes) -> None:
+    def save(self, page: int, key: Key) -> None:
         if key in self.cached or key in self._saving or len(self._saving) > SAVE_BACKLOG * self._pool.total:
             return
         slot = self._free.pop() if self._free else self._evict()
@@ -54,19 +54,18 @@ class HostTier:
             self._saving[key] = slot
             self._unsent.append((key, page, slot))
 
-    def touch(self, keys: Sequence[bytes]) -> None:
+    def touch(self, keys: Sequence[Key]) -> None:
         """Last page first, so that a prefix outlives its continuations."""
         for key in reversed(keys) if self.cached else ():
             if key in self.cached:
                 self.cached.move_to_end(key)
 
-    def match(self, keys: Sequence[bytes]) -> int:
-        """The length of the prefix of `keys` that is here, or 0 if computing it would be faster."""
-        count = next((index for index, key in enumerate(keys) if key not in self.cached), len(keys))
-        loading = (self._readers.total() + count) * self._copy_seconds
-        return count if self.compute_seconds is None or loading < count * self.compute_seconds else 0
+    def is_faster(self, loaded: int, saved: int) -> bool:
+        """Whether loading so many pages, after those under way, beats computing `saved` pages' tokens."""
+        loading = (self._readers.total() + loaded) * self._copy_seconds
+        return self.compute_seconds is None or loading < saved * self.compute_seconds
 
-    def load(self, keys: Sequence[bytes], pages: list[int], done: Callable[[], None]) -> None:
+    def load(self, keys: Sequence[Key], pages: list[int], done: Callable[[], None]) -> None:
         pairs = [(page, self.cached[key]) for page, key in zip(pages, keys, strict=True)]
         self._pool.retain(pages)
         self._readers.update(slot for _, slot in pairs)
@@ -78,7 +77,7 @@ class HostTier:
         self.cached.clear()
         self._saving.clear()
 
-    def _saved(self, saves: list[tuple[bytes, int, int]], seconds: float) -> None:
+    def _saved(self, saves: list[tuple[Key, int, int]], seconds: float) -> None:
         self._time(seconds / len(saves))
         for key, _, slot in reversed(saves):
             if self._saving.get(key) == slot:

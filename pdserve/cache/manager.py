@@ -1,7 +1,8 @@
 """The KV cache manager: all that the scheduler and the hand-off know of pages.
 
-Callers count in tokens. The manager owns what every group of layers shares (the page hashes, the host tier
-and the KV events), and asks each group which pages those tokens need. Every model has one group today.
+Callers count in tokens. The manager owns what cache groups share (the pool, the page hashes, the host tier
+and the KV events), and asks each group which pages those tokens need. A group of full-attention layers needs
+them all. One with a sliding window takes pages as it advances, and gives back those behind the window.
 
 A full page is found by a hash of all tokens up to its end. Samples of one prompt also share its last,
 partial page, the *tail*, which each copies because it goes on to write there.
@@ -11,11 +12,12 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pdserve.cache.events import KVEvents
-from pdserve.cache.group import FullAttentionGroup, PageTable
+from pdserve.cache.events import Key, KVEvents
+from pdserve.cache.group import CacheGroup, PageTable
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.pool import PagePool
 from pdserve.common.hashing import extend_page_hashes, hash_tokens
+from pdserve.common.layout import Windows, pool_tokens
 from pdserve.common.stats import Counters, KVEventBatch, PageCounts
 
 
@@ -27,6 +29,7 @@ class CacheConfig:
     hash_seed: bytes = b""
     share_tails: bool = True
     host_pages: int = 0
+    windows: Windows = (None,)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,19 +39,21 @@ class SequenceCache:
     tokens: list[int]  # the sequence's own list
     prompt_length: int
     has_siblings: bool
-    table: PageTable = field(default_factory=PageTable)
+    tables: list[PageTable] = field(default_factory=list)  # by group
+    tails: list[int] = field(default_factory=list)  # by group: another sample's tail, until it is copied
     hashes: list[bytes] = field(default_factory=list)
     capacity: int = 0  # the tokens that its pages have room for
+    commit_at: int = 0  # `commit` has nothing to do for fewer tokens
     is_installed: bool = False  # the runner knows all of its pages
     undrafted_from: int | None = None  # the first position whose KV the draft model has not computed
 
 
 class Hit(NamedTuple):
-    """A prefix-cache hit on the device, within a sequence's first `limit` tokens."""
+    """A prefix-cache hit within a sequence's first `limit` tokens."""
 
-    pages: list[int]
+    pages: int  # of tokens that need not be computed
     limit: int
-    is_import: bool  # a peer sends the rest, so neither the host tier nor a tail is used
+    incoming: int  # if not 0, a peer sends the rest of this many tokens
 
 
 class Allocation(NamedTuple):
@@ -57,109 +62,165 @@ class Allocation(NamedTuple):
 
 
 class KVCache:
-    def __init__(self, config: CacheConfig, counters: Counters) -> None:
-        self.config = config
+    def __init__(self, config: CacheConfig, counters: Counters, chunk_tokens: int) -> None:
+        self.config, self._chunk_tokens = config, chunk_tokens
         self._events = KVEvents()
         self._pool = PagePool(config.total_pages, self._events)
-        self._group = FullAttentionGroup(self._pool, config.page_size)
+        self._groups = [
+            CacheGroup(number, config.page_size, each) for number, each in enumerate(config.windows)
+        ]
         self._host = HostTier(config.host_pages, self._pool, self._events, counters)
 
     # Admission
 
-    def match(self, seq: SequenceCache, limit: int, is_import: bool) -> Hit:
+    def match(self, seq: SequenceCache, limit: int, incoming: int) -> Hit:
         """Look for cached KV of at most `limit` tokens. It takes nothing."""
         if not self.config.prefix_cache:
-            return Hit([], 0, is_import)
+            return Hit(0, 0, incoming)
         self._hash(seq)
-        return Hit(self._pool.lookup(seq.hashes[: limit // self.config.page_size]), limit, is_import)
+        if incoming:  # each group then takes what it has of the pages that it needs
+            return Hit(0, limit, incoming)
+        most, (on_device, on_host) = limit // self.config.page_size, self.keys
+        pages = self._resumable(seq, most, on_device.__contains__)
+        if on_host and pages < most:
+            further = self._resumable(seq, most, lambda key: key in on_device or key in on_host)
+            loaded = sum(
+                key not in on_device for group in self._groups for key in self._keys(seq, group, further)
+            )
+            pages = further if further > pages and self._host.is_faster(loaded, further - pages) else pages
+        return Hit(pages, limit, 0)
 
     def is_being_computed(self, seq: SequenceCache, hit: Hit, others: Iterable[SequenceCache]) -> bool:
         """Whether one of `others` is computing the next page that `seq` needs, so waiting saves the work."""
-        index = len(hit.pages)
-        if hit.is_import:
+        index = hit.pages
+        if hit.incoming:
             return False
         if index < hit.limit // self.config.page_size:
             wanted = seq.hashes[index : index + 1]
-            return any(o.table.published <= index and o.hashes[index : index + 1] == wanted for o in others)
+            return any(
+                o.tables[0].published <= index and o.hashes[index : index + 1] == wanted for o in others
+            )
         key = self._missing_tail(seq, hit)
-        return bool(key and not self._pool.lookup([key]) and any(self._tail_key(o) == key for o in others))
+        return bool(key and not self._find_tails(key) and any(self._tail_key(o) == key for o in others))
 
-    def growth(self, tokens: int, later: int) -> int:
-        """The pages that a sequence needs to grow from `tokens` to `later`, as a `spare` for `allocate`."""
-        return max(0, self._group.needed(later) - self._group.needed(tokens))
+    def growth(self, seq: SequenceCache, horizon: int) -> int:
+        """The further pages that a running sequence needs to reach `horizon` tokens."""
+        return self._growth(seq, [range(table.first, table.end) for table in seq.tables], horizon)
 
     def allocate(
-        self, seq: SequenceCache, hit: Hit, tokens: int, spare: int, on_loaded: Callable[[], None]
+        self, seq: SequenceCache, hit: Hit, horizon: int, spare: int | None, on_loaded: Callable[[], None]
     ) -> Allocation | None:
-        """Take pages for `tokens`; or nothing, if fewer than `spare` pages would be left."""
-        table, size, first = seq.table, self.config.page_size, len(hit.pages)
-        if not self._group.allocate(table, hit.pages, tokens, spare):
+        """Take the pages to start with; or none, unless `spare` would be left beside its own growth."""
+        size, cached = self.config.page_size, hit.pages * self.config.page_size
+        spans, found = zip(*(self._plan(seq, hit, group) for group in self._groups), strict=True)
+        shared = [page for each in found for page in each.values() if page]
+        spare = 0 if spare is None else spare + self._growth(seq, spans, horizon)
+        taken = self._pool.take(shared, sum(map(len, spans)) - len(shared), spare)
+        if taken is None:
             return None
+        fresh, loads, seq.tables = iter(taken[len(shared) :]), dict[Key, int](), []
+        for group, span, hits in zip(self._groups, spans, found, strict=True):
+            pages = [hits.get(index) or next(fresh) for index in span]
+            on_host = [index for index, page in hits.items() if not page]
+            loads |= {group.key(seq.hashes[index]): pages[index - span.start] for index in on_host}
+            published = on_host[0] if on_host else span.start + len(hits)
+            seq.tables.append(PageTable(span.start, pages, published, installed=span.start))
+        seq.commit_at = 0
         self._resized(seq)
-        if (key := self._missing_tail(seq, hit)) and (tail := self._pool.lookup([key])):
-            table.copy_from = self.pin(tail)
-            return Allocation(seq.prompt_length - 1, False)
-        keys = [] if hit.is_import else seq.hashes[first : hit.limit // size]
-        if loading := self._host.match(keys):
-            self._host.load(keys[:loading], table.pages[first : first + loading], on_loaded)
-        return Allocation((first + loading) * size, loading > 0)
+        if loads:
+            self._host.load(list(loads), list(loads.values()), on_loaded)
+        elif (key := self._missing_tail(seq, hit)) and (tails := self._find_tails(key)):
+            seq.tails, cached = self.pin(tails), seq.prompt_length - 1
+        return Allocation(seq.tables[0].published * size if hit.incoming else cached, bool(loads))
 
     # While a sequence runs
 
     def grow(self, seq: SequenceCache, tokens: int, spare: int = 0) -> bool:
-        """Make room for `tokens`; or take nothing, if fewer than `spare` pages would be left."""
-        self._group.grow(seq.table, tokens, spare)
-        self._resized(seq)
+        """Make room for `tokens`; or take nothing, unless `spare` sequences could still grow by a page."""
+        end = -(-tokens // self.config.page_size)
+        missing = [max(0, end - table.end) for table in seq.tables]
+        if any(missing) and (pages := self._pool.take((), sum(missing), spare * len(missing))):
+            for table, count in zip(seq.tables, missing, strict=True):
+                table.pages += pages[:count]
+                del pages[:count]
+            self._resized(seq)
         return seq.capacity >= tokens
 
     def truncate(self, seq: SequenceCache, tokens: int) -> None:
-        self._group.truncate(seq.table, tokens)
+        end = -(-tokens // self.config.page_size)
+        for table in seq.tables:
+            self._pool.release(table.pages[end - table.first :])
+            del table.pages[end - table.first :]
+            table.installed = min(table.installed, end)
         self._resized(seq)
 
-    def install(self, seq: SequenceCache) -> tuple[int, list[int], list[tuple[int, int]]]:
-        """What the runner lacks: the index of the first new page, the new pages, and pages to copy."""
-        table = seq.table
-        first, table.installed, seq.is_installed = table.installed, len(table.pages), True
-        return first, table.pages[first:], [(page, table.pages[-1]) for page in table.copy_from if not first]
+    def install(self, seq: SequenceCache) -> list[tuple[int, int, int]]:
+        """The pages that the runner has not been told of, each after its group and its index."""
+        new = [
+            (group, index, page)
+            for group, table in enumerate(seq.tables)
+            for index, page in enumerate(table.between(table.installed, table.end), table.installed)
+        ]
+        for table in seq.tables:
+            table.installed = table.end
+        seq.is_installed = True
+        return new
+
+    def tail_copies(self, seq: SequenceCache) -> list[tuple[int, int]]:
+        """The sources and targets that its first step must copy."""
+        index = (seq.prompt_length - 1) // self.config.page_size
+        return [
+            (tail, table.pages[index - table.first])
+            for tail, table in zip(seq.tails, seq.tables, strict=False)
+        ]
 
     def commit(self, seq: SequenceCache, computed: int) -> None:
-        """The KV of this many tokens is final, so other sequences may use it."""
-        table, size = seq.table, self.config.page_size
-        if table.copy_from:  # the first step has copied it
-            self._pool.release(table.copy_from)
-        ends_prompt = computed == seq.prompt_length
-        if not (computed // size > table.published or ends_prompt) or not self.config.prefix_cache:
+        """The KV of this many tokens is final: others may use it, and what is behind a window can go."""
+        size, ends_prompt = self.config.page_size, computed == seq.prompt_length
+        if computed < seq.commit_at and not ends_prompt:
             return
-        self._hash(seq)
-        complete = computed if seq.undrafted_from is None else seq.undrafted_from
-        for page, key in self._group.publish(table, seq.hashes, complete):
-            self._host.save(page, key)
-        if ends_prompt and (tail_key := self._tail_key(seq)):
-            self._pool.publish(table.pages[(computed - 1) // size], tail_key)
+        seq.commit_at = (computed // size + 1) * size
+        self._pool.release(seq.tails)  # the first step has copied them
+        for group, table in zip(self._groups, seq.tables, strict=True):
+            if self.config.prefix_cache:
+                self._publish(seq, group, table, computed)
+            if (behind := group.needed(computed).start - table.first) > 0:
+                for page in table.pages[:behind]:  # the oldest first, which is also how they are evicted
+                    self._pool.release([page])
+                del table.pages[:behind]
+                table.first += behind
+                table.installed = max(table.installed, table.first)
 
     def set_undrafted(self, seq: SequenceCache, position: int | None) -> None:
         """The draft model has no KV from `position` on, so those pages stay out of the prefix cache."""
-        shared = seq.table.published * self.config.page_size  # these pages are complete already
-        seq.undrafted_from = None if position is None else max(position, shared)
+        if position != seq.undrafted_from:
+            shared = seq.tables[0].published * self.config.page_size  # these pages are complete already
+            seq.undrafted_from, seq.commit_at = None if position is None else max(position, shared), 0
 
     def free(self, seq: SequenceCache) -> None:
-        self._pool.release(seq.table.copy_from)
-        self._pool.release(seq.table.pages)
-        self._host.touch(seq.hashes)
-        seq.capacity, seq.undrafted_from = 0, None
+        self._pool.release(seq.tails)
+        for group, table in zip(self._groups, seq.tables, strict=True):
+            self._pool.release(table.pages)
+            if self._host.cached:
+                self._host.touch([group.key(each) for each in seq.hashes[table.first :]])
+        seq.tables, seq.capacity, seq.undrafted_from = [], 0, None
 
-    # The hand-off, which names a sequence's pages by their index
+    # The hand-off, which names a sequence's pages by their group and index
 
-    def pages_to_receive(self, seq: SequenceCache) -> tuple[int, list[int]]:
-        """The pages after the cached prefix, and the index of the first."""
-        return seq.table.published, seq.table.pages[seq.table.published :]
+    def pages_needed(self, length: int) -> list[range]:
+        """By group, the pages that a worker must have to continue after `length` tokens."""
+        return [group.needed(length) for group in self._groups]
+
+    def pages_to_receive(self, seq: SequenceCache) -> list[tuple[int, list[int]]]:
+        """By group, the pages that were not cached, after the index of the first."""
+        return [(table.published, table.between(table.published, table.end)) for table in seq.tables]
 
     def pages_to_send(self, computed: int, length: int) -> int:
         """How many pages of a hand-off of `length` tokens are ready. A partial one goes only as the last."""
-        return computed // self.config.page_size if computed < length else self._group.needed(length)
+        return computed // self.config.page_size if computed < length else -(-length // self.config.page_size)
 
-    def pin_range(self, seq: SequenceCache, start: int, end: int) -> list[int]:
-        return self.pin(seq.table.pages[start:end])
+    def pin_range(self, seq: SequenceCache, group: int, start: int, end: int) -> list[int]:
+        return self.pin(seq.tables[group].between(start, end))
 
     def pin(self, pages: list[int]) -> list[int]:
         """Keep pages from being reused until the returned list is given to `unpin`."""
@@ -179,19 +240,27 @@ class KVCache:
 
     @property
     def total_tokens(self) -> int:
-        return self.config.total_pages * self.config.page_size
+        return pool_tokens(self.config.windows, self.config.page_size, self.config.total_pages)
 
     @property
-    def keys(self) -> tuple[Collection[bytes], ...]:
+    def keys(self) -> tuple[Collection[Key], Collection[Key]]:
         """The hashes of the cached pages: on the device, and on the host."""
         return self._pool.keys, self._host.cached
 
     def room_for_each(self, sequences: int) -> int:
         """The tokens by which each of so many sequences can grow without preemption."""
-        return self._pool.available // sequences * self.config.page_size
+        return self._pool.available // (sequences * len(self._groups)) * self.config.page_size
 
     def counts(self) -> PageCounts:
         return self._pool.counts()
+
+    def used_by_kind(self, running: Iterable[SequenceCache]) -> dict[str, int]:
+        kinds = ["window" if group.window else "full" for group in self._groups]
+        pages: dict[str, set[int]] = {kind: set() for kind in kinds}
+        for seq in running:
+            for kind, table in zip(kinds, seq.tables, strict=True):
+                pages[kind].update(table.pages)
+        return {kind: len(each) for kind, each in pages.items()}
 
     def host_counts(self) -> tuple[int, int] | None:
         return (len(self._host.cached), self._host.total) if self._host.total else None
@@ -215,9 +284,60 @@ class KVCache:
         """Assert that no page has leaked."""
         self._pool.check()
 
+    def _resumable(self, seq: SequenceCache, pages: int, is_cached: Callable[[Key], bool]) -> int:
+        """The most pages after which every group can continue. Each may rule out the others' answer."""
+        while True:
+            before = pages
+            for group in self._groups:
+                pages = group.resumable(seq.hashes, pages, is_cached)
+            if pages == before or len(self._groups) == 1:
+                return pages
+
+    def _keys(self, seq: SequenceCache, group: CacheGroup, pages: int) -> list[Key]:
+        return [group.key(seq.hashes[index]) for index in group.needed(pages * self.config.page_size)]
+
+    def _plan(self, seq: SequenceCache, hit: Hit, group: CacheGroup) -> tuple[range, dict[int, int | None]]:
+        """The pages that a group starts with, and by index the cached ones. None is on the host."""
+        size = self.config.page_size
+        if hit.incoming:
+            span, found = group.needed(hit.incoming), dict[int, int | None]()
+            for index in range(span.start, hit.limit // size):
+                if not (page := self._pool.find(group.key(seq.hashes[index]))):
+                    break
+                found[index] = page
+            return span, found
+        first = group.needed(hit.pages * size).start
+        end = hit.pages + 1 if group.window else group.needed(len(seq.tokens)).stop
+        return range(first, end), dict(
+            enumerate(map(self._pool.find, self._keys(seq, group, hit.pages)), first)
+        )
+
+    def _growth(self, seq: SequenceCache, spans: Iterable[range], horizon: int) -> int:
+        return sum(
+            group.growth(
+                span, horizon, self._chunk_tokens if span.stop * group.page_size < len(seq.tokens) else 0
+            )
+            for group, span in zip(self._groups, spans, strict=True)
+        )
+
+    def _publish(self, seq: SequenceCache, group: CacheGroup, table: PageTable, computed: int) -> None:
+        self._hash(seq)
+        full = (computed if seq.undrafted_from is None else seq.undrafted_from) // group.page_size
+        for index in range(max(table.published, table.first), full):
+            page, key = table.pages[index - table.first], group.key(seq.hashes[index])
+            self._pool.publish(page, key)
+            self._host.save(page, key)
+        table.published = max(table.published, full)
+        if computed == seq.prompt_length and (tail := self._tail_key(seq)):
+            self._pool.publish(table.pages[(computed - 1) // group.page_size - table.first], group.key(tail))
+
     def _resized(self, seq: SequenceCache) -> None:
-        seq.capacity = self._group.capacity(seq.table)
-        seq.is_installed = seq.table.installed == len(seq.table.pages)
+        seq.capacity = min(table.end for table in seq.tables) * self.config.page_size
+        seq.is_installed = all(table.installed == table.end for table in seq.tables)
+
+    def _find_tails(self, key: bytes) -> list[int]:
+        pages = [page for group in self._groups if (page := self._pool.find(group.key(key)))]
+        return pages if len(pages) == len(self._groups) else []
 
     def _hash(self, seq: SequenceCache) -> None:
         extend_page_hashes(seq.hashes, self.config.hash_seed, seq.tokens, self.config.page_size)
@@ -225,8 +345,8 @@ class KVCache:
     def _missing_tail(self, seq: SequenceCache, hit: Hit) -> bytes | None:
         """The hash of the tail, if that is all that `hit` lacks of the prompt."""
         wanted = seq.prompt_length - 1  # the last token has to run, to give its logits
-        lacks_only_tail = hit.limit == wanted and len(hit.pages) == wanted // self.config.page_size
-        return self._tail_key(seq) if lacks_only_tail and not hit.is_import else None
+        lacks_only_tail = hit.limit == wanted and hit.pages == wanted // self.config.page_size
+        return self._tail_key(seq) if lacks_only_tail and not hit.incoming else None
 
     def _tail_key(self, seq: SequenceCache) -> bytes | None:
         full, rest = divmod(seq.prompt_length - 1, self.config.page_size)

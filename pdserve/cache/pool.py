@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
-from pdserve.cache.events import KVEvents
+from pdserve.cache.events import Key, KVEvents
 from pdserve.common.stats import PageCounts
 from pdserve.common.system.memory import SCRATCH_PAGE
 
@@ -18,8 +18,8 @@ class PagePool:
         # A stack that hands out ascending runs, which a transfer merges into long ranges.
         self._free = list(range(total, SCRATCH_PAGE, -1))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, list[bytes]] = {}
+        self._by_hash: dict[Key, int] = {}
+        self._hashes: dict[int, list[Key]] = {}
         self._quarantined: set[int] = set()
 
     @property
@@ -27,22 +27,16 @@ class PagePool:
         return len(self._free) + len(self._cached)
 
     @property
-    def keys(self) -> Collection[bytes]:
+    def keys(self) -> Collection[Key]:
         return self._by_hash.keys()
 
     def counts(self) -> PageCounts:
         free, cached, quarantined = len(self._free), len(self._cached), len(self._quarantined)
         return PageCounts(self.total, free, cached, self.total - free - cached - quarantined, quarantined)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages for the longest run of `hashes` that the pool has. It takes no references."""
-        pages = []
-        for key in hashes:
-            page = self._by_hash.get(key)
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, key: Key) -> int | None:
+        """It takes no reference."""
+        return self._by_hash.get(key)
 
     def take(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
         """References to `shared` and to `fresh` new pages; or none, if under `spare` would be left."""
@@ -78,7 +72,7 @@ class PagePool:
         self.retain(pages)
         self._quarantined.update(pages)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Key) -> None:
         """Let later sequences find a page whose contents are final."""
         if key not in self._by_hash:
             self._by_hash[key] = page

@@ -1,6 +1,11 @@
 """The order of bytes in the KV pool: [page, layer, kv_head, k|v, token, dim]."""
 
+import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+Windows = tuple[int | None, ...]  # of each cache group; None for full attention, which comes first
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class KVLayout:
-    """A page contains every layer and is contiguous, so it travels as one range."""
+    """A page has every layer of one cache group, and is contiguous, so it travels as one range."""
 
     layers: int
     kv_heads: int
@@ -49,3 +54,43 @@ class KVLayout:
     def of(self, shard: Shard) -> "KVLayout":
         """The layout of one rank's pool."""
         return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
+
+
+@dataclass(frozen=True)
+class LayerGroups:
+    """How a model's layers are divided into cache groups of one size."""
+
+    windows: Windows
+    size: int
+    places: tuple[tuple[int, int], ...]  # for each layer: its group, and its index in that group's pages
+
+    @staticmethod
+    def of(layer_windows: Sequence[int | None]) -> "LayerGroups":
+        """The full-attention layers grow with the context, so they make one group with no padding."""
+        size = layer_windows.count(None) or len(layer_windows)
+        windows: list[int | None] = []
+        places = {}
+        for window in sorted(set(layer_windows), key=lambda window: window or 0):
+            layers = [layer for layer, each in enumerate(layer_windows) if each == window]
+            for count, layer in enumerate(layers):
+                windows += [] if count % size else [window]
+                places[layer] = len(windows) - 1, count % size
+        return LayerGroups(tuple(windows), size, tuple(place for _, place in sorted(places.items())))
+
+
+def window_pages(window: int, page_size: int) -> int:
+    """The most pages that so many consecutive tokens can touch."""
+    return -(-(window - 1) // page_size) + 1
+
+
+def request_pages(windows: Windows, page_size: int, tokens: int) -> int:
+    """The fewest pages in which a request of this length can run."""
+    pages = -(-tokens // page_size)
+    return sum(min(pages, window_pages(window, page_size)) if window else pages for window in windows)
+
+
+@lru_cache(64)
+def pool_tokens(windows: Windows, page_size: int, pages: int) -> int:
+    """A pool's size in tokens: the longest request that it holds, and no more than its pages' tokens."""
+    lengths = range(page_size, pages * page_size + 1, page_size)
+    return page_size * bisect.bisect_right(lengths, pages, key=partial(request_pages, windows, page_size))

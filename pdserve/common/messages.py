@@ -157,6 +157,7 @@ class Status(Message):
     cost: StepCost | None = None
     news: KVEventBatch | None = None
     host_pages: tuple[int, int] | None = None  # used and total
+    used_pages: dict[str, int] = {}  # of running requests, by kind of layer: full or window
 
 
 class Card(Message):
@@ -214,13 +215,21 @@ class Offer(Message):
     transport: Name
 
 
+class PageRun(NamedTuple):
+    first: Count  # the index of the first of them: the receiver has, or does not need, those before
+    pages: list[Count]
+
+
 class Grant(Message):
     key: Name
     offer: int
     ticket: int
-    first_page: Count  # the receiver already has the pages before this one
-    pages: list[Count]
+    runs: list[PageRun]  # for each cache group
     known: Count  # tokens that the receiver knows
+
+    @property
+    def pages(self) -> list[int]:
+        return [page for run in self.runs for page in run.pages]
 
 
 class Commit(Message):

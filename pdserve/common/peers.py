@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from pdserve.common.layout import Windows, pool_tokens
+
 PROTOCOL_VERSION = 2
 HOW_TO_UPGRADE = "upgrade every router and worker to the same release, or move clients to a second cluster"
 MAX_RANKS = 128  # of one worker
@@ -44,14 +46,25 @@ class WorkerInfo(Struct, frozen=True):
     endpoints: tuple[Endpoint, ...] = ()
     tp_size: Positive = 1
     protocol: int = PROTOCOL_VERSION
+    windows: Windows = (None,)
 
     @property
     def ref(self) -> WorkerRef:
         return WorkerRef(self.id, self.address, self.pid, self.machine)
 
     @property
+    def pool_tokens(self) -> int:
+        return pool_tokens(self.windows, self.page_size, self.total_pages)
+
+    @property
     def longest_request(self) -> int:
-        return min(self.context_length, self.total_pages * self.page_size)
+        return min(self.context_length, self.pool_tokens)
+
+    def pool_usage(self, tokens: int, requests: int) -> int:
+        """About how many pages, times the page size, requests with so many tokens in all take."""
+        return sum(
+            min(tokens, requests * (each + self.page_size)) if each else tokens for each in self.windows
+        )
 
 
 def mismatch(ours: WorkerInfo, theirs: WorkerInfo) -> str | None:

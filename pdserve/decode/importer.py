@@ -26,6 +26,7 @@ from pdserve.common.messages import (
     Grant,
     Import,
     Offer,
+    PageRun,
     Queued,
     Revoke,
     Want,
@@ -176,9 +177,9 @@ class Importer:
         """The scheduler has reserved pages for an import: grant them."""
         entry, ticket = self._by_seq[seq], next(self._tickets)
         assert entry.offer
-        first_page, pages = self._cache.pages_to_receive(seq.cache)
-        entry.grant = Grant(entry.key, entry.offer.offer, ticket, first_page, pages, len(seq.tokens))
-        self._gates.open(ticket, pages, partial(self._opened, entry))
+        runs = [PageRun(*run) for run in self._cache.pages_to_receive(seq.cache)]
+        entry.grant = Grant(entry.key, entry.offer.offer, ticket, runs, len(seq.tokens))
+        self._gates.open(ticket, entry.grant.pages, partial(self._opened, entry))
 
     def tick(self, now: float) -> None:
         timeout = self._config.transfer_timeout

@@ -15,6 +15,7 @@ from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
+from pdserve.common.layout import pool_tokens
 from pdserve.common.system.memory import KV_REGION, Region
 from pdserve.engine.execution.graphs import mixed_sizes
 from pdserve.engine.execution.host_memory import HostPool, host_pages
@@ -87,7 +88,7 @@ class Engine:
         self._plan = plan = EnginePlan(model, config, self._speculation, self.device)
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes
         self.layouts = {name: layout for name, (layout, _) in plan.pools.items()}  # of all ranks together
-        self.layout = self.layouts[KV_REGION]
+        self.layout, self.groups = self.layouts[KV_REGION], plan.groups
         # N-gram drafts are better with the latest tokens, and on a CPU overlap gains too little in return.
         looks_up_on_cpu = self._speculation.speculative_algorithm == "NGRAM" and not self._on_gpu
         self.depth = 1 if config.disable_overlap_schedule or looks_up_on_cpu else MAX_STEPS_IN_FLIGHT
@@ -138,11 +139,15 @@ class Engine:
         own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in self._plan.pools.items()}
         resident, working = self._measure(own) if self._on_gpu else (self.weight_bytes, 0)
         page_bytes = sum(layout.page_bytes for layout, _ in own.values())
-        fitting = budget.pool_pages(page_bytes, resident - others, working)
+        fitting = budget.pool_pages(self.groups.windows, page_bytes, resident - others, working)
         pages = self.group.all_reduce_min(fitting, self.device)
         self.regions = self._allocate(own, pages)
         self.pool = self.runner.pools[0]
-        log.info("KV pool of %d tokens, %.2f GiB", pages * self.layout.page_size, pages * page_bytes / 2**30)
+        log.info(
+            "KV pool of %d tokens, %.2f GiB",
+            pool_tokens(self.groups.windows, self.layout.page_size, pages),
+            pages * page_bytes / 2**30,
+        )
         self.runner.warm_up(capture_graphs=self._has_graphs)
         self.host_pool = self._make_host_pool() if self._host_cache.enable_hierarchical_cache else None
         self.scheduler = self._make_scheduler(pages)
@@ -155,7 +160,7 @@ class Engine:
         kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
         cos_sin = cos_sin_table(spec.rope, spec.head_dim, self.card.context_length).to(self.device)
         context = BuildContext(spec, loader, kernels, self.group, cos_sin, self._config.ep_size)
-        return Decoder(context), context.checksum()
+        return Decoder(context, plan.groups), context.checksum()
 
     def _make_runner(self, decoder: Decoder) -> tuple[Runner, str]:
         """The runner, and its draft model's part of the fingerprint."""
@@ -182,6 +187,7 @@ class Engine:
         config, plan, running = self._config, self._plan, self._config.max_running_requests
         cache = CacheConfig(
             total_pages=pages,
+            windows=self.groups.windows,
             page_size=config.page_size,
             prefix_cache=not config.disable_radix_cache,
             hash_seed=fingerprint_seed(self.fingerprint),

@@ -10,7 +10,7 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout
+from pdserve.common.layout import KVLayout, LayerGroups
 from pdserve.common.system.devices import why_no_gpu
 from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.speculation.loading import draft_pools
@@ -76,7 +76,11 @@ class EnginePlan:
         dtype = getattr(torch, serving_dtype(model, spec, on_gpu))
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
         self.precision = Precision(dtype, bool(model.quantization), spec.scale_block)
-        self.pools: Pools = {KV_REGION: (spec.kv_layout(config.page_size, kv_dtype.itemsize), kv_dtype)}
+        # A draft model's KV lies in the first group's pages, so that group has to keep them all.
+        keeps_all = draft and not spec.full_layers
+        self.groups = LayerGroups.of([None] * spec.layers if keeps_all else spec.layer_windows)
+        layout = replace(spec.kv_layout(config.page_size, kv_dtype.itemsize), layers=self.groups.size)
+        self.pools: Pools = {KV_REGION: (layout, kv_dtype)}
         self.pools |= draft_pools(draft, config.page_size, dtype, kv_dtype) if draft else {}
         self.chunk_tokens = _chunk_tokens(config, device, context_length)
         sequences = config.max_running_requests

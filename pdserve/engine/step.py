@@ -53,7 +53,7 @@ class Step:
     """Rows are the decodes, one token each, and then the chunks."""
 
     starts: list[SlotStart] = field(default_factory=list)
-    page_updates: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
+    page_updates: list[tuple[int, int, int, int]] = field(default_factory=list)  # group, slot, index, page
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, target
     decode_slots: list[int] = field(default_factory=list)
     decode_positions: list[int] = field(default_factory=list)

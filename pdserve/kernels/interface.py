@@ -1,5 +1,6 @@
 """The operations that a model is built from. Each is coarse enough for a backend to fuse its steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -94,6 +95,7 @@ class Batch:
     chunks: Tensor  # [n, 4] as in Chunk; unused rows come last and have length 0; n is 0 for pure decode
     host_chunks: list[Chunk] | None  # the same chunks, or None under a graph
     plan: Any = None  # attention metadata, built once for all layers by `Kernels.prepare`
+    window_tables: Sequence[Tensor] = ()  # the page tables of the cache groups after the first
 
 
 @dataclass

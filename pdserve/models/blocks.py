@@ -75,7 +75,9 @@ class Block:
 
 
 class GroupedQueryBlock(Block):
-    def __init__(self, context: BuildContext, layer: str, inputs: int | None = None) -> None:
+    def __init__(
+        self, context: BuildContext, layer: str, inputs: int | None = None, window: int | None = None
+    ) -> None:
         super().__init__(context, f"{layer}.input_layernorm")
         spec, loader, shard, name = context.spec, context.loader, context.group.shard, f"{layer}.self_attn"
         dim, kv_heads, inputs = spec.head_dim, shard.kv_heads(spec.kv_heads), inputs or spec.hidden
@@ -93,7 +95,7 @@ class GroupedQueryBlock(Block):
         )
         q_norm, k_norm = (context.norm(f"{name}.{x}_norm", dim) if spec.qk_norm else None for x in "qk")
         self.attention = Attention(
-            len(queries) // dim, len(kv_heads), dim, context.cos_sin, q_norm, k_norm, spec.window
+            len(queries) // dim, len(kv_heads), dim, context.cos_sin, q_norm, k_norm, window
         )
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:

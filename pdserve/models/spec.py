@@ -59,6 +59,11 @@ class ModelSpec:
     window: int | None = None
     experts: ExpertSpec | None = None
     latent: LatentSpec | None = None
+    full_layers: frozenset[int] = frozenset()  # these attend to every token, whatever `window` says
+
+    @property
+    def layer_windows(self) -> list[int | None]:
+        return [None if layer in self.full_layers else self.window for layer in range(self.layers)]
 
     @property
     def layer_parameters(self) -> int:
@@ -136,19 +141,27 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
+def qwen_windows(config: dict[str, Any]) -> dict[str, Any]:
+    """A spec's `window` and `full_layers`, from the settings that Qwen's models have."""
+    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
+    full = frozenset(
+        layer
+        for layer in layers
+        if (kinds[layer] != "sliding_attention" if kinds else layer < config.get("max_window_layers", 28))
+    )
+    if not config.get("use_sliding_window") or not config.get("sliding_window") or len(full) == len(layers):
+        return {"window": None}
+    return {"window": int(config["sliding_window"]), "full_layers": full}
+
+
 def qwen_window(config: dict[str, Any]) -> int | None:
-    if not config.get("use_sliding_window") or not config.get("sliding_window"):
-        return None
-    layers = range(config["num_hidden_layers"])
-    sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or []] or [
-        layer >= config.get("max_window_layers", 28) for layer in layers
-    ]
-    if any(sliding) and not all(sliding):
+    """For an architecture whose layers are all alike."""
+    windows = qwen_windows(config)
+    if windows.get("full_layers"):
         raise UsageError(
-            "a sliding window on only some layers is not supported: set use_sliding_window to false in "
-            "config.json and keep --context-length within the window"
+            "only some layers have a sliding window: use qwen_windows in this architecture's file"
         )
-    return int(config["sliding_window"]) if all(sliding) else None
+    return windows["window"]
 
 
 def _is_fp8(config: dict[str, Any]) -> bool:

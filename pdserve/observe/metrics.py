@@ -85,6 +85,10 @@ def worker_families(reports: Collection[Report]) -> Iterator[Metric]:
         yield gauge(f"worker_{name}", text, labels, [(who, getattr(s, key)) for who, s in named])
     pages = [([*who, state], getattr(s.pages, state)) for who, s in named for state in PAGE_STATES]
     yield gauge("worker_pages", "KV pages; the states add up to the pool.", [*labels, "state"], pages)
+    kinds = [([*who, kind], count) for who, s in named for kind, count in s.used_pages.items()]
+    yield gauge(
+        "worker_used_pages", "KV pages of running requests, by kind of layer.", [*labels, "kind"], kinds
+    )
     hosted = [(who, s.host_pages[0]) for who, s in named if s.host_pages]
     yield gauge("worker_host_pages", "Pages in the host cache.", labels, hosted)
     broken = [(who, sum(link.problem is not None for link in s.links.values())) for who, s in named]

@@ -14,7 +14,7 @@ If anything goes wrong first, or no grant comes in time, the request is *kept*: 
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -54,8 +54,10 @@ class _Export:
     route: Route | None = None
     offer_due: float = 0.0
     grant: Grant | None = None
-    next_page: int = 0  # the first that has not been given to the transport
-    # While a step runs: the first bytes of each page from there up to `ahead_end` have been given too.
+    next_pages: list[int] = field(
+        default_factory=list
+    )  # by cache group: the first not given to the transport
+    # While a step runs: the first bytes of the first group's pages up to `ahead_end` have been given too.
     sent_ahead: int = 0
     ahead_end: int = 0
     writing: int = 0
@@ -158,17 +160,16 @@ class Exporter:
         return self._config.transfer_layer_groups if is_long and self._over_network(-1) else 1
 
     def layers_done(self, done: int, layers: int) -> None:
-        """The oldest step in flight has stored the KV of its first `done` layers."""
-        ready = self._page_bytes[KV_REGION] * done // layers
+        """The oldest step in flight has stored the KV of `done` of the first cache group's layers."""
+        ready = self._page_bytes[KV_REGION] * min(done, layers - 1) // layers  # the rest follows the step
         for export, tokens in self._over_network(0):
             if not export.route or not export.grant or export.failure:
                 continue
             self._send_pages(export, export.route, export.grant)  # the previous step may have just completed
             end = self._cache.pages_to_send(tokens, export.length)
-            if end > export.next_page and ready > export.sent_ahead:
-                self._write(
-                    export, export.route, export.grant, end, {KV_REGION: range(export.sent_ahead, ready)}
-                )
+            if end > export.next_pages[0] and ready > export.sent_ahead:
+                part = {KV_REGION: range(export.sent_ahead, ready)}
+                self._write(export, export.route, export.grant, 0, end, part)
                 export.sent_ahead, export.ahead_end = ready, end
 
     def tick(self, now: float) -> None:
@@ -215,29 +216,38 @@ class Exporter:
                 self._keep(export, cause or f"{lack} in {timeout:g} s")
 
     def _accept(self, export: _Export, route: Route, grant: Grant) -> None:
+        needed = self._cache.pages_needed(export.length)
         if (
-            grant.first_page + len(grant.pages) != self._cache.pages_to_send(export.length, export.length)
+            len(grant.runs) != len(needed)
+            or any(
+                run.first < each.start or run.first + len(run.pages) != each.stop
+                for run, each in zip(grant.runs, needed, strict=True)
+            )
             or not all(0 < page <= route.total_pages for page in grant.pages)
             or not export.seq.request.prompt_length <= grant.known <= export.length
         ):
             return self._keep(export, f"the grant from {route.peer.id} does not fit the request")
-        export.grant, export.next_page = grant, grant.first_page
+        export.grant, export.next_pages = grant, [run.first for run in grant.runs]
 
     def _send_pages(self, export: _Export, route: Route, grant: Grant) -> None:
         ready = self._cache.pages_to_send(export.seq.computed, export.length)
-        while ready > export.next_page and ready >= export.ahead_end:
-            if export.undrafted_from is None:
-                export.undrafted_from = export.seq.cache.undrafted_from
-            parts = {name: range(size) for name, size in self._page_bytes.items()}
-            parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
-            end = export.ahead_end if export.sent_ahead else ready
-            self._write(export, route, grant, end, parts)
-            export.next_page, export.sent_ahead = end, 0
+        for group in range(len(grant.runs)):
+            while ready > export.next_pages[group] and ready >= export.ahead_end:
+                if export.undrafted_from is None:
+                    export.undrafted_from = export.seq.cache.undrafted_from
+                parts = {name: range(size) for name, size in self._page_bytes.items()}
+                parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
+                end = export.ahead_end if export.sent_ahead else ready
+                self._write(export, route, grant, group, end, parts)
+                export.next_pages[group], export.sent_ahead = end, 0
 
-    def _write(self, export: _Export, route: Route, grant: Grant, end: int, parts: dict[str, range]) -> None:
-        """Those bytes, by region, of each page from the next one up to `end`."""
-        targets = grant.pages[export.next_page - grant.first_page : end - grant.first_page]
-        sources = self._cache.pin_range(export.seq.cache, export.next_page, end)
+    def _write(
+        self, export: _Export, route: Route, grant: Grant, group: int, end: int, parts: dict[str, range]
+    ) -> None:
+        """Those bytes, by region, of each of the group's pages from the next one up to `end`."""
+        start, (first, granted) = export.next_pages[group], grant.runs[group]
+        targets = granted[start - first : end - first]
+        sources = self._cache.pin_range(export.seq.cache, group, start, end)
         spans = [
             span
             for name, part in parts.items()

@@ -220,6 +220,7 @@ class WorkerCore:
             decodes=len(decoding),
             decode_context=sum(decoding),
             cost=self.pacer.times.cost,
+            used_pages=scheduler.cache.used_by_kind(seq.cache for seq in scheduler.running),
             host_pages=scheduler.cache.host_counts(),
         )
 

@@ -61,7 +61,7 @@ def record_of(attempt: Attempt) -> RequestRecord:
         computed_tokens=seq.computed,
         cached_tokens=seq.cached_tokens,
         max_tokens=sampling.max_tokens,
-        pages=len(seq.cache.table.pages),
+        pages=sum(len(table.pages) for table in seq.cache.tables),
         steps_in_flight=seq.in_flight,
         options=[name for name in plain.__struct_fields__ if getattr(sampling, name) != getattr(plain, name)],
         stages_ms=stages_ms(attempt.timings),

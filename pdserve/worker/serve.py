@@ -159,6 +159,7 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             fingerprint=engine.fingerprint,
             context_length=engine.card.context_length,
             page_size=settings.page_size,
+            windows=engine.groups.windows,
             total_pages=engine.scheduler.cache.config.total_pages,
             max_running=settings.max_running_requests,
             tp_size=settings.tp_size,

@@ -50,6 +50,10 @@ VARIANTS = {
     "mistral": ("Mistral", {"sliding_window": None}),
     "mistral with a window": ("Mistral", {"sliding_window": 37}),
     "qwen2": ("Qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 112}),
+    "qwen2, windows on most layers": (
+        "Qwen2",
+        {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2},
+    ),
     "qwen3": ("Qwen3", {"head_dim": 32}),
     "qwen3 moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen3 moe, partly dense": ("Qwen3Moe", EXPERTS | {"mlp_only_layers": [0]}),

@@ -99,7 +99,8 @@ def _hook_commits(folder):
     def record(_, handoff, *rest):
         if (folder / PAGES).exists():
             sums = [
-                int(pools[-1][page].view(torch.int32).sum()) for page in handoff.attempt.seq.cache.table.pages
+                int(pools[-1][page].view(torch.int32).sum())
+                for page in handoff.attempt.seq.cache.tables[0].pages
             ]
             with (folder / PAGES).open("a") as file:
                 print(json.dumps([handoff.key, writes[handoff.key], sums]), file=file)

@@ -128,7 +128,7 @@ def test_stray_messages_on_our_own_ports_change_nothing(rig):
     for worker, other in (listed, listed[::-1]):
         expired = [
             Offer("old", 1, 5, "tcp"),
-            Grant("old", 1, 9999, 0, [1 << 30], 5),
+            Grant("old", 1, 9999, [(0, [1 << 30])], 5),
             Commit("old", 9999, b"", 0, [1], None, None, Timings()),
             Withdraw("old", 1),
             Revoke("old", 1, 9999),

@@ -72,22 +72,22 @@ def host_with(keys, pages, copy_seconds=1.0):
 def test_the_host_drops_the_end_of_a_prompt_first_and_never_a_page_being_read():
     pool, host = host_with(KEYS[:3], pages=3)
     host.save(pool.take((), 1)[0], b"new")
-    assert host.match(KEYS) == 2
+    assert [key in host.cached for key in KEYS[:3]] == [True, True, False]
     host.load(KEYS[:2], pool.take((), 2), lambda: None)
     host.save(pool.take((), 1)[0], b"newer")
-    assert host.match(KEYS) == 2
+    assert [key in host.cached for key in KEYS[:3]] == [True, True, False]
 
 
 def test_pages_are_loaded_only_while_that_beats_computing_them():
     pool, host = host_with(KEYS[:8], pages=8)
     host.compute_seconds = 0.9
-    assert host.match(KEYS) == 0
+    assert not host.is_faster(8, 8)
     host.compute_seconds = 2
-    assert host.match(KEYS) == 8
+    assert host.is_faster(8, 8)
     host.load(KEYS[:8], pool.take((), 8), lambda: None)
-    assert host.match(KEYS[:4]) == 0  # they would wait behind that load
+    assert not host.is_faster(4, 4)  # they would wait behind that load
     host.take_copies()[0].report(8)
-    assert host.match(KEYS[:4]) == 4
+    assert host.is_faster(4, 4)
 
 
 @pytest.mark.parametrize("jitter", [0, 0.05])

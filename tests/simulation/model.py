@@ -1,6 +1,7 @@
 """A model in which every token is a hash of the KV that was really read, so any wrong page shows.
 
 A token's KV is one integer, which depends on all the KV before it. Transfers count it as one byte.
+Each further cache group stores that integer plus its number, and a wrong one in its window spoils the next.
 """
 
 from collections import deque
@@ -16,17 +17,21 @@ POISON = VOCAB_SIZE  # a prompt token whose hidden state is not finite; it is ne
 CRASHING = 8  # as `top_k`: it crashes the worker, at a token that its seed chooses
 
 
-def _kv(before, token):
-    return hash((*before, token))
+def _seen(context, count):
+    return context[-count:] if count else context
 
 
-def _score(context, token):
-    return Logprob(-float(hash((token, *context)) % 1_000_003), [])
+def _kv(before, token, window):
+    return hash((*_seen(before, window and window - 1), token))
 
 
-def _sample(context, sampling, history, weights):
+def _score(context, token, window):
+    return Logprob(-float(hash((token, *_seen(context, window))) % 1_000_003), [])
+
+
+def _sample(context, sampling, history, weights, window):
     """The history stands for the state of penalties and grammars."""
-    return hash((sampling.seed, sum(history) + weights, *context)) % VOCAB_SIZE
+    return hash((sampling.seed, sum(history) + weights, *_seen(context, window))) % VOCAB_SIZE
 
 
 def _fails(sampling, generated):
@@ -36,24 +41,26 @@ def _fails(sampling, generated):
 class Expected:
     """A job's right reply, worked out with no pages at all."""
 
-    def __init__(self, job, weights=0):
+    def __init__(self, job, weights=0, window=None):
         sampling, history = job.sampling, list(job.prompt)
         self.kv, self.tokens, self.logprobs, self.ending = [], [], [], None
         for token in job.prompt:
-            self.kv.append(_kv(self.kv, token))
+            self.kv.append(_kv(self.kv, token, window))
         first = sampling.score_prompt_from
-        self.scores = first and [_score(self.kv[:at], history[at]) for at in range(first, len(history))]
+        self.scores = first and [
+            _score(self.kv[:at], history[at], window) for at in range(first, len(history))
+        ]
         if POISON in job.prompt:
             self.ending = "failed"
         while not self.ending:
             if _fails(sampling, len(self.tokens)):
                 self.ending = "error"
                 break
-            token = _sample(self.kv, sampling, history, weights)
-            self.logprobs.append(_score(self.kv, token))
+            token = _sample(self.kv, sampling, history, weights, window)
+            self.logprobs.append(_score(self.kv, token, window))
             self.tokens.append(token)
             history.append(token)
-            self.kv.append(_kv(self.kv, token))
+            self.kv.append(_kv(self.kv, token, window))
             if token in sampling.stop_token_ids:
                 self.ending = "stop"
             elif len(self.tokens) == sampling.max_tokens:
@@ -82,13 +89,14 @@ class Whims:
 class Device:
     """Knows only what steps tell it, as the runner does. A step runs between its launch and its landing."""
 
-    def __init__(self, pages, page_size, algorithm=None, weights=0):
+    def __init__(self, pages, page_size, algorithm=None, weights=0, windows=(None,)):
+        self._window, self._more_windows = windows[0], list(enumerate(windows))[1:]
         self._weights = weights
         self._algorithm = algorithm
         self._rejected = {}  # drafts by slot, in the latest step only
         self.memory = [-1 - cell for cell in range((pages + 1) * page_size)]
         self._page_size = page_size
-        self._table = {}  # by slot and index; stale entries stay, as on a real device
+        self._table = {}  # by group, slot and index; stale entries stay, as on a real device
         self._starts = {}
         self._sampled = {}  # by slot, in the latest step only
         self._queued = deque()
@@ -113,7 +121,7 @@ class Device:
     def _run(self, step):
         size, result = self._page_size, StepResult([])
         self._starts.update((start.slot, start) for start in step.starts)
-        self._table.update(((slot, index), page) for slot, index, page in step.page_updates)
+        self._table.update(((group, slot, index), page) for group, slot, index, page in step.page_updates)
         for source, target in step.page_copies:
             self.memory[target * size : (target + 1) * size] = self.page(source)
         previous, self._sampled = self._sampled, {}
@@ -121,7 +129,7 @@ class Device:
         self._follows = self._algorithm != "STANDALONE" or bool(step.chunks or step.round)
         for chunk in step.round.catch_up if step.round else ():
             for at in range(chunk.position, chunk.position + len(chunk.tokens)):
-                cell = self._table[chunk.slot, at // size] * size + at % size
+                cell = self._cell(0, chunk.slot, at)
                 self.memory[cell] = Drafted(self.memory[cell])
         decodes = zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True)
         for row, (slot, at, token) in enumerate(decodes):
@@ -139,7 +147,9 @@ class Device:
                 self._sample(chunk.slot, context, result)
             if chunk.score_targets:
                 targets = enumerate(chunk.score_targets, chunk.score_from)
-                result.prompt_logprobs[chunk.slot] = [_score(context[:at], token) for at, token in targets]
+                result.prompt_logprobs[chunk.slot] = [
+                    _score(context[:at], token, self._window) for at, token in targets
+                ]
         self._results.append(result)
 
     def _verify(self, slot, context, count, result):
@@ -156,21 +166,33 @@ class Device:
         self._rejected[slot] = count - len(run.tokens)
         self._forward(slot, len(context), [-1] * self._rejected[slot])
 
+    def _cell(self, group, slot, at):
+        return self._table[group, slot, at // self._page_size] * self._page_size + at % self._page_size
+
     def _forward(self, slot, position, tokens):
-        size = self._page_size
-        pages = (self._table[slot, index] for index in range(-(-position // size)))
-        context = [cell for page in pages for cell in self.page(page)][:position]
+        size, first = self._page_size, max(0, position - self._window + 1) if self._window else 0
+        pages = (self._table[0, slot, index] for index in range(first // size, -(-position // size)))
+        context = ([0] * (first // size * size) + [cell for page in pages for cell in self.page(page)])[
+            :position
+        ]
         for at, token in enumerate(tokens, position):
-            context.append((Drafted if self._follows else int)(_kv(context, token)))
-            self.memory[self._table[slot, at // size] * size + at % size] = context[-1]
+            damage = sum(
+                abs(self.memory[self._cell(group, slot, seen)] - group - context[seen])
+                for group, window in self._more_windows
+                for seen in range(max(0, at - window + 1), at)
+            )
+            context.append((Drafted if self._follows else int)(_kv(context, token, self._window) + damage))
+            self.memory[self._cell(0, slot, at)] = context[-1]
+            for group, _ in self._more_windows:
+                self.memory[self._cell(group, slot, at)] = context[-1] + group
         return context
 
     def _sample(self, slot, context, result):
         _, sampling, history, prompt_length = self._starts[slot]
         if _fails(sampling, len(history) - prompt_length):
             result.errors[slot] = "no token is allowed"
-        token = self._sampled[slot] = _sample(context, sampling, history, self._weights)
+        token = self._sampled[slot] = _sample(context, sampling, history, self._weights, self._window)
         history.append(token)
         result.tokens.append(token)
         if sampling.logprobs is not None:
-            result.logprobs[slot] = _score(context, token)
+            result.logprobs[slot] = _score(context, token, self._window)

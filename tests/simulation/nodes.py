@@ -188,7 +188,9 @@ class WorkerNode(Node):
         self.driver = Driver(self.core, self, depth)
         self._masks_due = {}
         self._ranks_busy_until = 0.0
-        self.device = Device(cache.total_pages, cache.page_size, world.algorithm, world.weights)
+        self.device = Device(
+            cache.total_pages, cache.page_size, world.algorithm, world.weights, cache.windows
+        )
         self.depth = depth
         self.host_memory = [None] * host_pages
         self.sessions = {}

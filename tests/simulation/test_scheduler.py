@@ -8,6 +8,7 @@ import pytest
 from pdserve.cache.events import KVEvents
 from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
+from pdserve.common.layout import request_pages
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence, State
@@ -17,15 +18,18 @@ PAGE = 4
 
 
 class Engine:
-    def __init__(self, pages=100, chunk=16, running=8, **options):
-        self.scheduler = Scheduler(SchedulerConfig(CacheConfig(pages, PAGE), chunk, running, **options))
-        self.device = Device(pages, PAGE)
+    def __init__(self, pages=100, chunk=16, running=8, windows=(None,), **options):
+        self.scheduler = Scheduler(
+            SchedulerConfig(CacheConfig(pages, PAGE, windows=windows), chunk, running, **options)
+        )
+        self.device = Device(pages, PAGE, windows=windows)
+        self.window = windows[0]
         self.expected = {}
 
     def add(self, prompt, count, **sampling):
         job = Job(str(len(self.expected)), prompt, Sampling(count, **sampling))
         seq = Sequence(Request(len(prompt), job.sampling), list(prompt))
-        self.expected[seq] = prompt + Expected(job).tokens
+        self.expected[seq] = prompt + Expected(job, window=self.window).tokens
         self.scheduler.add(seq)
         return seq
 
@@ -71,9 +75,10 @@ def test_random_traffic_holds_exactly_the_pages_that_it_should(seed):
             engine.expected[seq] = engine.expected[seq][: len(seq.tokens)]
         engine.step()
         cache.check()
-        tables = [seq.cache.table for seq in engine.expected]
-        assert cache.counts().used == len({page for each in tables for page in each.pages + each.copy_from})
-        assert not any(seq.cache.table.pages for seq in engine.scheduler.waiting)
+        caches = [seq.cache for seq in engine.expected]
+        held = [pages for each in caches for pages in (each.tails, *(table.pages for table in each.tables))]
+        assert cache.counts().used == len(set().union(*held))
+        assert not any(seq.cache.tables for seq in engine.scheduler.waiting)
     engine.finish()
 
 
@@ -135,7 +140,7 @@ def test_the_pool_against_a_plain_count_of_references(seed):
         action = random.choice(["take", "take", "release", "release", "publish", "quarantine"])
         if action == "take":
             key, fresh = random.choice([b"unknown", *named]), random.randint(0, 4)
-            shared = pool.lookup([key])
+            shared = [page] if (page := pool.find(key)) else []
             assert shared == ([named[key]] if key in named else [])
             pages = pool.take(shared, fresh)
             assert (pages is None) == (len(in_use | set(shared)) + fresh > pool.total)
@@ -162,3 +167,40 @@ def test_the_pool_against_a_plain_count_of_references(seed):
         assert counts.used + counts.quarantined == len(in_use)
         assert counts.cached == len(set(named.values()) - in_use)
         pool.check()
+
+
+WINDOWS = pytest.mark.parametrize("windows", [(None, 6, 6), (9,)], ids=str)
+
+
+@WINDOWS
+def test_a_long_request_keeps_only_its_windows(windows):
+    pages = request_pages(windows, PAGE, 200)
+    engine = Engine(pages, windows=windows)
+    assert pages == (56 if None in windows else 3)
+    engine.add(prompt_of(1, 150), 50)
+    engine.finish()
+    assert engine.scheduler.counters.prompt_tokens_computed == 150
+
+
+@WINDOWS
+def test_the_next_turn_and_a_shared_start_and_siblings_all_hit(windows):
+    engine = Engine(300, windows=windows)
+    first = engine.add(prompt_of(1, 40), 21)
+    engine.finish()
+    turn, fork = (
+        engine.add(first.tokens + prompt_of(2, 7), 3),
+        engine.add(first.tokens[:18] + prompt_of(3, 9), 3),
+    )
+    siblings = [engine.add(prompt_of(4, 31), 3, seed=seed, has_siblings=True) for seed in range(2)]
+    engine.finish()
+    assert [seq.cached_tokens for seq in (turn, fork, *siblings)] == [60, 16, 0, 30]
+
+
+def test_a_prefix_whose_window_was_evicted_is_computed_again():
+    engine = Engine(request_pages((None, 6), PAGE, 64), windows=(None, 6))
+    first = engine.add(prompt_of(1, 60), 1)
+    engine.finish()
+    fork = engine.add(first.tokens[:18] + prompt_of(3, 2), 3)
+    assert first.cache.hashes[3] in engine.scheduler.cache.keys[0]
+    engine.finish()
+    assert fork.cached_tokens == 0

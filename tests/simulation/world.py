@@ -13,6 +13,7 @@ from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes
+from pdserve.common.layout import request_pages
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
@@ -29,7 +30,7 @@ class Reply:
     """A client, which checks each piece as it comes."""
 
     def __init__(self, world, job, weights):
-        self.world, self.job, self.expected = world, job, Expected(job, weights)
+        self.world, self.job, self.expected = world, job, Expected(job, weights, world.windows[0])
         self.tokens = []
 
     def hear(self, delta):
@@ -67,6 +68,9 @@ class World:
         self._unstarted = 0
         self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
         self.has_slow_ranks = seed % 5 == 4
+        # A draft model needs a group that keeps every page.
+        kinds = [(None, 5), (None, 2, 2), (None, 11), (None, 3) if self.algorithm else (6,)]
+        self.windows = kinds[seed // 3 % 4] if seed % 3 == 2 else (None,)
         self.first_copies_nothing = seed % 23 == 5
 
         # With cancels alone, or with drains too, no request may need a second attempt.
@@ -185,12 +189,16 @@ class World:
 
     def _design_worker(self, role, one_sided):
         random, size = self.random, self._page_size
-        pages = -(-random.choice([16, 24, 40, 100]) // size)
+        tokens = random.choice([16, 24, 40, 100])
+        pages = max(-(-tokens // size), request_pages(self.windows, size, tokens))
         limits = random.choice([3, 8, 16, 100]), random.choice([1, 3, 8, 8]), random.choice([0, 0, 4])
-        config = SchedulerConfig(CacheConfig(pages, size, prefix_cache=random.random() < 0.85), *limits)
+        config = SchedulerConfig(
+            CacheConfig(pages, size, prefix_cache=random.random() < 0.85, windows=self.windows), *limits
+        )
         address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
         machine = "here" if self._one_machine else address
         info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
+        info = replace(info, windows=self.windows)
         return info, config, random.choice([1, 2, 2, 2]), random.choice([0, 2, 3 * pages])
 
     def make_scheduler(self, config, has_mask):
@@ -408,7 +416,9 @@ class World:
     def _indexes_are_right(self):
         """Whatever was lost on the way, every router comes to know every cache."""
         for node in self.workers if self.routing.policy == "cache_aware" else ():
-            cached = set().union(*node.core.scheduler.cache.keys)
+            cached = {
+                key for tier in node.core.scheduler.cache.keys for key in tier if isinstance(key, bytes)
+            }
             if any(
                 router.dispatcher.membership.workers[node.name].index._keys != cached
                 for router in self.routers
@@ -421,6 +431,9 @@ class World:
         for node in self.workers:
             hashes = []
             extend_page_hashes(hashes, node.core.scheduler.config.cache.hash_seed, tokens, size)
-            for index, page in enumerate(node.core.scheduler.cache._pool.lookup(hashes)):
-                right = reply.expected.kv[index * size : (index + 1) * size]
-                assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"
+            for (index, each), group in itertools.product(
+                enumerate(hashes), node.core.scheduler.cache._groups
+            ):
+                if page := node.core.scheduler.cache._pool.find(group.key(each)):
+                    right = [cell + group.number for cell in reply.expected.kv[index * size :][:size]]
+                    assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"

@@ -81,7 +81,7 @@ class CoreCommands(Commands):
 
     def _compute(self, step):
         assert not step.page_copies
-        for slot, index, page in step.page_updates:
+        for _, slot, index, page in step.page_updates:
             self.tables[slot][index] = page
         decodes = zip(step.decode_slots, step.decode_positions, step.decode_tokens, strict=True)
         rows = [(slot, position, [token], True) for slot, position, token in decodes]

@@ -40,14 +40,14 @@ class StepInputs:
     the host has not yet read, is fetched like any other.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int, max_chunks: int, page_table: Tensor) -> None:
+    def __init__(self, max_tokens: int, max_sequences: int, max_chunks: int, page_tables: Tensor) -> None:
         self._rows = _aligned(max_sequences)
         self._padding_slot = max_sequences
-        self.page_table = page_table
+        self.page_table, *self.window_tables = page_tables.unbind()
         size = self._offset(Shape(max_tokens, 0, 0), 4) + 4 * max_chunks
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=page_table.device)
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=page_tables.device)
         self._row_of_slot = np.zeros(max_sequences, np.int32)  # in the last step's samples
-        self._rejected = page_table.new_zeros(max_sequences + 1)  # drafts, by that row; the last stays 0
+        self._rejected = page_tables.new_zeros(max_sequences + 1)  # drafts, by that row; the last stays 0
         self._follows_round = False
         self.sampled, self.sample_rows, self.sample_slots, self.sample_positions = (
             self._buffer[: 4 * self._rows].view(4, -1).unbind()
@@ -106,6 +106,7 @@ class StepInputs:
             max_decodes=shape.decodes,
             chunks=self._buffer[self._offset(shape, 4) :][: 4 * shape.chunks].view(shape.chunks, 4),
             host_chunks=chunks,
+            window_tables=self.window_tables,
         )
 
     def _rewind(self, shape: Shape) -> None:

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
+from pdserve.common.layout import LayerGroups
+
 
 class LayerProgress:
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self.layers = layers
+    def __init__(self, groups: LayerGroups, device: torch.device) -> None:
+        self._places, self._size = groups.places, groups.size
         self._on_gpu = device.type == "cuda"
         self._marks: queue.SimpleQueue[tuple[int, torch.cuda.Event | None] | None] = queue.SimpleQueue()
 
@@ -19,8 +21,8 @@ class LayerProgress:
         if groups == 1:
             yield None
             return
-        groups = min(groups, self.layers)
-        ends = {self.layers * group // groups for group in range(1, groups)}
+        groups = min(groups, len(self._places))
+        ends = {len(self._places) * group // groups for group in range(1, groups)}
 
         def mark(layers: int) -> None:
             if layers in ends:
@@ -33,9 +35,12 @@ class LayerProgress:
         finally:
             self._marks.put(None)
 
-    def follow(self, groups: int) -> Iterator[int]:
-        """The layers done, as each group but the last ends. Call it for every step, in order."""
+    def follow(self, groups: int) -> Iterator[tuple[int, int]]:
+        """As each part of a step but the last ends: the first cache group's layers done, and all of them.
+
+        Call it for every step, in order.
+        """
         for layers, event in iter(self._marks.get, None) if groups > 1 else ():
             if event:
                 event.synchronize()
-            yield layers
+            yield sum(group == 0 for group, _ in self._places[:layers]), self._size

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout
+from pdserve.common.layout import KVLayout, Windows, pool_tokens, request_pages
 from pdserve.common.system.devices import gib, host_memory
 from pdserve.common.system.memory import Region, host_region
 
@@ -33,7 +33,7 @@ class MemoryBudget:
                 "or use a smaller model, a 16-bit --dtype or --quantization fp8"
             )
 
-    def pool_pages(self, page_bytes: int, resident: int, working: int) -> int:
+    def pool_pages(self, windows: Windows, page_bytes: int, resident: int, working: int) -> int:
         """Pages that fit beside the worker's resident memory and the working memory of its steps.
 
         The fraction is of the device's total, so workers that share a card can start at the same time.
@@ -45,21 +45,22 @@ class MemoryBudget:
         room = min(allowed, free - working - (GPU_HEADROOM if on_gpu else free // 2))
         fitting = int(room // page_bytes) - 1  # less the scratch page
         wanted = self.config.max_total_tokens
-        if fitting < 1:
+        if fitting < len(windows):
             raise UsageError(
                 f"no memory is left for KV on {self.device}: {gib(free)} of {gib(total)} are free; "
                 f"the model takes {gib(resident)} and its steps {gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:
-            return fitting if fraction else min(fitting, max(1, HOST_POOL_TOKENS // page_size))
-        if wanted // page_size > fitting:
+            return fitting if fraction else min(fitting, len(windows) * max(1, HOST_POOL_TOKENS // page_size))
+        pages = max(wanted // page_size, request_pages(windows, page_size, wanted // page_size * page_size))
+        if pages > fitting:
             raise UsageError(
-                f"--max-total-tokens {wanted} needs {gib(wanted // page_size * page_bytes)}; "
-                f"{self.device} has room for {fitting * page_size} tokens: lower it, or raise "
-                "--mem-fraction-static"
+                f"--max-total-tokens {wanted} needs {gib(pages * page_bytes)}; "
+                f"{self.device} has room for {pool_tokens(windows, page_size, fitting)} tokens: lower it, "
+                "or raise --mem-fraction-static"
             )
-        return wanted // page_size
+        return pages
 
 
 def allocate_pool(

@@ -41,10 +41,12 @@ class Runner:
         """With `rounds`, steps may verify drafts: those of `drafter`, or else those that come with them."""
         self.model, self._limits, self._drafter = model, limits, drafter
         self._device = device = model.embedding.device
-        self.progress = LayerProgress(model.spec.layers, device)
+        self.progress = LayerProgress(model.groups, device)
         slots = limits.max_sequences + 1  # the last is for padding
         pages = -(-limits.context_length // page_size)
-        self._page_table = torch.full((slots, pages), SCRATCH_PAGE, dtype=torch.int32, device=device)
+        self._page_table = torch.full(
+            (len(model.groups.windows), slots, pages), SCRATCH_PAGE, dtype=torch.int32, device=device
+        )
         chunks = max(limits.max_sequences, FULL_GRAPH_CHUNKS)
         self._inputs = StepInputs(limits.max_tokens, limits.max_sequences, chunks, self._page_table)
         self._hidden = model.embedding.new_zeros(limits.max_tokens, model.spec.hidden)
@@ -66,7 +68,7 @@ class Runner:
 
     def attach(self, *pools: Tensor) -> None:
         """Use these pools, each in the shape of a `KVLayout`."""
-        self.pools, self._caches = list(pools), list(pools[0].unbind(1))
+        self.pools, self._caches = list(pools), self.model.caches(pools[0])
         if self._verifier:
             self._verifier.attach(self._caches, self.pools[1:])
 
@@ -161,7 +163,6 @@ class Runner:
         tokens, batch = self._inputs.token_ids(shape), self._inputs.batch(shape, chunks)
         self.model.forward(tokens, self._hidden[: shape.tokens], batch, self._caches, on_layer)
         if self._drafter and (shape.chunks or self._drafter.follows_plain_steps):
-            batch = self._inputs.batch(shape, chunks)  # a new one, without the model's attention plan
             self._drafter.follow(tokens, batch)
             self._drafter.keep(batch)
 
@@ -169,8 +170,10 @@ class Runner:
         if step.starts:
             self._sampler.start(step.starts)
         if step.page_updates:
-            slots, indices, pages = upload(np.array(step.page_updates, np.int32).T.copy(), self._device)
-            self._page_table[slots, indices] = pages
+            groups, slots, indices, pages = upload(
+                np.array(step.page_updates, np.int32).T.copy(), self._device
+            )
+            self._page_table[groups, slots, indices] = pages
         for source, target in step.page_copies:
             for pool in self.pools:
                 pool[target] = pool[source]

@@ -58,7 +58,7 @@ class Scheduler:
         """A sequence with a grammar sits out the steps for which `has_mask` says that it is not ready."""
         self.config, self.drafts = config, drafts
         self.counters = Counters()
-        self.cache = KVCache(config.cache, self.counters)
+        self.cache = KVCache(config.cache, self.counters, config.chunk_tokens)
         self.waiting: list[Sequence] = []  # both are sorted by `order`
         self.running: list[Sequence] = []  # every sequence that has pages and is not leaving
         self.in_flight: deque[PlannedStep] = deque()  # oldest first
@@ -128,16 +128,15 @@ class Scheduler:
             # Pages are taken only for work that the next step can start.
             if backlog >= self.config.chunk_tokens and not seq.incoming:
                 continue
-            hit = cache.match(seq.cache, self._reusable(seq), bool(seq.incoming))
+            hit = cache.match(seq.cache, self._reusable(seq), seq.incoming)
             if cache.is_being_computed(seq.cache, hit, prefilling):
                 continue
             if growth is None:
-                growth = sum(self._growth(other, other.cache.capacity) for other in self.running)
-            length = seq.incoming or len(seq.tokens)
-            growth += self._growth(seq, length)
-            spare = growth if self.running else 0
-            if not (allocation := cache.allocate(seq.cache, hit, length, spare, partial(self._loaded, seq))):
+                growth = sum(cache.growth(other.cache, self._horizon(other)) for other in self.running)
+            horizon, spare = self._horizon(seq), growth if self.running else None
+            if not (allocation := cache.allocate(seq.cache, hit, horizon, spare, partial(self._loaded, seq))):
                 break
+            growth += cache.growth(seq.cache, horizon)
             self._start(seq, *allocation)
             admitted.append(seq)
             if not seq.incoming:
@@ -160,6 +159,7 @@ class Scheduler:
             uncomputed = len(seq.tokens) + seq.pending - position
             if uncomputed > 1 and (not budget or self._would_delay(step, uncomputed, budget)):
                 continue
+            length = 1 if uncomputed == 1 else self._fit_chunk(seq, min(uncomputed, budget))
             if not seq.cache.is_installed:
                 self._install(seq, step)
             seq.in_flight += 1
@@ -171,7 +171,7 @@ class Scheduler:
                 seq.pending += 1
                 decodes.append(seq)
             else:
-                step.chunks.append(self._next_chunk(seq, min(uncomputed, budget)))
+                step.chunks.append(self._next_chunk(seq, length))
                 budget -= seq.planned - position
                 chunked.append(seq)
         if not decodes and not chunked:
@@ -298,14 +298,16 @@ class Scheduler:
         # The token before each wanted prediction has to run, to give its logits.
         return min(len(seq.tokens), seq.score_from or len(seq.tokens)) - 1
 
-    def _growth(self, seq: Sequence, length: int) -> int:
-        return self.cache.growth(length, min(seq.kv_limit, len(seq.tokens) + self.config.reserved_tokens))
+    def _horizon(self, seq: Sequence) -> int:
+        """The length up to which admission leaves it room to grow."""
+        return min(seq.kv_limit, len(seq.tokens) + self.config.reserved_tokens)
 
     def _start(self, seq: Sequence, cached: int, is_loading: bool) -> None:
         self.waiting.remove(seq)
         bisect.insort(self.running, seq, key=_order)
         seq.state = State.RECEIVING if seq.incoming or is_loading else State.RUNNING
         seq.slot, seq.planned, seq.computed = self._free_slots.pop(), cached, cached
+        seq.is_new_in_slot = True
         if seq.cached_tokens is None:
             seq.cached_tokens = min(cached, seq.request.prompt_length)
             self.counters.prompt_tokens_cached += 0 if seq.incoming else seq.cached_tokens
@@ -316,14 +318,23 @@ class Scheduler:
             self.cache.commit(seq.cache, seq.computed)
 
     def _install(self, seq: Sequence, step: Step) -> None:
-        first, pages, copies = self.cache.install(seq.cache)
-        if not first:
-            request = seq.request
+        if seq.is_new_in_slot:
+            request, seq.is_new_in_slot = seq.request, False
             step.starts.append(
                 SlotStart(seq.slot, request.sampling, seq.tokens.copy(), request.prompt_length)
             )
-        step.page_copies += copies
-        step.page_updates += [(seq.slot, index, page) for index, page in enumerate(pages, first)]
+            step.page_copies += self.cache.tail_copies(seq.cache)
+        step.page_updates += [
+            (group, seq.slot, index, page) for group, index, page in self.cache.install(seq.cache)
+        ]
+
+    def _fit_chunk(self, seq: Sequence, length: int) -> int:
+        """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""
+        if seq.planned + length > seq.cache.capacity:
+            self.cache.grow(
+                seq.cache, min(seq.planned + length, seq.cache.capacity + self.cache.room_for_each(2))
+            )
+        return min(length, seq.cache.capacity - seq.planned)
 
     def _next_chunk(self, seq: Sequence, length: int) -> StepChunk:
         start, end, prompt_length = seq.planned, seq.planned + length, seq.request.prompt_length

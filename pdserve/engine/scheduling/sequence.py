@@ -72,6 +72,7 @@ class Sequence:
     state: State = State.WAITING
     order: QueueKey = QueueKey(False, 0, 0.0, 0)  # noqa: RUF009
     slot: int = -1  # its row in the runner's tables
+    is_new_in_slot: bool = False  # the runner has not been told of it yet
     computed: int = 0  # tokens whose KV is in the pool
     planned: int = 0  # the same, counting steps in flight
     pending: int = 0  # tokens that steps in flight sample, and that are not yet in `tokens`

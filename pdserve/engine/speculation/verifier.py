@@ -142,8 +142,10 @@ class Verifier:
         return [flat[: shape.tokens].view(shape.chunks, -1) for flat in self._verified]
 
     def _as_batch(self, slots: Tensor, positions: Tensor, chunks: Tensor) -> Batch:
-        table = self._inputs.page_table
-        return Batch(positions.view(-1), slots.view(-1), table, self._no_decodes, 0, chunks, None)
+        table, others = self._inputs.page_table, self._inputs.window_tables
+        return Batch(
+            positions.view(-1), slots.view(-1), table, self._no_decodes, 0, chunks, None, window_tables=others
+        )
 
     def _choose(self, chain: list[Batch], index: int, logits: Tensor) -> Tensor:
         return self._sampler.draw(logits, chain[index].slots, chain[index].positions + 1)[0]

@@ -170,7 +170,7 @@ class CudaKernels:
         self, batch: Batch, attention: AnyAttention
     ) -> tuple[list[Chunk], Tensor, list[Chunk]]:
         """The chunks for cuDNN, and the others: on the device and, if any go to cuDNN, on the host."""
-        if batch.host_chunks and self._cudnn_threshold is not None:
+        if batch.host_chunks and self._cudnn_threshold is not None and not self._has_window(attention):
             long, short = cudnn_prefill.assign_chunks(batch.host_chunks, attention, self._cudnn_threshold)
             if long:
                 host = torch.tensor(short, dtype=torch.int32, pin_memory=batch.chunks.is_cuda)
@@ -223,13 +223,17 @@ class CudaKernels:
         self.attend(qkv, attention, pages, batch)
         return qkv
 
+    def _has_window(self, attention: AnyAttention) -> bool:
+        window = attention.window if isinstance(attention, Attention) else None
+        return window is not None and window < self._limits.context_length
+
     def _cudnn_unsupported(self, attention: AnyAttention, dtype: torch.dtype) -> str | None:
         if dtype == torch.float32:
             return "needs a 16-bit --dtype"
         if isinstance(attention, LatentAttention):
             if (attention.head_dim, attention.value_up.shape[2]) != (192, 128):
                 return "takes latent attention with keys of 192 and values of 128"
-        elif attention.window is not None and attention.window < self._limits.context_length:
+        elif self._has_window(attention):
             return "has no sliding window"
         elif attention.head_dim > 128:
             return "takes head sizes up to 128"

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from pdserve.models.spec import ModelSpec, base_spec, qwen_window
+from pdserve.models.spec import ModelSpec, base_spec, qwen_windows
 
 NAMES = ("Qwen2ForCausalLM", "qwen2")
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:
-    return replace(base_spec(config, "qwen2"), qkv_bias=True, window=qwen_window(config))
+    return replace(base_spec(config, "qwen2"), qkv_bias=True, **qwen_windows(config))

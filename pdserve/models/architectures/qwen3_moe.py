@@ -11,7 +11,8 @@ NAMES = ("Qwen3MoeForCausalLM", "qwen3_moe")
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:
-    spec = qwen3.describe({"head_dim": None, "max_window_layers": 0} | config)
+    # Here a sliding window applies to every layer, whatever else the config says.
+    spec = qwen3.describe({"head_dim": None} | config | {"max_window_layers": 0, "layer_types": None})
     count = int(config.get("num_experts") or config["num_local_experts"])
     routing = Routing(count, int(config["num_experts_per_tok"]), bool(config.get("norm_topk_prob")))
     step = int(config.get("decoder_sparse_step", 1))

@@ -24,7 +24,7 @@ class _EagleAttention:
 
     def __init__(self, context: BuildContext, layer: str, norm_before_residual: bool) -> None:
         self._kernels, self._norm_before_residual = context.kernels, norm_before_residual
-        self._block = GroupedQueryBlock(context, layer, 2 * context.spec.hidden)
+        self._block = GroupedQueryBlock(context, layer, 2 * context.spec.hidden, context.spec.window)
         self.attention = replace(self._block.attention, first_position=1)
         self._hidden_norm = context.norm(f"{layer}.hidden_norm", context.spec.hidden)
         queries, qkv = self.attention.heads * self.attention.head_dim, self._block.qkv

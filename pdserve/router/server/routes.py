@@ -45,6 +45,7 @@ def describe(worker: Worker) -> dict[str, Any]:
         "waiting": status.waiting,
         "page_size": info.page_size,
         "pages": status.pages,
+        "used_pages_by_kind": status.used_pages,
         "host_pages": status.host_pages and dict(zip(("cached", "total"), status.host_pages, strict=True)),
         "counters": status.counters,
         "links": status.links,
@@ -67,7 +68,7 @@ def _internal_state(worker: Worker) -> dict[str, Any]:
         "last_gen_throughput": worker.tokens_per_second,
         "avg_spec_accept_length": _status(worker).counters.accept_length,
         "effective_max_running_requests_per_dp": worker.info.max_running,
-        "memory_usage": {"token_capacity": worker.info.total_pages * worker.info.page_size},
+        "memory_usage": {"token_capacity": worker.info.pool_tokens},
     }
 
 
@@ -80,7 +81,7 @@ def server_info(router: Router, worker: Worker) -> dict[str, Any]:
         "tp_size": info.tp_size,
         "dp_size": 1,
         "disaggregation_mode": "null" if info.role == "colocated" else info.role,
-        "max_total_num_tokens": info.total_pages * info.page_size,
+        "max_total_num_tokens": info.pool_tokens,
         "version": __version__,
         "internal_states": [_internal_state(worker)],
     }

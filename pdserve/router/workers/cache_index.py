@@ -10,7 +10,9 @@ from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 class CacheIndex:
     """Each ping says how many changes we have had, so lost KV events are sent again."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_gaps: bool = False) -> None:
+        """A model whose layers all have a window needs only the end of a prefix, and evicts its start."""
+        self._has_gaps = has_gaps
         self.changes = 0
         self._keys: set[bytes] = set()
         self._expected: dict[bytes, float] = {}  # pages of prompts sent there, until their KV events are due
@@ -39,4 +41,6 @@ class CacheIndex:
         def lacks(key: bytes) -> bool:
             return key not in self._keys and key not in self._expected
 
+        if self._has_gaps:
+            return next((count for count in range(len(hashes), 0, -1) if not lacks(hashes[count - 1])), 0)
         return 0 if not hashes or lacks(hashes[0]) else bisect.bisect_left(hashes, True, key=lacks)

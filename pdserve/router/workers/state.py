@@ -19,7 +19,7 @@ class Worker:
     state: WorkerState = "connecting"
     problem: str | None = None
     status: Status | None = None
-    index: CacheIndex = field(default_factory=CacheIndex)
+    index: CacheIndex = field(init=False)
     # This router's own share of the load, which is exact and immediate.
     requests: set[str] = field(default_factory=set)
     prompt_tokens: int = 0  # still to prefill
@@ -33,6 +33,9 @@ class Worker:
     tokens_per_second: float = 0.0
     _rate_mark: tuple[float, int] | None = None
 
+    def __post_init__(self) -> None:
+        self.index = CacheIndex(has_gaps=None not in self.info.windows)
+
     @property
     def id(self) -> str:
         return self.info.id
@@ -45,7 +48,11 @@ class Worker:
     @property
     def decode_load(self) -> float:
         """Its load with everything that it has been promised, leaving ITL aside."""
-        return worker_load(self.info, self.decode_tokens + self.foreign_decode_tokens, len(self.requests))
+        return worker_load(self.info, self._own_usage + self.foreign_decode_tokens, len(self.requests))
+
+    @property
+    def _own_usage(self) -> int:
+        return self.info.pool_usage(self.decode_tokens, self.decodes)
 
     @property
     def decoding(self) -> tuple[float, float]:
@@ -73,7 +80,7 @@ class Worker:
         self.status, status.news = status, None
         self.foreign_prompt_tokens = max(0, status.prompt_backlog - self.prompt_tokens)
         in_use = (status.pages.used + status.pages.quarantined) * self.info.page_size
-        self.foreign_decode_tokens = max(0, in_use - self.decode_tokens)
+        self.foreign_decode_tokens = max(0, in_use - self._own_usage)
 
 
 def fitting(workers: list[Worker], size: int) -> list[Worker]:

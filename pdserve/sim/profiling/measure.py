@@ -33,6 +33,11 @@ class Profiler:
 
     def __init__(self, engine: Engine, graphs: bool) -> None:
         config = engine.scheduler.config
+        if len(config.cache.windows) > 1:
+            raise UsageError(
+                "the simulator cannot model a mix of sliding-window and full attention: measure this model "
+                "with `pdserve bench serve`"
+            )
         self._engine = engine
         self._rng = random.Random(0)
         self._slots, self._page_size = config.max_running, config.cache.page_size
@@ -141,7 +146,9 @@ class Profiler:
         step, pages, vocabulary = Step(), itertools.count(1), range(self._engine.card.vocab_size)
         for slot, end in enumerate(self._ends(shape)):
             step.starts.append(SlotStart(slot, Sampling(1), [0], 1))
-            step.page_updates += [(slot, index, next(pages)) for index in range(-(-end // self._page_size))]
+            step.page_updates += [
+                (0, slot, index, next(pages)) for index in range(-(-end // self._page_size))
+            ]
             if slot < shape.decodes:
                 step.decode_slots.append(slot)
                 step.decode_positions.append(end - 1)

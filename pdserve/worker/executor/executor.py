@@ -64,8 +64,8 @@ class Executor:
     ) -> None:
         progress = self.engine.runner.progress
         try:
-            for layers in progress.follow(step.layer_groups):
-                self.mailbox.post(layers_done, layers, progress.layers)
+            for done_layers, layers in progress.follow(step.layer_groups):
+                self.mailbox.post(layers_done, done_layers, layers)
             self.mailbox.post(done, launching.result().result())
         except BaseException as error:
             # The device's state is unknown, so the worker exits, and routers move its requests.
