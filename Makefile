@@ -23,11 +23,11 @@ test-soak: $(VENV)/.develop
 
 # Third-party clients against a real cluster. The first run installs them into .venv-clients.
 test-clients: $(VENV)/.develop
-	$(BIN)/python -m pytest -m clients tests/clients $(FLAGS)
+	$(BIN)/python -m pytest -m clients tests/external/clients $(FLAGS)
 
 # Mooncake and NIXL over Soft-RoCE in a virtual machine; scripts/install-transports installs what it needs.
 test-rdma: $(VENV)/.develop
-	$(BIN)/python -m pytest -m rdma tests/rdma $(FLAGS)
+	$(BIN)/python -m pytest -m rdma tests/external/rdma $(FLAGS)
 
 lint: $(VENV)/.develop
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from pdserve import LLM
-from tests.models import SMOL, Reference
-from tests.speculation.heads import Head, tapped
+from tests.engine.speculation.heads import Head, tapped
+from tests.support.models import SMOL, Reference
 
 TASKS = (
     "Explain {} to a beginner.",

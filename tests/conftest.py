@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.cluster.harness import Cluster
-from tests.models import SMOL, TINY_TOKENS, Reference, make_model
+from tests.support.cluster import Cluster
+from tests.support.models import SMOL, TINY_TOKENS, Reference, make_model
 
 # Tests run beside the servers that they start; more threads would only fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

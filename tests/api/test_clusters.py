@@ -8,8 +8,8 @@ import httpx2
 import openai
 import pytest
 
-from tests.cluster.harness import wait_for
-from tests.models import random_prompt
+from tests.support.cluster import wait_for
+from tests.support.models import random_prompt
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, counting the steps as her father had done. " * 2

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.api.test_clusters import OPTIONS, TEXT, TOOLS, USER, client_of, complete
-from tests.models import random_prompt
+from tests.support.models import random_prompt
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.cluster.harness import free_port
+from tests.support.cluster import free_port
 
 # Each script runs the real command, with something done at the start of every tick.
 ROUTER = """

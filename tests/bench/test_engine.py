@@ -11,7 +11,7 @@ from pdserve.bench.micro import engine
 from pdserve.bench.micro import vllm_figures as peer
 from pdserve.cli.main import build_app
 from pdserve.common.errors import UsageError
-from tests.models import make_model
+from tests.support.models import make_model
 
 
 def run(line):

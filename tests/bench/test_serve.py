@@ -16,7 +16,7 @@ import pytest
 from pdserve.bench.load.client import Dialogue
 from pdserve.common.errors import UsageError
 from tests.bench.paced_server import Pace, serving
-from tests.cluster.harness import wait_for
+from tests.support.cluster import wait_for
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.cluster.harness import Process
-from tests.sglang.gateway import gateway_python
+from tests.external.sglang.gateway import gateway_python
+from tests.support.cluster import Process
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from pdserve.common.errors import Refused
 from pdserve.common.system.children import PARENT_VARIABLE
 from pdserve.router.server.multiprocess.board import STATS, Board, Topic
-from tests.cluster.harness import wait_for
+from tests.support.cluster import wait_for
 
 CHILD = """
 from pdserve.common.system.children import *

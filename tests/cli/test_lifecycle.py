@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pdserve.common.system.children import Backoff
-from tests.cluster.harness import START_SECONDS, Cluster, Process, free_port, generate_body, wait_for
-from tests.models import make_model, random_prompt
+from tests.support.cluster import START_SECONDS, Cluster, Process, free_port, generate_body, wait_for
+from tests.support.models import make_model, random_prompt
 
 
 def finished(*arguments, **options):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import psutil
 import pytest
 
-from tests.cluster.harness import Cluster, Process, generate_body, wait_for
 from tests.registry import emitter
+from tests.support.cluster import Cluster, Process, generate_body, wait_for
 
 KEY = {"Authorization": "Bearer key"}
 

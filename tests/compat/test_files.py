@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.cluster.harness import Cluster, Process, wait_for
 from tests.compat.pins import FILES, WORKER_ID, assert_kept, assert_still_written, stored, values
-from tests.models import make_model
 from tests.registry.etcd_server import Etcd
+from tests.support.cluster import Cluster, Process, wait_for
+from tests.support.models import make_model
 
 ENGINE = "--model-path {model} --skip-tokenizer-init --device cpu --max-running-requests 2"
 LOAD = "--input-len 100 --output-len 4 --num-requests 4 --slo-ttft-ms 500 --slo-itl-ms 100"

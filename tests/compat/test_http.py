@@ -7,9 +7,9 @@ import urllib.error
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cluster.harness import Cluster, Process, generate_body, wait_for
 from tests.compat.pins import IS_RECORDING, WORKER_ID, assert_kept, assert_still_written, fields
 from tests.conftest import SMALL_PAGES
+from tests.support.cluster import Cluster, Process, generate_body, wait_for
 
 # With these, every metric has a sample.
 FLAGS = (*SMALL_PAGES, "--served-model-name", "tiny", "--enable-hierarchical-cache", "--metrics-port", 0)

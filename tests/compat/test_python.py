@@ -11,7 +11,7 @@ import pytest
 
 import pdserve.offline
 from tests.compat.pins import IS_RECORDING, assert_kept, pinned
-from tests.models import Reference, edit_config, make_model, random_prompt
+from tests.support.models import Reference, edit_config, make_model, random_prompt
 
 KEYWORDS = pinned("LLM keywords", ".json")
 NAMES = {

@@ -13,8 +13,8 @@ from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.linear import quantize_rows
 from pdserve.models.loading.weights import DummyWeights
 from tests.engine.driving import record_logits, replies, run, start_engine
-from tests.engine.test_architectures import VARIANTS
-from tests.models import Reference, edit_config, make_model, random_prompt
+from tests.models.test_architectures import VARIANTS
+from tests.support.models import Reference, edit_config, make_model, random_prompt
 
 PROMPTS = [random_prompt(index, 20 + 9 * index) for index in range(12)]
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.3}

@@ -7,9 +7,9 @@ import pytest
 
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
-from tests.cluster.harness import Process, free_port
 from tests.engine.driving import start_engine
-from tests.models import edit_config, make_model, open_model, smol_folder
+from tests.support.cluster import Process, free_port
+from tests.support.models import edit_config, make_model, open_model, smol_folder
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.engine.driving import replies, run, start_engine
-from tests.models import make_model, random_prompt
+from tests.support.models import make_model, random_prompt
 
 POISON = 1  # random prompts never have this token
 

@@ -11,7 +11,7 @@ from pdserve.engine.batch import generate
 from pdserve.engine.sampling import masks
 from pdserve.engine.sampling.grammar import PARALLEL_FROM
 from tests.engine.driving import start_engine
-from tests.models import random_prompt
+from tests.support.models import random_prompt
 
 PATTERN = r"([a-z]{1,6} ){40}"
 

@@ -1,4 +1,4 @@
-"""Rounds of speculation on the Triton kernels, in the interpreter. tests/speculation runs them on a GPU."""
+"""Rounds of speculation on the Triton kernels, in the interpreter."""
 
 import pytest
 import torch
@@ -9,10 +9,10 @@ from pdserve.engine import engine
 from pdserve.engine.execution.inputs import Shape
 from pdserve.kernels.cuda.backend import CudaKernels
 from tests.engine.driving import start_engine
-from tests.models import Reference, make_model
-from tests.speculation.driving import complete, prompt_of
-from tests.speculation.heads import random_head
-from tests.speculation.recording import on_drafts
+from tests.engine.speculation.driving import complete, prompt_of
+from tests.engine.speculation.heads import random_head
+from tests.engine.speculation.recording import on_drafts
+from tests.support.models import Reference, make_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 

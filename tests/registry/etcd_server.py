@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from tests.cluster.harness import free_port, wait_for
+from tests.support.cluster import free_port, wait_for
 
 
 class Etcd:

@@ -16,11 +16,11 @@ from pdserve.registry.directory import LEASE_SECONDS
 from pdserve.registry.etcd.client import EtcdClient, import_stubs
 from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
 from pdserve.registry.etcd.location import EtcdConfig, locate_etcd
-from tests.cluster.harness import Cluster, free_port, wait_for
 from tests.conftest import SMALL_PAGES
-from tests.models import random_prompt
 from tests.registry import emitter
 from tests.registry.etcd_server import Etcd
+from tests.support.cluster import Cluster, free_port, wait_for
+from tests.support.models import random_prompt
 
 SECRET = AccessConfig("one secret for the cluster")
 WITH_SECRET = {"PDSERVE_CLUSTER_SECRET": SECRET.cluster_secret}

@@ -10,8 +10,8 @@ from pdserve.common.peers import WorkerInfo
 from pdserve.registry.embedded import announce_over_http
 from pdserve.registry.etcd.directory import EtcdDirectory, announce_in_etcd
 from pdserve.registry.etcd.location import EtcdConfig, locate_etcd
-from tests.cluster.harness import wait_for
 from tests.registry.etcd_server import Etcd
+from tests.support.cluster import wait_for
 
 
 def worker(name):

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.models import Reference, make_model
 from tests.support.launcher import ROOT, Popen
+from tests.support.models import Reference, make_model
 from tests.transfer.peers import private_network
 
 

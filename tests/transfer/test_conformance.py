@@ -1,4 +1,4 @@
-"""What every transport must do, between real processes. tests/rdma runs this again over verbs."""
+"""What every transport must do, between real processes. tests/external/rdma runs this again over verbs."""
 
 import os
 import random

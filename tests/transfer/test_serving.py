@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.cluster.harness import Cluster, wait_for
-from tests.cluster.test_split import real_prompts, settled_counter
-from tests.models import SMOL, random_prompt
+from tests.e2e.test_split import real_prompts, settled_counter
+from tests.support.cluster import Cluster, wait_for
+from tests.support.models import SMOL, random_prompt
 from tests.transfer.peers import needs, private_network
 
 pytestmark = pytest.mark.slow

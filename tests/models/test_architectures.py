@@ -1,0 +1,141 @@
+"""Every architecture and variant, as a small random model, against Transformers' logits."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.engine.driving import record_logits, replies, run, start_engine
+from tests.support.models import Reference, make_model, random_prompt
+
+TOLERANCE = 2e-3  # of logits that spread over several units
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "num_hidden_layers": 3,
+}
+GROUPED = DEEPSEEK | {"q_lora_rank": 48, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LONG = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "max_position_embeddings": 256}
+VARIANTS = {
+    "llama": ("Llama", {}),
+    "llama, tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
+    "llama with biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama 3 rope": (
+        "Llama",
+        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e3}},
+    ),
+    "linear rope": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "yarn": ("Llama", {"rope_parameters": YARN, "max_position_embeddings": 256}),
+    "yarn, tuned": (
+        "Llama",
+        {
+            "rope_parameters": YARN
+            | {"beta_fast": 4.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.5},
+            "max_position_embeddings": 256,
+        },
+    ),
+    "mistral": ("Mistral", {"sliding_window": None}),
+    "mistral with a window": ("Mistral", {"sliding_window": 37}),
+    "qwen2": ("Qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 112}),
+    "qwen2, windows on most layers": (
+        "Qwen2",
+        {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2},
+    ),
+    "qwen3": ("Qwen3", {"head_dim": 32}),
+    "qwen3 moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe, partly dense": ("Qwen3Moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4}),
+    "deepseek v2 lite": ("DeepseekV2", DEEPSEEK | LONG),
+    "deepseek v2": ("DeepseekV2", GROUPED | {"topk_method": "group_limited_greedy"}),
+    "deepseek v3": ("DeepseekV3", GROUPED | LONG),
+}
+
+
+def logit_error(engine, reference, prompt, count=12):
+    rows = record_logits(engine)
+    [reply] = replies(engine, [prompt], count)
+    expected = reference.logits(prompt + reply[:-1])[len(prompt) - 1 :]
+    return float((torch.stack(rows) - expected).abs().max())
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_equal_transformers(variant, device, tmp_path):
+    kind, overrides = VARIANTS[variant]
+    folder = make_model(tmp_path, kind, **overrides)
+    engine, reference = start_engine(folder, device), Reference(folder)
+    assert logit_error(engine, reference, random_prompt(variant, 140)) < TOLERANCE
+    prompts = [random_prompt(variant, length) for length in (1, 16, 17, 47, 48, 49, 100, 140)]
+    assert replies(engine, prompts, 8) == [reference.greedy(prompt, 8) for prompt in prompts]
+
+
+def test_the_comparison_notices_two_swapped_pages(llama):
+    engine = start_engine(llama)
+    launch = engine.runner.launch
+
+    def swapping(step):
+        if step.decode_positions == [70]:  # the last page is partial, so its order matters to attention
+            engine.pool[[1, 5]] = engine.pool[[5, 1]]
+        return launch(step)
+
+    engine.runner.launch = swapping
+    assert logit_error(engine, Reference(llama), random_prompt(0, 70)) > 100 * TOLERANCE
+
+
+def test_the_comparison_notices_a_shifted_position(llama):
+    engine = start_engine(llama)
+    launch, table = engine.runner.launch, engine.runner.model.layers[0][0].attention.cos_sin
+
+    def shifting(step):
+        if step.decode_positions == [70]:
+            table.copy_(table.roll(1, 0))
+        return launch(step)
+
+    engine.runner.launch = shifting
+    assert logit_error(engine, Reference(llama), random_prompt(0, 70)) > 100 * TOLERANCE
+
+
+def test_the_older_spelling_of_rope_settings(tmp_path):
+    folder = make_model(tmp_path, rope_parameters=YARN | {"rope_theta": 777.0}, max_position_embeddings=256)
+    reference, path = Reference(folder), Path(folder) / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    older = {
+        "rope_theta": 777.0,
+        "rope_scaling": {"type": "yarn", "factor": 4},
+        "max_position_embeddings": 64,
+    }
+    path.write_text(json.dumps(config | older), encoding="utf-8-sig")
+    engine = start_engine(folder)
+    assert engine.card.context_length == 256
+    assert logit_error(engine, reference, random_prompt(0, 140)) < TOLERANCE
+
+
+def test_prompt_and_reply_logprobs(llama, device):
+    engine, prompt = start_engine(llama, device), random_prompt("scored", 150)
+    for first in (1, 1, 100):  # cold, warm, and with a prefix that may come from the cache
+        [deltas] = run(engine, [prompt], 5, logprobs=3, score_prompt_from=first)
+        tokens = prompt + [delta.tokens[0] for delta in deltas]
+        expected = Reference(llama).logits(tokens[:-1]).log_softmax(-1)[first - 1 :]
+        got = deltas[0].prompt.logprobs + [delta.logprobs[0] for delta in deltas]
+        wanted = expected.gather(1, torch.tensor(tokens[first:])[:, None])[:, 0]
+        assert [logprob.value for logprob in got] == pytest.approx(wanted.tolist(), abs=1e-3)
+        assert [[token for token, _ in logprob.top] for logprob in got] == expected.topk(3).indices.tolist()
+    assert deltas[0].prompt.cached_tokens == 96

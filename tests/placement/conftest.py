@@ -1,1 +1,0 @@
-from tests.faults.conftest import rig, wordless  # noqa: F401
