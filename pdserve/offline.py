@@ -14,14 +14,15 @@ from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
 from pdserve.api.output.generation import Generation
 from pdserve.api.output.sample import Finish, OutputSample
+from pdserve.api.prompting.chat_jobs import plan_conversation
 from pdserve.api.prompting.jobs import JobPlanner, split_prompts
-from pdserve.api.protocols.chat import ChatReply
+from pdserve.api.protocols.chat import complete_message, decode_chat, shows_reasoning
 from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
 from pdserve.api.protocols.sglang_generate import make_spec
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
-from pdserve.common.errors import Refused
+from pdserve.common.errors import Refused, UsageError
 from pdserve.common.request import Job, Logprob, Timings
 from pdserve.engine.batch import generate
 from pdserve.engine.engine import Engine, EngineSettings
@@ -91,7 +92,7 @@ class LLM:
         if settings:
             raise TypeError(f"LLM has no setting {next(iter(settings))!r}")
         self._engine = Engine(EngineSettings(configs[0], configs[1], configs[3]))
-        self._model, self._api = Model(self._engine.card), configs[2]
+        self._model, self._api = Model(self._engine.card, configs[2]), configs[2]
         self._lock = threading.Lock()
 
     def generate(self, prompts: str | Sequence[Any], params: Params = None, **options: Any) -> list[Output]:
@@ -118,13 +119,13 @@ class LLM:
             conversations = [conversations]
         with self._planning() as planner:
             each = zip(conversations, _merged(params, options, len(conversations)), strict=True)
-            bodies = (_convert({**given, "messages": messages}, ChatRequest) for messages, given in each)
-            replies = [ChatReply(body, planner) for body in bodies]
-        self._run([sample for reply in replies for sample in reply.samples])
+            bodies = [_convert({**given, "messages": messages}, ChatRequest) for messages, given in each]
+            replies = [plan_conversation(decode_chat(body, self._model), planner) for body in bodies]
+        self._run([sample for samples in replies for sample in samples])
         return [
-            _output(number, sample, reply.message(sample))
-            for number, reply in enumerate(replies)
-            for sample in reply.samples
+            _output(number, sample, complete_message(sample, shows_reasoning(bodies[number])))
+            for number, samples in enumerate(replies)
+            for sample in samples
         ]
 
     @contextlib.contextmanager
@@ -162,6 +163,8 @@ def _as_value_error() -> Iterator[None]:
         yield
     except msgspec.ValidationError as error:
         raise ValueError(invalid(error).message) from None
+    except UsageError as error:
+        raise ValueError(str(error)) from None
     except Refused as refused:
         raise ValueError(refused.message) from None
 

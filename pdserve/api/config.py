@@ -1,9 +1,17 @@
 """The settings of the HTTP surface."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
 
+from pdserve.api.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from pdserve.common.config.field import setting
+
+if TYPE_CHECKING:
+    ToolCallParserName = ReasoningParserName = str
+else:
+    ToolCallParserName = Literal["auto", *TOOL_CALL_PARSERS]
+    ReasoningParserName = Literal["auto", "none", *REASONING_PARSERS]
 
 
 @dataclass(frozen=True)
@@ -17,11 +25,14 @@ class ApiConfig:
     sampling_defaults: Literal["model", "openai"] = setting(
         "model", "Where unset sampling options come from: the model's generation config, or OpenAI's values."
     )
-    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "mistral"] = setting(
-        "auto", "The format of the model's tool calls. auto reads it from the chat template."
+    tool_call_parser: ToolCallParserName = setting(  # noqa: RUF009
+        "auto", "The format of the model's tool calls. auto chooses it from the model."
     )
-    reasoning_parser: Literal["auto", "none", "deepseek-r1", "qwen3"] = setting(
-        "auto", "The format of the model's reasoning. auto reads it from the chat template."
+    reasoning_parser: ReasoningParserName = setting(  # noqa: RUF009
+        "auto", "The format of the model's reasoning. auto chooses it from the model."
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file, or a template's text, to use instead of the model's chat templates."
     )
     max_request_bytes: int = setting(16 << 20, "The largest request body.", minimum=1024)
     max_samples_per_request: int = setting(1024, "Maximum prompts times n in one request.", minimum=1)
@@ -48,3 +59,13 @@ class ApiConfig:
         "Maximum bytes of request bodies buffered per router process. Unread replies have the same limit.",
         minimum=1024,
     )
+
+    def __post_init__(self) -> None:
+        if self.chat_template:
+            _ = self.chat_template_text  # a bad one fails at the start, not at the first request
+
+    @cached_property
+    def chat_template_text(self) -> str:
+        from pdserve.api.prompting.templates import read_template  # the command line starts without Jinja
+
+        return read_template(self.chat_template or "")

@@ -1,13 +1,16 @@
 """What a route gives the HTTP layer: samples to run, and how to serialise their output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from pdserve.api.output.sample import OutputSample
+from pdserve.common.errors import Refused
 from pdserve.common.request import Failure
+
+ErrorShape = Callable[[Refused], tuple[int, object]]  # the HTTP status and the JSON body
 
 DONE = b"data: [DONE]\n\n"
 SLOT = msgspec.Raw(b"\0")  # marks where an event is split to make a frame: JSON never has this byte
@@ -18,6 +21,10 @@ def event(payload: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
 
 
+def named_event(name: str, payload: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), msgspec.json.encode(payload))
+
+
 def finite(logprob: float) -> float:
     return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
 
@@ -26,6 +33,10 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def openai_error(refused: Refused) -> tuple[int, object]:
+    return refused.status, error_body(refused.status, refused.message, refused.param)
 
 
 class HttpReply(ABC):
@@ -40,6 +51,13 @@ class HttpReply(ABC):
     @abstractmethod
     def token_event(self, sample: OutputSample, text: str) -> bytes:
         """The event for a sample's newest token, which added `text`. This is the hot path."""
+
+    def opening_events(self) -> bytes:
+        """Sent as soon as the jobs are accepted, before any token."""
+        return b""
+
+    async def before_end(self) -> None:  # noqa: B027
+        """Awaited once every sample has finished, before `full_body` or `closing_events`. It may refuse."""
 
     def closing_events(self) -> bytes:
         return DONE

@@ -79,7 +79,17 @@ class GrammarCompiler:
         raise ValueError("no text matches it" if problem.startswith("NoExtension") else problem.strip())
 
 
-def _as_lark(grammar: Grammar) -> str:
+def as_lark_expression(grammar: Grammar) -> str:
+    """The grammar as the body of a rule in a larger Lark grammar. Raises ValueError."""
+    check_length(grammar)
+    try:
+        lark = _translated(grammar)
+    except Exception as error:  # the GBNF converter raises plain exceptions
+        raise unusable(grammar, str(error)) from None
+    return lark.removeprefix("start: ") if grammar.kind == "json_schema" else f"%lark {{\n{lark}\n}}"
+
+
+def _translated(grammar: Grammar) -> str:
     if grammar.kind == "json_schema":
         wrapped = json.loads(LLMatcher.grammar_from_json_schema(grammar.text, defaults=JSON_LAYOUT))
         lark = "start: %json " + json.dumps(wrapped["grammars"][0]["json_schema"])
@@ -87,5 +97,9 @@ def _as_lark(grammar: Grammar) -> str:
         lark = json.loads(LLMatcher.grammar_from_regex(grammar.text))["grammars"][0]["lark_grammar"]
     else:
         lark = grammar_from("ebnf", grammar.text)
+    return lark
+
+
+def _as_lark(grammar: Grammar) -> str:
     # Forcing works out all the text that must come next, at every step: seconds for `(a{1000}){1000}`.
-    return f'{lark}\n%llguidance {{"no_forcing": true}}\n'
+    return f'{_translated(grammar)}\n%llguidance {{"no_forcing": true}}\n'

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from pdserve.api.output.tool_calls import HERMES, LLAMA3, MISTRAL
+from pdserve.api.formats.base import ReplyRules
+from pdserve.api.formats.hermes import HERMES
+from pdserve.api.formats.llama3 import LLAMA3
+from pdserve.api.formats.mistral import MISTRAL
 from pdserve.api.prompting import grammar_check
-from pdserve.api.prompting.tool_grammar import optional_calls
+from pdserve.api.prompting.lark import LarkBuilder
 from pdserve.api.protocols.schemas import Function
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.request import Grammar
@@ -149,14 +152,17 @@ def test_strict_tools_bind_calls_but_leave_the_choice_to_the_model(small_tokeniz
 
     def accepts(text, answer=None):
         text = text.replace("arguments", "parameters") if layout is LLAMA3 else text
-        matcher = grammars.start(optional_calls(layout, functions, Vocabulary(card), answer, True), [])
+        lark = LarkBuilder(Vocabulary(card), [*layout.markers, "<think>", "</think>"])
+        rules = ReplyRules(functions, False, True, True, answer, "undecided", None)
+        grammar = lark.grammar(HERMES.reply_rule(lark, rules, layout.answer_rule(lark, rules)))
+        matcher = grammars.start(grammar, [])
         for token in [*tokenizer.encode(text).ids, EOS]:
             if token not in allowed(grammars, matcher):
                 return False
             matcher.advance(token)
         return True
 
-    assert accepts("Hello\n<é> world") and accepts("<think>Hm</think>Yes")
+    assert accepts("Hello\n<é> world") and accepts(f"<think>Hm {written % BAD}</think>Yes")
     assert accepts(written % GOOD) and accepts(written % LOOSE) and not accepts(written % BAD)
     if written != "%s":
         assert accepts("One " + written % GOOD + "\n" + written % LOOSE) and not accepts(

@@ -24,20 +24,17 @@ def test_options_that_are_not_served_are_refused_by_name(api, path):
         ("extra_key", "tenant"),
         ("extra_key", [None, "tenant"]),
         ("cache_salt", "tenant"),
-        ("thinking_token_budget", 100),
-        ("thinking_token_budget", 0),
-        ("max_thinking_tokens", 0),
         ("return_routed_experts", True),
         ("allowed_token_ids", [0]),
         ("beam_width", 2),
-        ("thinking", {"type": "enabled", "budget_tokens": 100}),
-        ("structured_outputs", {"json": None, "regex": "a"}),
         ("verbosity", "low"),
         ("watermark", {"enabled": True}),
         ("kv_transfer_params", {"do_remote_decode": True}),
+        ("structured_outputs", {"json": None, "structural_tag": "a"}),
+        *([] if path == CHAT else [("thinking_token_budget", 0), ("thinking", {"type": "enabled"})]),
     ]:
         response = api.post(path, **BODIES[path], **{name: value})
-        assert refused_param(response) == name and f"`{name}`" in response.text
+        assert refused_param(response) == name and f"`{name}" in response.text
     assert refused_param(api.post(GENERATE, text="a", sampling_params={"beam_width": 4})) == "beam_width"
     assert not api.backend.jobs
 

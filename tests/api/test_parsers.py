@@ -6,9 +6,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.api.output.reasoning import ReasoningParser, starts_in_reasoning
-from pdserve.api.output.tool_calls import FORCED, HERMES, LLAMA3, MISTRAL, ToolCallParser
+from pdserve.api import formats
+from pdserve.api.output.events import ArgumentsDelta, CallStart, TextDelta
+from pdserve.api.output.reader import ReplyReader
+from pdserve.api.output.reasoning import ReasoningParser
+from pdserve.api.protocols.schemas import Function
 
+HERMES, LLAMA3, MISTRAL, FORCED = (
+    formats.HERMES,
+    formats.llama3.LLAMA3,
+    formats.mistral.MISTRAL,
+    formats.UNKNOWN,
+)
+FUNCTIONS = [Function("f"), Function("g")]
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 F = '{"name": "f", "arguments": {"x": "}\\"</tool_call>"}}'
 F_CALL = ("f", {"x": '}"</tool_call>'})
@@ -17,20 +27,22 @@ G_CALL = ("g", {"y": [1, {"z": 2}]})
 
 
 def read_calls(layout, pieces, parallel=True):
-    parser, content, calls = ToolCallParser(layout, ["f", "g"], parallel), "", []
+    reader, content, calls = ReplyReader(None, lambda: layout.call_parser(FUNCTIONS), (), parallel), "", []
     for number, piece in enumerate([*pieces, ""]):
-        parsed = parser.feed(piece, last=number == len(pieces))
-        content += parsed.content
-        for call in parsed.calls:
-            if call.name is not None:
-                assert call.index == len(calls)
-                calls.append([call.name, ""])
-            calls[call.index][1] += call.arguments
+        reader.answer(piece, last=number == len(pieces))
+    for event in reader.pieces:
+        if isinstance(event, TextDelta):
+            content += event.text
+        elif isinstance(event, CallStart):
+            assert event.index == len(calls)
+            calls.append([event.name, ""])
+        else:
+            calls[event.index][1] += event.text
     return content, calls
 
 
 def read_reasoning(inside, pieces):
-    parser = ReasoningParser(inside)
+    parser = ReasoningParser("<think>", "</think>", inside)
     parts = [parser.feed(piece, last=False) for piece in pieces] + [parser.feed("", last=True)]
     return tuple(map("".join, zip(*parts, strict=True)))
 
@@ -93,10 +105,25 @@ def test_what_is_no_call_stays_content(layout, text):
 
 
 def test_arguments_stream_before_the_call_is_complete():
-    (piece,) = (
-        ToolCallParser(HERMES, ["f"]).feed('<tool_call>{"name": "f", "arguments": {"a": "b', False).calls
-    )
-    assert (piece.name, piece.arguments) == ("f", '{"a": "b')
+    pieces = HERMES.call_parser(FUNCTIONS).feed('<tool_call>{"name": "f", "arguments": {"a": "b', False)
+    assert pieces == [CallStart("f"), ArgumentsDelta('{"a": "b')]
+
+
+@pytest.mark.parametrize(
+    ("broken", "content", "calls"),
+    [
+        ('{"name": "f", "arguments": {"a": 1}</tool_call>Hm', "Hm", [["f", '{"a": 1}']]),
+        ('{"name": "f", "arguments": {"a": 1} Hm', " Hm", [["f", '{"a": 1}']]),
+        ('{"name": "f", "arguments": {"a": {</tool_call>Hm', "Hm", [["f", '{"a": {']]),
+        ('{"name": "f", "arguments": {"a": "b}}</tool_call>Hm', "Hm", [["f", '{"a": "b}}']]),
+        ('{"name": "other", {</tool_call>Hm', '<tool_call>{"name": "other", {</tool_call>Hm', []),
+        ('{"name</tool_call>Hm', '<tool_call>{"name</tool_call>Hm', []),
+    ],
+)
+def test_a_malformed_call_loses_no_text_and_no_later_call(broken, content, calls):
+    text = f"<tool_call>{broken}<tool_call>{G}</tool_call>"
+    expected = (content, [*calls, ["g", json.dumps(G_CALL[1])]])
+    assert read_calls(HERMES, [text]) == read_calls(HERMES, list(text)) == expected
 
 
 def test_only_the_first_call_is_kept_when_parallel_calls_are_off():
@@ -142,11 +169,20 @@ def test_reasoning(inside, text, expected):
 @seeded
 @given(inside=st.booleans(), pieces=cut_text(["<think>", "</think>", "</th", "<", " ", "\n", "a"]))
 def test_reasoning_does_not_depend_on_cuts(inside, pieces):
-    assert read_reasoning(inside, pieces) == ReasoningParser(inside).feed("".join(pieces), last=True)
+    assert read_reasoning(inside, pieces) == read_reasoning(inside, ["".join(pieces)])
 
 
-def test_the_prompt_decides_where_reasoning_starts():
-    assert starts_in_reasoning("auto", "assistant<think>\n")
-    assert starts_in_reasoning("deepseek-r1", "assistant")
-    assert not starts_in_reasoning("deepseek-r1", "assistant<think></think>\n")
-    assert not starts_in_reasoning("qwen3", "assistant")
+@pytest.mark.parametrize(
+    ("prompt", "prefill", "state"),
+    [
+        ("assistant<think>\n", "", "open"),
+        ("user <think> assistant", "", "undecided"),
+        ("assistant<think></think>\n", "", "closed"),
+        ("assistant", "<think>So", "open"),
+        ("assistant<think>", "So", "open"),
+        ("assistant<think>", "So</think>Yes", "closed"),
+        ("assistant", "Yes", "closed"),
+    ],
+)
+def test_the_prompt_decides_where_reasoning_starts(prompt, prefill, state):
+    assert HERMES.reasoning_state(prompt, prefill) == state

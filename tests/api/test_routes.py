@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from pdserve.api.http import openapi
+from pdserve.api.app import PROTOCOLS
 from pdserve.common.request import Grammar, Sampling
 from tests.api.scripted import EOS, OTHER_EOS, make_card, serve
 
@@ -404,7 +404,8 @@ def test_replies_have_the_documented_types_and_timings_on_request(api, path, bod
     api.say(f"<think>a</think><tool_call>{CALL}")
     header, timings = {"X-Pdserve-Timings": "1"}, {"queue_ms": 1.5, "prefill_worker": "p0"}
     reply = api.post(path, header, **body).json()
-    typed = msgspec.to_builtins(msgspec.convert(reply, openapi.BODIES[path][1]))
+    (kind,) = (route.reply for protocol in PROTOCOLS for route in protocol.routes if route.path == path)
+    typed = msgspec.to_builtins(msgspec.convert(reply, kind))
     assert typed.keys() == reply.keys() and reply["timings"] == timings
     *earlier, last, _ = api.events(path, header, **body)
     assert last["timings"] == timings and not any("timings" in event for event in earlier)

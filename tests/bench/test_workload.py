@@ -7,7 +7,7 @@ import pytest
 
 from pdserve.bench.load.prompts import IdWriter, TextWriter
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
-from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.bench.workload.shape import Piece, TurnShape
 from pdserve.bench.workload.source import Workload, load_tokenizer
 from pdserve.bench.workload.traces import read_trace
 from pdserve.common.errors import UsageError
@@ -124,7 +124,7 @@ def test_text_has_the_exact_length_and_sharing(tokenizer_file):
     tokenizer = load_tokenizer(str(tokenizer_file))
     speller = TextWriter(tokenizer)
     one, other, salted = (
-        tokenizer.encode(speller.write(Turn((Piece(0, 300), Piece(key, 45)), 1), salt, True)).ids
+        tokenizer.encode(speller.write(TurnShape((Piece(0, 300), Piece(key, 45)), 1), salt, True)).ids
         for key, salt in [(1, "a"), (2, "a"), (1, "b")]
     )
     assert len(one) == len(other) == 345

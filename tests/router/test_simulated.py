@@ -7,7 +7,7 @@ import pytest
 
 from pdserve.bench.results.format import Slo
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
-from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, Schedule, TurnShape
 from pdserve.bench.workload.source import Workload
 from pdserve.common.config.engine import HostCacheConfig
 from pdserve.common.config.routing import RoutingConfig
@@ -29,8 +29,10 @@ def traffic(rate, **config):
 
 def requests(*rows):
     """Each is when, prompt tokens and reply tokens; and then a key, if it shares its prompt."""
-    turns = (Turn((Piece(row[3] if row[3:] else 100 + n, row[1]),), row[2]) for n, row in enumerate(rows))
-    return Schedule(tuple(Conversation((turn,), row[0]) for turn, row in zip(turns, rows, strict=True)))
+    turns = (
+        TurnShape((Piece(row[3] if row[3:] else 100 + n, row[1]),), row[2]) for n, row in enumerate(rows)
+    )
+    return Schedule(tuple(ConversationShape((turn,), row[0]) for turn, row in zip(turns, rows, strict=True)))
 
 
 def run(layout, schedule, slo=NONE, setup=H100, **routing):

@@ -20,7 +20,7 @@ from pdserve.bench.load.generator import generate_load, prepare
 from pdserve.bench.results.format import Slo
 from pdserve.bench.results.table import describe_load, figure
 from pdserve.bench.workload.config import LoadConfig, WorkloadConfig
-from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, Schedule, TurnShape
 from pdserve.bench.workload.source import Workload
 from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Layout
@@ -47,7 +47,7 @@ def _schedules(input_len, output_len, loads, first_key):
             pieces = (Piece(first_key + 1000 * number + index, turn.new_tokens),)
             if input_len == 1:
                 pieces = (Piece(index % WARM_PROMPTS, WARM_LENGTH), *pieces)
-            conversations.append(Conversation((replace(turn, pieces=pieces),), each.at))
+            conversations.append(ConversationShape((replace(turn, pieces=pieces),), each.at))
         yield replace(schedule, conversations=tuple(conversations))
 
 
@@ -58,7 +58,9 @@ def scenarios():
         rated = [(rate * 6, LoadConfig(rate=rate)) for rate in (light, heavy)]
         return [*rated, (requests, LoadConfig(concurrency=concurrency))]
 
-    warm = tuple(Conversation((Turn((Piece(key, WARM_LENGTH),), 1),)) for key in range(WARM_PROMPTS))
+    warm = tuple(
+        ConversationShape((TurnShape((Piece(key, WARM_LENGTH),), 1),)) for key in range(WARM_PROMPTS)
+    )
     return {
         "co-located": Scenario(Layout(colocated=1), [*_schedules(1024, 128, loads(8, 18, 96, 240), 0)]),
         "prefill": Scenario(Layout(prefill=1), [*_schedules(4096, 1, loads(3, 7, 8, 48), 0)]),

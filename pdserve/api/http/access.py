@@ -3,7 +3,7 @@
 import hmac
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from fastapi import Request, Response
@@ -11,25 +11,27 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pdserve.api.config import ApiConfig
-from pdserve.api.reply import error_body
+from pdserve.api.reply import ErrorShape, openai_error
 from pdserve.common.errors import Refused
 
 RETRY_AFTER_SECONDS = 1
 # Keys of a request's scope.
 SERVER_SEND = "pdserve.send"  # `send` as the server gave it, under no middleware
 AT_LIMIT = "pdserve.at_limit"  # true if the server already has as many requests as it takes
+ERROR_SHAPE = "pdserve.error_shape"  # of the protocol that the path belongs to
 _SANE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
-def error_response(refused: Refused) -> Response:
+def error_response(refused: Refused, scope: Scope | None = None) -> Response:
     headers = {}
     if refused.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     elif refused.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     message = refused.message.encode(errors="replace").decode()
-    body = msgspec.json.encode(error_body(refused.status, message, refused.param))
-    return Response(body, refused.status, headers, "application/json")
+    shape: ErrorShape = (scope or {}).get(ERROR_SHAPE, openai_error)
+    status, body = shape(Refused(refused.status, message, refused.param))
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
 def _has_bearer(headers: Headers, key: str | None) -> bool:
@@ -51,7 +53,14 @@ async def require_admin(request: Request) -> None:
 class AccessMiddleware:
     """Paths under `open_paths` need no API key, and are served even when the server is full."""
 
-    def __init__(self, app: ASGIApp, config: ApiConfig, open_paths: Sequence[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        config: ApiConfig,
+        open_paths: Sequence[str],
+        error_shape: Callable[[str], ErrorShape],
+    ) -> None:
+        self._error_shape = error_shape
         self._app = app
         self._keys = (config.api_key, config.admin_api_key) if config.api_key else ()
         self._open_prefixes = tuple(f"{path.rstrip('/')}/" for path in open_paths)
@@ -65,6 +74,7 @@ class AccessMiddleware:
             request_id = secrets.token_hex(12)
         scope.setdefault("state", {})["request_id"] = request_id
         scope[SERVER_SEND] = send
+        scope[ERROR_SHAPE] = self._error_shape(scope["path"])
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -74,7 +84,9 @@ class AccessMiddleware:
         app = self._app
         is_open = f"{scope['path']}/".startswith(self._open_prefixes)
         if not is_open and self._keys and not any(_has_bearer(headers, key) for key in self._keys):
-            app = error_response(Refused(401, "Send a valid API key, as `Authorization: Bearer KEY`."))
+            app = error_response(Refused(401, "Send a valid API key, as `Authorization: Bearer KEY`."), scope)
         elif not is_open and scope.get(AT_LIMIT):
-            app = error_response(Refused(503, "The server has too many open requests: try again shortly."))
+            app = error_response(
+                Refused(503, "The server has too many open requests: try again shortly."), scope
+            )
         await app(scope, receive, send_with_id)

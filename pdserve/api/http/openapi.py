@@ -1,169 +1,25 @@
-"""The OpenAPI page. Requests are described by the types that parse them; replies by the types here.
+"""The OpenAPI page. Bodies are described by the types that their protocols declare."""
 
-Replies are built as plain dicts for speed, and the tests check them against these types.
-"""
-
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
 
 from pdserve.api.protocols import schemas
+from pdserve.api.protocols.reply_types import Error
 from pdserve.api.protocols.unsupported import UNSUPPORTED
-from pdserve.common.request import Timings
+from pdserve.api.routes import ApiProtocol
 
-Scored = tuple[float | None, int, str | None]  # logprob, token id, text
-
-
-class Problem(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class Error(Struct):
-    error: Problem
-
-
-class PromptDetails(Struct):
-    cached_tokens: int
-
-
-class Usage(Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptDetails
-
-
-class _Choice(Struct, kw_only=True):
-    index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
-    matched_stop: str | int | None
-    token_ids: list[int] | UnsetType = UNSET
-
-
-class _Envelope(Struct, kw_only=True):
-    id: str
-    created: int
-    model: str
-    usage: Usage
-    timings: Timings | UnsetType = UNSET
-
-
-class CompletionLogprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class CompletionChoice(_Choice):
-    text: str
-    logprobs: CompletionLogprobs | None
-    prompt_token_ids: list[int] | UnsetType = UNSET
-
-
-class Completion(_Envelope):
-    object: Literal["text_completion"]
-    choices: list[CompletionChoice]
-
-
-class TopLogprob(Struct):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
-
-
-class ChatLogprobs(Struct):
-    content: list[TokenLogprob]
-
-
-class AssistantMessage(Struct):
-    role: Literal["assistant"]
-    content: str | None
-    reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[schemas.ToolCall] | UnsetType = UNSET
-
-
-class ChatChoice(_Choice):
-    message: AssistantMessage
-    logprobs: ChatLogprobs | None
-
-
-class ChatCompletion(_Envelope):
-    object: Literal["chat.completion"]
-    choices: list[ChatChoice]
-    prompt_token_ids: list[int] | UnsetType = UNSET
-
-
-class FinishReason(Struct):
-    type: Literal["stop", "length"]
-    matched: str | int | UnsetType = UNSET
-    length: int | UnsetType = UNSET
-
-
-class MetaInfo(Struct):
-    id: str
-    finish_reason: FinishReason
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    e2e_latency: float
-    input_token_logprobs: list[Scored] | UnsetType = UNSET
-    output_token_logprobs: list[Scored] | UnsetType = UNSET
-    input_top_logprobs: list[list[Scored] | None] | UnsetType = UNSET
-    output_top_logprobs: list[list[Scored]] | UnsetType = UNSET
-
-
-class Generated(Struct):
-    text: str
-    output_ids: list[int]
-    meta_info: MetaInfo
-    timings: Timings | UnsetType = UNSET
-
-
-class Tokenized(Struct):
-    tokens: list[int | list[int]]
-    count: int | list[int]
-    max_model_len: int
-    token_strs: list[str | list[str]] | UnsetType = UNSET
-
-
-class Detokenized(Struct):
-    text: str | list[str]
-    prompt: str | list[str]
-
-
-BODIES: dict[str, tuple[Any, Any]] = {
-    "/v1/completions": (schemas.CompletionRequest, Completion),
-    "/v1/chat/completions": (schemas.ChatRequest, ChatCompletion),
-    "/generate": (schemas.GenerateRequest, Generated | list[Generated]),
-    "/tokenize": (schemas.TokenizeRequest, Tokenized),
-    "/detokenize": (schemas.DetokenizeRequest, Detokenized),
-}
 NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
 
 
-def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
+def describe_bodies(page: dict[str, Any], protocols: Sequence[ApiProtocol]) -> dict[str, Any]:
     """Add to FastAPI's page what it cannot see: the bodies, the errors and the key."""
-    kinds = [Error, *(kind for pair in BODIES.values() for kind in pair)]
+    routes = [(route, protocol.error_type) for protocol in protocols for route in protocol.routes]
+    kinds = [Error, *(kind for route, error in routes for kind in (route.body, route.reply, error) if kind)]
     described, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": s}} for kind, s in zip(kinds, described, strict=True)}
-    for component in components.values():
-        for name in UNSUPPORTED:
-            component.get("properties", {}).pop(name, None)
-    for name in schemas.MISPLACED:
-        del components["GenerateRequest"]["properties"][name]
-    for name in schemas.UNSUPPORTED_IN_MESSAGES:
-        components["ChatMessage"]["properties"].pop(name, None)
-    del components["ChatRequest"]["properties"]["input_ids"]
-    del components["SamplingParams"]["properties"]["response_format"]
+    _hide_refused_fields(components)
     shared = page.setdefault("components", {})
     shared.setdefault("schemas", {}).update(components)
     shared["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -177,10 +33,29 @@ def describe_bodies(page: dict[str, Any]) -> dict[str, Any]:
             }
     for path in NOT_JSON.keys() & page["paths"].keys():
         page["paths"][path]["get"]["responses"]["200"]["content"] = {NOT_JSON[path]: {}}
-    for path, (request, reply) in BODIES.items():
-        operation = page["paths"][path]["post"]
-        operation["requestBody"] = {"required": True, "content": content[request]}
-        operation["responses"]["200"]["content"] = dict(content[reply])
-        if "stream" in request.__struct_fields__:
-            operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    for route, error in routes:
+        operation = page["paths"][route.path.replace(":path}", "}")][route.method.lower()]
+        responses = operation["responses"]
+        responses["default"]["content"] = content[error]
+        if route.reply:
+            responses["200"]["content"] = dict(content[route.reply])
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content[route.body]}
+            if route.generates:
+                responses["200"]["content"]["text/event-stream"] = {}
     return page
+
+
+def _hide_refused_fields(components: dict[str, Any]) -> None:
+    for component in components.values():
+        properties = component.get("properties", {})
+        if UNSUPPORTED.keys() <= properties.keys():
+            for name in UNSUPPORTED:
+                if properties[name].keys() <= {"default"}:  # a body that serves the field gives it a type
+                    del properties[name]
+    for name in schemas.MISPLACED:
+        del components["GenerateRequest"]["properties"][name]
+    for name in schemas.UNSUPPORTED_IN_MESSAGES:
+        components["ChatMessage"]["properties"].pop(name, None)
+    del components["ChatRequest"]["properties"]["input_ids"]
+    del components["SamplingParams"]["properties"]["response_format"]

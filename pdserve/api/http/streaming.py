@@ -20,6 +20,7 @@ from pdserve.api.output.generation import Generation
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.reply import HttpReply
 from pdserve.common.errors import Refused
+from pdserve.common.request import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class _EventWriter:
         self._flusher = flusher
         self._limit = limit
         self._wake = wake
-        self._backlog = bytearray()
+        self._backlog = bytearray(reply.opening_events())
         self._transport: asyncio.WriteTransport | None = None
         self.overflowed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -151,6 +152,11 @@ class ReplyResponse(Response):
                 break
             await self._wake.wait()
         failed = generation.failed
+        if not failed:
+            try:
+                await self._reply.before_end()
+            except Refused as refused:
+                failed = self._reply.samples[0], Failure(refused.status, refused.message)
         last = self._reply.failure_event(*failed) if failed else self._reply.closing_events()
         async with asyncio.timeout(timeout):
             await send({"type": "http.response.body", "body": last})
@@ -160,6 +166,7 @@ class ReplyResponse(Response):
         if generation.failed:
             _, failure = generation.failed
             raise Refused(failure.status, failure.message)
+        await self._reply.before_end()
         size = sum(len(s.tokens) + len(s.prompt_logprobs) for s in self._reply.samples)
         body = self._encode_body() if size <= INLINE_TOKENS else await asyncio.to_thread(self._encode_body)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]

@@ -1,9 +1,11 @@
 """One job's reply as it grows: tokens in, text out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from pdserve.api.output.events import ReplyEnd, ReplyEvent, TextDelta
 from pdserve.api.output.markers import MarkerScanner
+from pdserve.api.output.reader import ReplyReader
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.request import Job, Logprob, PromptReport, Timings
 
@@ -27,6 +29,8 @@ class OutputSample:
     finish: Finish | None = None
     matched: str | int | None = None  # the stop string or stop token
     timings: Timings | None = None
+    reader: ReplyReader | None = None  # if the text may have reasoning or calls
+    _taken: int = 0  # pieces that have become events
 
     @property
     def text(self) -> str:
@@ -36,8 +40,39 @@ class OutputSample:
     def prompt_logprobs(self) -> list[Logprob]:
         return (self.scorer or self).report.logprobs or []
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.reader.reasoning_tokens if self.reader else 0
+
+    def take_events(self) -> list[ReplyEvent]:
+        """The events since the last call. Once the sample has finished, the last is its `ReplyEnd`."""
+        events: list[Any]
+        if (reader := self.reader) is not None:
+            events, reader.pieces = reader.pieces, []
+        else:
+            text, self._taken = "".join(self.pieces[self._taken :]), len(self.pieces)
+            events = [TextDelta(text)] if text else []
+        if self.finish is not None:
+            events.append(self.end())
+        return events
+
+    def end(self) -> ReplyEnd:
+        assert self.finish is not None
+        called = self.finish == "stop" and self.reader is not None and self.reader.has_complete_calls
+        return ReplyEnd(
+            "tool_calls" if called else self.finish,
+            self.matched if isinstance(self.matched, str) else None,
+            len(self.job.prompt),
+            self.report.cached_tokens,
+            len(self.tokens),
+            self.reasoning_tokens,
+        )
+
     def add(self, token: int, logprob: Logprob | None, finish: Finish | None) -> str:
-        """Take the next token, and return the text that can now be shown. A stop string sets `finish`."""
+        """Take the next token, and return the text that can now be shown. A stop string sets `finish`.
+
+        With a reader, that text is the answer's, and stop strings do not apply to the reasoning.
+        """
         if self.scores_only:
             self.finish = "length"
             return ""
@@ -51,6 +86,8 @@ class OutputSample:
             self.matched = token if finish == "stop" else None
             text = "" if finish == "stop" and not self.keep_stop else self.detokenizer.add(token)
             text += self.detokenizer.flush()
+        if (reader := self.reader) is not None:
+            text = reader.split(text, finish)
         if self.stops is not None:
             text, stop, _ = self.stops.feed(text, len(self.tokens) > self.job.sampling.min_tokens)
             if stop is not None:
@@ -58,5 +95,7 @@ class OutputSample:
                 text += stop if self.keep_stop else ""
             elif finish is not None:
                 text += self.stops.flush()
+        if reader is not None and (text or self.finish is not None):
+            reader.answer(text, self.finish is not None)
         self.pieces.append(text)
         return text

@@ -40,11 +40,26 @@ class PromptSpec:
     score_prompt_from: int | None = None
     grammar: Grammar | None = None  # from something other than the options
     visible_tokens: frozenset[int] = frozenset()  # special tokens that a parser needs to see
+    stop_token_ids: Sequence[int] = ()  # beside those of the options and the model
     repeats_prompt: bool = False  # each sample's reply includes the prompt
 
 
 def json_grammar(schema: str | dict[str, Any]) -> Grammar:
     return Grammar("json_schema", schema if isinstance(schema, str) else msgspec.json.encode(schema).decode())
+
+
+def one_grammar(options: Options, other: Grammar | None) -> Grammar | None:
+    """The options' grammar or `other`. There cannot be two."""
+    given = [other] if other else []
+    if options.json_schema not in (None, ""):
+        given.append(json_grammar(options.json_schema or {}))
+    if options.regex:
+        given.append(Grammar("regex", options.regex))
+    if options.ebnf:
+        given.append(Grammar("ebnf", options.ebnf))
+    if len(given) > 1:
+        raise Refused(400, "Give one of response_format, structured_outputs, json_schema, regex and ebnf.")
+    return given[0] if given else None
 
 
 def split_prompts(value: str | list[Any], param: str) -> list[Prompt]:
@@ -188,7 +203,7 @@ class JobPlanner:
             top_k=0 if greedy or not 0 < top_k < card.vocab_size else top_k,
             top_p=1.0 if greedy else top_p,
             min_p=0.0 if greedy else chosen("min_p", 0),
-            stop_token_ids=frozenset((*eos, *(options.stop_token_ids or ()))),
+            stop_token_ids=frozenset((*eos, *spec.stop_token_ids, *(options.stop_token_ids or ()))),
             min_tokens=options.min_tokens or 0,
             frequency_penalty=options.frequency_penalty or 0.0,
             presence_penalty=options.presence_penalty or 0.0,
@@ -214,21 +229,8 @@ class JobPlanner:
         return stops
 
     def _grammar(self, spec: PromptSpec) -> Grammar | None:
-        options = spec.options
-        given = [spec.grammar] if spec.grammar else []
-        if options.json_schema not in (None, ""):
-            given.append(json_grammar(options.json_schema or {}))
-        if options.regex:
-            given.append(Grammar("regex", options.regex))
-        if options.ebnf:
-            given.append(Grammar("ebnf", options.ebnf))
-        if not given:
+        if (grammar := one_grammar(spec.options, spec.grammar)) is None:
             return None
-        if len(given) > 1:
-            raise Refused(
-                400, "Give one of response_format, json_schema, regex, ebnf and forced or strict tools."
-            )
-        grammar = given[0]
         param = self.grammars.setdefault(grammar, None if spec.grammar else grammar.kind)
         try:
             require_tokenizer(self.model.card)

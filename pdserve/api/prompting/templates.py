@@ -4,15 +4,17 @@ import io
 import json
 from collections.abc import Iterable
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pdserve.common.card import ModelCard
-from pdserve.common.errors import Refused
+from pdserve.common.errors import Refused, UsageError
 
 _CUT_HERE = "PDSERVE_CONTINUES_HERE "
 MAX_INDENTED_CHARS = 1 << 20
@@ -51,18 +53,44 @@ def _join(pieces: Iterable[str], limit: int, complaint: str) -> str:
     return text.getvalue()
 
 
+def _sandbox() -> jinja2.Environment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.filters["from_json"] = json.loads
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return sandbox
+
+
+def read_template(given: str) -> str:
+    """The template that --chat-template gives: its own text, a Jinja file, or a JSON file that has one."""
+    source = given
+    try:
+        if "{{" not in given and "{%" not in given:
+            source = Path(given).expanduser().read_text(encoding="utf-8-sig")
+            if given.endswith(".json"):
+                source = msgspec.json.decode(source, type=_TemplateFile).chat_template
+        if "messages" not in source:
+            raise ValueError("it does not use `messages`")
+        _sandbox().from_string(source)
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        raise UsageError(f"--chat-template {given[:100]!r} is not a usable Jinja template: {error}") from None
+    return source
+
+
+class _TemplateFile(msgspec.Struct):
+    chat_template: str
+
+
 class ChatTemplates:
-    def __init__(self, card: ModelCard) -> None:
-        self._sources = card.chat_templates
+    def __init__(self, card: ModelCard, sources: dict[str, str] | None = None) -> None:
+        self._sources = sources or card.chat_templates
         self._special_tokens = card.special_tokens
         self._compiled: dict[str, jinja2.Template] = {}
         self._broken: dict[str, str] = {}
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _raise_exception
-        sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+        sandbox = _sandbox()
         for name, source in self._sources.items():
             try:
                 self._compiled[name] = sandbox.from_string(source)
@@ -78,7 +106,11 @@ class ChatTemplates:
         if name in self._broken:
             raise Refused(400, f"This model's chat template does not compile: {self._broken[name]}")
         if name not in self._compiled:
-            raise Refused(400, "This model has no chat template: use /v1/completions.", "messages")
+            raise Refused(
+                400,
+                "This model has no chat template: use /v1/completions, or set --chat-template.",
+                "messages",
+            )
         if continue_final:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT_HERE}]
         defaults = {"tools": None, "documents": None, **self._special_tokens}

@@ -1,21 +1,158 @@
-"""/v1/chat/completions."""
+"""/v1/chat/completions: decodes a request into a `Conversation`, and encodes its events."""
 
-import secrets
-import string
+from dataclasses import replace
 from typing import Any
 
-from pdserve.api.output import reasoning
+from fastapi import Request, Response
+
+from pdserve.api.conversation import Conversation, PastCall, Turn
+from pdserve.api.model import Model
+from pdserve.api.output.events import ArgumentsDelta, CallStart, ReasoningDelta, ReplyEvent, TextDelta, merged
 from pdserve.api.output.sample import OutputSample
-from pdserve.api.output.tool_calls import FORCED, CallPiece
-from pdserve.api.prompting.conversation import render_prompt
-from pdserve.api.prompting.jobs import JobPlanner, PromptSpec
-from pdserve.api.prompting.tools import plan_tool_use, tool_format
+from pdserve.api.prompting.chat_jobs import plan_conversation
+from pdserve.api.prompting.jobs import JobPlanner
+from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
-from pdserve.api.protocols.schemas import ChatRequest
+from pdserve.api.protocols.schemas import (
+    UNSUPPORTED_IN_MESSAGES,
+    ChatMessage,
+    ChatRequest,
+    ContentPart,
+    ThinkingSwitch,
+    TokenizeRequest,
+    ToolChoice,
+)
 from pdserve.api.reply import finite
+from pdserve.api.routes import ApiProtocol, generate_reply
 from pdserve.common.errors import Refused
 
-CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+PROTOCOL = ApiProtocol()
+
+
+def decode_prompt(body: ChatRequest | TokenizeRequest, model: Model) -> Conversation:
+    """The part of a request that shapes its prompt."""
+    switches = _switches(body)
+    efforts = (body.reasoning_effort, *(switch.effort for switch in switches))
+    conversation = Conversation(
+        turns=[_turn(message) for message in body.messages or ()],
+        tools=[tool.function for tool in body.tools or ()],
+        **_tool_choice(body.tool_choice),
+        thinking=next((on for switch in switches if (on := _turns_on(switch)) is not None), None),
+        effort=next((effort for effort in efforts if effort), None),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=bool(body.continue_final_message),
+        add_special_tokens=bool(body.add_special_tokens),
+        documents=body.documents,
+        template_variables=body.chat_template_kwargs or {},
+    )
+    asks = conversation.thinking if conversation.effort is None else conversation.effort != "none"
+    if asks and not model.can_reason(bool(conversation.shown_tools)):
+        name = next(name for name in ("reasoning_effort", "thinking", "reasoning") if getattr(body, name))
+        raise Refused(400, f"This model does not reason: its chat template takes no `{name}`.", name)
+    return conversation
+
+
+def decode_chat(body: ChatRequest, model: Model) -> Conversation:
+    check_best_of(body)
+    if body.echo:
+        raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
+    if body.input_ids:
+        raise Refused(400, "`input_ids` is not supported here: use /v1/completions.", "input_ids")
+    if not shows_reasoning(body) and body.separate_reasoning is False:
+        message = "`include_reasoning: false` cannot leave out reasoning that is not separated."
+        raise Refused(400, message, "include_reasoning")
+    if body.top_logprobs and not body.logprobs:
+        raise Refused(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    budgets = [body.thinking_token_budget, body.max_thinking_tokens]
+    budgets += [budget for switch in _switches(body) for budget in (switch.budget_tokens, switch.max_tokens)]
+    conversation = decode_prompt(body, model)
+    return replace(
+        conversation,
+        options=body,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        output=format_grammar(body),
+        parallel_calls=conversation.parallel_calls and body.parallel_tool_calls is not False,
+        thinking_budget=min((budget for budget in budgets if budget not in (None, -1)), default=None),
+        separate_reasoning=body.separate_reasoning is not False,
+    )
+
+
+def shows_reasoning(body: ChatRequest) -> bool:
+    return body.include_reasoning is not False and not any(switch.exclude for switch in _switches(body))
+
+
+def _switches(body: ChatRequest | TokenizeRequest) -> list[ThinkingSwitch]:
+    given = [ThinkingSwitch(enabled=s) if isinstance(s, bool) else s for s in (body.thinking, body.reasoning)]
+    return [switch for switch in given if isinstance(switch, ThinkingSwitch)]
+
+
+def _turns_on(switch: ThinkingSwitch) -> bool | None:
+    if switch.type is not None:
+        return switch.type != "disabled"
+    if switch.enabled is None and (switch.budget_tokens or switch.max_tokens):
+        return True
+    return switch.enabled
+
+
+def _tool_choice(choice: str | ToolChoice | None) -> dict[str, Any]:
+    if not isinstance(choice, ToolChoice):
+        return {"tool_choice": choice or "auto"}
+    if choice.type == "function" and choice.function:
+        return {"tool_choice": "required", "allowed_tools": [choice.function.name], "parallel_calls": False}
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return {"tool_choice": allowed.mode, "allowed_tools": [tool.function.name for tool in allowed.tools]}
+    raise Refused(400, f"`tool_choice.{choice.type}` is missing.", "tool_choice")
+
+
+def _turn(message: ChatMessage) -> Turn:
+    for name in UNSUPPORTED_IN_MESSAGES:
+        if getattr(message, name):
+            raise Refused(400, f"`{name}` in a message is not supported.", "messages")
+    content = message.content or message.refusal or ""
+    return Turn(
+        message.role,
+        content if isinstance(content, str) else "\n".join(map(_part_text, content)),
+        message.reasoning or message.reasoning_content,
+        [PastCall(c.function.name, c.function.arguments or {}, c.id) for c in message.tool_calls or ()],
+        message.tool_call_id,
+        message.name,
+    )
+
+
+def _part_text(part: ContentPart) -> str:
+    text = part.refusal if part.text is None else part.text
+    if part.type not in TEXT_PARTS or text is None:
+        problem = f"Content parts must be text; this one has type {part.type[:40]!r} and no `text`."
+        raise Refused(400, problem, "messages")
+    return text
+
+
+def complete_message(sample: OutputSample, with_reasoning: bool) -> dict[str, Any]:
+    """A finished sample's message. Call it once: it takes the sample's events."""
+    fields = _fields(merged(sample.take_events()), with_reasoning)
+    for call in fields.get("tool_calls", ()):
+        del call["index"]
+    return {"role": "assistant", "content": None, **fields}
+
+
+def _fields(events: list[ReplyEvent], with_reasoning: bool) -> dict[str, Any]:
+    """The fields of a message that the events add to."""
+    fields: dict[str, Any] = {}
+    for event in events:
+        if type(event) is TextDelta:
+            fields["content"] = fields.get("content", "") + event.text
+        elif type(event) is ReasoningDelta:
+            if with_reasoning:
+                fields["reasoning_content"] = fields.get("reasoning_content", "") + event.text
+        elif type(event) is ArgumentsDelta:
+            calls = fields.setdefault("tool_calls", [{"index": event.index, "function": {"arguments": ""}}])
+            calls[-1]["function"]["arguments"] += event.text
+        elif type(event) is CallStart:
+            function = {"name": event.name, "arguments": ""}
+            call = {"index": event.index, "id": event.id, "type": "function", "function": function}
+            fields.setdefault("tool_calls", []).append(call)
+    return fields or {"content": ""}
 
 
 class ChatReply(OpenAIReply):
@@ -24,56 +161,20 @@ class ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, planner: JobPlanner) -> None:
-        check_best_of(body)
-        if body.echo:
-            raise Refused(400, "`echo` is supported by /v1/completions only.", "echo")
-        if body.input_ids:
-            raise Refused(400, "`input_ids` is not supported here: use /v1/completions.", "input_ids")
-        if body.include_reasoning is False and body.separate_reasoning is False:
-            message = "`include_reasoning: false` cannot leave out reasoning that is not separated."
-            raise Refused(400, message, "include_reasoning")
-        if body.top_logprobs and not body.logprobs:
-            raise Refused(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        prompt = render_prompt(body, planner)
-        template = planner.model.templates.source(bool(body.tools))
-        layout, answer = tool_format(planner.config.tool_call_parser, template), format_grammar(body)
-        tools = plan_tool_use(body, layout, planner.model.vocabulary, answer)
-        parser = planner.config.reasoning_parser
-        reasons = reasoning.CLOSE in template if parser == "auto" else parser != "none"
-        # These grammars constrain the output from its start, which leaves no place for reasoning.
-        forced = tools is not None and tools.format is FORCED
-        constrained = answer or forced or body.json_schema not in (None, "") or body.regex or body.ebnf
-        reasons = reasons and body.separate_reasoning is not False and not constrained
-        markers = tools.format.markers if tools else []
-        markers += [reasoning.OPEN, reasoning.CLOSE] if reasons else []
-        spec = PromptSpec(
-            prompt,
-            body,
-            add_special_tokens=bool(body.add_special_tokens),  # the template has written them
-            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-            grammar=tools.grammar if tools else answer,
-            visible_tokens=planner.model.vocabulary.ids_of(markers),
-        )
-        super().__init__(body, planner, planner.samples([spec]))
-        inside = reasoning.starts_in_reasoning("" if body.continue_final_message else parser, prompt)
-        self._reasoning = [reasoning.ReasoningParser(inside) for _ in self.samples if reasons]
-        self._shows_reasoning = body.include_reasoning is not False
-        self._tools = [tools.parser() for _ in self.samples] if tools else []
+        super().__init__(body, planner, plan_conversation(decode_chat(body, planner.model), planner))
+        self._shows_reasoning = shows = shows_reasoning(body)
         self._introduced = 0  # choices whose role has been streamed
         if body.return_token_ids:
             self.first_fields["prompt_token_ids"] = self.samples[0].job.prompt
-        if reasons or tools:
-            self.parse = self._fields
+        if self.samples[0].reader is not None:
+            self.parse = lambda sample: _fields(sample.take_events(), shows)
 
-    def message(self, sample: OutputSample) -> dict[str, Any]:
-        """A finished sample's complete message. Call it once: it uses up the sample's parsers."""
-        message = {"role": "assistant", "content": None, **self._fields(sample, sample.text)}
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        return message
+    def usage_details(self) -> dict[str, Any]:
+        count = sum(sample.reasoning_tokens for sample in self.samples)
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def full_choice(self, sample: OutputSample) -> dict[str, Any]:
-        return self._choice(sample, "message", self.message(sample), 0)
+        return self._choice(sample, "message", complete_message(sample, self._shows_reasoning), 0)
 
     def chunk_choice(self, sample: OutputSample, piece: Any) -> dict[str, Any]:
         delta = self.plain_choice(piece)["delta"]
@@ -91,27 +192,10 @@ class ChatReply(OpenAIReply):
     def plain_choice(self, piece: Any) -> dict[str, Any]:
         return {"delta": piece if self.parse else {"content": piece}}
 
-    def _fields(self, sample: OutputSample, text: str) -> dict[str, Any]:
-        """The fields of a message that `text` adds to."""
-        fields: dict[str, Any] = {}
-        last = sample.finish is not None
-        if self._reasoning:
-            thought, text = self._reasoning[sample.index].feed(text, last)
-            if thought and self._shows_reasoning:
-                fields["reasoning_content"] = thought
-        if self._tools:
-            parsed = self._tools[sample.index].feed(text, last)
-            text = parsed.content
-            if parsed.calls:
-                fields["tool_calls"] = [_call(piece) for piece in parsed.calls]
-        if text or not fields:
-            fields["content"] = text
-        return fields
-
     def _choice(self, sample: OutputSample, key: str, message: dict[str, Any], start: int) -> dict[str, Any]:
         choice: dict[str, Any] = {key: message}
-        if sample.finish == "stop" and self._tools and self._tools[sample.index].calls:
-            choice["finish_reason"] = "tool_calls"
+        if sample.finish is not None:
+            choice["finish_reason"] = sample.end().reason
         if self.with_logprobs:
             entries = [
                 {
@@ -128,9 +212,7 @@ class ChatReply(OpenAIReply):
         return {"token": self.label(token), "logprob": finite(value), "bytes": list(data)}
 
 
-def _call(piece: CallPiece) -> dict[str, Any]:
-    if piece.name is None:
-        return {"index": piece.index, "function": {"arguments": piece.arguments}}
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_LENGTH))
-    function = {"name": piece.name, "arguments": piece.arguments}
-    return {"index": piece.index, "id": call_id, "type": "function", "function": function}
+@PROTOCOL.route("POST", "/v1/chat/completions", ChatRequest, reply_types.ChatCompletion, generates=True)
+async def chat_completions(request: Request) -> Response:
+    """Write the next message of a conversation."""
+    return await generate_reply(request, ChatRequest, ChatReply)

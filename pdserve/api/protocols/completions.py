@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from fastapi import Request, Response
+
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, PromptSpec, split_prompts
+from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.protocols.schemas import CompletionRequest
 from pdserve.api.reply import finite
+from pdserve.api.routes import ApiProtocol, generate_reply
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.request import Logprob
 
 DEFAULT_MAX_TOKENS = 16
+PROTOCOL = ApiProtocol()
 
 
 class CompletionReply(OpenAIReply):
@@ -102,3 +107,9 @@ class CompletionReply(OpenAIReply):
         lengths = [len(text.add(token)) for token in prompt]
         first = len(echo) - sum(lengths) - len(text.flush())
         return [max(0, offset) for offset in accumulate(lengths[:-1], initial=first)]
+
+
+@PROTOCOL.route("POST", "/v1/completions", CompletionRequest, reply_types.Completion, generates=True)
+async def completions(request: Request) -> Response:
+    """Continue one prompt or several, given as text or token ids."""
+    return await generate_reply(request, CompletionRequest, CompletionReply)

@@ -9,7 +9,7 @@ import msgspec
 
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, json_grammar
-from pdserve.api.protocols.schemas import OpenAIRequest, StreamOptions
+from pdserve.api.protocols.schemas import OpenAIRequest, ResponseFormat, StreamOptions, StructuredOutputs
 from pdserve.api.reply import DONE, SLOT, HttpReply, event
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
@@ -21,7 +21,31 @@ def check_best_of(body: OpenAIRequest) -> None:
 
 
 def format_grammar(body: OpenAIRequest) -> Grammar | None:
-    wanted = body.response_format
+    given = [_response_format(body.response_format)]
+    if isinstance(body.structured_outputs, StructuredOutputs):
+        given += _structured_outputs(body.structured_outputs)
+    grammars = [grammar for grammar in given if grammar]
+    if len(grammars) > 1:
+        message = "Give one of `response_format` and the constraints of `structured_outputs`."
+        raise Refused(400, message, "structured_outputs")
+    return grammars[0] if grammars else None
+
+
+def _structured_outputs(wanted: StructuredOutputs) -> list[Grammar | None]:
+    for name in ("structural_tag", "whitespace_pattern", "disable_additional_properties"):
+        if getattr(wanted, name):
+            raise Refused(400, f"`structured_outputs.{name}` is not supported.", "structured_outputs")
+    choices = " | ".join(msgspec.json.encode(choice).decode() for choice in wanted.choice or ())
+    return [
+        None if wanted.json is None else json_grammar(wanted.json),
+        json_grammar({"type": "object"}) if wanted.json_object else None,
+        Grammar("regex", wanted.regex) if wanted.regex else None,
+        Grammar("ebnf", wanted.grammar) if wanted.grammar else None,
+        Grammar("ebnf", f"%llguidance {{}}\nstart: {choices}") if choices else None,
+    ]
+
+
+def _response_format(wanted: ResponseFormat | None) -> Grammar | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
@@ -58,7 +82,7 @@ class OpenAIReply(HttpReply):
         self.first_fields: dict[str, Any] = {}  # fields of an unstreamed body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0
-        self.parse: Callable[[OutputSample, str], object] | None = None  # else a token's piece is its text
+        self.parse: Callable[[OutputSample], object] | None = None  # else a token's piece is its text
         # Most events differ only in their piece. After a sample's first, they are filled into a frame.
         self._is_plain = not (self.with_logprobs or self.with_token_ids or self._running_usage)
         self._frames: list[list[bytes] | None] = [None] * len(samples)
@@ -78,6 +102,10 @@ class OpenAIReply(HttpReply):
         """Chunks that must come before this sample's."""
         return []
 
+    def usage_details(self) -> dict[str, Any]:
+        """More fields of the final usage."""
+        return {}
+
     def full_body(self) -> object:
         choices = [self._completed(s, self.full_choice(s), s.tokens) for s in self.samples]
         body = {**self._envelope, **self.first_fields, "choices": choices, "usage": self._usage()}
@@ -86,7 +114,7 @@ class OpenAIReply(HttpReply):
         return body
 
     def token_event(self, sample: OutputSample, text: str) -> bytes:
-        piece = text if self.parse is None else self.parse(sample, text)
+        piece = text if self.parse is None else self.parse(sample)
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
             return frame[0] + self._encode(piece) + frame[1]
@@ -134,4 +162,8 @@ class OpenAIReply(HttpReply):
             hit = sample.report.cached_tokens
             cached[sample.prompt_index] = min(hit, cached.get(sample.prompt_index, hit))
         counts = self._counts(sum(len(sample.tokens) for sample in self.samples))
-        return {**counts, "prompt_tokens_details": {"cached_tokens": sum(cached.values())}}
+        return {
+            **counts,
+            "prompt_tokens_details": {"cached_tokens": sum(cached.values())},
+            **self.usage_details(),
+        }

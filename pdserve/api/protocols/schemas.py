@@ -1,7 +1,7 @@
 """Request bodies. Null means unset, and unknown fields pass unless `UNSUPPORTED` names them."""
 
 import codecs
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -76,12 +76,28 @@ class ResponseFormat(Struct):
     schema: JsonObject | None = None  # llama.cpp's, beside the type `json_object`
 
 
+class StructuredOutputs(Struct):
+    """vLLM's. Give one of the first five."""
+
+    json: str | JsonObject | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    # Parsed only so that they can be refused.
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_additional_properties: Any = None
+
+
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class OpenAIRequest(Options, kw_only=True):
+    served: ClassVar[tuple[str, ...]] = ("structured_outputs",)  # of `UNSUPPORTED`
+
     model: str | None = None
     max_completion_tokens: Count | None = None
     max_new_tokens: Count | None = None
@@ -90,6 +106,7 @@ class OpenAIRequest(Options, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | Literal[""] | bool | None = None
     best_of: int | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
@@ -117,6 +134,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class CalledFunction(Struct):
@@ -135,6 +153,7 @@ class ChatMessage(Struct):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for `reasoning_content`
+    refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     # Parsed only so that they can be refused.
@@ -156,18 +175,49 @@ class Tool(Struct):
     function: Function
 
 
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ThinkingSwitch(Struct):
+    """Anthropic's and DeepSeek's `thinking`, or OpenAI's and OpenRouter's `reasoning`."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: Position | None = None
+    max_tokens: Position | None = None
+    exclude: bool | None = None
+
+
+Switch = ThinkingSwitch | Literal[""] | bool | None
+
+
 class ChatRequest(OpenAIRequest, kw_only=True):
+    served = ("structured_outputs", "thinking", "reasoning", "thinking_token_budget", "max_thinking_tokens")
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[JsonObject] | None = None
     reasoning_effort: str | None = None
+    thinking: Switch = None
+    reasoning: Switch = None
+    thinking_token_budget: Position | None = None  # -1 is no limit
+    max_thinking_tokens: Position | None = None  # SGLang's name for it
     separate_reasoning: bool | None = None
     include_reasoning: bool | None = None
     # Parsed only so that they can be refused.
@@ -212,15 +262,19 @@ class GenerateRequest(Placed, kw_only=True):
 class TokenizeRequest(Checked, kw_only=True):
     """Give `prompt` or `messages`."""
 
+    served: ClassVar[tuple[str, ...]] = ("thinking", "reasoning")
+
     prompt: str | list[str] | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     documents: list[JsonObject] | None = None
     reasoning_effort: str | None = None
+    thinking: Switch = None
+    reasoning: Switch = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 

@@ -1,21 +1,28 @@
 """/generate, SGLang's native route."""
 
+import asyncio
 import time
 from collections import defaultdict
 from typing import Any, TypeVar
 
 import msgspec
+from fastapi import Request, Response
 
+from pdserve.api.output.generation import Generation
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
+from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.schemas import MISPLACED, GenerateRequest, SamplingParams
 from pdserve.api.protocols.unsupported import refuse_unsupported
 from pdserve.api.reply import SLOT, HttpReply, error_body, event, finite
+from pdserve.api.routes import ApiProtocol, front_end, generate_reply, json_response
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
 T = TypeVar("T")
 DEFAULT_MAX_TOKENS = 128
+HEALTH_TIMEOUT = 20.0
+PROTOCOL = ApiProtocol()
 
 
 def _prompts(body: GenerateRequest) -> tuple[list[Prompt], bool]:
@@ -193,3 +200,34 @@ class GenerateReply(HttpReply):
     def _entry(self, token: int, value: float | None) -> object:
         text = self._vocabulary.token_bytes(token).decode(errors="replace") if self._with_text else None
         return None if value is None else finite(value), token, text
+
+
+@PROTOCOL.route(
+    "POST", "/generate", GenerateRequest, reply_types.Generated | list[reply_types.Generated], generates=True
+)
+async def generate(request: Request) -> Response:
+    """SGLang's native route. A stream's text, ids and logprobs are cumulative."""
+    return await generate_reply(request, GenerateRequest, GenerateReply)
+
+
+@PROTOCOL.route("GET", "/health_generate")
+async def health_generate(request: Request) -> Response:
+    """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
+    front = front_end(request)
+    planner = await front.planner(request)
+    params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=1 << 30)
+    probe = GenerateReply(GenerateRequest(input_ids=[0], sampling_params=params), planner)
+    ended = asyncio.Event()
+    generation = Generation(front.backend, probe.samples, False, None, ended.set)
+    try:
+        generation.start()
+        await asyncio.wait_for(ended.wait(), HEALTH_TIMEOUT)
+    except Refused as refused:
+        raise Refused(503, refused.message) from None
+    except TimeoutError:
+        raise Refused(503, f"No reply was generated in {HEALTH_TIMEOUT:.0f} s.") from None
+    finally:
+        generation.cancel()
+    if generation.failed:
+        raise Refused(503, generation.failed[1].message)
+    return json_response({"status": "ok"})

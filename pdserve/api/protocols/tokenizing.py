@@ -3,29 +3,34 @@
 from typing import Any
 
 import msgspec
+from fastapi import Request, Response
 
-from pdserve.api.prompting.conversation import render_prompt
 from pdserve.api.prompting.jobs import JobPlanner, split_prompts
-from pdserve.api.protocols.schemas import ChatRequest, DetokenizeRequest, TokenizeRequest
+from pdserve.api.prompting.rendering import render_prompt
+from pdserve.api.protocols import reply_types
+from pdserve.api.protocols.chat import decode_prompt
+from pdserve.api.protocols.schemas import DetokenizeRequest, TokenizeRequest
 from pdserve.api.protocols.unsupported import PROMPT_FIELDS, refuse_unsupported
+from pdserve.api.routes import ApiProtocol, front_end, json_response
 from pdserve.common.errors import Refused
 
 # Clients count the tokens of texts that are too long, in order to cut them, so a text may exceed the context.
 TEXT_TOKENS = 1 << 18
+PROTOCOL = ApiProtocol()
 
 
 def _most_tokens(planner: JobPlanner) -> int:
     return max(TEXT_TOKENS, 2 * planner.longest_request)
 
 
-def tokenize(body: TokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
+def _tokenize(body: TokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise Refused(400, "Give either `prompt` or `messages`.", "prompt")
     refuse_unsupported(body, PROMPT_FIELDS)
     text, add_special_tokens = body.prompt, body.add_special_tokens is not False
     if text is None:
-        chat = msgspec.convert(body, ChatRequest, from_attributes=True)
-        text, add_special_tokens = render_prompt(chat, planner), bool(body.add_special_tokens)
+        conversation = decode_prompt(body, planner.model)
+        text, add_special_tokens = render_prompt(conversation, planner.model), conversation.add_special_tokens
     texts = [text] if isinstance(text, str) else text
     planner.check_count(len(texts))
     vocabulary, total = planner.model.vocabulary, 0
@@ -48,7 +53,7 @@ def _as_json(values: list[Any]) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(values))
 
 
-def detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
+def _detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
     vocabulary = planner.model.vocabulary
     vocabulary.require_tokenizer()
     lists: list[Any] = split_prompts(body.tokens, "tokens")
@@ -64,3 +69,15 @@ def detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
             raise Refused(400, f"The text would have more than {limit} characters.", "tokens")
     text = texts if body.tokens and isinstance(body.tokens[0], list) else texts[0]
     return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
+
+
+@PROTOCOL.route("POST", "/tokenize", TokenizeRequest, reply_types.Tokenized)
+async def tokenize(request: Request) -> Response:
+    """The token ids of a text, of several, or of a conversation's prompt."""
+    return json_response(await front_end(request).handle(request, TokenizeRequest, _tokenize))
+
+
+@PROTOCOL.route("POST", "/detokenize", DetokenizeRequest, reply_types.Detokenized)
+async def detokenize(request: Request) -> Response:
+    """The text of a list of token ids, or of several."""
+    return json_response(await front_end(request).handle(request, DetokenizeRequest, _detokenize))

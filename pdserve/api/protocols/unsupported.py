@@ -59,16 +59,17 @@ _REMEDIES = {
     **dict.fromkeys(("cache_salt", "extra_key"), "all requests share one prefix cache"),
     **dict.fromkeys(
         ("thinking", "reasoning", "thinking_token_budget", "max_thinking_tokens"),
-        "use `reasoning_effort` or `chat_template_kwargs`",
+        "use /v1/chat/completions",
     ),
     **dict.fromkeys(_GRAMMARS, "use `response_format`, `json_schema`, `regex` or `ebnf`"),
     **dict.fromkeys(("functions", "function_call"), "use `tools` and `tool_choice`"),
+    "chat_template": "start the server with --chat-template",
     "prompt_logprobs": "use `echo` with `logprobs`",
     "return_prompt_token_ids": "use `return_token_ids` on OpenAI's routes, or /tokenize",
 }
 
 
-def turns_reasoning_off(value: object) -> bool:
+def _turns_reasoning_off(value: object) -> bool:
     """Whether `thinking` or `reasoning` says what `reasoning_effort: "none"` does."""
     if not isinstance(value, dict):
         return value is False
@@ -76,11 +77,14 @@ def turns_reasoning_off(value: object) -> bool:
 
 
 def refuse_unsupported(body: object, names: Iterable[str] = UNSUPPORTED) -> None:
+    """A body lists in `served` the fields that its own route serves."""
+    served = getattr(body, "served", ())
     for name in names:
-        value = getattr(body, name)
-        if name in ("thinking", "reasoning") and turns_reasoning_off(value):
+        if (value := getattr(body, name)) is None or name in served:
             continue
-        if value is not None and not _is_neutral(value, UNSUPPORTED[name]):
+        if name in ("thinking", "reasoning") and _turns_reasoning_off(value):
+            continue
+        if not _is_neutral(value, UNSUPPORTED[name]):
             remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
             raise Refused(400, f"`{name}` is not supported{remedy}.", name)
 

@@ -13,7 +13,7 @@ from pdserve.bench.load.config import ServerConfig
 from pdserve.bench.load.prompts import IdWriter, TextWriter
 from pdserve.bench.load.protocol import PATHS, BadReply, StreamedReply, error_text, merged, request_body
 from pdserve.bench.results.format import Record
-from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.bench.workload.shape import Piece, TurnShape
 from pdserve.common.errors import UsageError
 
 REFUSALS = (429, 503)
@@ -86,7 +86,7 @@ class Dialogue:
         self._history: Any = None
         self.tokens = 0
 
-    def ask(self, turn: Turn) -> bytes:
+    def ask(self, turn: TurnShape) -> bytes:
         server = self._server
         self._append("user", server.writer.write(turn, self._salt, opening=self._history is None))
         self.tokens += turn.new_tokens
@@ -117,7 +117,7 @@ class Dialogue:
         reply.fill(record, clock() - origin, server.tokenizer)
         return reply
 
-    def add_reply(self, reply: StreamedReply, turn: Turn) -> None:
+    def add_reply(self, reply: StreamedReply, turn: TurnShape) -> None:
         """Add a reply to the history. Where its tokens are unknown, made-up ones keep the length right."""
         server = self._server
         content: str | list[int] | None = reply.text
@@ -125,7 +125,7 @@ class Dialogue:
             content = reply.token_ids
             if not content and server.tokenizer:
                 content = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
-        stand_in = Turn((Piece(-1 - turn.pieces[-1].key, turn.output_len),), 0)
+        stand_in = TurnShape((Piece(-1 - turn.pieces[-1].key, turn.output_len),), 0)
         self._append("assistant", content or server.writer.write(stand_in, self._salt, opening=False))
         self.tokens += turn.output_len
 

@@ -21,7 +21,7 @@ from pdserve.bench.heap import frozen_heap
 from pdserve.bench.load.client import Dialogue, Server
 from pdserve.bench.results.format import GeneratorStats, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import latency_stats, summarise
-from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, Schedule, TurnShape
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import raise_file_limit
 
@@ -41,7 +41,7 @@ def prepare(server: Server) -> None:
             await server.discover(session)
             for _ in range(server.config.warmup_requests):
                 dialogue, record = Dialogue(server, session, secrets.token_hex(3)), Record(0, 0, 0.0, 8, 2)
-                await dialogue.send(dialogue.ask(Turn((Piece(0, 8),), 2)), record, time.perf_counter())
+                await dialogue.send(dialogue.ask(TurnShape((Piece(0, 8),), 2)), record, time.perf_counter())
                 if record.error and record.error.startswith(MISCONFIGURED):
                     raise UsageError(
                         f"{server.name} rejected a trial request ({record.error}): "
@@ -160,7 +160,7 @@ class _Replay:
                     group.create_task(self._converse(session, index, conversation, conversation.at))
 
     async def _converse(
-        self, session: aiohttp.ClientSession, index: int, conversation: Conversation, due: float
+        self, session: aiohttp.ClientSession, index: int, conversation: ConversationShape, due: float
     ) -> None:
         dialogue = Dialogue(self.server, session, self.salt)
         for number, turn in enumerate(conversation.turns):

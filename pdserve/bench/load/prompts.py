@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from pdserve.bench.workload.shape import Piece, Turn
+from pdserve.bench.workload.shape import Piece, TurnShape
 from pdserve.common.errors import UsageError
 
 PLAIN_IDS = range(10, 100)  # in every vocabulary, so they need no tokenizer
@@ -30,7 +30,7 @@ class IdWriter:
             ids = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.get_added_tokens_decoder()))
         self._ids = np.array(ids)
 
-    def write(self, turn: Turn, salt: str, opening: bool) -> list[int]:
+    def write(self, turn: TurnShape, salt: str, opening: bool) -> list[int]:
         if turn.text is not None and self._tokenizer:
             return self._tokenizer.encode(_salted(turn.text, salt, opening), add_special_tokens=opening).ids
         return self._ids[_draws(salt, turn.pieces, len(self._ids))].tolist()
@@ -44,7 +44,7 @@ class TextWriter:
         self._units = np.array(self._find_units(), dtype=object)
         self._lead = len(tokenizer.encode("a"))  # with whatever the server puts before a prompt
 
-    def write(self, turn: Turn, salt: str, opening: bool) -> str:
+    def write(self, turn: TurnShape, salt: str, opening: bool) -> str:
         if turn.text is not None:
             return _salted(turn.text, salt, opening)
         units = self._units[_draws(salt, turn.pieces, len(self._units))]

@@ -12,7 +12,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class TurnShape:
     """One request. Its prompt is the conversation so far, replies included, and then `pieces`."""
 
     pieces: tuple[Piece, ...]
@@ -26,8 +26,8 @@ class Turn:
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    turns: tuple[Turn, ...]
+class ConversationShape:
+    turns: tuple[TurnShape, ...]
     at: float = 0.0  # when its first turn is due, in seconds from the start
 
     @property
@@ -39,7 +39,7 @@ class Conversation:
 class Schedule:
     """One run's traffic. With `concurrency`, a conversation is due when an earlier one ends."""
 
-    conversations: tuple[Conversation, ...]
+    conversations: tuple[ConversationShape, ...]
     rate: float | None = None
     concurrency: int | None = None
 

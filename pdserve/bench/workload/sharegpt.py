@@ -8,14 +8,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from pdserve.bench.workload.files import json_objects, read_text
-from pdserve.bench.workload.shape import Conversation, Piece, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, TurnShape
 from pdserve.common.errors import UsageError
 
 USERS = ("human", "user")
 ASSISTANTS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
 
 
-def read_sharegpt(path: str, tokenizer: Tokenizer, turns: int, seed: int) -> Iterator[Conversation]:
+def read_sharegpt(path: str, tokenizer: Tokenizer, turns: int, seed: int) -> Iterator[ConversationShape]:
     """Conversations in a seeded order, tokenised only as they are taken."""
     dialogues = [_exchanges(place, item)[:turns] for place, item in json_objects(path, read_text(path))]
     dialogues = [exchanges for exchanges in dialogues if exchanges]
@@ -28,8 +28,10 @@ def read_sharegpt(path: str, tokenizer: Tokenizer, turns: int, seed: int) -> Ite
         return max(1, len(tokenizer.encode(text, add_special_tokens=False)))
 
     for exchanges in dialogues:
-        taken = (Turn((Piece(next(keys), length(ask)),), length(reply), text=ask) for ask, reply in exchanges)
-        yield Conversation(tuple(taken))
+        taken = (
+            TurnShape((Piece(next(keys), length(ask)),), length(reply), text=ask) for ask, reply in exchanges
+        )
+        yield ConversationShape(tuple(taken))
 
 
 def _exchanges(place: str, item: dict[str, Any]) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from pdserve.bench.workload.config import MAX_REQUESTS, LoadConfig, WorkloadConfig
-from pdserve.bench.workload.shape import Conversation, Piece, Schedule, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, Schedule, TurnShape
 from pdserve.bench.workload.sharegpt import read_sharegpt
 from pdserve.bench.workload.traces import read_trace
 from pdserve.common.errors import UsageError
@@ -95,10 +95,12 @@ class Workload:
                 period = min(period, len(conversations) / rate / 2)
             phases = zip(conversations, others, times, strict=True)
             conversations = [second if int(at / period) % 2 else first for first, second, at in phases]
-        timed = tuple(Conversation(each.turns, at) for each, at in zip(conversations, times, strict=True))
+        timed = tuple(
+            ConversationShape(each.turns, at) for each, at in zip(conversations, times, strict=True)
+        )
         return Schedule(timed, rate, self.load.concurrency)
 
-    def _conversations(self, rate: float | None) -> list[Conversation]:
+    def _conversations(self, rate: float | None) -> list[ConversationShape]:
         count = self.config.num_requests
         if self.load.duration:
             if rate is None:
@@ -113,7 +115,7 @@ class Workload:
             return taken
         return _take(_synthetic(self.config), count or DEFAULT_REQUESTS)
 
-    def _times(self, conversations: list[Conversation], rate: float) -> list[float]:
+    def _times(self, conversations: list[ConversationShape], rate: float) -> list[float]:
         """Arrival times, stretched so that the mean rate is exact: a sweep then compares like with like."""
         rng, kind = random.Random(self.config.seed + 1), self.load.arrivals
         if kind == "auto" and self.config.trace:
@@ -130,9 +132,9 @@ class Workload:
         span = sum(len(conversation.turns) for conversation in conversations[:-1]) / rate
         return [time / times[-1] * span for time in times] if times[-1] else times
 
-    def _read(self) -> list[Conversation]:
+    def _read(self) -> list[ConversationShape]:
         config = self.config
-        found: Iterable[Conversation]
+        found: Iterable[ConversationShape]
         if config.trace:
             found = read_trace(config.trace)
         else:
@@ -146,11 +148,11 @@ class Workload:
             )
         rng = random.Random(config.seed)
         return [
-            Conversation(_with_pauses(each.turns, config.think_time, rng), each.at - taken[0].at)
+            ConversationShape(_with_pauses(each.turns, config.think_time, rng), each.at - taken[0].at)
             for each in taken
         ]
 
-    def _fits(self, conversation: Conversation) -> bool:
+    def _fits(self, conversation: ConversationShape) -> bool:
         fits = conversation.total_tokens <= (self.config.max_request_len or math.inf)
         self.left_out += 0 if fits else len(conversation.turns)
         return fits
@@ -196,23 +198,23 @@ def _check(config: WorkloadConfig, load: LoadConfig) -> None:
         raise UsageError("a file sets its own prompts: leave out --shared-prefix-len and --turns")
 
 
-def _take(conversations: Iterable[Conversation], requests: int | None) -> list[Conversation]:
+def _take(conversations: Iterable[ConversationShape], requests: int | None) -> list[ConversationShape]:
     """The first `requests` turns, cutting the last conversation short if need be."""
     taken, left = [], requests or MAX_REQUESTS
     for conversation in conversations:
         turns = conversation.turns[:left]
-        taken.append(Conversation(turns, conversation.at))
+        taken.append(ConversationShape(turns, conversation.at))
         left -= len(turns)
         if not left:
             break
     return taken
 
 
-def _with_pauses(turns: tuple[Turn, ...], mean: float, rng: random.Random) -> tuple[Turn, ...]:
+def _with_pauses(turns: tuple[TurnShape, ...], mean: float, rng: random.Random) -> tuple[TurnShape, ...]:
     return (turns[0], *(replace(turn, think=mean * rng.expovariate(1)) for turn in turns[1:]))
 
 
-def _synthetic(config: WorkloadConfig) -> Iterator[Conversation]:
+def _synthetic(config: WorkloadConfig) -> Iterator[ConversationShape]:
     rng = random.Random(config.seed)
     keys = itertools.count(config.num_prefixes)
 
@@ -222,10 +224,10 @@ def _synthetic(config: WorkloadConfig) -> Iterator[Conversation]:
 
     while True:
         turns = [
-            Turn((Piece(next(keys), length(config.input_len)),), length(config.output_len))
+            TurnShape((Piece(next(keys), length(config.input_len)),), length(config.output_len))
             for _ in range(config.turns)
         ]
         if config.shared_prefix_len:
             prefix = Piece(rng.randrange(config.num_prefixes), config.shared_prefix_len)
             turns[0] = replace(turns[0], pieces=(prefix, *turns[0].pieces))
-        yield Conversation(_with_pauses(tuple(turns), config.think_time, rng))
+        yield ConversationShape(_with_pauses(tuple(turns), config.think_time, rng))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pdserve.bench.workload.config import MAX_TOKENS
 from pdserve.bench.workload.files import json_objects, looks_like_json, read_text
-from pdserve.bench.workload.shape import Conversation, Piece, Turn
+from pdserve.bench.workload.shape import ConversationShape, Piece, TurnShape
 from pdserve.common.errors import UsageError
 
 MOONCAKE_BLOCK = 512  # tokens that one hash id stands for
@@ -33,7 +33,7 @@ class _Row(NamedTuple):
     blocks: list[int | str]
 
 
-def read_trace(path: str) -> list[Conversation]:
+def read_trace(path: str) -> list[ConversationShape]:
     """A trace's requests in order of arrival, the first at time 0."""
     text = read_text(path)
     reader = _mooncake_rows if looks_like_json(text) else _azure_rows
@@ -50,8 +50,8 @@ def read_trace(path: str) -> list[Conversation]:
             left -= pieces[-1].tokens
         if left:
             pieces.append(Piece(next(fresh), left))
-        turn = Turn(tuple(pieces), row.output_len)
-        conversations.append(Conversation((turn,), round(row.seconds - rows[0].seconds, 6)))
+        turn = TurnShape(tuple(pieces), row.output_len)
+        conversations.append(ConversationShape((turn,), round(row.seconds - rows[0].seconds, 6)))
     return conversations
 
 

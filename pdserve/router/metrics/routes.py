@@ -7,7 +7,8 @@ import msgspec
 from fastapi import FastAPI, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pdserve.api.app import json_response
+from pdserve.api.app import GENERATING_PATHS
+from pdserve.api.routes import json_response
 from pdserve.common.config.routing import SloConfig
 from pdserve.common.errors import Refused
 from pdserve.observe.config import ObserveConfig
@@ -22,7 +23,6 @@ from pdserve.router.metrics.tally import ProcessStats, Tally
 from pdserve.router.server.multiprocess.board import STATS, Board, Topic
 from pdserve.router.server.service import Router
 
-GENERATING_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
     "img-src data:; form-action 'none'; frame-ancestors 'none'"

@@ -7,8 +7,8 @@ import msgspec
 from fastapi import Depends, FastAPI, Request, Response
 
 from pdserve import __version__
-from pdserve.api.app import json_response
 from pdserve.api.http.access import require_admin
+from pdserve.api.routes import json_response
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Status
 from pdserve.common.stats import Counters, PageCounts

@@ -1,0 +1,139 @@
+"""How a protocol declares its routes and its errors, and what its handlers get from the server."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+
+from pdserve.api.backend import Backend
+from pdserve.api.config import ApiConfig
+from pdserve.api.http.bodies import Bodies, ParseThreads
+from pdserve.api.http.json_size import check_json_size
+from pdserve.api.http.streaming import Flusher, ReplyResponse
+from pdserve.api.model import CurrentModel
+from pdserve.api.prompting.jobs import JobPlanner
+from pdserve.api.protocols import schemas
+from pdserve.api.protocols.reply_types import Error
+from pdserve.api.protocols.sglang_bootstrap import Rooms, Side
+from pdserve.api.reply import ErrorShape, HttpReply, openai_error
+from pdserve.common.errors import Refused
+
+Body = TypeVar("Body")
+T = TypeVar("T")
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Response]])
+
+INLINE_BYTES = 2048  # a body this small is parsed faster than it can be passed to a thread
+TAKE_TOKEN_IDS = (schemas.CompletionRequest, schemas.GenerateRequest, schemas.DetokenizeRequest)
+
+
+@dataclass(frozen=True)
+class DeclaredRoute:
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Response]]  # a FastAPI endpoint; its docstring describes the route
+    body: Any  # the types of the request's and the reply's JSON, for the OpenAPI page
+    reply: Any
+    generates: bool  # it runs jobs, so its errors count in the request metrics
+
+
+@dataclass
+class ApiProtocol:
+    """Errors on its paths, and on paths below them, have its shape, whichever layer raises them."""
+
+    error: ErrorShape = openai_error
+    error_type: Any = Error  # for the OpenAPI page
+    routes: list[DeclaredRoute] = field(default_factory=list)
+
+    def route(
+        self, method: str, path: str, body: Any = None, reply: Any = None, generates: bool = False
+    ) -> Callable[[Handler], Handler]:
+        def declare(handler: Handler) -> Handler:
+            self.routes.append(DeclaredRoute(method, path, handler, body, reply, generates))
+            return handler
+
+        return declare
+
+
+class FrontEnd:
+    """What the routes of one app share."""
+
+    def __init__(self, backend: Backend, config: ApiConfig, side: Side | None) -> None:
+        self.backend = backend
+        self.config = config
+        self.created = int(time.time())
+        self.model = CurrentModel(backend, config)
+        self._side = side
+        self._bodies, self._threads, self._flusher = Bodies(config), ParseThreads(), Flusher()
+
+    async def planner(self, request: Request) -> JobPlanner:
+        model = await self.model.get()
+        return JobPlanner(model, self.config, self.backend.longest_request, request.state.request_id)
+
+    async def handle(
+        self,
+        request: Request,
+        kind: type[Body],
+        work: Callable[[Body, JobPlanner], T],
+        load: Callable[[Body], Awaitable[int]] | None = None,
+    ) -> T:
+        """Parse the body and do `work` on it, without blocking other clients. A disconnect cancels it.
+
+        `load` runs between the two. It fetches what the body refers to, and returns that size in bytes.
+        """
+        async with self._bodies.receive(request) as received:
+            data, planner = received.data, await self.planner(request)
+
+            def parse() -> Body:
+                check_json_size(data, self.config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
+                return schemas.parse(data, kind)
+
+            def plan(body: Body) -> T:
+                try:
+                    return work(body, replace(planner, rooms=Rooms.of(data, self._side)))
+                except RecursionError:
+                    raise Refused(400, "The body is nested too deeply.") from None
+
+            async def run(size: int, step: Callable[[], Any]) -> Any:
+                if size <= INLINE_BYTES:
+                    return step()
+                received.watch_client()
+                return await self._threads.run(size, step, planner.abandoned)
+
+            result: T
+            if load is None:
+                result = await run(len(data), lambda: plan(parse()))
+            else:
+                parsed = await run(len(data), parse)
+                result = await run(len(data) + await load(parsed), lambda: plan(parsed))
+            for grammar, param in planner.grammars.items():
+                received.watch_client()
+                try:
+                    await planner.model.grammars.check_async(grammar)
+                except ValueError as error:
+                    raise Refused(400, str(error), param) from None
+            return result
+
+    def respond(self, request: Request, reply: HttpReply) -> Response:
+        """Run the reply's jobs, and send what they produce."""
+        with_timings = request.headers.get("x-pdserve-timings") == "1"
+        return ReplyResponse(reply, self.backend, self._flusher, self.config, with_timings)
+
+
+def front_end(request: Request) -> FrontEnd:
+    front: FrontEnd = request.app.state.front_end
+    return front
+
+
+async def generate_reply(
+    request: Request, kind: type[Body], make_reply: Callable[[Body, JobPlanner], HttpReply]
+) -> Response:
+    """The usual handler of a route that generates."""
+    front = front_end(request)
+    return front.respond(request, await front.handle(request, kind, make_reply))
+
+
+def json_response(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
