@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from pdserve.cache.host_tier import HostTier
+from pdserve.cache.group import CacheGroup
+from pdserve.cache.host_tier import HostCopy, HostTier
+from pdserve.cache.manager import KVCache
 from pdserve.decode.importer import Importer
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.dispatcher import Dispatcher
@@ -127,7 +129,7 @@ def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypat
             abandon(importer, seq, now)
 
     monkeypatch.setattr(Importer, "abandon", abandon_without_a_pin)
-    find_seed(284, fails_with("a rank wrote into a free page"))
+    find_seed(164, fails_with("a rank wrote into a free page"))
 
 
 def no_error_taken_for_proof(monkeypatch):
@@ -170,14 +172,41 @@ def no_pin_on_a_page_being_saved(monkeypatch):
     monkeypatch.setattr(HostTier, "_saved", take_back)
 
 
+def a_window_page_freed_one_token_early(monkeypatch):
+    commit, needed = KVCache.commit, CacheGroup.needed
+
+    def hasty_commit(cache, seq, computed):
+        with monkeypatch.context() as patch:
+            patch.setattr(CacheGroup, "needed", lambda group, tokens: needed(group, tokens + 1))
+            commit(cache, seq, computed)
+
+    monkeypatch.setattr(KVCache, "commit", hasty_commit)
+
+
+def no_check_of_the_window_at_a_hit(monkeypatch):
+    resumable = CacheGroup.resumable
+    monkeypatch.setattr(
+        CacheGroup, "resumable", lambda group, *given: given[1] if group.number else resumable(group, *given)
+    )
+    # A window page that is missing is then taken to be right as it is.
+    monkeypatch.setattr(
+        HostTier,
+        "load",
+        lambda host, keys, pages, done: host._loads.append(HostCopy(False, [], lambda _: done())),
+    )
+    monkeypatch.setattr(HostTier, "is_faster", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
-        (no_quarantine, 173),
-        (no_attempt_check_before_a_copy, 92),
-        (no_error_taken_for_proof, 5),
+        (no_quarantine, 197),
+        (no_attempt_check_before_a_copy, 26),
+        (no_error_taken_for_proof, 51),
+        (a_window_page_freed_one_token_early, 2),
+        (no_check_of_the_window_at_a_hit, 2),
         (no_check_of_the_weights, 4),
-        (no_attempt_check_in_the_router, 47),
+        (no_attempt_check_in_the_router, 138),
         (no_pin_on_a_page_being_saved, 173),
         (silence_taken_for_exit, 253),
     ],
