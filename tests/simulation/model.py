@@ -4,7 +4,7 @@ A token's KV is one integer, which depends on all the KV before it. Transfers co
 Each further cache group stores that integer plus its number, and a wrong one in its window spoils the next.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from random import Random
 
 from pdserve.common.request import Logprob
@@ -96,7 +96,7 @@ class Device:
         self._rejected = {}  # drafts by slot, in the latest step only
         self.memory = [-1 - cell for cell in range((pages + 1) * page_size)]
         self._page_size = page_size
-        self._table = {}  # by group, slot and index; stale entries stay, as on a real device
+        self._table = defaultdict(int)  # by group, slot and index; stale entries stay, as on a real device
         self._starts = {}
         self._sampled = {}  # by slot, in the latest step only
         self._queued = deque()

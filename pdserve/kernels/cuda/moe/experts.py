@@ -24,9 +24,10 @@ class ExpertTile(NamedTuple):
     stages: int
 
 
-# (most mean tokens per expert, tile). The first two ranges are bound by reading the weights.
+# (most mean tokens per expert, tile). The first three ranges are bound by reading the weights.
 TILES = (
-    (16, ExpertTile(16, 64, 256, 4, 3)),
+    (12, ExpertTile(16, 64, 256, 4, 3)),
+    (26, ExpertTile(32, 128, 128, 4, 3)),
     (48, ExpertTile(64, 256, 64, 4, 3)),
     (1 << 30, ExpertTile(128, 256, 64, 8, 4)),
 )
