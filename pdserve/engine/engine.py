@@ -37,7 +37,6 @@ from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.group import Group
 from pdserve.models.loading.weights import Loader, open_weights
-from pdserve.models.rope import cos_sin_table
 from pdserve.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -158,8 +157,9 @@ class Engine:
         source = open_weights(plan.files.weights, self.device)
         loader = Loader(source, self.device, plan.precision, self.group.shard)
         kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
-        cos_sin = cos_sin_table(spec.rope, spec.head_dim, self.card.context_length).to(self.device)
-        context = BuildContext(spec, loader, kernels, self.group, cos_sin, self._config.ep_size)
+        context = BuildContext(
+            spec, loader, kernels, self.group, self.card.context_length, self._config.ep_size
+        )
         return Decoder(context, plan.groups), context.checksum()
 
     def _make_runner(self, decoder: Decoder) -> tuple[Runner, str]:

@@ -1,13 +1,14 @@
 """The operations that a model is built from. Each is coarse enough for a backend to fuse its steps."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from pdserve.kernels.routing import Routing
+from pdserve.kernels.routing import Activation, Routing
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Linear:
 class Norm:
     """RMS normalisation."""
 
-    weight: Tensor
+    weight: Tensor  # the activations' dtype, or float32
     eps: float
 
 
@@ -35,6 +36,13 @@ class Attention:
     k_norm: Norm | None = None
     window: int | None = None  # sliding window size, counting the token itself
     first_position: int = 0  # earlier keys are masked, except a token's own; decode-only batches
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    sinks: Tensor | None = None  # [head] float32: one more score in each softmax, whose value is zero
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or 1 / math.sqrt(self.head_dim)
 
 
 @dataclass
@@ -61,11 +69,16 @@ class LatentAttention:
 class Experts:
     routing: Routing
     router: Tensor  # [expert, hidden]
-    bias: Tensor | None  # [expert] float32
+    bias: Tensor | None  # [expert] float32; added to the scores, only to choose the experts
     held: range  # ids of this rank's experts; other ranks compute the rest
-    # With a leading axis for the expert, and no bias. In fp8, only the weights are quantised.
+    # With a leading axis for the expert. In fp8, only the weights are quantised.
     gate_up: Linear
     down: Linear
+    _: KW_ONLY
+    router_bias: Tensor | None = None  # [expert] float32; added to the router's logits
+    # Selects gpt-oss's clamped SwiGLU, gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), in which the gate
+    # is at most this limit and `up` at most this far from zero.
+    swiglu_limit: float | None = None
 
 
 class Chunk(NamedTuple):
@@ -123,8 +136,10 @@ class Kernels(Protocol):
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         """linear(norm(x)), for x of [tokens, hidden]."""
 
-    def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        """silu(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`."""
+    def norm_gated_linear(
+        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+    ) -> Tensor:
+        """activation(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`."""
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
         """Both projections as one, with rows in the order that this backend needs."""

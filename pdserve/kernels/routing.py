@@ -1,6 +1,10 @@
-"""MoE routing settings. They hold no tensors, so a model's config can be read without torch."""
+"""MoE routing and activation settings. They have no tensors, so a config can be read without torch."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["silu", "gelu"]  # of an MLP's gate; GELU is the tanh approximation
+SWIGLU_ALPHA = 1.702  # the slope of the sigmoid in gpt-oss's clamped SwiGLU
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A layer's attention and MLP blocks. Each loads its rank's shard, and adds its output to the residual."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +12,10 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import stack
 from pdserve.models.group import Group
+from pdserve.models.loading.fused_experts import FusedExperts
 from pdserve.models.loading.weights import Loader, TensorSlice
-from pdserve.models.spec import ExpertSpec, LatentSpec, ModelSpec
+from pdserve.models.rope import cos_sin_table, describe_rope, partial_rope_order, query_scale_table
+from pdserve.models.spec import ExpertSpec, GroupedQuerySpec, LatentSpec, ModelSpec
 
 LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
@@ -35,15 +38,28 @@ class BuildContext:
     loader: Loader
     kernels: Kernels
     group: Group
-    cos_sin: Tensor
+    context_length: int
     ep_size: int
+    _rope_tables: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+    def cos_sin(self, rope: dict[str, Any], head_dim: int) -> Tensor:
+        """Layers with the same rope share one table."""
+        if (key := (describe_rope(rope), head_dim)) not in self._rope_tables:
+            table = cos_sin_table(rope, head_dim, self.context_length, self.spec.rotary_dim)
+            self._rope_tables[key] = table.to(self.loader.device)
+        return self._rope_tables[key]
 
     def checksum(self) -> str:
         """Of the weights that all ranks have loaded so far."""
         return f"{int(self.group.all_gather(self.loader.checksum.value[None]).sum()) % 2**64:016x}"
 
-    def norm(self, name: str, size: int, eps: float | None = None) -> Norm:
-        return Norm(self.loader.tensor(f"{name}.weight", size), eps or self.spec.norm_eps)
+    def norm(self, name: str, size: int, eps: float | None = None, part: TensorSlice | None = None) -> Norm:
+        offset = self.spec.norm_offset
+        # In 16 bits, adding the offset would round away the weight's low bits.
+        weight = self.loader.tensor(
+            f"{name}.weight", size, part=part, dtype=torch.float32 if offset else None
+        )
+        return Norm(weight + offset if offset else weight, eps or self.spec.norm_eps)
 
     def vocab_shard(self, name: str, size: int) -> Tensor:
         """This rank's rows of an embedding or an LM head, padded to the same length on every rank."""
@@ -63,44 +79,98 @@ class BuildContext:
 
 
 class Block:
-    def __init__(self, context: BuildContext, norm: str) -> None:
+    def __init__(self, context: BuildContext, norm: str, post_norm: str | None = None) -> None:
         self._kernels, self._group = context.kernels, context.group
         self.norm = context.norm(norm, context.spec.hidden)
+        self._post_norm = context.norm(post_norm, context.spec.hidden) if post_norm else None
 
     def add_projection(self, x: Tensor, linear: Linear, hidden: Tensor) -> None:
         """Add a row-parallel projection of `x` to the residual `hidden`, and all-reduce it."""
+        if self._post_norm:  # the norm needs the sum over the ranks, without the residual
+            out = torch.zeros_like(hidden)
+            self._kernels.linear_add(x, linear, out)
+            hidden += self._kernels.normalize(self._group.all_reduce(out), self._post_norm)
+            return
         self._group.prepare_all_reduce(hidden)
         self._kernels.linear_add(x, linear, hidden)
         self._group.all_reduce(hidden)
 
 
+def _reorder(values: Tensor, order: Tensor) -> Tensor:
+    """Put each head's rows in this order."""
+    return values.unflatten(0, (-1, len(order)))[:, order.to(values.device)].flatten(0, 1)
+
+
+def _reorder_outputs(linear: Linear, order: Tensor) -> Linear:
+    bias, scale = (None if each is None else _reorder(each, order) for each in (linear.bias, linear.scale))
+    return Linear(_reorder(linear.weight, order), bias, scale)
+
+
 class GroupedQueryBlock(Block):
     def __init__(
-        self, context: BuildContext, layer: str, inputs: int | None = None, window: int | None = None
+        self, context: BuildContext, layer: str, mixer: GroupedQuerySpec, inputs: int | None = None
     ) -> None:
-        super().__init__(context, f"{layer}.input_layernorm")
         spec, loader, shard, name = context.spec, context.loader, context.group.shard, f"{layer}.self_attn"
-        dim, kv_heads, inputs = spec.head_dim, shard.kv_heads(spec.kv_heads), inputs or spec.hidden
-        queries = shard.part(spec.heads * dim)
-        is_first_replica = shard.rank % shard.copies(spec.kv_heads) == 0
+        post_norm = f"{layer}.post_attention_layernorm" if spec.post_norms else None
+        super().__init__(context, f"{layer}.input_layernorm", post_norm)
+        dim, kv_heads, inputs = mixer.head_dim, shard.kv_heads(mixer.kv_heads), inputs or spec.hidden
+        heads, q_width, kv_width = shard.part(mixer.heads), mixer.heads * dim, mixer.kv_heads * dim
+        queries = TensorSlice(shard.part(q_width))
+        is_first_replica = shard.rank % shard.copies(mixer.kv_heads) == 0
         keys = TensorSlice(range(kv_heads.start * dim, kv_heads.stop * dim), in_checksum=is_first_replica)
-        projections = (
-            loader.linear(f"{name}.q_proj", spec.heads * dim, inputs, TensorSlice(queries), spec.qkv_bias),
-            loader.linear(f"{name}.k_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
-            loader.linear(f"{name}.v_proj", spec.kv_heads * dim, inputs, keys, spec.qkv_bias),
-        )
-        self.qkv = stack(*_same_precision(name, *projections))
+        q = loader.linear(f"{name}.q_proj", q_width, inputs, queries, spec.qkv_bias)
+        k, v = (loader.linear(f"{name}.{x}_proj", kv_width, inputs, keys, spec.qkv_bias) for x in "kv")
         self.output = loader.linear(
-            f"{name}.o_proj", spec.hidden, spec.heads * dim, TensorSlice(columns=queries), spec.output_bias
+            f"{name}.o_proj", spec.hidden, q_width, TensorSlice(columns=queries.rows), spec.output_bias
         )
         q_norm, k_norm = (context.norm(f"{name}.{x}_norm", dim) if spec.qk_norm else None for x in "qk")
+        self._norms_across_heads: list[Norm] = []
+        if spec.qk_norm_across_heads:
+            self._norms_across_heads = [
+                context.norm(f"{name}.q_norm", q_width, part=queries),
+                context.norm(f"{name}.k_norm", kv_width, part=keys),
+            ]
+        if spec.rotary_dim:
+            order = partial_rope_order(dim, spec.rotary_dim)
+            q, k = _reorder_outputs(q, order), _reorder_outputs(k, order)
+            for norm in filter(None, (q_norm, k_norm, *self._norms_across_heads)):
+                norm.weight = _reorder(norm.weight, order)
+        self.qkv = stack(*_same_precision(name, q, k, v))
+        sinks = None
+        if spec.sinks:
+            sinks = loader.tensor(f"{name}.sinks", mixer.heads, part=TensorSlice(heads), dtype=torch.float32)
+        scales = query_scale_table(mixer.rope, context.context_length)
+        self._query_scales = None if scales is None else scales.to(loader.device, self.norm.weight.dtype)
         self.attention = Attention(
-            len(queries) // dim, len(kv_heads), dim, context.cos_sin, q_norm, k_norm, window
+            len(heads),
+            len(kv_heads),
+            dim,
+            context.cos_sin(mixer.rope, dim),
+            q_norm,
+            k_norm,
+            mixer.window,
+            scale=spec.attention_scale,
+            soft_cap=spec.attention_soft_cap,
+            sinks=sinks,
         )
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         qkv = self._kernels.norm_linear(hidden, self.norm, self.qkv)
+        if self._norms_across_heads:
+            self._normalize_across_heads(qkv)
+        if self._query_scales is not None:
+            queries = qkv[:, : self.attention.heads * self.attention.head_dim]
+            queries *= self._query_scales.index_select(0, batch.positions)
         self.add_projection(self._kernels.attend(qkv, self.attention, cache, batch), self.output, hidden)
+
+    def _normalize_across_heads(self, qkv: Tensor) -> None:
+        """RMS norms of q and of k, in place. Each rank has only its own heads, so the ranks average."""
+        q_norm, k_norm = self._norms_across_heads
+        q, k, _ = qkv.split([len(q_norm.weight), len(k_norm.weight), len(k_norm.weight)], 1)
+        squares = torch.stack([x.float().square().mean(1, keepdim=True) for x in (q, k)])
+        inverses = torch.rsqrt(self._group.all_reduce(squares) / self._group.shard.size + q_norm.eps)
+        torch.mul(q * inverses[0], q_norm.weight, out=q)
+        torch.mul(k * inverses[1], k_norm.weight, out=k)
 
 
 def _pair_halves(linear: Linear, width: int, rotated: int) -> Linear:
@@ -137,8 +207,9 @@ class LatentBlock(Block):
             [latent.key_dim, latent.value_dim], 1
         )
         norm = context.norm(f"{name}.kv_a_layernorm", latent.rank, LATENT_NORM_EPS)
+        cos_sin = context.cos_sin(spec.rope, spec.head_dim)
         self.attention = LatentAttention(
-            key_up.contiguous(), value_up.mT.contiguous(), norm, context.cos_sin, latent.scale
+            key_up.contiguous(), value_up.mT.contiguous(), norm, cos_sin, latent.scale
         )
         width = spec.heads * latent.value_dim
         self._output = loader.linear(
@@ -157,22 +228,30 @@ class LatentBlock(Block):
 
 class MlpBlock(Block):
     def __init__(self, context: BuildContext, layer: str) -> None:
-        super().__init__(context, f"{layer}.post_attention_layernorm")
-        names = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
         spec = context.spec
+        if spec.post_norms:
+            super().__init__(
+                context, f"{layer}.pre_feedforward_layernorm", f"{layer}.post_feedforward_layernorm"
+            )
+        else:
+            super().__init__(context, f"{layer}.post_attention_layernorm")
+        names = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
+        self._activation = spec.activation
         self._gate_up, self._down = context.feed_forward(
             names, spec.intermediate, context.group.shard, spec.mlp_bias
         )
 
     def __call__(self, hidden: Tensor) -> None:
-        gated = self._kernels.norm_gated_linear(hidden, self.norm, self._gate_up)
+        gated = self._kernels.norm_gated_linear(hidden, self.norm, self._gate_up, self._activation)
         self.add_projection(gated, self._down, hidden)
 
 
 def _by_expert(linears: tuple[Linear, ...]) -> Linear:
     joined = stack(*linears)
-    scale = None if joined.scale is None else joined.scale.view(len(linears), -1)
-    return replace(joined, weight=joined.weight.unflatten(0, (len(linears), -1)), scale=scale)
+    bias, scale = (
+        None if each is None else each.view(len(linears), -1) for each in (joined.bias, joined.scale)
+    )
+    return Linear(joined.weight.unflatten(0, (len(linears), -1)), bias, scale)
 
 
 class ExpertBlock(Block):
@@ -185,28 +264,52 @@ class ExpertBlock(Block):
         ranks_per_group = shard.size // context.ep_size
         local = Shard(shard.rank // ranks_per_group, context.ep_size).part(count)
         within = Shard(shard.rank % ranks_per_group, ranks_per_group)
+        hidden, stored = context.spec.hidden, context
+        if loader.source.has(f"{name}.experts.gate_up_proj"):
+            fused = FusedExperts(loader.source, f"{name}.experts", spec, hidden)
+            stored = replace(context, loader=loader.reading(fused))
         each = [
-            context.feed_forward(
-                [f"{name}.experts.{e}.{p}" for p in spec.projections], spec.intermediate, within
+            stored.feed_forward(
+                [f"{name}.experts.{e}.{p}" for p in spec.projections],
+                spec.intermediate,
+                within,
+                spec.linear_bias,
             )
             for e in local
         ]
         gate_up, down = (_by_expert(_same_precision(name, *same)) for same in zip(*each, strict=True))
-        bias = None
+        bias = router_bias = None
         if spec.routing.biased:
-            bias = loader.tensor(f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32)
-        router = loader.tensor(f"{name}.gate.weight", count, context.spec.hidden)
-        self.experts = Experts(spec.routing, router, bias, local, gate_up, down)
-        names = [f"{name}.shared_experts.{projection}" for projection in spec.projections]
+            bias = loader.tensor(f"{name}.{spec.correction_bias}", count, dtype=torch.float32)
+        if spec.linear_bias:
+            router_bias = loader.tensor(f"{name}.{spec.router}.bias", count, dtype=torch.float32)
+        router = loader.tensor(f"{name}.{spec.router}.weight", count, hidden)
+        self.experts = Experts(
+            spec.routing,
+            router,
+            bias,
+            local,
+            gate_up,
+            down,
+            router_bias=router_bias,
+            swiglu_limit=spec.swiglu_limit,
+        )
+        names = [f"{name}.{spec.shared}.{projection}" for projection in spec.projections]
         self._shared = (
             context.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None
+        )
+        self._shared_gate = (
+            loader.tensor(f"{name}.{spec.shared}_gate.weight", 1, hidden) if spec.shared_gate else None
         )
 
     def __call__(self, hidden: Tensor) -> None:
         kernels, shared = self._kernels, None
         x = kernels.normalize(hidden, self.norm)
         if self._shared:
-            shared = kernels.norm_gated_linear(hidden, self.norm, self._shared[0]), self._shared[1]
+            gated = kernels.norm_gated_linear(hidden, self.norm, self._shared[0])
+            if self._shared_gate is not None:  # scaling the down projection's input scales its output
+                gated = gated * F.linear(x, self._shared_gate).sigmoid()
+            shared = gated, self._shared[1]
         self._group.prepare_all_reduce(hidden)
         if shared:
             kernels.linear_add(*shared, hidden)

@@ -9,6 +9,7 @@ from torch import Tensor
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
+from pdserve.models.spec import GroupedQuerySpec, LatentSpec
 
 LayerCallback = Callable[[int], None]  # called with the number of layers queued so far
 
@@ -23,9 +24,14 @@ class Decoder:
         self.embedding = context.vocab_shard("model.embed_tokens.weight", spec.vocab_size)
         self.layers = [self._layer(context, index) for index in range(spec.layers)]
         self._final_norm = context.norm("model.norm", spec.hidden)
-        self._head = Linear(
-            self.embedding if spec.tied_embeddings else context.vocab_shard("lm_head.weight", spec.vocab_size)
+        tied = spec.tied_embeddings or (
+            spec.head_is_optional and not context.loader.source.has("lm_head.weight")
         )
+        self._head = Linear(
+            self.embedding if tied else context.vocab_shard("lm_head.weight", spec.vocab_size)
+        )
+        # Rounded to the activations' dtype, as it was in training.
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale or 1, dtype=self.embedding.dtype))
         # Layers of one cache group and one window share a batch, with its page table and its attention plan.
         self._kinds = [
             (group, window) for (group, _), window in zip(self.groups.places, spec.layer_windows, strict=True)
@@ -46,6 +52,8 @@ class Decoder:
     ) -> None:
         """Fill `hidden` with the tokens' last hidden states."""
         self.embed(tokens, hidden)
+        if self.spec.embedding_scale:
+            hidden *= self._embedding_scale
         tables, batches = (batch.page_table, *batch.window_tables), {}
         for kind, attention in self._attentions.items():
             batches[kind] = replace(batch, page_table=tables[kind[0]], plan=None)
@@ -63,11 +71,14 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         ours = self.kernels.norm_linear(hidden, self._final_norm, self._head)
+        if cap := self.spec.logit_soft_cap:
+            ours.div_(cap).tanh_().mul_(cap)
         return self.group.all_gather(ours)[:, : self.spec.vocab_size].contiguous()
 
     def warm_up(self, cache: Tensor) -> None:
-        for attention in {window: each for (_, window), each in self._attentions.items()}.values():
-            self.kernels.warm_up(attention, cache, self.embedding.dtype)
+        by_window = {window or 0: each for (_, window), each in self._attentions.items()}
+        for window in sorted(by_window):  # full attention first, because it decides whether cuDNN is used
+            self.kernels.warm_up(by_window[window], cache, self.embedding.dtype)
 
     def caches(self, pool: Tensor) -> list[Tensor]:
         """Each layer's view of the KV pool."""
@@ -84,12 +95,11 @@ class Decoder:
     def _layer(
         self, context: BuildContext, index: int
     ) -> tuple[GroupedQueryBlock | LatentBlock, MlpBlock | ExpertBlock]:
-        name, latent, experts = f"model.layers.{index}", self.spec.latent, self.spec.experts
-        return (
-            LatentBlock(context, name, latent)
-            if latent
-            else GroupedQueryBlock(context, name, window=self.spec.layer_windows[index]),
-            ExpertBlock(context, name, experts)
-            if experts and index in experts.layers
-            else MlpBlock(context, name),
-        )
+        name, layer = f"model.layers.{index}", self.spec.layer(index)
+        mixer: GroupedQueryBlock | LatentBlock
+        match layer.mixer:
+            case GroupedQuerySpec():
+                mixer = GroupedQueryBlock(context, name, layer.mixer)
+            case LatentSpec():
+                mixer = LatentBlock(context, name, layer.mixer)
+        return mixer, ExpertBlock(context, name, layer.experts) if layer.experts else MlpBlock(context, name)

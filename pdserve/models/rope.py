@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -38,9 +39,16 @@ def _yarn_gain(rope: dict[str, Any]) -> float:
     return gain(1)
 
 
-def cos_sin_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
-    """[position, head_dim] float32. Angles are rounded to float32 as they were in training."""
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+def cos_sin_table(
+    rope: dict[str, Any], head_dim: int, positions: int, rotary_dim: int | None = None
+) -> Tensor:
+    """[position, head_dim] float32. Angles are rounded to float32 as they were in training.
+
+    Pairs beyond `rotary_dim` get an angle of zero. So with heads in `partial_rope_order`, the kernels
+    that rotate a complete head also serve partial rope.
+    """
+    rotary_dim = rotary_dim or head_dim
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
     gain = 1.0
     if rope["rope_type"] == "linear":
         frequencies = frequencies / rope["factor"]
@@ -49,7 +57,29 @@ def cos_sin_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor
     elif rope["rope_type"] == "yarn":
         frequencies, gain = _yarn(frequencies, rope), _yarn_gain(rope)
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], -1) * gain
+    unrotated = (0, (head_dim - rotary_dim) // 2)
+    return torch.cat(
+        [F.pad(angles.cos() * gain, unrotated, value=1), F.pad(angles.sin() * gain, unrotated)], -1
+    )
+
+
+def partial_rope_order(head_dim: int, rotary_dim: int) -> Tensor:
+    """An order of a head's dimensions that puts each rotated pair half a head apart.
+
+    Queries and keys are reordered alike, so their products do not change.
+    """
+    rotated, rest = torch.arange(rotary_dim).view(2, -1), torch.arange(rotary_dim, head_dim).view(2, -1)
+    return torch.cat([rotated, rest], 1).flatten()
+
+
+def query_scale_table(rope: dict[str, Any], positions: int) -> Tensor | None:
+    """[position, 1]: Ministral 3's factor on queries beyond the trained length. None if it is always 1."""
+    beta = rope.get("llama_4_scaling_beta")
+    if not beta or positions <= rope["original_max_position_embeddings"]:
+        return None
+    return 1 + beta * torch.log1p(
+        torch.arange(positions)[:, None] // rope["original_max_position_embeddings"]
+    )
 
 
 def describe_rope(rope: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout
-from pdserve.kernels.routing import Routing
+from pdserve.kernels.routing import Activation, Routing
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
@@ -21,6 +21,22 @@ class ExpertSpec:
     shared_intermediate: int = 0  # of the MLP that every token passes as well
     block: str = "mlp"  # these two are names in the checkpoint
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    router: str = "gate"  # these three are names within the block
+    correction_bias: str = "gate.e_score_correction_bias"
+    shared: str = "shared_experts"
+    shared_gate: bool = False  # a sigmoid of the token scales the shared MLP's output
+    linear_bias: bool = False  # in the router and in every expert's projections
+    interleaved: bool = False  # in a fused tensor, gate and up alternate instead of being its halves
+    swiglu_limit: float | None = None  # as in the kernels' `Experts`
+
+
+@dataclass(frozen=True)
+class GroupedQuerySpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    rope: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,14 @@ class LatentSpec:
     value_dim: int
     scale: float
     interleaved: bool  # the checkpoint rotates neighbours, not halves
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What may differ from one layer of a model to the next."""
+
+    mixer: GroupedQuerySpec | LatentSpec  # the block that mixes tokens
+    experts: ExpertSpec | None  # None for a plain MLP
 
 
 @dataclass(frozen=True)
@@ -60,6 +84,24 @@ class ModelSpec:
     experts: ExpertSpec | None = None
     latent: LatentSpec | None = None
     full_layers: frozenset[int] = frozenset()  # these attend to every token, whatever `window` says
+    window_rope: dict[str, Any] | None = None  # replaces `rope` in layers with a window
+    rotary_dim: int | None = None  # rope turns only this many of a head's first dimensions
+    qk_norm_across_heads: bool = False  # one norm over all of q, and one over all of k
+    attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
+    attention_soft_cap: float | None = None
+    sinks: bool = False
+    activation: Activation = "silu"  # of plain MLPs
+    post_norms: bool = False  # a block's output is normalised too, before it is added to the residual
+    norm_offset: float = 0.0  # added to every stored norm weight
+    embedding_scale: float | None = None
+    logit_soft_cap: float | None = None
+    head_is_optional: bool = False  # the embeddings are tied if the checkpoint stores no LM head
+
+    def layer(self, index: int) -> LayerSpec:
+        window = None if index in self.full_layers else self.window
+        rope = self.window_rope if window and self.window_rope else self.rope
+        mixer = self.latent or GroupedQuerySpec(self.heads, self.kv_heads, self.head_dim, window, rope)
+        return LayerSpec(mixer, self.experts if self.experts and index in self.experts.layers else None)
 
     @property
     def layer_windows(self) -> list[int | None]:
@@ -122,9 +164,11 @@ class ModelSpec:
         return next((f"MLP width of {width}" for width, parts in widths if width % parts), None)
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def read_rope(config: dict[str, Any]) -> dict[str, Any]:
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope["rope_type"] = rope.get("rope_type") or rope.pop("type", None) or "default"
+    if rope["rope_type"] == "mrope":  # its three position axes are equal for text
+        rope["rope_type"] = "default"
     theta = (config.get("rope_parameters") or {}).get("rope_theta") or config.get("rope_theta") or 10000.0
     rope.setdefault("rope_theta", theta)
     if rope["rope_type"] not in ROPE_TYPES:
@@ -132,13 +176,26 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
             f"rope scaling of type {rope['rope_type']} is not supported: use a model with one of "
             f"{', '.join(ROPE_TYPES)}"
         )
-    if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
-        raise UsageError("partial rotary embeddings are not supported: use a model that rotates whole heads")
     if rope["rope_type"] in ("llama3", "yarn"):
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if rope["rope_type"] != "default":
         rope["factor"] = float(rope["factor"])
     return rope
+
+
+def patterned_windows(config: dict[str, Any], period: int) -> dict[str, Any]:
+    """A spec's `window` and `full_layers`: by `layer_types`, or else every `period`-th layer is full."""
+    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
+    if kinds and (len(kinds) < len(layers) or set(kinds) - {"sliding_attention", "full_attention"}):
+        raise ValueError("layer_types must say sliding_attention or full_attention for each layer")
+    full = frozenset(
+        layer
+        for layer in layers
+        if (kinds[layer] == "full_attention" if kinds else (layer + 1) % period == 0)
+    )
+    if len(full) == len(layers):
+        return {"window": None}
+    return {"window": int(config["sliding_window"]), "full_layers": full}
 
 
 def qwen_windows(config: dict[str, Any]) -> dict[str, Any]:
@@ -189,12 +246,22 @@ def _is_fp8(config: dict[str, Any]) -> bool:
     return True
 
 
-def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
+def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = False) -> ModelSpec:
     """The fields that all architectures name alike. Each one's file changes the rest."""
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UsageError(f"the activation {config['hidden_act']} is not supported: use a model with silu")
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    rope = _rope(config)
+    rope = read_rope(config)
+    rotated = float(rope.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1)
+    if rotated != 1 and not partial_rope:
+        raise UsageError(
+            f"partial rotary embeddings are not supported in {model_type} models: use one that rotates "
+            "whole heads"
+        )
+    head_dim = int(config.get("head_dim") or hidden // heads)
+    rotary_dim = int(head_dim * rotated)
+    if rotated != 1 and (rotary_dim % 2 or not 0 < rotary_dim < head_dim):
+        raise ValueError(f"rope cannot turn {rotary_dim} of a head's {head_dim} dimensions")
     positions = int(config["max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # YaRN is switched on by hand, without raising the stated length
         positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
@@ -206,7 +273,7 @@ def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
         intermediate=int(config["intermediate_size"]),
         heads=heads,
         kv_heads=int(config.get("num_key_value_heads") or heads),
-        head_dim=int(config.get("head_dim") or hidden // heads),
+        head_dim=head_dim,
         vocab_size=int(config["vocab_size"]),
         max_positions=positions,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
@@ -215,6 +282,7 @@ def base_spec(config: dict[str, Any], model_type: str) -> ModelSpec:
         stored_dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
         stored_fp8=_is_fp8(config) and not block,
         scale_block=(int(block[0]), int(block[1])) if block else None,
+        rotary_dim=None if rotated == 1 else rotary_dim,
     )
 
 

@@ -61,6 +61,9 @@ class Shape:
     fp8: bool = False
     window: int | None = None
     norms: bool = False
+    sinks: bool = False
+    scale: float | None = None
+    soft_cap: float | None = None
 
     def __str__(self):
         return "-".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items() if value)
@@ -74,7 +77,11 @@ class Shape:
         q_norm, k_norm = (make_norm(self.dim, self.dtype) if self.norms else None for _ in range(2))
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
         heads = self.group * self.kv_heads
-        return Attention(heads, self.kv_heads, self.dim, cos_sin, q_norm, k_norm, self.window)
+        sinks = (
+            5 + 2 * randn(heads, dtype=torch.float32) if self.sinks else None
+        )  # as large as the best scores
+        scoring = {"scale": self.scale, "soft_cap": self.soft_cap, "sinks": sinks}
+        return Attention(heads, self.kv_heads, self.dim, cos_sin, q_norm, k_norm, self.window, **scoring)
 
     def pool(self, pages):
         """Two layers, so that one layer's view is strided."""

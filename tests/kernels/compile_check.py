@@ -183,6 +183,8 @@ def main():
         problems += check_card(capability, configurations.worst_cases(gpu), compiled, each_tiled_launch)
         if capability != 86:  # it has the instructions of sm_80 and the tiles of sm_89
             problems += check_card(capability, configurations.small_cases(gpu), assembled, each_tile, True)
+        if capability in (89, 90):  # the small tiles and the large ones
+            problems += check_card(capability, configurations.option_cases(), set(), each_tile)
     if not arguments.capabilities and not arguments.all:  # some kernels run on one card only
         kernels = launchable_kernels(Path(pdserve.__file__).parent)
         for cases, done in (("small_cases", assembled), ("worst_cases", compiled)):

@@ -56,10 +56,12 @@ class GroupedQuery:
     window: int | None = None
     norms: bool = False
     kv_heads: int = 2
+    sinks: bool = False
+    soft_cap: float | None = None
 
     @property
     def allows_cudnn(self):
-        return self.dtype != FP32 and self.head_dim <= 128 and self.window is None
+        return self.dtype != FP32 and self.head_dim <= 128 and self.window is None and not self.soft_cap
 
     def run(self, kernels):
         CudaKernels.check_supported(self.head_dim, self.page)
@@ -68,6 +70,8 @@ class GroupedQuery:
         attention = Attention(
             self.kv_heads * self.group, self.kv_heads, self.head_dim, cos_sin, norm, norm, self.window
         )
+        attention.sinks = empty(FP32, attention.heads) if self.sinks else None
+        attention.soft_cap = self.soft_cap
         pool = empty(FP8 if self.fp8 else self.dtype, 100, 4, self.kv_heads, 2, self.page, self.head_dim)
         kernels.warm_up(attention, pool[:, 0], self.dtype)
 
@@ -101,6 +105,7 @@ class Mlp:
     inner: int = 14336
     fp8: bool = False
     bias: bool = False
+    activation: str = "silu"
 
     def run(self, kernels):
         """A layer's first use launches its kernels for every number of tokens."""
@@ -110,7 +115,7 @@ class Mlp:
             for shape in ((self.inner, self.hidden), (self.hidden, self.inner))
         )
         gate_up = kernels.join_gate_up(up, up)
-        kernels.linear_add(kernels.norm_gated_linear(x, norm, gate_up), down, x)
+        kernels.linear_add(kernels.norm_gated_linear(x, norm, gate_up, self.activation), down, x)
 
 
 @dataclass(frozen=True)
@@ -120,16 +125,18 @@ class Moe:
     hidden: int = 2048
     inner: int = 768
     grouped: bool = False  # DeepSeek-V3's routing
+    clamped: bool = False  # gpt-oss's biases and SwiGLU
 
     def run(self, kernels):
         routing = Routing(256, 8, True, 2.5, 8, 4, biased=True) if self.grouped else Routing(128, 8, True)
         count, x = routing.experts, empty(self.dtype, TOKENS, self.hidden)
         up = make_linear(self.dtype, self.inner, self.hidden, fp8=self.fp8)
         kernels.join_gate_up(up, up)  # loading does this, and it refuses fp8 on older cards
-        gate_up = make_linear(self.dtype, count, 2 * self.inner, self.hidden, fp8=self.fp8)
-        down = make_linear(self.dtype, count, self.hidden, self.inner, fp8=self.fp8)
+        gate_up = make_linear(self.dtype, count, 2 * self.inner, self.hidden, fp8=self.fp8, bias=self.clamped)
+        down = make_linear(self.dtype, count, self.hidden, self.inner, fp8=self.fp8, bias=self.clamped)
         router, bias = empty(self.dtype, count, self.hidden), empty(FP32, count) if self.grouped else None
-        kernels.experts_add(x, Experts(routing, router, bias, range(count), gate_up, down), x)
+        options = {"router_bias": empty(FP32, count), "swiglu_limit": 7.0} if self.clamped else {}
+        kernels.experts_add(x, Experts(routing, router, bias, range(count), gate_up, down, **options), x)
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,16 @@ def small_cases(gpu):
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
         Sampler(BF16, vocab=1000),
+    ]
+
+
+def option_cases():
+    """The compile-time options that only some families use, at their sizes."""
+    return [
+        GroupedQuery(BF16, 64, group=8, window=128, sinks=True),  # gpt-oss
+        Moe(BF16, hidden=2880, inner=2880, clamped=True),
+        GroupedQuery(BF16, 256, group=2, window=4096, soft_cap=50.0),  # Gemma 2
+        Mlp(BF16, hidden=2304, inner=9216, activation="gelu"),
     ]
 
 

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from pdserve.common.errors import UsageError
+from pdserve.kernels.cuda.attention import cudnn_prefill
 from pdserve.kernels.cuda.attention.decode import plan_decodes
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.launch import Gpu
@@ -18,6 +21,7 @@ from tests.kernels.cases import (
     on_gpu,
     padded,
     randn,
+    worst_row_error,
 )
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -35,6 +39,9 @@ GPU_SHAPES = [
     Shape(3, 64, FP16, page=16, kv_heads=3),
     Shape(2, 32, BF16),
     Shape(20, 256, BF16, kv_heads=1),
+    Shape(8, 64, BF16, sinks=True),
+    Shape(8, 64, BF16, window=128, sinks=True),
+    Shape(2, 256, BF16, window=1024, norms=True, scale=0.07, soft_cap=5.0),
 ]
 
 
@@ -58,6 +65,43 @@ def check(shape, decodes, chunks, backend=None, padding=None):
 @pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
 def test_a_small_mixed_step(shape):
     check(shape, [0, 64, 530], [(0, 70), (131, 9)], padding=(85, 5, 3))
+
+
+def test_sinks_with_a_scale_and_a_soft_cap():
+    """The long decode and the late chunk are split, and each must count its sink once."""
+    check(Shape(2, 16, FP32, kv_heads=1, sinks=True, scale=0.4, soft_cap=6.0), [0, 200], [(1030, 3)])
+
+
+def float32_attention(queries, kv, causal, scale=None):
+    """What `dense_attention` asks of cuDNN."""
+    k, v = (each.float().repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in kv)
+    scores = torch.einsum("qhd,khd->hqk", queries.float(), k) * scale
+    if causal:
+        scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(1), -torch.inf)
+    result = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(queries.dtype)
+    return cudnn_prefill.Partial(result, scores.logsumexp(-1))
+
+
+@pytest.mark.parametrize("position", [5, 37])
+def test_sinks_are_merged_into_a_dense_result(monkeypatch, position):
+    monkeypatch.setattr(cudnn_prefill, "dense_attention", float32_attention)
+    monkeypatch.setattr(cudnn_prefill, "_ALIGN", 32)
+    monkeypatch.setattr(cudnn_prefill, "_PIECES", (32,))
+    shape, gpu = Shape(2, 16, FP32, kv_heads=1, sinks=True, scale=0.4), Gpu.of(DEVICE)
+    batch, attention, pool = make_batch(shape, [], [(position, 6)], 2), shape.attention(64), shape.pool(2)
+    qkv, [chunk] = 2 * randn(6, shape.width, dtype=FP32), batch.host_chunks
+    expected, pool = expected_attention(qkv, attention, pool, batch)
+    queries, pages = cudnn_prefill.padded_queries(gpu, qkv, attention, chunk), batch.page_table[chunk.slot]
+    got = cudnn_prefill.attend_long(gpu, queries, attention, pool[:, 1], pages, chunk, None)
+    assert worst_row_error(got.flatten(1), expected) < 1e-4
+
+
+@pytest.mark.gpu
+def test_cudnn_with_sinks_and_a_scale():
+    shape, backend = Shape(8, 64, BF16, sinks=True, scale=0.1), kernels("cudnn", 2048, 8192)
+    backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
+    check(shape, [], [(0, 1500)], backend)
+    check(shape, [70], [(3100, 1100)], backend)
 
 
 def test_decodes_are_split_to_fit_the_plan():
@@ -181,6 +225,18 @@ def test_only_finite_values_are_stored(shape):
 def test_unsupported_sizes_are_named(head_dim, page_size):
     with pytest.raises(UsageError, match=str(head_dim if head_dim == 80 else page_size)):
         CudaKernels.check_supported(head_dim, page_size)
+
+
+@pytest.mark.slow
+def test_window_layers_stay_on_triton_when_cudnn_serves_the_others(monkeypatch):
+    planned, backend, shape = [], kernels("cudnn"), SMALL_SHAPES[1]
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    monkeypatch.setattr(
+        cudnn_prefill, "warm_up", lambda _gpu, _limits, layer, *_: planned.append(layer.window)
+    )
+    for window in (None, 70):
+        backend.warm_up(replace(shape, window=window).attention(1), shape.pool(1)[:, 1], shape.dtype)
+    assert planned == [None]
 
 
 def test_cudnn_is_refused_where_it_cannot_work():

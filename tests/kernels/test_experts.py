@@ -13,20 +13,26 @@ GROUPED = Routing(12, 3, normalise=False, scale=2.0, groups=4, top_groups=2)
 BIASED = Routing(12, 3, normalise=True, scale=2.5, groups=3, top_groups=2, biased=True)
 
 
-def both_forms(routing, held, hidden, width, dtype, fp8):
+def both_forms(routing, held, hidden, width, dtype, fp8, bias=False):
     """The same experts as the GPU back end and as the reference lay them out."""
     router = randn(routing.experts, hidden, dtype=dtype) / hidden**0.5
-    bias = randn(routing.experts, dtype=torch.float32) / 5 if routing.biased else None
-    pairs = [[make_linear(width, hidden, dtype, fp8=fp8) for _ in range(2)] for _ in held]
-    downs = [make_linear(hidden, width, dtype, fp8=fp8) for _ in held]
+    correction = randn(routing.experts, dtype=torch.float32) / 5 if routing.biased else None
+    pairs = [[make_linear(width, hidden, dtype, bias, fp8) for _ in range(2)] for _ in held]
+    downs = [make_linear(hidden, width, dtype, bias, fp8) for _ in held]
 
     def stacked(linears):
         scale = torch.stack([linear.scale for linear in linears]) if fp8 else None
-        return Linear(torch.stack([linear.weight for linear in linears]), None, scale)
+        biases = torch.stack([linear.bias for linear in linears]) if bias else None
+        return Linear(torch.stack([linear.weight for linear in linears]), biases, scale)
 
     return [
         Experts(
-            routing, router, bias, held, stacked([backend.join_gate_up(*p) for p in pairs]), stacked(downs)
+            routing,
+            router,
+            correction,
+            held,
+            stacked([backend.join_gate_up(*p) for p in pairs]),
+            stacked(downs),
         )
         for backend in (kernels(), ReferenceKernels())
     ]
@@ -55,3 +61,26 @@ def test_experts_equal_the_reference(routing, held, tokens, hidden, width, dtype
     kernels().experts_add(x, ours, got)
     ReferenceKernels().experts_add(x[:real], theirs, expected[:real])
     assert worst_row_error(got[:real], expected[:real]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "dtype", "fp8"),
+    [
+        (9, 48, torch.float32, False),
+        (3, 48, torch.float16, True),
+        *(on_gpu(tokens, 2880, torch.bfloat16, False) for tokens in (1, 100, 1000)),
+    ],
+    ids=str,
+)
+def test_biases_and_the_clamped_swiglu(tokens, hidden, dtype, fp8):
+    torch.manual_seed(tokens)
+    forms, router_bias = (
+        both_forms(PLAIN, range(6), hidden, hidden, dtype, fp8, True),
+        randn(6, dtype=torch.float32),
+    )
+    x, results = randn(tokens, hidden, dtype=dtype), []
+    for backend, experts in zip((kernels(), ReferenceKernels()), forms, strict=True):
+        experts.router_bias, experts.swiglu_limit = router_bias, 1.5
+        results.append(torch.zeros_like(x))
+        backend.experts_add(x, experts, results[-1])
+    assert worst_row_error(*results) < TOLERANCE[dtype]

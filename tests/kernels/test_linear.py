@@ -42,3 +42,24 @@ def test_projections_match_the_reference(hidden, inner, dtype, bias, fp8, batche
             ours.linear_add(activation, down, got)
             reference.linear_add(activation, down, expected)
             assert worst_row_error(got, expected) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "dtype", "fp8", "batches"),
+    [
+        (40, 16, FP16, False, (1, 17)),
+        on_gpu(2560, 10240, BF16, False, (1, 7, 20, 64, 3000)),
+        on_gpu(2560, 10240, BF16, True, (1, 7, 300)),
+    ],
+    ids=str,
+)
+def test_gelu_after_a_float32_norm(hidden, inner, dtype, fp8, batches):
+    torch.manual_seed(0)
+    norm, pair = make_norm(hidden, FP32), [make_linear(inner, hidden, dtype, fp8=fp8) for _ in range(2)]
+    backends = kernels(), ReferenceKernels()
+    for tokens in batches:
+        x = 3 * randn(tokens, hidden, dtype=dtype)
+        got, expected = (
+            each.norm_gated_linear(x, norm, each.join_gate_up(*pair), "gelu") for each in backends
+        )
+        assert worst_row_error(got, expected) < (0.06 if fp8 else TOLERANCE[dtype])

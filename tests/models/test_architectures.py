@@ -29,6 +29,29 @@ DEEPSEEK = {
 }
 GROUPED = DEEPSEEK | {"q_lora_rank": 48, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 LONG = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "max_position_embeddings": 256}
+GEMMA = {
+    "sliding_window": 21,
+    "query_pre_attn_scalar": 24,
+    "final_logit_softcapping": 6.0,
+    "num_hidden_layers": 3,
+}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+    },
+}
+MINISTRAL = {
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    "max_position_embeddings": 256,
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+QWEN_VL = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
+    "tower": {"vision_config": QWEN_VISION},
+}
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama, tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
@@ -61,7 +84,48 @@ VARIANTS = {
     "deepseek v2 lite": ("DeepseekV2", DEEPSEEK | LONG),
     "deepseek v2": ("DeepseekV2", GROUPED | {"topk_method": "group_limited_greedy"}),
     "deepseek v3": ("DeepseekV3", GROUPED | LONG),
+    "kimi k2": (
+        "DeepseekV3",
+        GROUPED
+        | LONG
+        | {"n_group": 1, "topk_group": 1}
+        | {
+            "rope_parameters": YARN
+            | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
+    "qwen2 moe": ("Qwen2Moe", EXPERTS | {"shared_expert_intermediate_size": 48}),
+    "glm4 moe": (
+        "Glm4Moe",
+        {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+        | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.5},
+    ),
+    "minimax m2": ("MiniMaxM2", {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 4}),
+    "ministral 3": ("Ministral3", MINISTRAL),
+    "gpt-oss": (
+        "GptOss",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+        | {"sliding_window": 21, "swiglu_limit": 1.5, "max_position_embeddings": 256}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "gemma 2": ("Gemma2", GEMMA | {"attn_logit_softcapping": 3.0}),
+    "gemma 3": ("Gemma3Text", GEMMA3),
+    "gemma 3 with a tower": (
+        "Gemma3",
+        GEMMA3
+        | {"final_logit_softcapping": None, "tower": {"vision_config": VISION, "mm_tokens_per_image": 4}},
+    ),
+    "ministral 3 with a tower": (
+        "Mistral3",
+        MINISTRAL
+        | {"model_type": "ministral3", "tower": {"vision_config": VISION | {"model_type": "pixtral"}}},
+    ),
+    "qwen2.5 vl": ("Qwen2_5_VL", QWEN_VL),
+    "qwen3 vl": ("Qwen3VL", QWEN_VL),
+    "qwen3 vl moe": ("Qwen3VLMoe", QWEN_VL | EXPERTS | {"moe_intermediate_size": 48}),
 }
+# These differ little from a variant that `make test` runs.
+SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
 
 
 def logit_error(engine, reference, prompt, count=12):
@@ -76,7 +140,9 @@ def llama(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("llama"))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in VARIANTS]
+)
 def test_logits_equal_transformers(variant, device, tmp_path):
     kind, overrides = VARIANTS[variant]
     folder = make_model(tmp_path, kind, **overrides)

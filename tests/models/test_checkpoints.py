@@ -65,7 +65,7 @@ def checksum(folder, size=1, ep_size=1):
         group = connect(store, Shard(rank, size), "gloo") if size > 1 else Group()
         precision = Precision(torch.float32, False, spec.scale_block)
         loader = Loader(Checkpoint(Path(folder)), torch.device("cpu"), precision, group.shard)
-        Decoder(parts := BuildContext(spec, loader, CpuKernels(), group, torch.empty(0), ep_size))
+        Decoder(parts := BuildContext(spec, loader, CpuKernels(), group, 1, ep_size))
         return parts.checksum(), group
 
     with ThreadPoolExecutor(size) as pool:
@@ -97,12 +97,14 @@ def test_the_checksum_sees_fp8_scales(llama, tmp_path):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("variant", ["llama with biases", "qwen3 moe", "deepseek v3"])
+@pytest.mark.parametrize(
+    "variant", ["llama with biases", "qwen3 moe", "deepseek v3", "gpt-oss", "minimax m2"]
+)
 def test_the_checksum_does_not_depend_on_sharding(tmp_path, variant, fp8):
     kind, overrides = VARIANTS[variant]
     folder = make_model(tmp_path / "wide", kind, **overrides, vocab_size=509)
     if fp8:
-        folder = with_tensors(folder, tmp_path / "fp8", in_fp8(folder, lambda name: True))
+        folder = with_tensors(folder, tmp_path / "fp8", in_fp8(folder, lambda name: "bias" not in name))
     cuts = [(2, 1), (4, 1)] + ([] if kind == "Llama" else [(4, 2), (4, 4)])
     assert {checksum(folder, *cut) for cut in cuts} == {checksum(folder)}
 

@@ -1,5 +1,6 @@
 """Small seeded models, and Transformers as the reference for them and for the real one."""
 
+import copy
 import functools
 import json
 import shutil
@@ -30,10 +31,12 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
     """Save a random model whose weights are large enough for every position and page to matter.
 
     With `tokenizer` it has SmolLM2's chat template and tokenizer, cut to `vocab_size` if that is given.
+    With `tower`, the outer settings of a model with a vision tower, the others describe its text model.
     """
     import torch
     import transformers
 
+    overrides = copy.deepcopy(overrides)  # Transformers edits nested settings in place
     settings = {
         "vocab_size": SMOL_TOKENS if tokenizer else 512,
         "hidden_size": 64,
@@ -47,12 +50,19 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
         "eos_token_id": 2,
         "pad_token_id": None,
     }
-    config = getattr(transformers, f"{kind}Config")(**settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    tower = overrides.pop("tower", None)
+    if tower:
+        outer = getattr(transformers, f"{kind}Config")(text_config=settings | overrides, **tower)
+        model, config = transformers.AutoModelForImageTextToText.from_config(outer), outer.text_config
+    else:
+        config = getattr(transformers, f"{kind}Config")(**settings | overrides)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = 1 + 0.2 * noise if "norm" in name else 1.6 * noise / config.hidden_size**0.5
+        if name.endswith("sinks"):
+            parameter.data = 2 + noise
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2, generator=generator)
@@ -90,7 +100,12 @@ class Reference:
         import transformers
 
         path = smol_folder() if model == SMOL else model
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+        config = transformers.AutoConfig.from_pretrained(path)
+        has_tower = hasattr(config, "vision_config")
+        auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+        # Only Transformers' eager attention applies a soft cap.
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+        self.model = auto.from_pretrained(path, dtype=torch.float32, attn_implementation=attention).eval()
         self.model.generation_config = transformers.GenerationConfig(do_sample=False)
         self._replies = {}
 

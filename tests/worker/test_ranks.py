@@ -99,6 +99,7 @@ def test_unequal_sizes_on_the_other_transports(two_heads, transport):
         ("qwen3", ()),
         ("qwen3 moe", (*sizes(4, 1), "--ep-size", 2)),
         ("mixtral", sizes(1, 2)),
+        ("gpt-oss", sizes(2, 1)),
         ("deepseek v2 lite", ()),
         ("deepseek v3", (*sizes(2, 2), "--ep-size", 2)),
     ],

@@ -12,7 +12,6 @@ from pdserve.models.drafts.eagle import EagleHead
 from pdserve.models.drafts.files import DraftFiles
 from pdserve.models.loading.fingerprint import describe_spec
 from pdserve.models.loading.weights import Loader, Precision, open_weights
-from pdserve.models.rope import cos_sin_table
 
 DRAFT_REGION, FEATURE_REGION = "draft", "features"
 
@@ -33,8 +32,7 @@ def load_drafter(
     spec, group, device = files.spec, target.group, target.embedding.device
     source = open_weights(files.weights, device)
     loader = Loader(source, device, Precision(target.embedding.dtype, False, spec.scale_block), group.shard)
-    cos_sin = cos_sin_table(spec.rope, spec.head_dim, context_length).to(device)
-    context, rows = BuildContext(spec, loader, kernels, group, cos_sin, 1), sizes.rows[-1]
+    context, rows = BuildContext(spec, loader, kernels, group, context_length, 1), sizes.rows[-1]
     drafter: ModelDrafter
     if files.eagle:
         drafter = Eagle(EagleHead(context, files.eagle, source, target), target, rows, sizes.max_tokens)

@@ -28,6 +28,7 @@ from pdserve.kernels.interface import (
     Norm,
     SamplingTable,
 )
+from pdserve.kernels.routing import Activation
 
 _HEAD_DIMS = (16, 32, 64, 128, 256)
 
@@ -80,10 +81,12 @@ class CudaKernels:
             )
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-        return self._projections.norm_linear(x.contiguous(), norm, linear, gated=False)
+        return self._projections.norm_linear(x.contiguous(), norm, linear, None)
 
-    def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        return self._projections.norm_linear(x.contiguous(), norm, gate_up, gated=True)
+    def norm_gated_linear(
+        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+    ) -> Tensor:
+        return self._projections.norm_linear(x.contiguous(), norm, gate_up, activation)
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
         """Rows alternate, so that an output tile holds each gate together with its up."""
@@ -154,6 +157,8 @@ class CudaKernels:
         choice = self._limits.prefill_attention
         unsupported = self._cudnn_unsupported(attention, dtype)
         if unsupported and isinstance(attention, LatentAttention):
+            return
+        if unsupported and self._cudnn_threshold is not None:  # it serves only the full-attention layers
             return
         if choice == "cudnn" and unsupported:
             raise UsageError(f"cuDNN attention {unsupported}; use --prefill-attention-backend triton")
@@ -235,6 +240,8 @@ class CudaKernels:
                 return "takes latent attention with keys of 192 and values of 128"
         elif self._has_window(attention):
             return "has no sliding window"
+        elif attention.soft_cap:
+            return "has no soft cap on its scores"
         elif attention.head_dim > 128:
             return "takes head sizes up to 128"
         if self._gpu.capability < (8, 0) or not torch.backends.cudnn.is_available():

@@ -1,6 +1,7 @@
 """RoPE, the KV write and causal attention over a paged cache."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -81,17 +82,31 @@ def _store(cache: Tensor, parts: list[Tensor], plan: AttentionPlan) -> Tensor:
     return faults
 
 
-def _attend_group(q: Tensor, cache: Tensor, group: SequenceGroup) -> Tensor:
+def _attend_explicitly(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, attention: Attention) -> Tensor:
+    """With sinks or a soft cap, which torch's attention lacks. `q` is [sequence, query, head, dim]."""
+    scores = torch.einsum("sqhgd,shkd->shgqk", q.unflatten(2, (k.shape[1], -1)), k) * attention.softmax_scale
+    if cap := attention.soft_cap:
+        scores = cap * torch.tanh(scores / cap) + 0 * scores  # an infinite score must not become finite
+    scores.masked_fill_(~mask[:, None], -torch.inf)
+    weights = scores.softmax(-1)
+    if attention.sinks is not None:
+        weights *= torch.sigmoid(scores.logsumexp(-1, True) - attention.sinks.view(k.shape[1], -1, 1, 1))
+    return torch.einsum("shgqk,shkd->sqhgd", weights, v).flatten(2, 3)
+
+
+def _attend_group(q: Tensor, attention: Attention, cache: Tensor, group: SequenceGroup) -> Tensor:
     sequences, queries = group.rows.shape
     kv_heads, dim = cache.shape[1], cache.shape[-1]
     # Gathering along the page axis of this view leaves each head's tokens contiguous, with no second copy.
     gathered = cache.permute(2, 1, 0, 3, 4).index_select(2, group.pages.flatten()).float()
     k, v = gathered.view(2, kv_heads, sequences, -1, dim).transpose(1, 2)
+    if attention.sinks is not None or attention.soft_cap:
+        return _attend_explicitly(q[group.rows], k, v, group.mask, attention)
+    attend = partial(F.scaled_dot_product_attention, attn_mask=group.mask, scale=attention.scale)
     if queries == 1:  # the query heads of one KV head act as its queries, so its KV is read once
         grouped = q[group.rows].view(sequences, kv_heads, -1, dim)
-        return F.scaled_dot_product_attention(grouped, k, v, group.mask).reshape(sequences, 1, -1, dim)
-    out = F.scaled_dot_product_attention(q[group.rows].transpose(1, 2), k, v, group.mask, enable_gqa=True)
-    return out.transpose(1, 2)
+        return attend(grouped, k, v).reshape(sequences, 1, -1, dim)
+    return attend(q[group.rows].transpose(1, 2), k, v, enable_gqa=True).transpose(1, 2)
 
 
 def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan) -> Tensor:
@@ -103,7 +118,7 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan
     faults = _store(cache, [_rotate(k, plan), v], plan)
     out, q = torch.zeros_like(q), q.float()
     for group in plan.groups:
-        out[group.rows] = _attend_group(q, cache, group).to(out.dtype)
+        out[group.rows] = _attend_group(q, attention, cache, group).to(out.dtype)
     return out.flatten(1) + faults
 
 

@@ -9,6 +9,7 @@ from pdserve.kernels.reference import attention as paged
 from pdserve.kernels.reference.experts import experts_add
 from pdserve.kernels.reference.linear import project, rms_norm, stack
 from pdserve.kernels.reference.sampling import sample
+from pdserve.kernels.routing import Activation
 
 
 class ReferenceKernels:
@@ -18,9 +19,11 @@ class ReferenceKernels:
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         return self.project(rms_norm(x, norm), linear)
 
-    def norm_gated_linear(self, x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+    def norm_gated_linear(
+        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+    ) -> Tensor:
         gate, up = self.norm_linear(x, norm, gate_up).chunk(2, -1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)) * up
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
         return stack(gate, up)

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import Experts, Linear
+from pdserve.kernels.routing import SWIGLU_ALPHA
 
 
 def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """The weights and the ids of each token's experts."""
-    routing, logits = experts.routing, F.linear(x.float(), experts.router.float())
+    routing, logits = experts.routing, F.linear(x.float(), experts.router.float(), experts.router_bias)
     scores = logits.sigmoid() if routing.biased else logits.softmax(-1)
     key = scores if experts.bias is None else scores + experts.bias
     scores = scores + 0 * key  # a NaN in the bias must reach the output
@@ -29,9 +30,16 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 def _expert_weight(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
     weight = stacked.weight[index]
-    return Linear(
-        weight if stacked.scale is None else (weight.float() * stacked.scale[index, :, None]).to(dtype)
-    )
+    if stacked.scale is not None:
+        weight = (weight.float() * stacked.scale[index, :, None]).to(dtype)
+    return Linear(weight, None if stacked.bias is None else stacked.bias[index])
+
+
+def _swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is None:
+        return F.silu(gate) * up
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-limit, limit) + 1)
 
 
 def experts_add(
@@ -44,6 +52,7 @@ def experts_add(
             tokens, choice = (ids == expert).nonzero().unbind(1)
             index = expert - experts.held.start
             gate, up = project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)).chunk(2, -1)
-            out = project(F.silu(gate) * up, _expert_weight(experts.down, index, x.dtype))
+            activated = _swiglu(gate, up, experts.swiglu_limit)
+            out = project(activated, _expert_weight(experts.down, index, x.dtype))
             total.index_add_(0, tokens, out * weights[tokens, choice, None])
     residual += total

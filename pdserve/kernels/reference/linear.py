@@ -12,7 +12,10 @@ FP8_MAX = 448.0
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
-    return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+    if norm.weight.dtype == torch.float32:
+        return (norm.weight * normed).to(x.dtype)
+    return norm.weight * normed.to(x.dtype)
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,10 +2,32 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.models.spec import ModelSpec, reading_config
+
+_GATED_DELTA_NET = "recurrent state (Gated DeltaNet layers)"
+# What pdserve lacks for some well-known families, by the start of their model_type.
+MISSING = {
+    "deepseek_v32": "sparse attention with an indexer",
+    "gemma4": "layers with different head sizes, up to 512",
+    "glm_moe_dsa": "sparse attention with an indexer",
+    "nemotron_h": "recurrent state (Mamba2 layers)",
+    "paligemma": "bidirectional attention over the prompt",
+    "qwen3_5": _GATED_DELTA_NET,
+    "qwen3_next": _GATED_DELTA_NET,
+}
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The text model's settings. A model with a vision tower nests them, and keeps a few outside."""
+    if not config.get("text_config"):
+        return config
+    shared = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+    outer = {key: config[key] for key in shared if config.get(key) is not None}
+    return config["text_config"] | outer
 
 
 def parse_spec(config: dict[str, Any]) -> ModelSpec:
@@ -13,9 +35,27 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
         importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
     ]
     with reading_config("model"):
-        wanted = (config.get("architectures") or [config.get("model_type")])[0]
+        wanted, text = _name(config), text_config(config)
+        for family, missing in MISSING.items():
+            if any(str(each.get("model_type")).startswith(family) for each in (config, text)):
+                raise UsageError(
+                    f"the architecture {wanted} is not supported, because pdserve has no support for "
+                    f"{missing}: use a family that docs/models.md lists"
+                )
         for module in modules:
-            if wanted in module.NAMES:
-                return module.describe(config)
+            if _name(text) in module.NAMES:
+                return _with_tying(module.describe(text), config)
     known = ", ".join(module.NAMES[0] for module in modules)
     raise UsageError(f"the architecture {wanted} is not supported: use one of {known}")
+
+
+def _name(config: dict[str, Any]) -> str | None:
+    return (config.get("architectures") or [config.get("model_type")])[0]
+
+
+def _with_tying(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
+    """Where the outer and the nested config disagree about tied embeddings, the checkpoint decides."""
+    nested = (config.get("text_config") or {}).get("tie_word_embeddings")
+    if nested is None or nested == spec.tied_embeddings:
+        return spec
+    return replace(spec, tied_embeddings=False, head_is_optional=True)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: V2 with sigmoid scores and a bias on the choice of experts."""
+"""DeepSeek-V3, R1 and Kimi-K2: V2 with sigmoid scores and a bias on the choice of experts."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pdserve.models.architectures import deepseek_v2
 from pdserve.models.spec import ModelSpec
 
-NAMES = ("DeepseekV3ForCausalLM", "deepseek_v3")
+NAMES = ("DeepseekV3ForCausalLM", "deepseek_v3", "kimi_k2")
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:

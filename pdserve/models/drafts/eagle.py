@@ -17,6 +17,7 @@ from pdserve.models.blocks import BuildContext, GroupedQueryBlock, MlpBlock
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.files import EagleSpec
 from pdserve.models.loading.weights import Source
+from pdserve.models.spec import GroupedQuerySpec
 
 
 class _EagleAttention:
@@ -24,7 +25,9 @@ class _EagleAttention:
 
     def __init__(self, context: BuildContext, layer: str, norm_before_residual: bool) -> None:
         self._kernels, self._norm_before_residual = context.kernels, norm_before_residual
-        self._block = GroupedQueryBlock(context, layer, 2 * context.spec.hidden, context.spec.window)
+        spec = context.spec
+        mixer = GroupedQuerySpec(spec.heads, spec.kv_heads, spec.head_dim, spec.window, spec.rope)
+        self._block = GroupedQueryBlock(context, layer, mixer, 2 * spec.hidden)
         self.attention = replace(self._block.attention, first_position=1)
         self._hidden_norm = context.norm(f"{layer}.hidden_norm", context.spec.hidden)
         queries, qkv = self.attention.heads * self.attention.head_dim, self._block.qkv

@@ -45,6 +45,8 @@ def _dummy_head(target: ModelSpec) -> EagleSpec:
     """The shape that published heads have for such a target."""
     vocabulary = min(DUMMY_VOCABULARY, target.vocab_size)
     layer = replace(target, layers=1, vocab_size=vocabulary, experts=None, latent=None, qk_norm=False)
+    # A head is a Llama layer, whatever its target is.
+    layer = replace(layer, qk_norm_across_heads=False, sinks=False, post_norms=False, norm_offset=0.0)
     return EagleSpec(layer, _usual_taps(target))
 
 

@@ -9,7 +9,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
-from pdserve.models.architectures import parse_spec
+from pdserve.models.architectures import parse_spec, text_config
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 
@@ -161,7 +161,7 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         if text_folder is None or bare or config.skip_tokenizer_init
         else _tokenizer(text_folder, spec.vocab_size)
     )
-    eos = generation.get("eos_token_id", settings.get("eos_token_id"))
+    eos = generation.get("eos_token_id", text_config(settings).get("eos_token_id"))
     eos_ids = [eos] if isinstance(eos, int) else list(eos or [])
     numbers = {key: value for key, value in generation.items() if isinstance(value, int | float)}
     card = ModelCard(

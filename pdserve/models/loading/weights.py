@@ -1,5 +1,7 @@
 """Named tensors from safetensors files or from a seed, converted for serving."""
 
+import copy
+import re
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +20,8 @@ from pdserve.models.loading.files import shard_names
 from pdserve.models.loading.fingerprint import Checksum
 
 UNSCALED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Where checkpoints with a vision tower keep their text model.
+TEXT_MODEL_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Source(Protocol):
         """Whether a tensor of this name is stored."""
 
 
+def _text_model_name(stored: str) -> str:
+    """The name that a tensor would have in a checkpoint of the text model alone."""
+    if not (prefix := TEXT_MODEL_PREFIX.match(stored)):
+        return stored
+    name = stored[prefix.end() :]
+    return name if name.startswith("lm_head.") else f"model.{name}"
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -59,13 +71,15 @@ class Checkpoint:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
                 raise UsageError(f"cannot read the weights in {path} ({error}): fetch them again") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
+            names = file.keys()
+            self._files.update({_text_model_name(name): (file, name) for name in names})
 
     def has(self, name: str) -> bool:
         return name in self._files
 
     def _tensor(self, name: str) -> Tensor:
-        return self._files[name].get_tensor(name)  # mapped: only what is copied is read
+        file, stored = self._files[name]
+        return file.get_tensor(stored)  # mapped: only what is copied is read
 
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         if name not in self._files:
@@ -116,7 +130,7 @@ class DummyWeights:
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         assert shape, "dummy weights have no scales"
         if name.endswith("norm.weight"):
-            return self._values.new_ones(shape)  # norms are never sharded
+            return self._values.new_ones(shape)[(part or TensorSlice()).slices(1)]
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
         windows, wanted = self._values.unfold(0, shape[-1], 1), (part or TensorSlice()).slices(len(shape))
         if len(shape) == 1:
@@ -140,8 +154,14 @@ class Loader:
         self.shard = shard
         self.replicated = TensorSlice(in_checksum=shard.rank == 0)
         self.checksum = Checksum(device)
-        self._source = source
+        self.source = source
         self._precision = precision
+
+    def reading(self, source: Source) -> "Loader":
+        """A loader of another source, which adds to the same checksum."""
+        other = copy.copy(self)
+        other.source = source
+        return other
 
     def tensor(
         self, name: str, *shape: int, part: TensorSlice | None = None, dtype: torch.dtype | None = None
@@ -180,7 +200,9 @@ class Loader:
             scales = self._scales(f"{name}.weight_scale_inv", grid, part)
             down, across = (torch.arange(size, device=self.device) for size in (outputs, inputs))
             return weight.float() * scales[down[rows] // block[0]][:, across[columns] // block[1]], None
-        scale = self._scales(f"{name}.weight_scale", None, part)
+        # Mistral's checkpoints give a tensor's one scale the name that others use for scales by block.
+        suffix = "weight_scale_inv" if self.source.has(f"{name}.weight_scale_inv") else "weight_scale"
+        scale = self._scales(f"{name}.{suffix}", None, part)
         if scale.numel() != 1 and scale.shape not in ((outputs,), (outputs, 1)):
             raise UsageError(
                 f"{name} has fp8 scales of shape {list(scale.shape)}: expected one, or one for each row"
@@ -189,12 +211,12 @@ class Loader:
 
     def _scales(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice) -> Tensor:
         """All the scales of a weight, of which this rank loads `part`."""
-        if not self._source.has(name):
+        if not self.source.has(name):
             raise UsageError(
                 f"the checkpoint has an fp8 weight but lacks its scale, {name}: fetch all of its files "
                 "again, or use its 16-bit version"
             )
-        stored = self._source.read(name, shape)
+        stored = self.source.read(name, shape)
         if not stored.is_floating_point():
             raise _unsupported(name, stored)
         scales = stored.float().to(self.device, copy=True)
@@ -203,7 +225,7 @@ class Loader:
         return scales
 
     def _read(self, name: str, shape: tuple[int, ...], part: TensorSlice) -> Tensor:
-        tensor = self._source.read(name, shape, part).to(self.device, copy=True).contiguous()
+        tensor = self.source.read(name, shape, part).to(self.device, copy=True).contiguous()
         if part.in_checksum:
             self.checksum.add(name, tensor, *part.origin)
         return tensor

@@ -180,8 +180,10 @@ def _gather(
     return kv
 
 
-def _scale(attention: AnyAttention) -> float | None:
-    return attention.scale if isinstance(attention, LatentAttention) else None
+def _with_sinks(partial: Partial, sinks: Tensor, out: Tensor) -> Tensor:
+    """A sink adds to the softmax's denominator only, so it shrinks the result by a factor from the LSE."""
+    kept = torch.sigmoid(partial.lse[:, : len(out)].t() - sinks)
+    return torch.mul(partial.result, kept[:, :, None], out=out)
 
 
 def _merge(a: Partial, b: Partial, out: Tensor) -> Partial:
@@ -233,17 +235,18 @@ def attend_long(
     def piece(rotated: Tensor, start: int, size: int, causal: bool) -> Partial:
         end = chunk.position + chunk.length
         kv = _gather(gpu, attention, cache, pages, range(start, start + size), end, queries.dtype)
-        return dense_attention(rotated, kv, causal, _scale(attention))
+        return dense_attention(rotated, kv, causal, attention.scale)
 
     square = piece(queries[:side], prefix, side, causal=True)
     merged = Partial(square.result[pad : pad + chunk.length], square.lse[:, pad:])
-    if prefix == 0:
+    sinks = attention.sinks if isinstance(attention, Attention) else None
+    if prefix == 0 and sinks is None:
         return merged.result if out is None else out.copy_(merged.result)
     if out is None:
         out = torch.empty_like(merged.result, memory_format=torch.contiguous_format)
     for start, size in _pieces(prefix):
         merged = _merge(merged, piece(queries[pad : pad + rows], start, size, causal=False), out)
-    return out
+    return out if sinks is None else _with_sinks(merged, sinks, out)
 
 
 def warm_up(gpu: Gpu, limits: KernelLimits, attention: AnyAttention, cache: Tensor, qkv: Tensor) -> None:
@@ -256,5 +259,5 @@ def warm_up(gpu: Gpu, limits: KernelLimits, attention: AnyAttention, cache: Tens
     pages = cache.new_zeros(1, dtype=torch.int32)
     for rows, keys, causal in sorted(needed):
         kv = _gather(gpu, attention, cache, pages, range(keys), 0, qkv.dtype)
-        partial = dense_attention(queries[:rows], kv, causal, _scale(attention))
+        partial = dense_attention(queries[:rows], kv, causal, attention.scale)
         _merge(partial, partial, partial.result.contiguous())

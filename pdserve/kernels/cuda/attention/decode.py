@@ -14,13 +14,16 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.attention.paged import (
     MIN_SCORE,
+    add_sinks,
     cache_sizes,
+    cap_scores,
     cast_query,
     is_last_to_arrive,
     key_address,
     load_rotated,
     load_tile,
     norm_arguments,
+    score_cap,
     score_scale,
     softmax_step,
     to_cache,
@@ -140,7 +143,7 @@ def _merge(
 @triton.jit(do_not_specialize=["page_table", "table_stride"])
 def _decode_kernel(
     qkv, cache, out, items, arrivals, partials, lses, page_table, table_stride, cos_sin,
-    q_norm_w, q_eps, k_norm_w, k_eps,
+    q_norm_w, q_eps, k_norm_w, k_eps, sinks, CAP: tl.constexpr,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     TILE: tl.constexpr, FIRST: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -179,17 +182,21 @@ def _decode_kernel(
     tl.store(target, new_key, mask=is_first)
     tl.store(target + PAGE * DIM, new_value, mask=is_first)
     q = cast_query(q, qkv.dtype.element_ty, cache.dtype.element_ty)
-    row_max = tl.where(split == 0, tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, MIN_SCORE)
+    own_score = cap_scores(tl.sum(q.to(tl.float32) * new_key.to(tl.float32), 1), CAP)
+    row_max = tl.where(split == 0, own_score * SCALE, MIN_SCORE)
     row_sum = tl.where(split == 0, 1.0 + zero_or_nan(row_max), 0.0)
     acc = row_sum[:, None] * (new_value.to(tl.float32) + zero_or_nan(k + v))
 
     for start in range(begin, end, TILE):
         keys, values = load_tile(cache, pages, kv_head, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
-        scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+        scores = cap_scores(tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee"), CAP)
         key_pos = start + tl.arange(0, TILE)[None, :]
         scores = tl.where((key_pos >= oldest) & (key_pos < end), scores, float("-inf"))
         acc, row_max, row_sum = softmax_step(acc, row_max, row_sum, scores, values.to(q.dtype), SCALE)
 
+    if sinks is not None:
+        own_sinks = tl.load(sinks + kv_head * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1))
+        acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, own_sinks, split)
     row_sum = tl.maximum(row_sum, 1e-30)  # a split may be empty
     acc /= row_sum[:, None]
     out += token.to(tl.int64) * (HEADS * DIM)
@@ -255,6 +262,7 @@ def attend_decodes(
     _decode_kernel[(attention.kv_heads, plan.items.shape[0])](
         qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,
         *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
+        attention.sinks, score_cap(attention),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
         attention.first_position,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,

@@ -10,6 +10,7 @@ from pdserve.kernels.interface import Attention, Norm
 
 # The running maximum before any key. It is finite so that a wholly masked tile gives weights of 0, not NaN.
 MIN_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def cache_sizes(attention: Attention, cache: Tensor) -> dict[str, int]:
@@ -24,7 +25,12 @@ def cache_sizes(attention: Attention, cache: Tensor) -> dict[str, int]:
 
 def score_scale(attention: Attention) -> float:
     """The softmax scale times log2(e), because the kernels use exp2."""
-    return math.log2(math.e) / math.sqrt(attention.head_dim)
+    return math.log2(math.e) * attention.softmax_scale
+
+
+def score_cap(attention: Attention) -> float | None:
+    """The soft cap in units of unscaled scores."""
+    return attention.soft_cap / attention.softmax_scale if attention.soft_cap else None
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
@@ -106,6 +112,23 @@ def cast_query(q, dtype: tl.constexpr, cache_dtype: tl.constexpr):
         return (tl.minimum(tl.maximum(q, -65504.0), 65504.0) + zero_or_nan(q)).to(tl.float16)
     else:
         return q.to(dtype)
+
+
+@triton.jit
+def cap_scores(scores, CAP: tl.constexpr):
+    """CAP * tanh(scores / CAP), or the scores themselves if there is no cap."""
+    if CAP is not None:
+        scores = CAP * (2.0 * tl.sigmoid(scores * (2.0 / CAP)) - 1.0) + zero_or_nan(scores)
+    return scores
+
+
+@triton.jit
+def add_sinks(acc, row_max, row_sum, sinks, split):
+    """Adds each row's sink to an online softmax, as a score with no value. Only split 0 counts it."""
+    score = tl.where(split == 0, sinks * _LOG2_E, float("-inf"))
+    new_max = tl.maximum(row_max, score)
+    alpha = tl.exp2(row_max - new_max)
+    return acc * alpha[:, None], new_max, row_sum * alpha + tl.exp2(score - new_max)
 
 
 @triton.jit

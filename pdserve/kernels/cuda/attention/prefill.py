@@ -15,12 +15,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pdserve.kernels.cuda.attention.paged import (
     MIN_SCORE,
+    add_sinks,
     cache_sizes,
+    cap_scores,
     cast_query,
     is_last_to_arrive,
     load_rotated,
     load_tile,
     norm_arguments,
+    score_cap,
     score_scale,
     softmax_step,
 )
@@ -110,7 +113,8 @@ def _merge(partials, lses, first, splits, HEADS: tl.constexpr, QUERIES: tl.const
 @triton.jit(do_not_specialize=["page_table", "table_stride"])
 def _prefill_kernel(
     qkv, cache, descriptor, out, items, arrivals, partials, lses, page_table, table_stride,
-    cos_sin, norm_w, eps, GROUP: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
+    cos_sin, norm_w, eps, sinks, CAP: tl.constexpr,
+    GROUP: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     QUERIES: tl.constexpr, TILE: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -153,7 +157,7 @@ def _prefill_kernel(
             page = tl.load(pages + tl.minimum(start + TILE, end - 1) // PAGE)
         else:
             keys, values = load_tile(cache, pages, head // GROUP, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
-        scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+        scores = cap_scores(tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee"), CAP)
         if start >= mask_from:
             distance = (position - start + row)[:, None] - tl.arange(0, TILE)[None, :]
             visible = distance >= 0
@@ -162,6 +166,8 @@ def _prefill_kernel(
             scores = tl.where(visible, scores, float("-inf"))
         acc, row_max, row_sum = softmax_step(acc, row_max, row_sum, scores, values.to(q.dtype), SCALE)
 
+    if sinks is not None:
+        acc, row_max, row_sum = add_sinks(acc, row_max, row_sum, tl.load(sinks + head), split)
     row_sum = tl.maximum(row_sum, 1e-30)  # a split may be fully masked for a query
     normalized = (acc * (1.0 / row_sum)[:, None]).to(out.dtype.element_ty)
     target = out + (offset * HEADS + head) * DIM + row[:, None] * (HEADS * DIM) + dim
@@ -224,7 +230,7 @@ def attend_chunks(
         descriptor = TensorDescriptor(cache, shape, [cache.stride(0), dim, 1], [1, tile.keys, dim])
     _prefill_kernel[(attention.heads, plan.items.shape[0])](
         qkv, cache, descriptor, out, *plan, page_table, page_table.stride(0),
-        attention.cos_sin, *norm_arguments(attention.q_norm), attention.heads // attention.kv_heads,
-        attention.window, score_scale(attention), _QUERIES, tile.keys,
+        attention.cos_sin, *norm_arguments(attention.q_norm), attention.sinks, score_cap(attention),
+        attention.heads // attention.kv_heads, attention.window, score_scale(attention), _QUERIES, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip

@@ -13,8 +13,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div
-from pdserve.kernels.cuda.linear.rowwise import silu_mul
+from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Linear
+from pdserve.kernels.routing import Activation
 
 
 class MatmulTile(NamedTuple):
@@ -32,7 +33,7 @@ _MIN_TOKENS = 48  # TMA is slow to load a tile that lies mostly outside the tens
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_kernel(
-    x, weight, out, tokens, N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    x, weight, out, tokens, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -47,9 +48,9 @@ def _matmul_kernel(
         result = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for start in range(0, K, BLOCK_K):
             result = tl.dot(x.load([token, start]), weight.load([row, start]).T, result)
-        if GATED:
+        if ACTIVATION is not None:
             gate, up = tl.split(tl.reshape(result, [BLOCK_M, BLOCK_N // 2, 2]))
-            out.store([token, row // 2], silu_mul(gate, up).to(out.dtype))
+            out.store([token, row // 2], act_and_mul(gate, up, ACTIVATION).to(out.dtype))
         elif ADD:
             out.atomic_add([token, row], result.to(out.dtype))
         else:
@@ -80,15 +81,21 @@ def token_counts(gpu: Gpu, linear: Linear, gated: bool, fewest: int) -> list[int
 
 
 def matmul(
-    gpu: Gpu, x: Tensor, weight: Tensor, out: Tensor, tile: MatmulTile, gated: bool = False, add: bool = False
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    tile: MatmulTile,
+    activation: Activation | None = None,
+    add: bool = False,
 ) -> Tensor:
     tokens, (height, width) = x.shape[0], weight.shape
     tiles = _count_tiles(tile, tokens, height)
     _matmul_kernel[(min(tiles, gpu.num_sms),)](
         TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.rows, tile.depth]),
-        TensorDescriptor.from_tensor(out, [tile.tokens, tile.rows // 2 if gated else tile.rows]),
-        tokens, height, width, gated, add, tile.tokens, tile.rows, tile.depth, 16,
+        TensorDescriptor.from_tensor(out, [tile.tokens, tile.rows // 2 if activation else tile.rows]),
+        tokens, height, width, activation, add, tile.tokens, tile.rows, tile.depth, 16,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
-from pdserve.kernels.cuda.linear.rowwise import silu_mul
+from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Linear, Norm
+from pdserve.kernels.routing import Activation
 
 
 class MatvecTile(NamedTuple):
@@ -31,7 +32,7 @@ def _load_weights(rows, start, K: tl.constexpr, BLOCK_K: tl.constexpr):
 @triton.jit
 def _matvec_kernel(
     x, norm_w, weight, scale, bias, out, eps,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -61,10 +62,10 @@ def _matvec_kernel(
         result *= tl.load(scale + clamped)
     if bias is not None:
         result += tl.load(bias + clamped).to(tl.float32)
-    if GATED:
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, [BLOCK_N // 2, 2]))
         pair = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-        tl.store(out + pair, silu_mul(gate, up), mask=pair < N // 2)
+        tl.store(out + pair, act_and_mul(gate, up, ACTIVATION), mask=pair < N // 2)
     else:
         if ADD:
             result += residual.to(tl.float32)
@@ -86,7 +87,7 @@ def matvec(
     norm: Norm | None,
     linear: Linear,
     out: Tensor,
-    gated: bool = False,
+    activation: Activation | None = None,
     add: bool = False,
 ) -> Tensor:
     height, width = linear.weight.shape
@@ -94,6 +95,6 @@ def matvec(
     norm_w, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     _matvec_kernel[(ceil_div(height, tile.rows),)](
         x, norm_w, linear.weight, linear.scale, linear.bias, out, eps,
-        height, width, gated, add, tile.rows, tile.columns, num_warps=tile.warps, **gpu.overlap,
+        height, width, activation, add, tile.rows, tile.columns, num_warps=tile.warps, **gpu.overlap,
     )  # fmt: skip
     return out

@@ -11,6 +11,7 @@ from pdserve.kernels.cuda.linear.matvec import matvec
 from pdserve.kernels.cuda.linear.rowwise import Quantized
 from pdserve.kernels.cuda.linear.small_batch import MAX_TOKENS, TILES, small_batch_linear
 from pdserve.kernels.interface import Linear, Norm
+from pdserve.kernels.routing import Activation
 
 
 def _is_small_batch(x: Tensor) -> bool:
@@ -37,26 +38,27 @@ class Projections:
         # The last gated activation and its fp8 copy, kept so that the down projection need not quantise.
         self._activation: tuple[Tensor, Quantized] | None = None
 
-    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, gated: bool) -> Tensor:
-        for sample in self._first_use("gated" if gated else "plain", x, linear):
-            self.norm_linear(sample, norm, linear, gated)
+    def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, activation: Activation | None) -> Tensor:
+        """With an `activation`, `linear` is a fused gate and up projection."""
+        for sample in self._first_use(activation or "plain", x, linear):
+            self.norm_linear(sample, norm, linear, activation)
         gpu, tokens, height = self._gpu, x.shape[0], linear.weight.shape[0]
-        shape = (tokens, height // 2 if gated else height)
+        shape = (tokens, height // 2 if activation else height)
         if tokens == 1:
-            return matvec(gpu, x, norm, linear, x.new_empty(shape), gated=gated)
+            return matvec(gpu, x, norm, linear, x.new_empty(shape), activation)
         if linear.scale is not None:
             product = _scaled_product(rowwise.quantize(gpu, x, norm), linear, x.dtype)
-            if not gated:
+            if not activation:
                 return product
-            self._activation = rowwise.activate_and_quantize(gpu, product)
+            self._activation = rowwise.activate_and_quantize(gpu, product, activation)
             return self._activation[0]
         x = rowwise.normalize(gpu, x, norm)
         if _is_small_batch(x):
-            return small_batch_linear(gpu, x, linear, x.new_empty(shape), gated=gated)
-        if tile := choose_tile(gpu, tokens, linear, gated):
-            return matmul(gpu, x, linear.weight, x.new_empty(shape), tile, gated=gated)
+            return small_batch_linear(gpu, x, linear, x.new_empty(shape), activation)
+        if tile := choose_tile(gpu, tokens, linear, gated=activation is not None):
+            return matmul(gpu, x, linear.weight, x.new_empty(shape), tile, activation)
         product = F.linear(x, linear.weight, linear.bias)
-        return rowwise.activate(gpu, product) if gated else product
+        return rowwise.activate(gpu, product, activation) if activation else product
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         gpu, tokens = self._gpu, x.shape[0]
@@ -83,7 +85,7 @@ class Projections:
         if key in self._compiled:
             return []
         self._compiled.add(key)
-        counts = token_counts(self._gpu, linear, kind == "gated", fewest=MAX_TOKENS + 1)
+        counts = token_counts(self._gpu, linear, kind not in ("plain", "add"), fewest=MAX_TOKENS + 1)
         return [
             x.new_zeros((tokens, x.shape[1])) for tokens in (1, *(tile.tokens for tile in TILES), *counts)
         ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
 from pdserve.kernels.interface import Norm
+from pdserve.kernels.routing import Activation
 
 
 class Quantized(NamedTuple):
@@ -17,8 +18,12 @@ class Quantized(NamedTuple):
 
 
 @triton.jit
-def silu_mul(gate, up):
-    return tl.fdiv(gate * up, 1.0 + tl.exp(-gate))
+def act_and_mul(gate, up, ACTIVATION: tl.constexpr):
+    """Both activations are the gate times a sigmoid, because (1 + tanh(x)) / 2 is sigmoid(2x)."""
+    logit = gate
+    if ACTIVATION == "gelu":
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)  # the factor is 2 * sqrt(2 / pi)
+    return tl.fdiv(gate * up, 1.0 + tl.exp(-logit))
 
 
 @triton.jit
@@ -48,15 +53,16 @@ def _norm_kernel(x, weight, out, scale, eps, WIDTH: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _activate_kernel(
-    pairs, out, values, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-):
+    pairs, out, values, scale,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
     await_inputs(OVERLAP)
     both = tl.load(pairs + token * 2 * WIDTH + source, mask=source < 2 * WIDTH, other=0.0)
     gate, up = tl.split(tl.reshape(both, [BLOCK, 2]))
-    row = silu_mul(gate.to(tl.float32), up.to(tl.float32))
+    row = act_and_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
     tl.store(out + token * WIDTH + column, row, mask=column < WIDTH)
     if scale is not None:
         _store_quantized(row, values + token * WIDTH + column, scale + token, column < WIDTH)
@@ -87,19 +93,23 @@ def quantize(gpu: Gpu, x: Tensor, norm: Norm | None = None) -> Quantized:
     return out
 
 
-def activate(gpu: Gpu, pairs: Tensor) -> Tensor:
-    """silu(gate) * up, for columns that alternate between gate and up."""
+def activate(gpu: Gpu, pairs: Tensor, activation: Activation) -> Tensor:
+    """activation(gate) * up, for columns that alternate between gate and up."""
     tokens, width = pairs.shape[0], pairs.shape[1] // 2
     out = pairs.new_empty((tokens, width))
-    _activate_kernel[(tokens, ceil_div(width, 1024))](pairs, out, None, None, width, 1024, **gpu.overlap)
+    _activate_kernel[(tokens, ceil_div(width, 1024))](
+        pairs, out, None, None, activation, width, 1024, **gpu.overlap
+    )
     return out
 
 
-def activate_and_quantize(gpu: Gpu, pairs: Tensor) -> tuple[Tensor, Quantized]:
+def activate_and_quantize(gpu: Gpu, pairs: Tensor, activation: Activation) -> tuple[Tensor, Quantized]:
     tokens, width = pairs.shape[0], pairs.shape[1] // 2
     out = pairs.new_empty((tokens, width))
     quantized = _empty_quantized(out)
     block = power_of_two(width)
     warps = min(16, max(1, block // 512))
-    _activate_kernel[(tokens, 1)](pairs, out, *quantized, width, block, num_warps=warps, **gpu.overlap)
+    _activate_kernel[(tokens, 1)](
+        pairs, out, *quantized, activation, width, block, num_warps=warps, **gpu.overlap
+    )
     return out, quantized

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div
-from pdserve.kernels.cuda.linear.rowwise import silu_mul
+from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Linear
+from pdserve.kernels.routing import Activation
 
 
 class SmallBatchTile(NamedTuple):
@@ -29,7 +30,7 @@ _BLOCK_N, _BLOCK_K = 16, 256
 @triton.jit(do_not_specialize=["tokens"])
 def _small_batch_kernel(
     x, weight, bias, out, tokens,
-    N: tl.constexpr, K: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row, token = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
@@ -47,10 +48,11 @@ def _small_batch_kernel(
     if bias is not None:
         result += tl.load(bias + clamped).to(tl.float32)[None, :]
     valid = token[:, None] < tokens
-    if GATED:
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, [BLOCK_M, BLOCK_N // 2, 2]))
         pair = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        tl.store(out + token[:, None] * (N // 2) + pair, silu_mul(gate, up), mask=valid & (pair < N // 2))
+        activated = act_and_mul(gate, up, ACTIVATION)
+        tl.store(out + token[:, None] * (N // 2) + pair, activated, mask=valid & (pair < N // 2))
     else:
         target, valid = out + token[:, None] * N + row[None, :], valid & (row[None, :] < N)
         if ADD:
@@ -59,12 +61,12 @@ def _small_batch_kernel(
 
 
 def small_batch_linear(
-    gpu: Gpu, x: Tensor, linear: Linear, out: Tensor, gated: bool = False, add: bool = False
+    gpu: Gpu, x: Tensor, linear: Linear, out: Tensor, activation: Activation | None = None, add: bool = False
 ) -> Tensor:
     height, width = linear.weight.shape
     tile = next(tile for tile in TILES if tile.tokens >= x.shape[0])
     _small_batch_kernel[(ceil_div(height, _BLOCK_N),)](
-        x, linear.weight, linear.bias, out, x.shape[0], height, width, gated, add, tile.tokens,
+        x, linear.weight, linear.bias, out, x.shape[0], height, width, activation, add, tile.tokens,
         _BLOCK_N, _BLOCK_K, tile.warps, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out

@@ -12,8 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
-from pdserve.kernels.cuda.linear.rowwise import silu_mul
+from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Experts, Linear
+from pdserve.kernels.routing import SWIGLU_ALPHA
+
+_SWIGLU_ALPHA = tl.constexpr(SWIGLU_ALPHA)
 
 
 class ExpertTile(NamedTuple):
@@ -61,13 +64,15 @@ def _best_groups(
 
 @triton.jit(do_not_specialize=["tokens", "first"])
 def _route_kernel(
-    logits, bias, weights, counts, members, tokens, first, scale,
+    logits, router_bias, bias, weights, counts, members, tokens, first, scale,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, LOCAL: tl.constexpr, TOP_K: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, NORMALISE: tl.constexpr,
 ):  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, BLOCK)
     valid = lane < EXPERTS
     row = tl.load(logits + token * EXPERTS + lane, mask=valid, other=float("-inf"))
+    if router_bias is not None:
+        row += tl.load(router_bias + lane, mask=valid, other=0.0)
     if bias is None:
         scores = tl.exp(row - tl.max(row, 0))
         scores /= tl.sum(scores, 0)
@@ -94,9 +99,20 @@ def _route_kernel(
 
 
 @triton.jit
+def _swiglu(gate, up, LIMIT: tl.constexpr):
+    if LIMIT is None:
+        return act_and_mul(gate, up, "silu")
+    else:
+        # Comparisons keep a NaN, which tl.minimum would drop.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        return tl.fdiv(gate * (up + 1.0), 1.0 + tl.exp(-gate * _SWIGLU_ALPHA))
+
+
+@triton.jit
 def _matmul_tile(
-    x, weight, scale, out, pairs, remaining, expert, tile_n,
-    N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, GATED: tl.constexpr,
+    x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
+    N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     valid = tl.arange(0, BLOCK_M) < remaining
@@ -115,20 +131,22 @@ def _matmul_tile(
         acc = tl.dot(a, tl.trans(b.to(a.dtype)), acc, input_precision="ieee")
     if scale is not None:
         acc *= tl.load(scale + line)[None, :]
+    if bias is not None:
+        acc += tl.load(bias + line).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
         half = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         inside = valid[:, None] & (half < N // 2)
-        tl.store(out + pair[:, None] * (N // 2) + half, silu_mul(gate, up), mask=inside)
+        tl.store(out + pair[:, None] * (N // 2) + half, _swiglu(gate, up, LIMIT), mask=inside)
     else:
         tl.store(out + pair[:, None] * N + column[None, :], acc, mask=valid[:, None] & (column < N))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_kernel(
-    x, weight, scale, out, counts, members, tokens,
+    x, weight, scale, bias, out, counts, members, tokens,
     LOCAL: tl.constexpr, LOCAL_BLOCK: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    ROW_PAIRS: tl.constexpr, GATED: tl.constexpr,
+    ROW_PAIRS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out[pair] = x[pair // ROW_PAIRS] times its expert's weight."""
@@ -148,13 +166,13 @@ def _grouped_kernel(
     # An expert's last tile is half empty on average, which matters when the layer is compute-bound.
     if BLOCK_M > 64 and remaining <= BLOCK_M // 2:
         _matmul_tile(
-            x, weight, scale, out, pairs, remaining, expert, tile_n,
-            N, K, ROW_PAIRS, GATED, BLOCK_M // 2, BLOCK_N, BLOCK_K,
+            x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
+            N, K, ROW_PAIRS, GATED, LIMIT, BLOCK_M // 2, BLOCK_N, BLOCK_K,
         )  # fmt: skip
     else:
         _matmul_tile(
-            x, weight, scale, out, pairs, remaining, expert, tile_n,
-            N, K, ROW_PAIRS, GATED, BLOCK_M, BLOCK_N, BLOCK_K,
+            x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
+            N, K, ROW_PAIRS, GATED, LIMIT, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
 
 
@@ -187,7 +205,7 @@ def route(x: Tensor, experts: Experts) -> Assignments:
         x.new_empty((held, tokens), dtype=torch.int32),
     )
     _route_kernel[(tokens,)](
-        logits, experts.bias, *assigned, tokens, experts.held.start, routing.scale,
+        logits, experts.router_bias, experts.bias, *assigned, tokens, experts.held.start, routing.scale,
         routing.experts, power_of_two(routing.experts), held, routing.top_k,
         routing.groups, routing.top_groups, routing.normalise, num_warps=1,
     )  # fmt: skip
@@ -195,14 +213,21 @@ def route(x: Tensor, experts: Experts) -> Assignments:
 
 
 def _grouped(
-    gpu: Gpu, x: Tensor, linear: Linear, assigned: Assignments, tile: ExpertTile, gated: bool
+    gpu: Gpu,
+    x: Tensor,
+    linear: Linear,
+    assigned: Assignments,
+    tile: ExpertTile,
+    gated: bool,
+    limit: float | None = None,
 ) -> Tensor:
     (held, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
     out = x.new_empty((pairs, height // 2 if gated else height))
     tiles = min(pairs, held + pairs // tile.rows)
     _grouped_kernel[(tiles * ceil_div(height, tile.columns),)](
-        x, linear.weight, linear.scale, out, assigned.counts, assigned.members, assigned.members.shape[1],
-        held, power_of_two(held), height, width, pairs // x.shape[0], gated, *tile[:3],
+        x, linear.weight, linear.scale, linear.bias, out,
+        assigned.counts, assigned.members, assigned.members.shape[1],
+        held, power_of_two(held), height, width, pairs // x.shape[0], gated, limit, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out
@@ -210,7 +235,7 @@ def _grouped(
 
 def add_experts(gpu: Gpu, x: Tensor, experts: Experts, residual: Tensor, tile: ExpertTile) -> None:
     assigned = route(x, experts)
-    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, gated=True)
+    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, gated=True, limit=experts.swiglu_limit)
     results = _grouped(gpu, activated, experts.down, assigned, tile, gated=False)
     tokens, width = residual.shape
     _combine_kernel[(tokens, ceil_div(width, 1024))](
