@@ -8,7 +8,8 @@ from pdserve.api.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from pdserve.common.config.field import setting
 
 if TYPE_CHECKING:
-    ToolCallParserName = ReasoningParserName = str
+    ToolCallParserName = str
+    ReasoningParserName = str
 else:
     ToolCallParserName = Literal["auto", *TOOL_CALL_PARSERS]
     ReasoningParserName = Literal["auto", "none", *REASONING_PARSERS]

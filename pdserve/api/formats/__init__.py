@@ -24,6 +24,11 @@ class ChosenFormats:
     calls: ModelFormat
     reasoning: ModelFormat | None
 
+    @property
+    def framing(self) -> ModelFormat:
+        """Whose reasoning tags the model writes, whether or not they are parsed."""
+        return self.reasoning or self.calls
+
 
 def choose_formats(model: ModelClues, tool_call_parser: str, reasoning_parser: str) -> ChosenFormats:
     recognised = [each for each in ALL_FORMATS if each.recognises(model)]

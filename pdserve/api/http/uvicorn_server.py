@@ -7,7 +7,7 @@ version that tests/api/test_connections.py has passed with. The limits themselve
 
 import asyncio
 import contextlib
-import http
+import http.client
 import math
 import socket
 from collections import deque
@@ -141,7 +141,7 @@ class _Protocol(HttpToolsProtocol):
         else:
             is_due = not self._unanswered
         if refusal and is_due:
-            self.transport.write(_as_http(refusal))
+            self.transport.write(_as_http(refusal, self.scope if self._reading is Phase.BODY else None))
         self._notify_disconnect()
         self.transport.close()
 
@@ -157,9 +157,9 @@ def _headers_too_large() -> Refused:
     )
 
 
-def _as_http(refusal: Refused) -> bytes:
-    response = error_response(refusal)
-    status = f"HTTP/1.1 {refusal.status} {http.HTTPStatus(refusal.status).phrase}".encode()
+def _as_http(refusal: Refused, scope: Any) -> bytes:
+    response = error_response(refusal, scope)
+    status = f"HTTP/1.1 {response.status_code} {http.client.responses.get(response.status_code, '')}".encode()
     headers = [b"%b: %b" % header for header in response.raw_headers]
     return b"\r\n".join([status, *headers, b"connection: close", b"", response.body])
 

@@ -48,7 +48,8 @@ class OutputSample:
         """The events since the last call. Once the sample has finished, the last is its `ReplyEnd`."""
         events: list[Any]
         if (reader := self.reader) is not None:
-            events, reader.pieces = reader.pieces, []
+            events = reader.pieces
+            reader.pieces = []
         else:
             text, self._taken = "".join(self.pieces[self._taken :]), len(self.pieces)
             events = [TextDelta(text)] if text else []
@@ -73,7 +74,7 @@ class OutputSample:
 
         With a reader, that text is the answer's, and stop strings do not apply to the reasoning.
         """
-        if self.scores_only:
+        if finish is not None and self.scores_only:
             self.finish = "length"
             return ""
         self.tokens.append(token)
@@ -81,6 +82,9 @@ class OutputSample:
             self.logprobs.append(logprob)
         if finish is None:
             text = self.detokenizer.add(token)
+            if self.reader is None and self.stops is None:
+                self.pieces.append(text)
+                return text
         else:
             self.finish = finish
             self.matched = token if finish == "stop" else None

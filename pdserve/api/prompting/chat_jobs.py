@@ -26,10 +26,9 @@ def plan_conversation(conversation: Conversation, planner: JobPlanner) -> list[O
     calls, reasoning = formats.calls, formats.reasoning
     state = _reasoning_state(conversation, formats, prompt, planner.config.reasoning_parser)
     rules = _rules(conversation, formats, state, planner.longest_request)
-    tags = [reasoning.think_open, reasoning.think_close] if reasoning else []
-    own_markers = reasoning.markers if reasoning else ()
+    tags = [formats.framing.think_open, formats.framing.think_close]
     grammar = _grammar(
-        formats, rules, partial(LarkBuilder, vocabulary, [*calls.markers, *own_markers, *tags])
+        formats, rules, partial(LarkBuilder, vocabulary, [*calls.markers, *formats.framing.markers, *tags])
     )
 
     # A reply that a grammar keeps from reasoning is all answer, even if it starts like a tag.
@@ -68,16 +67,16 @@ def plan_conversation(conversation: Conversation, planner: JobPlanner) -> list[O
 def _reasoning_state(
     conversation: Conversation, formats: ChosenFormats, prompt: str, parser: str
 ) -> ReasoningState:
-    if formats.reasoning is None:
+    if formats.reasoning is None and not formats.framing.reasons(formats.clues):
         return "closed"
     prefill = ""
     if conversation.continue_final_message:
         # Templates trim a message, and some move its reasoning, so the prompt may end with only a part.
-        content, close = conversation.turns[-1].content.strip(), formats.reasoning.think_close
+        content, close = conversation.turns[-1].content.strip(), formats.framing.think_close
         prompt = prompt.rstrip()
         prefill = content if prompt.endswith(content) else content.rpartition(close)[2].strip()
         prompt = prompt.removesuffix(prefill)
-    state = formats.reasoning.reasoning_state(prompt, prefill)
+    state = formats.framing.reasoning_state(prompt, prefill)
     # This parser's name says that the model starts reasoning without writing the tag.
     return "open" if state == "undecided" and parser == "deepseek-r1" else state
 
@@ -107,7 +106,8 @@ def _rules(
     binds_calls = is_subset or any(function.strict for function in functions)
     output, budget = one_grammar(conversation.options, conversation.output), conversation.thinking_budget
     asked = conversation.wants_thinking
-    if state == "undecided" and (forced or output) and not (bool(budget) if asked is None else asked):
+    may_reason = state == "open" or (bool(budget) if asked is None else asked)
+    if (forced or output) and not (may_reason and formats.reasoning):
         state = "closed"
     if state == "closed" or (budget is not None and budget >= longest_request):
         budget = None
@@ -117,7 +117,7 @@ def _rules(
 def _grammar(formats: ChosenFormats, rules: ReplyRules, new_lark: "partial[LarkBuilder]") -> Grammar | None:
     if not (rules.forced or rules.binds_calls or rules.output or rules.budget is not None):
         return None
-    framing = formats.reasoning or formats.calls
+    framing = formats.framing
     if rules.state == "closed" and not rules.functions and not framing.always_parsed:
         return rules.output
     lark = new_lark()

@@ -30,7 +30,7 @@ def render_prompt(conversation: Conversation, model: Model) -> str:
     effort = conversation.effort or ("none" if conversation.thinking is False else None)
     variables = {
         "add_generation_prompt": not continue_final and conversation.add_generation_prompt is not False,
-        **(formats.reasoning or formats.calls).template_variables(thinking, effort),
+        **formats.framing.template_variables(thinking, effort),
         **conversation.template_variables,
     }
     if tools:
