@@ -1,4 +1,4 @@
-"""KV events: the page hashes that have lately entered or left the cache. Routers follow them by a cursor."""
+"""KV events: the page hashes that have lately entered or left the cache. Routers read them by a cursor."""
 
 import itertools
 from collections import deque

@@ -16,7 +16,7 @@ class PageTable:
     """One sequence's pages in one group. Page i has the tokens from i * page_size on."""
 
     first: int = 0  # the pages before this one are behind the window, and have been given back
-    pages: list[int] = field(default_factory=list)  # from there on
+    pages: list[int] = field(default_factory=list)  # the pool's page numbers, starting with index `first`
     published: int = 0  # the pages before this one have been offered to the prefix cache
     installed: int = 0  # the runner has been told of the pages before this one
 
@@ -36,7 +36,7 @@ class CacheGroup:
     window: int | None  # None: its layers attend to every earlier token
 
     def needed(self, tokens: int) -> range:
-        """The pages that it takes to continue after this many tokens."""
+        """The indices of the pages that the group needs in order to continue after this many tokens."""
         oldest = max(0, tokens - self.window + 1) if self.window else 0
         return range(oldest // self.page_size, -(-tokens // self.page_size))
 
@@ -44,7 +44,7 @@ class CacheGroup:
         return (self.number, page_hash) if self.number else page_hash
 
     def resumable(self, hashes: Sequence[bytes], pages: int, is_cached: Callable[[Key], bool]) -> int:
-        """The most pages, up to `pages`, after which this group can continue from the cache."""
+        """The longest prefix, up to `pages` pages, for which all the KV that it needs is cached."""
         if not self.window:
             return next((index for index in range(pages) if not is_cached(self.key(hashes[index]))), pages)
         for index in reversed(range(pages)):
@@ -55,7 +55,7 @@ class CacheGroup:
         return pages
 
     def growth(self, pages: range, horizon: int, chunk: int) -> int:
-        """How many more than `pages` it needs at once to reach `horizon` tokens, `chunk` in a step."""
+        """The peak number of extra pages needed to reach `horizon` tokens, at `chunk` tokens a step."""
         more = self.needed(horizon).stop - pages.stop
         if self.window:
             more = min(more, window_pages(self.window + chunk, self.page_size) - len(pages))

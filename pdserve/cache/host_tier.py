@@ -28,7 +28,7 @@ class HostTier:
     def __init__(self, pages: int, pool: PagePool, events: KVEvents, counters: Counters) -> None:
         self.total = pages
         self.cached: OrderedDict[Key, int] = OrderedDict()  # by hash, least recently used first
-        self.compute_seconds: float | None = None  # for a page, once steps have been timed
+        self.compute_seconds: float | None = None  # to prefill one page, once steps have been timed
         self._pool, self._events, self._counters = pool, events, counters
         self._free = list(range(pages - 1, -1, -1))
         self._saving: dict[Key, int] = {}
@@ -36,7 +36,7 @@ class HostTier:
         self._loads: list[HostCopy] = []
         self._readers = Counter[int]()  # loads in flight, by host page
         self._orphans: set[int] = set()  # host pages that were flushed during a load
-        self._copy_seconds = 0.0  # for a page
+        self._copy_seconds = 0.0  # to copy one page
 
     def take_copies(self) -> list[HostCopy]:
         copies, self._loads = self._loads, []
@@ -61,7 +61,7 @@ class HostTier:
                 self.cached.move_to_end(key)
 
     def is_faster(self, loaded: int, saved: int) -> bool:
-        """Whether loading so many pages, after those under way, beats computing `saved` pages' tokens."""
+        """Whether loading `loaded` pages, after the loads under way, beats prefilling `saved` pages."""
         loading = (self._readers.total() + loaded) * self._copy_seconds
         return self.compute_seconds is None or loading < saved * self.compute_seconds
 

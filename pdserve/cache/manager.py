@@ -51,9 +51,9 @@ class SequenceCache:
 class Hit(NamedTuple):
     """A prefix-cache hit within a sequence's first `limit` tokens."""
 
-    pages: int  # of tokens that need not be computed
+    pages: int  # full pages that need not be computed
     limit: int
-    incoming: int  # if not 0, a peer sends the rest of this many tokens
+    incoming: int  # for an import, the tokens of KV in the hand-off; otherwise 0
 
 
 class Allocation(NamedTuple):
@@ -74,11 +74,11 @@ class KVCache:
     # Admission
 
     def match(self, seq: SequenceCache, limit: int, incoming: int) -> Hit:
-        """Look for cached KV of at most `limit` tokens. It takes nothing."""
+        """Find the longest cached prefix of at most `limit` tokens. It allocates nothing."""
         if not self.config.prefix_cache:
             return Hit(0, 0, incoming)
         self._hash(seq)
-        if incoming:  # each group then takes what it has of the pages that it needs
+        if incoming:  # `allocate` looks up an import's cached pages, group by group
             return Hit(0, limit, incoming)
         most, (on_device, on_host) = limit // self.config.page_size, self.keys
         pages = self._resumable(seq, most, on_device.__contains__)
@@ -110,7 +110,11 @@ class KVCache:
     def allocate(
         self, seq: SequenceCache, hit: Hit, horizon: int, spare: int | None, on_loaded: Callable[[], None]
     ) -> Allocation | None:
-        """Take the pages to start with; or none, unless `spare` would be left beside its own growth."""
+        """Allocate a sequence's first pages, or return None if they do not fit.
+
+        Enough must stay free for it to reach `horizon` tokens, plus `spare` pages for the running sequences.
+        With `spare` None, nothing has to stay free.
+        """
         size, cached = self.config.page_size, hit.pages * self.config.page_size
         spans, found = zip(*(self._plan(seq, hit, group) for group in self._groups), strict=True)
         shared = [page for each in found for page in each.values() if page]
@@ -136,7 +140,7 @@ class KVCache:
     # While a sequence runs
 
     def grow(self, seq: SequenceCache, tokens: int, spare: int = 0) -> bool:
-        """Make room for `tokens`; or take nothing, unless `spare` sequences could still grow by a page."""
+        """Make room for `tokens`, leaving a page for each of `spare` sequences. Returns whether they fit."""
         end = -(-tokens // self.config.page_size)
         missing = [max(0, end - table.end) for table in seq.tables]
         if any(missing) and (pages := self._pool.take((), sum(missing), spare * len(missing))):
@@ -155,7 +159,7 @@ class KVCache:
         self._resized(seq)
 
     def install(self, seq: SequenceCache) -> list[tuple[int, int, int]]:
-        """The pages that the runner has not been told of, each after its group and its index."""
+        """The pages that the runner has not been told of, as (group, index, page)."""
         new = [
             (group, index, page)
             for group, table in enumerate(seq.tables)
@@ -167,7 +171,7 @@ class KVCache:
         return new
 
     def tail_copies(self, seq: SequenceCache) -> list[tuple[int, int]]:
-        """The sources and targets that its first step must copy."""
+        """The (source, target) pages that its first step copies, to reuse another sample's tail."""
         index = (seq.prompt_length - 1) // self.config.page_size
         return [
             (tail, table.pages[index - table.first])
@@ -175,7 +179,7 @@ class KVCache:
         ]
 
     def commit(self, seq: SequenceCache, computed: int) -> None:
-        """The KV of this many tokens is final: others may use it, and what is behind a window can go."""
+        """The KV of this many tokens is final: cache its full pages, and free those behind a window."""
         size, ends_prompt = self.config.page_size, computed == seq.prompt_length
         if computed < seq.commit_at and not ends_prompt:
             return
@@ -212,7 +216,7 @@ class KVCache:
         return [group.needed(length) for group in self._groups]
 
     def pages_to_receive(self, seq: SequenceCache) -> list[tuple[int, list[int]]]:
-        """By group, the pages that were not cached, after the index of the first."""
+        """By group, the index of the first page that was not cached, and the pages from there on."""
         return [(table.published, table.between(table.published, table.end)) for table in seq.tables]
 
     def pages_to_send(self, computed: int, length: int) -> int:
@@ -285,7 +289,7 @@ class KVCache:
         self._pool.check()
 
     def _resumable(self, seq: SequenceCache, pages: int, is_cached: Callable[[Key], bool]) -> int:
-        """The most pages after which every group can continue. Each may rule out the others' answer."""
+        """The longest prefix that is a hit in every group. One may shorten it, so all are asked again."""
         while True:
             before = pages
             for group in self._groups:
@@ -297,7 +301,7 @@ class KVCache:
         return [group.key(seq.hashes[index]) for index in group.needed(pages * self.config.page_size)]
 
     def _plan(self, seq: SequenceCache, hit: Hit, group: CacheGroup) -> tuple[range, dict[int, int | None]]:
-        """The pages that a group starts with, and by index the cached ones. None is on the host."""
+        """A group's first page indices, and the cached page at each. None means cached on the host."""
         size = self.config.page_size
         if hit.incoming:
             span, found = group.needed(hit.incoming), dict[int, int | None]()

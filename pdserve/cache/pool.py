@@ -35,11 +35,11 @@ class PagePool:
         return PageCounts(self.total, free, cached, self.total - free - cached - quarantined, quarantined)
 
     def find(self, key: Key) -> int | None:
-        """It takes no reference."""
+        """The page with this hash, if any. Its reference count does not change."""
         return self._by_hash.get(key)
 
     def take(self, shared: Sequence[int], fresh: int, spare: int = 0) -> list[int] | None:
-        """References to `shared` and to `fresh` new pages; or none, if under `spare` would be left."""
+        """Reference `shared` and allocate `fresh` pages. None if fewer than `spare` would be left."""
         if fresh + spare + sum(page in self._cached for page in shared) > self.available:
             return None
         self.retain(shared)

@@ -5,7 +5,7 @@
 2. It queues in the scheduler like any other. Admission pins the prefix that we already have and
    reserves the rest; we open the gate for those pages and send Grant.
 3. The sender writes. Only we declare success: Commit must match the ticket, the tokens and the bytes.
-4. We repeat the sender's tokens to the router, and the sequence decodes.
+4. We send the sender's tokens to the router again, in case they were lost, and the sequence decodes.
 
 On any other ending the gate closes, which stops every write that we perform ourselves. A one-sided
 write cannot be stopped, so its pages are quarantined until the sender has drained or exited.

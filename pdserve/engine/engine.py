@@ -191,7 +191,7 @@ class Engine:
             page_size=config.page_size,
             prefix_cache=not config.disable_radix_cache,
             hash_seed=fingerprint_seed(self.fingerprint),
-            # A page keeps EAGLE's feature of only its last token, which its owner has moved past.
+            # A page stores EAGLE's hidden state for its last token only, and decoding overwrites it.
             share_tails=not (plan.draft and plan.draft.eagle),
             host_pages=self.host_pool.pages if self.host_pool else 0,
         )

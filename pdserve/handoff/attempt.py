@@ -16,7 +16,7 @@ class Attempt:
     logprobs: list[Logprob] = field(default_factory=list)  # of the tokens generated here
     report: PromptReport | None = None
     timings: Timings = field(default_factory=Timings)
-    stage_began: float | None = None  # at its admission, and then at its first token or the commit
+    stage_began: float | None = None  # for timings: its admission, then its first token or the commit
 
     def output(self, advance: Advance, worker_id: str, now: float) -> AttemptOutput:
         """The message for the router. Those of the first two steps also say where the time went."""

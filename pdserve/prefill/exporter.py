@@ -54,10 +54,8 @@ class _Export:
     route: Route | None = None
     offer_due: float = 0.0
     grant: Grant | None = None
-    next_pages: list[int] = field(
-        default_factory=list
-    )  # by cache group: the first not given to the transport
-    # While a step runs: the first bytes of the first group's pages up to `ahead_end` have been given too.
+    next_pages: list[int] = field(default_factory=list)  # by cache group: the first unsent page's index
+    # Layer-wise transfer: this many leading bytes of group 0's pages before `ahead_end` are already sent.
     sent_ahead: int = 0
     ahead_end: int = 0
     writing: int = 0
@@ -106,7 +104,7 @@ class Exporter:
         return any(peer_id == peer.id for peer_id, _ in self._writes_in_flight)
 
     def begin(self, attempt: Attempt, export: Export) -> None:
-        """Hand off after the next token, which no receiver knows yet. Replaces an earlier export."""
+        """Hand off once one more token has been sampled. Replaces an earlier export."""
         self.abandon(seq := attempt.seq)
         peer = export.peer or self._early.pop(export.key, (None, 0))[0]
         entry = _Export(export.key, next(self._offers), attempt, self._scheduler.pause(seq), peer)
@@ -155,7 +153,7 @@ class Exporter:
         return made_room
 
     def layer_groups(self, step: Step) -> int:
-        """For the step that has just been planned."""
+        """In how many groups of layers the step that has just been planned should send its KV."""
         is_long = sum(len(chunk.tokens) for chunk in step.chunks) > self.long_step
         return self._config.transfer_layer_groups if is_long and self._over_network(-1) else 1
 
@@ -182,7 +180,7 @@ class Exporter:
                 export.failure = f"{receiver_id} has exited"
 
     def _over_network(self, age: int) -> list[tuple[_Export, int]]:
-        """Exports by any transport but `local` with a chunk in that step in flight, and where each ends."""
+        """Exports that do not use `local` and have a chunk in `in_flight[age]`, with that chunk's end."""
         step, _, chunked = self._scheduler.in_flight[age]
         return [
             (export, end)
@@ -244,7 +242,7 @@ class Exporter:
     def _write(
         self, export: _Export, route: Route, grant: Grant, group: int, end: int, parts: dict[str, range]
     ) -> None:
-        """Those bytes, by region, of each of the group's pages from the next one up to `end`."""
+        """Send the byte ranges in `parts`, by region, of each of the group's unsent pages before `end`."""
         start, (first, granted) = export.next_pages[group], grant.runs[group]
         targets = granted[start - first : end - first]
         sources = self._cache.pin_range(export.seq.cache, group, start, end)

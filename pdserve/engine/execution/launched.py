@@ -15,7 +15,7 @@ from pdserve.kernels.interface import Chunk
 
 
 class Moment:
-    """A point in the device's queue of work. A CPU has no queue, so there it is the present."""
+    """A CUDA event on the current stream. On the CPU, which has no queue, it is a timestamp."""
 
     def __init__(self, device: torch.device, is_timed: bool) -> None:
         self._seconds, self._event = time.perf_counter(), None

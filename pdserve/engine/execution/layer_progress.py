@@ -36,7 +36,7 @@ class LayerProgress:
             self._marks.put(None)
 
     def follow(self, groups: int) -> Iterator[tuple[int, int]]:
-        """As each part of a step but the last ends: the first cache group's layers done, and all of them.
+        """Yields (layers done, total) of the first cache group as each part of a step but the last ends.
 
         Call it for every step, in order.
         """

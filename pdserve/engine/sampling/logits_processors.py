@@ -82,7 +82,7 @@ class LogitsProcessors:
             self._masks.sampled(constrained, wait)
 
     def record_drafts(self, drafts: Tensor, is_accepted: Tensor, slots: list[int]) -> None:
-        """Count the accepted ones for penalties. Under a grammar or a minimum length there are none."""
+        """Count accepted drafts for penalties. A request under a grammar or `min_tokens` has no drafts."""
         states = [(row, slot) for row, slot in enumerate(slots) if slot in self._slots]
         if penalised := [(row, slot) for row, slot in states if self._slots[slot].penalised]:
             rows, penalised_slots = upload(np.array(penalised).T.copy(), self._device)

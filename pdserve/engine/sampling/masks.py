@@ -2,7 +2,7 @@
 
 A mask normally takes microseconds. The launching thread computes it while the device runs the step's
 forward pass, which costs nothing. While its grammar is new, or its masks are slow, a request
-has them computed on a background thread instead, and sits out the steps until its next one is ready.
+has them computed on a background thread instead, and is left out of steps until its next mask is ready.
 """
 
 import os
@@ -20,7 +20,7 @@ from pdserve.common.request import Grammar
 from pdserve.engine.sampling.grammar import PARALLEL_FROM, Grammars, Matcher
 from pdserve.engine.scheduling.sequence import Sequence
 
-# The masks of one step may take the first of these, plus the second for each mask.
+# The time budget for one step's masks is STEP_SECONDS, plus MASK_SECONDS for each mask.
 STEP_SECONDS, MASK_SECONDS = 0.002, 0.00025
 SMOOTHING = 0.25  # the weight in a request's EMA of mask time: grammars have a slow mask now and then
 BACKGROUND_THREADS = 2  # for each grammar, so that one slow grammar cannot keep another waiting
@@ -77,7 +77,7 @@ class TokenMasks:
         self._grammars = grammars
         self._by_slot: dict[int, _Request] = {}
         self._uses = WeakValueDictionary[Grammar, _GrammarUse]()
-        self._limit = STEP_SECONDS + MASK_SECONDS  # for one mask, with as many as the last step had
+        self._limit = STEP_SECONDS + MASK_SECONDS  # the budget for one mask, from the last step's count
         self._was_slow = False  # the last step's masks, taken together
 
     def is_ready(self, seq: Sequence) -> bool:

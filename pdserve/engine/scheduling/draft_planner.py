@@ -18,7 +18,7 @@ from pdserve.engine.step import NgramDraft, Round, StepChunk, StepResult
 MODEL_PRIOR = 0.7  # a draft model's acceptance rate, until it is measured
 PROBE_LAG = 16  # tokens; a probe is not worth catching up a draft model that is further behind
 
-Reserve = Callable[[Sequence, int], int]  # takes pages for so many drafts, and returns how many fit
+Reserve = Callable[[Sequence, int], int]  # allocates pages for drafts, and returns how many fit
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Decides what each step computes. It has no phases, no tensors and no clock.
+"""Decides what each step computes. It has no separate prefill and decode phases, no tensors and no clock.
 
 A step computes the KV of tokens that a sequence knows but has not computed: one such token is a decode, and
 more are prefilled in chunks. Prefix hits, received KV and resuming after preemption only change where that
@@ -55,7 +55,7 @@ class Scheduler:
         drafts: DraftPlanner | None = None,
         has_mask: Callable[[Sequence], bool] = lambda seq: True,
     ) -> None:
-        """A sequence with a grammar sits out the steps for which `has_mask` says that it is not ready."""
+        """A sequence with a grammar is left out of steps until `has_mask` says that its mask is ready."""
         self.config, self.drafts = config, drafts
         self.counters = Counters()
         self.cache = KVCache(config.cache, self.counters, config.chunk_tokens)
@@ -111,7 +111,7 @@ class Scheduler:
             self.remove(seq)
 
     def admit(self) -> list[Sequence]:
-        """Give waiting sequences, in order, a slot and pages for all of their known tokens. Returns them."""
+        """Give waiting sequences, in order, a slot and their first pages. Returns those admitted."""
         admitted: list[Sequence] = []
         if not self.waiting or not self._free_slots:
             return admitted
@@ -292,7 +292,7 @@ class Scheduler:
             self._install(seq, step)
 
     def _reusable(self, seq: Sequence) -> int:
-        """The most tokens that may come from the cache."""
+        """The most tokens that may come from the prefix cache."""
         if seq.incoming:
             return min(len(seq.tokens), seq.incoming)
         # The token before each wanted prediction has to run, to give its logits.

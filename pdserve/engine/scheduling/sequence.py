@@ -77,10 +77,10 @@ class Sequence:
     planned: int = 0  # the same, counting steps in flight
     pending: int = 0  # tokens that steps in flight sample, and that are not yet in `tokens`
     in_flight: int = 0  # steps
-    pause_at: int | None = None  # it waits once this many tokens have KV, even if it has finished
+    pause_at: int | None = None  # it stops for a hand-off once this many tokens have KV
     incoming: int = 0  # tokens whose KV a peer has yet to send
     cached_tokens: int | None = None  # of the prompt, at its first admission
-    owes_report: bool = True  # the prompt's report goes out with the first token
+    owes_report: bool = True  # its `PromptReport` has yet to go out, with the first token
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     finish: Finish | None = None
 
