@@ -40,9 +40,15 @@ def openai_error(refused: Refused) -> tuple[int, object]:
 
 
 class HttpReply(ABC):
+    id = ""  # as its client sees it
+
     def __init__(self, samples: Sequence[OutputSample], streamed: bool) -> None:
         self.samples = samples
         self.streamed = streamed
+
+    def id_of(self, sample: OutputSample) -> str:
+        """The id by which /abort_request finds this sample."""
+        return self.id
 
     @abstractmethod
     def full_body(self) -> object:

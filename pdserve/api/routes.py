@@ -118,6 +118,9 @@ class FrontEnd:
 
     def respond(self, request: Request, reply: HttpReply) -> Response:
         """Run the reply's jobs, and send what they produce."""
+        for sample in reply.samples:
+            aliases = (request.state.request_id, reply.id_of(sample))
+            sample.job = msgspec.structs.replace(sample.job, aliases=aliases)
         with_timings = request.headers.get("x-pdserve-timings") == "1"
         return ReplyResponse(reply, self.backend, self._flusher, self.config, with_timings)
 

@@ -103,6 +103,24 @@ class Flush(Message):
     number: int
 
 
+class StartProfile(Message):
+    """Start torch's profiler. Answered by Profiled."""
+
+    number: int
+    output_dir: Name = ""  # inside the worker's --torch-profiler-dir
+    prefix: Name = ""  # of the file's name
+    num_steps: int | None = None
+    cpu: bool = True
+    gpu: bool = True
+    record_shapes: bool = False
+
+
+class StopProfile(Message):
+    """Answered by Profiled, once the trace is written."""
+
+    number: int
+
+
 # Worker to router.
 
 Event = Literal[
@@ -166,6 +184,12 @@ class Card(Message):
 
 class Flushed(Message):
     number: int
+
+
+class Profiled(Message):
+    number: int
+    path: str = ""  # of the trace, on the worker's machine
+    error: str | None = None
 
 
 # Worker to worker. The life of a hand-off is told in prefill/exporter.py and decode/importer.py.
@@ -278,5 +302,18 @@ class Envelope(Message):
     body: PeerBody
 
 
-ToWorker = Submit | Redirect | Cancel | Ping | Refuse | SetRole | Drain | GetCard | Flush | Envelope
-ToRouter = Frame | Status | Card | Flushed
+ToWorker = (
+    Submit
+    | Redirect
+    | Cancel
+    | Ping
+    | Refuse
+    | SetRole
+    | Drain
+    | GetCard
+    | Flush
+    | StartProfile
+    | StopProfile
+    | Envelope
+)
+ToRouter = Frame | Status | Card | Flushed | Profiled

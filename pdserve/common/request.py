@@ -74,9 +74,10 @@ class PromptReport(Struct, omit_defaults=True):
 
 
 class _Tokenized(Struct, frozen=True, kw_only=True):
-    """A base class only so that the field is keyword-only, and a subclass of Job can add required ones."""
+    """A base class only so that the fields are keyword-only, and a subclass of Job can add required ones."""
 
     card: ModelCard | None = None  # the model that it was tokenised for; None: whichever is served
+    aliases: tuple[str, ...] = ()  # the ids that its client knows it by, for /abort_request
 
 
 class Job(_Tokenized, frozen=True):
@@ -98,5 +99,5 @@ class Delta(Struct, gc=False):
     tokens: list[int]  # with finish "stop", the last is the stop token
     logprobs: list[Logprob] | None = None
     prompt: PromptReport | None = None  # comes with the first token
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "abort"] | None = None  # "abort" comes with no token
     failure: Failure | None = None

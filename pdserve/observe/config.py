@@ -20,3 +20,6 @@ class ObserveConfig:
     crash_dump_folder: str | None = setting(
         None, "A worker that dies leaves a file here about its recent requests, without their tokens."
     )
+    torch_profiler_dir: str | None = setting(
+        None, "Allow /start_profile, and have each worker write its traces under this folder."
+    )

@@ -68,16 +68,14 @@ def record_of(attempt: Attempt) -> RequestRecord:
     )
 
 
-def prepare_folder(folder: str) -> Path:
+def prepare_folder(folder: str, flag: str = "--crash-dump-folder") -> Path:
     path = Path(folder).expanduser()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(
-            f"cannot make {path} ({error.strerror}): choose another --crash-dump-folder"
-        ) from None
+        raise UsageError(f"cannot make {path} ({error.strerror}): choose another {flag}") from None
     if not os.access(path, os.W_OK | os.X_OK):
-        raise UsageError(f"cannot write in {path}: choose another --crash-dump-folder")
+        raise UsageError(f"cannot write in {path}: choose another {flag}")
     return path
 
 

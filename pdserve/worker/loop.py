@@ -12,7 +12,16 @@ import psutil
 import zmq
 
 from pdserve.common.config.worker import ShutdownConfig
-from pdserve.common.messages import AttemptId, Cancel, Envelope, Redirect, Submit, ToWorker
+from pdserve.common.messages import (
+    AttemptId,
+    Cancel,
+    Envelope,
+    Redirect,
+    StartProfile,
+    StopProfile,
+    Submit,
+    ToWorker,
+)
 from pdserve.common.peers import WorkerRef
 from pdserve.common.system.clock import AwakeClock
 from pdserve.engine.sampling.grammar import Grammars
@@ -21,6 +30,7 @@ from pdserve.worker.core import WorkerCore
 from pdserve.worker.driver import Driver
 from pdserve.worker.executor.executor import Executor
 from pdserve.worker.mailbox import Mailbox
+from pdserve.worker.profiler import StepProfiler
 from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
@@ -119,7 +129,12 @@ class _RealPlatform:
 
 class WorkerLoop:
     def __init__(
-        self, core: WorkerCore, executor: Executor, sockets: ControlSockets, shutdown: ShutdownConfig
+        self,
+        core: WorkerCore,
+        executor: Executor,
+        sockets: ControlSockets,
+        profiler: StepProfiler,
+        shutdown: ShutdownConfig,
     ) -> None:
         engine = executor.engine
         self._core, self._sockets, self._mailbox, self._clock = core, sockets, executor.mailbox, AwakeClock()
@@ -127,6 +142,7 @@ class WorkerLoop:
         self._grammars = GrammarQueue(core, engine.grammars, self._mailbox, self._clock)
         engine.masks.on_ready = partial(self._mailbox.post, lambda: None)  # wakes the loop to plan a step
         self._watchdog = Watchdog(shutdown.watchdog_timeout, executor.cpu_seconds)
+        self._profiler = profiler
         self._drain_timeout = shutdown.drain_timeout
         self._drain_deadline: float | None = None
         self._running = True
@@ -146,7 +162,9 @@ class WorkerLoop:
             now = self._clock()
             if self._sockets.listener in readable:
                 for session, message in self._sockets.receive():
-                    if not self._grammars.defer(session, message):
+                    if isinstance(message, StartProfile | StopProfile):
+                        self._profiler.handle(message, partial(self._sockets.reply, session))
+                    elif not self._grammars.defer(session, message):
                         self._core.handle(session, message, now)
             if now >= tick_due:
                 tick_due = now + TICK_SECONDS
@@ -156,9 +174,8 @@ class WorkerLoop:
 
     def _tick(self, now: float) -> None:
         core, scheduler = self._core, self._core.scheduler
-        self._driver.tick(
-            now, self._watchdog.is_stalled(bool(scheduler.in_flight), scheduler.counters.steps, now)
-        )
+        is_stepping = bool(scheduler.in_flight) and not self._profiler.is_starting
+        self._driver.tick(now, self._watchdog.is_stalled(is_stepping, scheduler.counters.steps, now))
         self._sockets.close_idle(now)
         if core.draining:
             self._drain_deadline = self._drain_deadline or now + self._drain_timeout

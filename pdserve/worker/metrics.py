@@ -167,6 +167,8 @@ def check_worker_settings(config: ObserveConfig, host: str) -> None:
         listen(host, config.metrics_port, "--metrics-port").close()
     if config.crash_dump_folder:
         crash_dump.prepare_folder(config.crash_dump_folder)
+    if config.torch_profiler_dir:
+        crash_dump.prepare_folder(config.torch_profiler_dir, "--torch-profiler-dir")
 
 
 @contextmanager

@@ -35,6 +35,7 @@ from pdserve.worker.core import WorkerCore
 from pdserve.worker.executor.executor import Executor
 from pdserve.worker.loop import WorkerLoop
 from pdserve.worker.metrics import check_worker_settings, observe_worker
+from pdserve.worker.profiler import StepProfiler
 from pdserve.worker.sockets import ControlSockets
 
 log = logging.getLogger(__name__)
@@ -166,7 +167,8 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             endpoints=endpoints,
         )
         core = WorkerCore(info, engine.card, engine.scheduler, executor.transfers, page_bytes, handoff)
-        loop = WorkerLoop(core, executor, sockets, spec.shutdown)
+        profiler = StepProfiler(engine, name, spec.observe.torch_profiler_dir, executor.mailbox.post)
+        loop = WorkerLoop(core, executor, sockets, profiler, spec.shutdown)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())
         signal.signal(signal.SIGTERM, lambda *_: loop.post(core.drain))
         gc.freeze()  # a full collection of start-up's objects would stall a step

@@ -31,7 +31,7 @@ class ArgumentsDelta(Struct, gc=False):
 
 
 class ReplyEnd(Struct, gc=False):
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: Literal["stop", "length", "tool_calls", "abort"]
     stop_string: str | None
     prompt_tokens: int
     cached_tokens: int  # of `prompt_tokens`

@@ -50,7 +50,7 @@ class Generation:
                 self._early_timings[sample] = self._backend.timings(sample.job.id)
             return self._early[sample].append(delta)
         self._on_delta(sample, delta)
-        if delta.prompt is not None:
+        if delta.prompt is not None or delta.finish == "abort":
             for sibling in [each for each in self._early if each.scorer is sample]:
                 for early in self._early.pop(sibling):
                     if sibling.job.id in self._running:
@@ -71,6 +71,8 @@ class Generation:
                     self._on_token(sample, text)
             if delta.failure is not None:
                 self._fail(sample, delta.failure)
+            elif delta.finish == "abort":
+                self._finish(sample, sample.add(None, None, "abort"))
             elif delta.finish is not None:
                 self._fail(sample, Failure(500, "The reply ended without its last token."))
         except Exception:  # the backend's loop serves every other request too

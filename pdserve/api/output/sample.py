@@ -9,7 +9,7 @@ from pdserve.api.output.reader import ReplyReader
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.request import Job, Logprob, PromptReport, Timings
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "abort"]
 
 
 @dataclass(eq=False)
@@ -41,6 +41,11 @@ class OutputSample:
         return (self.scorer or self).report.logprobs or []
 
     @property
+    def newest(self) -> int:
+        """Where the tokens of a stream's current event start. An abort's event has none."""
+        return len(self.tokens) if self.finish == "abort" else max(0, len(self.tokens) - 1)
+
+    @property
     def reasoning_tokens(self) -> int:
         return self.reader.reasoning_tokens if self.reader else 0
 
@@ -69,23 +74,27 @@ class OutputSample:
             self.reasoning_tokens,
         )
 
-    def add(self, token: int, logprob: Logprob | None, finish: Finish | None) -> str:
+    def add(self, token: int | None, logprob: Logprob | None, finish: Finish | None) -> str:
         """Take the next token, and return the text that can now be shown. A stop string sets `finish`.
 
         With a reader, that text is the answer's, and stop strings do not apply to the reasoning.
+        An abort has no token, and only releases the text that was buffered.
         """
         if finish is not None and self.scores_only:
-            self.finish = "length"
+            self.finish = "abort" if token is None else "length"
             return ""
-        self.tokens.append(token)
         if logprob is not None:
             self.logprobs.append(logprob)
-        if finish is None:
+        if token is None:
+            self.finish, text = finish, self.detokenizer.flush()
+        elif finish is None:
+            self.tokens.append(token)
             text = self.detokenizer.add(token)
             if self.reader is None and self.stops is None:
                 self.pieces.append(text)
                 return text
         else:
+            self.tokens.append(token)
             self.finish = finish
             self.matched = token if finish == "stop" else None
             text = "" if finish == "stop" and not self.keep_stop else self.detokenizer.add(token)

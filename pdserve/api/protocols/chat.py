@@ -180,7 +180,7 @@ class ChatReply(OpenAIReply):
         delta = self.plain_choice(piece)["delta"]
         if sample.index >= self._introduced:
             delta = {"role": "assistant", **delta}
-        return self._choice(sample, "delta", delta, max(0, len(sample.tokens) - 1))
+        return self._choice(sample, "delta", delta, sample.newest)
 
     def introductions(self, sample: OutputSample) -> list[dict[str, Any]]:
         """The official client fails on a choice that appears before those with lower indexes."""

@@ -7,17 +7,36 @@ from typing import Any
 from fastapi import Request, Response
 
 from pdserve.api.output.sample import OutputSample
-from pdserve.api.prompting.jobs import JobPlanner, PromptSpec, split_prompts
+from pdserve.api.prompting.fill_in_middle import END_TOKENS, fim_layout
+from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
 from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
 from pdserve.api.protocols.schemas import CompletionRequest
 from pdserve.api.reply import finite
 from pdserve.api.routes import ApiProtocol, generate_reply
 from pdserve.api.vocabulary import Detokenizer
+from pdserve.common.errors import Refused
 from pdserve.common.request import Logprob
 
 DEFAULT_MAX_TOKENS = 16
 PROTOCOL = ApiProtocol()
+
+
+def _with_suffix(
+    body: CompletionRequest, prompts: list[Prompt], planner: JobPlanner
+) -> tuple[list[Prompt], list[int]]:
+    """Prompts that ask for the text between each one and the suffix, and the tokens that end that text."""
+    vocabulary, suffix = planner.model.vocabulary, body.suffix or ""
+    layout = fim_layout(vocabulary)
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if body.echo or len(texts) < len(prompts):
+        raise Refused(
+            400, "`suffix` cannot be combined with `echo`, or with a prompt of token ids.", "suffix"
+        )
+    if len(texts) * len(suffix) > (limit := planner.config.max_request_bytes):
+        raise Refused(400, f"The prompts' copies of `suffix` would exceed {limit} characters.", "suffix")
+    stop_ids = [] if body.ignore_eos else sorted(vocabulary.ids_of([*layout.markers, *END_TOKENS]))
+    return [layout.prompt(text, suffix) for text in texts], stop_ids
 
 
 class CompletionReply(OpenAIReply):
@@ -29,6 +48,9 @@ class CompletionReply(OpenAIReply):
         prompts = split_prompts(body.prompt, "prompt")
         planner.check_count(len(prompts))
         grammar = format_grammar(body)
+        stop_ids: list[int] = []
+        if body.suffix:
+            prompts, stop_ids = _with_suffix(body, prompts, planner)
         specs = [
             PromptSpec(
                 prompt,
@@ -39,6 +61,7 @@ class CompletionReply(OpenAIReply):
                 score_prompt_from=1 if body.echo and body.logprobs is not None else None,
                 grammar=grammar,
                 repeats_prompt=bool(body.echo or body.return_token_ids),
+                stop_token_ids=stop_ids,
             )
             for prompt in prompts
         ]
@@ -52,7 +75,7 @@ class CompletionReply(OpenAIReply):
         return self._choice(sample, sample.text, 0)
 
     def chunk_choice(self, sample: OutputSample, piece: str) -> dict[str, Any]:
-        return self._choice(sample, piece, max(0, len(sample.tokens) - 1))
+        return self._choice(sample, piece, sample.newest)
 
     def plain_choice(self, piece: Any) -> dict[str, Any]:
         return {"text": piece}
@@ -69,7 +92,7 @@ class CompletionReply(OpenAIReply):
         tokens = sample.tokens[start:]
         scores: Sequence[Logprob | None] = sample.logprobs[start:]
         offsets = self._text_offsets(sample, tokens, len(echo))
-        if echoing:
+        if echoing and len(sample.prompt_logprobs) == len(sample.job.prompt) - 1:  # unless aborted unscored
             tokens = sample.job.prompt + tokens
             scores = [None, *sample.prompt_logprobs, *scores]
             offsets = self._prompt_offsets(sample.job.prompt, echo) + offsets

@@ -73,8 +73,9 @@ class OpenAIReply(HttpReply):
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
         self._running_usage = bool(options.continuous_usage_stats)
+        self.id = body.rid or f"{self.id_prefix}-{body.request_id or planner.request_id}"
         self._envelope = {
-            "id": body.rid or f"{self.id_prefix}-{body.request_id or planner.request_id}",
+            "id": self.id,
             "object": self.chunk_object if self.streamed else self.full_object,
             "created": int(time.time()),
             "model": planner.model.card.name,
@@ -118,9 +119,10 @@ class OpenAIReply(HttpReply):
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
             return frame[0] + self._encode(piece) + frame[1]
-        chunk = self.chunk(self._completed(sample, self.chunk_choice(sample, piece), sample.tokens[-1:]))
+        tokens = sample.tokens[sample.newest :]
+        chunk = self.chunk(self._completed(sample, self.chunk_choice(sample, piece), tokens))
         if self._running_usage:
-            self._streamed_tokens += 1 if sample.tokens else 0
+            self._streamed_tokens += len(tokens)
             chunk["usage"] = self._counts(self._streamed_tokens)
         if sample.timings is not None:
             chunk["timings"] = sample.timings

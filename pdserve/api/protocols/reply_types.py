@@ -42,7 +42,7 @@ class Usage(Struct):
 
 class _Choice(Struct, kw_only=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"]
     matched_stop: str | int | None
     token_ids: list[int] | UnsetType = UNSET
 
@@ -106,7 +106,7 @@ class ChatCompletion(_Envelope):
 
 
 class FinishReason(Struct):
-    type: Literal["stop", "length"]
+    type: Literal["stop", "length", "abort"]
     matched: str | int | UnsetType = UNSET
     length: int | UnsetType = UNSET
 

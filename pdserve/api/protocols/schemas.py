@@ -126,7 +126,10 @@ class OpenAIRequest(Options, kw_only=True):
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
+    served = ("structured_outputs", "suffix")
+
     prompt: str | list[TokenId | str | list[TokenId]]
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: TopCount | None = None
 

@@ -111,6 +111,9 @@ class GenerateReply(HttpReply):
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
         self._encode = msgspec.json.Encoder().encode
 
+    def id_of(self, sample: OutputSample) -> str:
+        return self._rids[sample.prompt_index] or sample.job.id
+
     def full_body(self) -> object:
         results = [self._result(sample) for sample in self.samples]
         return results if self._is_batch else results[0]
@@ -141,11 +144,11 @@ class GenerateReply(HttpReply):
 
     def _result(self, sample: OutputSample) -> dict[str, Any]:
         written = self._written[sample.index]
-        for position in range(written.count, len(sample.tokens)):
-            written.text += self._encode(sample.pieces[position])[1:-1]
-            written.ids += b",%d" % sample.tokens[position]
+        written.text += self._encode("".join(sample.pieces[written.count :]))[1:-1]
+        for token in sample.tokens[written.count :]:
+            written.ids += b",%d" % token
         meta: dict[str, Any] = {
-            "id": self._rids[sample.prompt_index] or sample.job.id,
+            "id": self.id_of(sample),
             "finish_reason": None,
             "prompt_tokens": len(sample.job.prompt),
             "completion_tokens": len(sample.tokens),
@@ -159,8 +162,12 @@ class GenerateReply(HttpReply):
         if self._is_batch and self.streamed:
             result["index"] = sample.index
         if sample.finish is not None:
-            cause = {"matched": sample.matched} if sample.finish == "stop" else {"length": len(sample.tokens)}
-            meta["finish_reason"] = {"type": sample.finish, **cause}
+            causes: dict[str, dict[str, object]] = {
+                "stop": {"matched": sample.matched},
+                "length": {"length": len(sample.tokens)},
+                "abort": {"message": "The request was aborted.", "status_code": None},
+            }
+            meta["finish_reason"] = {"type": sample.finish, **causes[sample.finish]}
             meta["e2e_latency"] = time.monotonic() - self._began
             if sample.timings is not None:
                 result["timings"] = sample.timings

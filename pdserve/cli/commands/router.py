@@ -34,7 +34,9 @@ def _worker_urls(given: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(parse_url(url).geturl().rstrip("/") for url in urls))
 
 
-@partial(with_settings, unlisted=("watchdog_timeout", "metrics_port", "crash_dump_folder"))
+@partial(
+    with_settings, unlisted=("watchdog_timeout", "metrics_port", "crash_dump_folder", "torch_profiler_dir")
+)
 def router(
     listening: ListenConfig,
     routing: RoutingConfig,

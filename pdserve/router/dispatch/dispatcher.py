@@ -11,7 +11,7 @@ A request stays with the weights that it began with. If workers with other weigh
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Literal, Protocol
 
 from msgspec.structs import replace
@@ -94,6 +94,13 @@ class Dispatcher:
         if request := self.requests.get(job_id):
             request.ending = ending
             self._close(request)
+
+    def abort(self, rids: Set[str | None]) -> None:
+        """End the requests that have one of these ids, or with None all. Their clients keep what they got."""
+        for request in list(self.requests.values()):
+            if None in rids or not rids.isdisjoint(request.job.aliases):
+                request.ending = "cancelled"
+                self._end_early(request, Delta([], finish="abort"))
 
     def leave(self, worker_id: str, reason: str, now: float) -> None:
         """Forget a worker, and move its requests."""
@@ -408,10 +415,13 @@ class Dispatcher:
         self._fail(request, 502, message)
 
     def _fail(self, request: RoutedRequest, status: int, message: str) -> None:
+        request.ending, request.failure = "failed", Failure(status, message)
+        self._end_early(request, Delta([], failure=request.failure))
+
+    def _end_early(self, request: RoutedRequest, last: Delta) -> None:
         if request.first_delta:
             self.outbox.deltas.append((request.job.id, request.first_delta, request.timings))
-        request.ending, request.failure = "failed", Failure(status, message)
-        self.outbox.deltas.append((request.job.id, Delta([], failure=request.failure), request.timings))
+        self.outbox.deltas.append((request.job.id, last, request.timings))
         self._close(request)
 
     def _close(self, request: RoutedRequest) -> None:

@@ -20,6 +20,7 @@ from pdserve.registry.embedded import (
     EmbeddedDirectory,
 )
 from pdserve.registry.fixed import DESCRIBE_PATH, DESCRIBE_PROOF
+from pdserve.router.server.control import add_control_routes
 from pdserve.router.server.service import Router
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.state import Worker
@@ -99,6 +100,7 @@ def add_routes(
     """`private` is the loopback socket at which a worker registers with its own HTTP front."""
     is_front = spec.front is not None  # then it answers as that worker
     access, private_address = spec.access, private.getsockname() if private else None
+    add_control_routes(app, router)
 
     @app.get("/health")
     async def health() -> Response:

@@ -6,14 +6,26 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import zmq.asyncio
+from msgspec.structs import replace
 
 from pdserve.api.backend import Listener
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
-from pdserve.common.messages import Card, Drain, Flush, Flushed, GetCard, ToRouter, ToWorker
+from pdserve.common.messages import (
+    Card,
+    Drain,
+    Flush,
+    Flushed,
+    GetCard,
+    Profiled,
+    StartProfile,
+    StopProfile,
+    ToRouter,
+    ToWorker,
+)
 from pdserve.common.peers import Role, WorkerInfo, mismatch
 from pdserve.common.request import Delta, Job, Timings
 from pdserve.registry.directory import Directory
@@ -22,6 +34,7 @@ from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.server.connection import WorkerSession
+from pdserve.router.server.multiprocess.aborts import SharedAborts
 from pdserve.router.server.multiprocess.board import Board
 from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
@@ -65,8 +78,10 @@ class Router:
         self._valid_cards: list[ModelCard] = []  # all that workers with this fingerprint have sent
         self._card_from: WorkerInfo | None = None
         self._card_asked: str | None = None
-        self._flushes: dict[int, asyncio.Future[None]] = {}
-        self._flush_numbers = itertools.count()
+        # By number: the worker that was asked, and its answer, which is None if it leaves first.
+        self._questions: dict[int, tuple[str, asyncio.Future[Flushed | Profiled | None]]] = {}
+        self._question_numbers = itertools.count()
+        self._aborts = SharedAborts(self._board)
 
     @property
     def obstacle(self) -> str | None:
@@ -99,6 +114,7 @@ class Router:
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
         self.check_ready()
+        self._abort(self._aborts.take())  # first, so that an earlier abort cannot end these jobs
         self._fetch_card()  # drops the card if other workers have taken over since the last tick
         if any(job.card and job.card not in self._valid_cards for job, _ in jobs):
             raise Refused(503, "The served model changed while the request was being read. Send it again.")
@@ -130,19 +146,34 @@ class Router:
         self.dispatcher.membership.set_role(worker, role)
         self._driver.flush_messages()
 
+    def abort(self, rid: str | None) -> None:
+        """End the request with this id, or with None all, in whichever of the router's processes it runs."""
+        self._aborts.publish(rid)
+        self._abort({rid})
+
     async def flush_caches(self) -> None:
-        waits = {}
-        for worker in self.ready:
-            number = next(self._flush_numbers)
-            waits[number] = self._flushes[number] = asyncio.get_running_loop().create_future()
-            self._sessions[worker.id].send(Flush(number))
+        await self.ask_workers(Flush(0), FLUSH_SECONDS, "flushed its cache")
+
+    async def ask_workers(
+        self, message: Flush | StartProfile | StopProfile, seconds: float, what: str
+    ) -> dict[str, Any]:
+        """Send every ready worker the message, under a new number, and return the answers by worker id."""
+        numbers = {worker.id: next(self._question_numbers) for worker in self.ready}
+        answers = {worker_id: asyncio.get_running_loop().create_future() for worker_id in numbers}
+        for worker_id, number in numbers.items():
+            self._questions[number] = worker_id, answers[worker_id]
+            self._sessions[worker_id].send(replace(message, number=number))
         try:
-            await asyncio.wait_for(asyncio.gather(*waits.values()), FLUSH_SECONDS)
+            async with asyncio.timeout(seconds):
+                for worker_id, answer in answers.items():
+                    if await answer is None:
+                        raise Refused(503, f"Worker {worker_id} left before it confirmed that it {what}.")
         except TimeoutError:
-            raise Refused(503, "A worker did not confirm that it flushed its cache.") from None
+            raise Refused(503, f"A worker did not confirm that it {what}.") from None
         finally:
-            for number in waits:
-                self._flushes.pop(number, None)
+            for number in numbers.values():
+                del self._questions[number]
+        return {worker_id: answer.result() for worker_id, answer in answers.items()}
 
     async def run(self) -> None:
         try:
@@ -160,6 +191,7 @@ class Router:
 
     def tick(self) -> None:
         now = self.clock()
+        self._abort(self._aborts.take())
         self._driver.tick(self._directory.listing(), now)
         self._fetch_card()
         obstacle = self._readiness.obstacle(self.workers.values(), now)
@@ -180,6 +212,9 @@ class Router:
     def disconnect(self, worker_id: str) -> None:
         if session := self._sessions.pop(worker_id, None):
             session.close()
+        for asked, answer in self._questions.values():
+            if asked == worker_id and not answer.done():
+                answer.set_result(None)
 
     def send(self, messages: list[tuple[str, ToWorker]]) -> None:
         # Before a client can get a token, and send its next request to another process.
@@ -208,6 +243,11 @@ class Router:
         for observe in self.observers:
             observe(ended, itls, notes)
 
+    def _abort(self, rids: set[str | None]) -> None:
+        if rids:
+            self.dispatcher.abort(rids)
+            self._driver.flush()
+
     def _check_known(self, worker_id: str) -> None:
         if worker_id not in self._sessions:
             known = ", ".join(self._sessions) or "none"
@@ -231,9 +271,9 @@ class Router:
             self._card_asked = None
             if message.card not in self._valid_cards:
                 self._valid_cards.append(message.card)
-        elif isinstance(message, Flushed):
-            if (waiting := self._flushes.pop(message.number, None)) and not waiting.done():
-                waiting.set_result(None)
+        elif isinstance(message, Flushed | Profiled):
+            if (question := self._questions.get(message.number)) and not question[1].done():
+                question[1].set_result(message)
         else:
             self.dispatcher.handle(worker_id, message, self.clock())
             self._driver.flush()

@@ -15,7 +15,7 @@ from pdserve.common.errors import Refused
 T = TypeVar("T")
 
 # A row's columns. The column of a topic has the version of its message.
-HEARTBEATS, WAS_READY, WAITING, STATS, RENEWALS, READY_WORKERS = COLUMNS = range(6)
+HEARTBEATS, WAS_READY, WAITING, STATS, RENEWALS, READY_WORKERS, ABORTS = COLUMNS = range(7)
 BUFFER_BYTES = 1 << 35  # the file is sparse: only what is written takes memory
 
 

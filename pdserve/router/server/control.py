@@ -1,0 +1,98 @@
+"""SGLang's routes that abort requests and run the profiler."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import Depends, FastAPI, Request, Response
+from msgspec import Meta, Struct
+
+from pdserve.api.http.access import require_admin
+from pdserve.api.protocols.schemas import Label, parse
+from pdserve.api.routes import json_response
+from pdserve.common.errors import Refused
+from pdserve.common.messages import Profiled, StartProfile, StopProfile
+from pdserve.router.server.service import Router
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 << 10
+PROFILER_SECONDS = 120.0
+UNSUPPORTED = ("start_step", "with_stack", "profile_by_stage", "profile_stages", "merge_profiles")
+
+FileName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]
+
+
+class AbortRequest(Struct):
+    rid: Label | None = None
+    abort_all: bool | None = None
+
+
+class ProfileRequest(Struct):
+    output_dir: Annotated[str, Meta(max_length=512)] | None = None
+    num_steps: Annotated[int, Meta(ge=1, lt=1 << 31)] | None = None
+    activities: Annotated[list[Literal["CPU", "GPU"]], Meta(min_length=1)] | None = None
+    record_shapes: bool | None = None
+    profile_prefix: FileName | None = None
+    profile_id: FileName | None = None
+    start_step: Any = None
+    with_stack: Any = None
+    profile_by_stage: Any = None
+    profile_stages: Any = None
+    merge_profiles: Any = None
+
+
+async def _read(request: Request, kind: type[T]) -> T:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise Refused(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+    return parse(data or b"{}", kind)
+
+
+def _traces(answers: dict[str, Profiled], verb: str) -> Response:
+    traces = {worker: answer.path for worker, answer in answers.items() if not answer.error}
+    if errors := [f"{worker}: {answer.error}" for worker, answer in answers.items() if answer.error]:
+        others = f" It did {verb} on {', '.join(traces)}." if traces else ""
+        raise Refused(409, f"The profiler did not {verb} on {'; '.join(errors)}.{others}")
+    return json_response({"status": "ok", "traces": traces})
+
+
+def add_control_routes(app: FastAPI, router: Router) -> None:
+    @app.post("/abort_request")
+    async def abort_request(request: Request) -> Response:
+        """End the request whose reply id or X-Request-Id is `rid`; or with the admin key, `abort_all`."""
+        body = await _read(request, AbortRequest)
+        if body.abort_all:
+            await require_admin(request)
+        elif not body.rid:
+            raise Refused(400, "Give `rid`, or `abort_all: true`.", "rid")
+        router.abort(None if body.abort_all else body.rid)
+        return json_response({"status": "ok"})
+
+    @app.get("/start_profile", dependencies=[Depends(require_admin)])
+    @app.post("/start_profile", dependencies=[Depends(require_admin)])
+    async def start_profile(request: Request) -> Response:
+        """Start torch's profiler on every worker. Each writes a trace under its --torch-profiler-dir."""
+        body = await _read(request, ProfileRequest)
+        for name in UNSUPPORTED:
+            if getattr(body, name):
+                raise Refused(400, f"`{name}` is not supported.", name)
+        activities = body.activities or ["CPU", "GPU"]
+        start = StartProfile(
+            number=0,
+            output_dir=body.output_dir or "",
+            prefix="-".join(filter(None, [body.profile_prefix, body.profile_id])),
+            num_steps=body.num_steps,
+            cpu="CPU" in activities,
+            gpu="GPU" in activities,
+            record_shapes=bool(body.record_shapes),
+        )
+        router.check_ready()
+        return _traces(await router.ask_workers(start, PROFILER_SECONDS, "started its profiler"), "start")
+
+    @app.get("/stop_profile", dependencies=[Depends(require_admin)])
+    @app.post("/stop_profile", dependencies=[Depends(require_admin)])
+    async def stop_profile() -> Response:
+        """Stop the profiler, and answer once every worker has written its trace."""
+        router.check_ready()
+        return _traces(await router.ask_workers(StopProfile(0), PROFILER_SECONDS, "wrote its trace"), "stop")
