@@ -20,6 +20,7 @@ from pdserve.api.config import ApiConfig
 from pdserve.api.http.access import AccessMiddleware, error_response
 from pdserve.api.http.openapi import describe_bodies
 from pdserve.api.protocols import chat, completions, model_info, sglang_generate, tokenizing
+from pdserve.api.protocols.anthropic import routes as anthropic
 from pdserve.api.protocols.sglang_bootstrap import Side
 from pdserve.api.reply import ErrorShape, openai_error
 from pdserve.api.routes import FrontEnd
@@ -28,6 +29,7 @@ from pdserve.common.errors import Refused
 PROTOCOLS = [
     completions.PROTOCOL,
     chat.PROTOCOL,
+    anthropic.PROTOCOL,
     sglang_generate.PROTOCOL,
     tokenizing.PROTOCOL,
     model_info.PROTOCOL,

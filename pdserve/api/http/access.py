@@ -34,19 +34,21 @@ def error_response(refused: Refused, scope: Scope | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def _has_bearer(headers: Headers, key: str | None) -> bool:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    if not key or scheme.lower() != "bearer":
+def _has_key(headers: Headers, key: str | None) -> bool:
+    """OpenAI's clients send it as a bearer token, and Anthropic's as `x-api-key`."""
+    if not key:
         return False
-    return hmac.compare_digest(token.strip().encode("latin-1"), key.encode())
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
 
 
 async def require_admin(request: Request) -> None:
     """For administrative routes: `dependencies=[Depends(require_admin)]`."""
     config: ApiConfig = request.app.state.api_config
     key = config.admin_api_key or config.api_key
-    if key and not _has_bearer(request.headers, key):
-        status = 403 if _has_bearer(request.headers, config.api_key) else 401
+    if key and not _has_key(request.headers, key):
+        status = 403 if _has_key(request.headers, config.api_key) else 401
         raise Refused(status, "This route needs the admin API key, as `Authorization: Bearer KEY`.")
 
 
@@ -75,16 +77,20 @@ class AccessMiddleware:
         scope.setdefault("state", {})["request_id"] = request_id
         scope[SERVER_SEND] = send
         scope[ERROR_SHAPE] = self._error_shape(scope["path"])
+        id_headers = [(b"x-request-id", request_id.encode())]
+        if "anthropic-version" in headers:
+            id_headers.append((b"request-id", request_id.encode()))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message.get("headers", ()), *id_headers]
             await send(message)
 
         app = self._app
         is_open = f"{scope['path']}/".startswith(self._open_prefixes)
-        if not is_open and self._keys and not any(_has_bearer(headers, key) for key in self._keys):
-            app = error_response(Refused(401, "Send a valid API key, as `Authorization: Bearer KEY`."), scope)
+        if not is_open and self._keys and not any(_has_key(headers, key) for key in self._keys):
+            remedy = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            app = error_response(Refused(401, remedy), scope)
         elif not is_open and scope.get(AT_LIMIT):
             app = error_response(
                 Refused(503, "The server has too many open requests: try again shortly."), scope
