@@ -51,8 +51,8 @@ def _small_batch_kernel(
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, [BLOCK_M, BLOCK_N // 2, 2]))
         pair = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        activated = act_and_mul(gate, up, ACTIVATION)
-        tl.store(out + token[:, None] * (N // 2) + pair, activated, mask=valid & (pair < N // 2))
+        pairs = out + token[:, None] * (N // 2) + pair
+        tl.store(pairs, act_and_mul(gate, up, ACTIVATION), mask=valid & (pair < N // 2))
     else:
         target, valid = out + token[:, None] * N + row[None, :], valid & (row[None, :] < N)
         if ADD:
