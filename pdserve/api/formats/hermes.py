@@ -8,7 +8,7 @@ from pdserve.api.prompting.lark import SPACE, LarkBuilder
 
 class HermesFormat(JsonFormat):
     names = ("hermes", "qwen", "qwen25")
-    reasoning_names = ("qwen3", "deepseek-r1")
+    reasoning_names = ("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek_r1")
     priority = -1  # other families use the same tags around other contents
 
     def recognises(self, model: ModelClues) -> bool:

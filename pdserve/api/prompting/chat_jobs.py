@@ -78,7 +78,7 @@ def _reasoning_state(
         prompt = prompt.removesuffix(prefill)
     state = formats.framing.reasoning_state(prompt, prefill)
     # This parser's name says that the model starts reasoning without writing the tag.
-    return "open" if state == "undecided" and parser == "deepseek-r1" else state
+    return "open" if state == "undecided" and parser in ("deepseek-r1", "deepseek_r1") else state
 
 
 def _callable(conversation: Conversation) -> list[Function]:

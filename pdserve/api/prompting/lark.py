@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pdserve.api.protocols.schemas import Function
@@ -27,11 +27,20 @@ class LarkBuilder:
     def __init__(self, vocabulary: "Vocabulary", markers: Sequence[str]) -> None:
         """llguidance never matches an added token as text, so `markers` that are tokens are named by id."""
         self._rules: dict[tuple[str, str], str] = {}
+        self._names: dict[object, str] = {}
+        self._definitions: list[str] = []
         self._tokens = {marker: token for marker in markers for token in vocabulary.ids_of([marker])}
 
     def rule(self, body: str, attributes: str = "") -> str:
         """The name of a rule with this body. `attributes` are llguidance's, such as `lazy`."""
         return self._rules.setdefault((body, attributes), f"r{len(self._rules)}")
+
+    def define(self, key: object, body: Callable[[], str], terminal: bool = False) -> str:
+        """The rule or terminal for `key`. It is named before its body is built, so it may be recursive."""
+        if key not in self._names:
+            name = self._names[key] = f"{'D' if terminal else 'd'}{len(self._names)}"
+            self._definitions.append(f"{name}: {body()}")
+        return self._names[key]
 
     def token(self, marker: str) -> int | None:
         """None if the tokenizer has no single token for the marker."""
@@ -77,4 +86,6 @@ class LarkBuilder:
             for (body, attributes), name in self._rules.items()
         ]
         terminals = [rf"{SPACE}: /[ \n]{{1,2}}/", f"{TEXT}: /(?s:.*)/"]
-        return Grammar("ebnf", "\n".join(["%llguidance {}", f"start: {start}", *rules, *terminals]))
+        return Grammar(
+            "ebnf", "\n".join(["%llguidance {}", f"start: {start}", *rules, *self._definitions, *terminals])
+        )

@@ -1,0 +1,70 @@
+"""Finds calls in an answer as it streams. What is not a call of an offered tool comes back as text."""
+
+import re
+from collections.abc import Sequence
+
+from pdserve.api.formats.calls.cursor import Cursor, Reader, words
+from pdserve.api.formats.calls.schemas import ToolSchema
+from pdserve.api.formats.calls.syntax import CallLayout
+from pdserve.api.output.events import ArgumentsDelta, CallStart, Piece, TextDelta
+from pdserve.api.protocols.schemas import Function
+
+
+class LayoutParser:
+    def __init__(self, layout: CallLayout, functions: Sequence[Function]) -> None:
+        self._layout = layout
+        self._schemas = {function.name: ToolSchema(function.parameters or {}) for function in functions}
+        self._cursor = Cursor()
+        self._pieces: list[Piece] = []
+        self._space = ""  # the text's trailing whitespace, which is dropped if a call follows
+        self._reader = self._answer()
+
+    def feed(self, text: str, last: bool) -> list[Piece]:
+        self._cursor.add(text, last)
+        next(self._reader, None)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _text(self, text: str) -> None:
+        if shown := text.rstrip():
+            self._pieces.append(TextDelta(self._space + shown))
+            self._space = ""
+        self._space += text[len(shown) :]
+
+    def _arguments(self, text: str) -> None:
+        if text:
+            self._pieces.append(ArgumentsDelta(text))
+
+    def _answer(self) -> Reader[None]:
+        cursor, called = self._cursor, False
+        while opener := (yield from cursor.until(self._layout.openers, self._text)):
+            start = cursor.position
+            if (yield from self._call()):
+                called = True
+            else:
+                cursor.position = start + len(opener)
+                self._text(cursor.commit())
+        if self._space and not called:
+            self._pieces.append(TextDelta(self._space))
+
+    def _call(self) -> Reader[bool]:
+        cursor, layout = self._cursor, self._layout
+        yield from cursor.accept(layout.section_open)
+        if not (yield from cursor.accept(layout.call_open)) or (name := (yield from self._name())) is None:
+            return False
+        self._space = ""
+        self._pieces.append(CallStart(name))
+        yield from layout.arguments.read(cursor, self._schemas[name], layout.ends, self._arguments)
+        for closer in (layout.fence, layout.call_close, layout.section_close):
+            yield from cursor.accept(closer)
+        return True
+
+    def _name(self) -> Reader[str | None]:
+        cursor, layout = self._cursor, self._layout
+        close = words(layout.name_close)
+        written = yield from cursor.name_before(*close[:1], layout.arguments.opener, *layout.ends)
+        found = re.fullmatch(layout.name_pattern, written or "", re.DOTALL)
+        if not found or found[1] not in self._schemas:
+            return None
+        yield from cursor.accept(layout.name_close)
+        return found[1]
