@@ -18,6 +18,8 @@ from pdserve.api.protocols.schemas import (
     ChatMessage,
     ChatRequest,
     ContentPart,
+    NamedChoice,
+    SubsetChoice,
     ThinkingSwitch,
     TokenizeRequest,
     ToolChoice,
@@ -95,14 +97,13 @@ def _turns_on(switch: ThinkingSwitch) -> bool | None:
     return switch.enabled
 
 
-def _tool_choice(choice: str | ToolChoice | None) -> dict[str, Any]:
-    if not isinstance(choice, ToolChoice):
-        return {"tool_choice": choice or "auto"}
-    if choice.type == "function" and choice.function:
+def _tool_choice(choice: ToolChoice) -> dict[str, Any]:
+    if isinstance(choice, NamedChoice):
         return {"tool_choice": "required", "allowed_tools": [choice.function.name], "parallel_calls": False}
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+    if isinstance(choice, SubsetChoice):
+        allowed = choice.allowed_tools
         return {"tool_choice": allowed.mode, "allowed_tools": [tool.function.name for tool in allowed.tools]}
-    raise Refused(400, f"`tool_choice.{choice.type}` is missing.", "tool_choice")
+    return {"tool_choice": choice or "auto"}
 
 
 def _turn(message: ChatMessage) -> Turn:

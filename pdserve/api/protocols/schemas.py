@@ -183,10 +183,15 @@ class AllowedTools(Struct):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 
 
-class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"]
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
+class NamedChoice(Struct, tag="function"):
+    function: Function
+
+
+class SubsetChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice | SubsetChoice | None
 
 
 class ThinkingSwitch(Struct):
@@ -210,7 +215,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    tool_choice: ToolChoice = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
@@ -273,7 +278,7 @@ class TokenizeRequest(Checked, kw_only=True):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    tool_choice: ToolChoice = None
     documents: list[JsonObject] | None = None
     reasoning_effort: str | None = None
     thinking: Switch = None
