@@ -13,6 +13,7 @@ from pdserve.api.output.events import (
     Piece,
     ReasoningDelta,
     ReasoningSplitter,
+    ReplyEvent,
     TextDelta,
 )
 from pdserve.api.output.markers import MarkerScanner
@@ -73,7 +74,7 @@ class ReplyReader:
         call_openers: Sequence[str],
         parallel_calls: bool,
     ) -> None:
-        self.pieces: list[Piece] = []  # not yet taken
+        self.pieces: list[ReplyEvent] = []  # not yet taken
         self.reasoning_tokens = 0
         self._reasoning = reasoning
         self._calls = new_call_parser() if new_call_parser else None

@@ -1,7 +1,7 @@
 """One job's reply as it grows: tokens in, text out."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from pdserve.api.output.events import ReplyEnd, ReplyEvent, TextDelta
 from pdserve.api.output.markers import MarkerScanner
@@ -51,10 +51,9 @@ class OutputSample:
 
     def take_events(self) -> list[ReplyEvent]:
         """The events since the last call. Once the sample has finished, the last is its `ReplyEnd`."""
-        events: list[Any]
+        events: list[ReplyEvent]
         if (reader := self.reader) is not None:
-            events = reader.pieces
-            reader.pieces = []
+            events, reader.pieces = reader.pieces, []
         else:
             text, self._taken = "".join(self.pieces[self._taken :]), len(self.pieces)
             events = [TextDelta(text)] if text else []
