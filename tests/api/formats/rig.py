@@ -180,6 +180,7 @@ class FrontEnd:
                         np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"
                     )
                     assert not matcher.is_error(), (matcher.get_error(), self.tokenizer.decode(tokens, False))
+                    bits[EOS] = matcher.is_accepting()  # as the engine has it
                     allowed = np.flatnonzero(bits[:size])
                     chosen = chance.choices(allowed.tolist(), weights[allowed].tolist())
                 if chosen == [EOS]:

@@ -12,6 +12,7 @@ from pdserve.api.protocols.schemas import Function
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 from tests.api.formats.rig import QUESTION, TOOLS, WEATHER, FrontEnd, Said
+from tests.api.scripted import serve
 
 # These templates have only what a family is recognised by, in a comment, and show what they are given.
 BODY = "{{ tools | tojson }}{{ messages | tojson }}"
@@ -295,6 +296,18 @@ def test_the_flag_teaches_a_format_to_a_template_without_tools(family):
     prompt = front.prompt([QUESTION, *said.as_history()])
     assert "The forecast." in prompt
     assert front.read(prompt[prompt.index(QUESTION.content) :]).values == CALLS[:1]
+
+
+def test_a_harmony_stream_reaches_the_official_client():
+    front, (_, thought, call) = front_end("gpt-oss"), FAMILIES["gpt-oss"]
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER, "strict": True}}]
+    request = {"model": "model", "messages": [{"role": "user", "content": "Hi"}], "tools": tools}
+    with serve(front.tokenizer, front.model.card) as api:
+        api.say(thought + call)
+        with api.client.chat.completions.stream(**request) as stream:
+            (choice,) = stream.get_final_completion().choices
+    assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hm.")
+    assert choice.message.tool_calls[0].function.arguments == JSON and not choice.message.content
 
 
 def test_harmony_takes_the_recipient_in_either_place_and_stops_at_a_call():

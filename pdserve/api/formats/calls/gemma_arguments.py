@@ -70,7 +70,7 @@ class GemmaArguments:
                 tail = lark.rule(item if index < least else f"({item})?")
             return tail
 
-        return lark.either(map(variant, parameters.objects()))
+        return lark.either(map(variant, parameters.objects))
 
 
 def _in_template_order(keys: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,7 +11,7 @@ from pdserve.common.errors import Refused
 Json = dict[str, Any]
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
-MAX_STEPS = 20_000  # nested `anyOf` and `allOf` multiply, and `$ref`s may form a cycle
+MAX_STEPS = 100_000  # nested `anyOf` and `allOf` multiply, and `$ref`s may form a cycle
 MAX_DEPTH = 64
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
@@ -38,7 +39,7 @@ class ToolSchema:
 
         Several `pattern`s may apply at once, so they are listed under `patterns`.
         """
-        self._spend(depth)
+        self._spend(1, depth)
         if not isinstance(schema, dict):
             return [] if schema is False else [{"type": name} for name in TYPES]
         own = {
@@ -64,6 +65,7 @@ class ToolSchema:
             found = [both for one in found for other in choice if (both := self._intersect(one, other))]
         return found
 
+    @cached_property
     def objects(self) -> list[Json]:
         """The alternatives for the arguments. Those that are constants list each value as a property."""
         objects = [variant for variant in self.variants(self.root) if variant["type"] == "object"]
@@ -74,8 +76,7 @@ class ToolSchema:
     def types_of(self, key: str) -> set[str]:
         """The types that the argument `key` may have. A schema that cannot be read says nothing."""
         try:
-            self._steps = 0
-            objects = self.objects()
+            objects = self.objects
             schemas = [o["properties"][key] for o in objects if key in o.get("properties", ())]
             for variant in () if schemas else objects:
                 schemas += [
@@ -131,10 +132,10 @@ class ToolSchema:
         return node
 
     def _intersect(self, one: Json, other: Json) -> Json | None:
+        self._spend(1 + len(one.get("properties", ())) + len(other.get("properties", ())))
         types = {one["type"], other["type"]}
         if len(types) > 1 and types != {"integer", "number"}:
             return None
-        self._spend(0)
         both = {**one, **other, "type": min(types)}
         for key in one.keys() & other.keys():
             if key == "const" and json.dumps(one[key]) != json.dumps(other[key]):
@@ -154,8 +155,8 @@ class ToolSchema:
             }
         return both
 
-    def _spend(self, depth: int) -> None:
-        self._steps += 1
+    def _spend(self, steps: int, depth: int = 0) -> None:
+        self._steps += steps
         if self._steps > MAX_STEPS or depth > MAX_DEPTH:
             raise unusable("the schema has too many alternatives, or a reference that only leads to itself")
 

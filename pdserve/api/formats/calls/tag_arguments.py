@@ -154,5 +154,5 @@ class TagArguments:
             return member(lambda close: f"{lark.lexeme(key)} {closed(close)}", schema)
 
         return lark.either(
-            lark.members(parameters, schema, named, other) or '""' for schema in parameters.objects()
+            lark.members(parameters, schema, named, other) or '""' for schema in parameters.objects
         )
