@@ -157,7 +157,7 @@ class HarmonyFormat(LayoutFormat):
         final = lark.embed(rules.output) if rules.output else f"{text}?"
         call = self.calls_rule(lark, rules) if rules.functions else ""
         if rules.state == "closed":
-            return f"{write.literal(END + START + 'assistant')} {call}" if rules.forced else final
+            return call if rules.forced else final
         if rules.forced:
             return call
         if rules.output:
@@ -175,7 +175,10 @@ class HarmonyFormat(LayoutFormat):
         for function in rules.functions:
             recipient = write.literal(f" to=functions.{function.name}")
             arguments = self.arguments_rule(write, function, rules)
-            options.append(f"({recipient} {channel} | {channel} {recipient}) {kind} {arguments}")
+            header = f"{channel} {recipient}"
+            if rules.state != "closed":  # after text, only the channel's token can start a header
+                header += f" | {recipient} {channel}"
+            options.append(f"({header}) {kind} {arguments}")
         return f"{write.either(options)} {write.literal(CALL)}?"
 
 
