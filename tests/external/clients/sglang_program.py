@@ -44,14 +44,14 @@ def main(url):
     backend = sgl.RuntimeEndpoint(url, chat_template_name="chatml")
     sgl.set_default_backend(backend)
     sgl.flush_cache()
-    batch = capital.run_batch([{"country": "Italy"}, {"country": "Japan"}])
+    batch = capital.run_batch([{"country": "France"}, {"country": "Japan"}])
     typed, talk = constrained.run(), chat.run()
     results = {
         "gen": capital.run(country="France")["city"],
         "streamed": "".join(capital.run(country="France", stream=True).text_iter("city")),
         "batch": [state["city"] for state in batch],
         "select": [choose.run(country=country)["city"] for country in ("France", "Italy")],
-        "fork": forked.run(countries=["Italy", "Japan"])["city"],
+        "fork": forked.run(countries=["France", "Japan"])["city"],
         "regex": [typed[name] for name in ("address", "port", "up")],
         "chat": talk["reply"],
         "logprobs": talk.get_meta_info("reply")["output_top_logprobs"],

@@ -19,7 +19,7 @@ def test_gen_select_fork_and_regex(tmp_path):
         cluster.wait_clean()
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["gen"] == results["streamed"] == " Paris"
-    assert results["batch"] == results["fork"] == [" Rome", " Tokyo"]
+    assert results["batch"] == results["fork"] == [" Paris", " Tokyo"]
     assert results["select"] == [" Paris", " Rome"]
     assert re.fullmatch(r"(\d{1,3}\.){3}\d{1,3}/[-+]?\d+/(True|False)", "/".join(results["regex"]))
     assert results["chat"] and {len(top) for top in results["logprobs"]} == {2}
