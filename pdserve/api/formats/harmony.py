@@ -18,6 +18,7 @@ from pdserve.api.formats.calls.cursor import Cursor, Reader
 from pdserve.api.formats.calls.family import LayoutFormat
 from pdserve.api.formats.calls.json_arguments import JsonArguments
 from pdserve.api.formats.calls.rules import CallRules, without
+from pdserve.api.formats.calls.schemas import ToolSchema
 from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.output.events import ReasoningSplitter
 from pdserve.api.prompting.lark import LarkBuilder
@@ -65,6 +66,8 @@ class ChannelSplitter:
             self.inside = channel == "analysis" and not recipient
             if recipient:
                 self._add(f"{LAYOUT.call_open}{recipient.removeprefix('functions.')}{MESSAGE}")
+                if (yield from cursor.sees("{")):  # its strings may have boundaries in them
+                    yield from LAYOUT.arguments.read(cursor, ToolSchema({}), BOUNDARIES, self._add)
             elif (yield from cursor.peek()) and not (yield from cursor.sees(*BOUNDARIES)):
                 self._add("\n" if self.inside in kinds_seen else "")
                 kinds_seen.add(self.inside)

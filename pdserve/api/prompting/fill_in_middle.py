@@ -21,7 +21,7 @@ class FimLayout:
 LAYOUTS = (
     FimLayout(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")),  # Qwen, CodeGemma
     FimLayout(("<fim_prefix>", "<fim_suffix>", "<fim_middle>")),  # StarCoder, Granite Code
-    FimLayout(("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>")),  # noqa: RUF001 (DeepSeek)
+    FimLayout(("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>")),
     FimLayout(("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>")),  # GLM
     FimLayout(("[SUFFIX]", "[PREFIX]"), "{0}{suffix}{1}{prefix}"),  # Codestral
 )

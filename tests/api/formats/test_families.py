@@ -220,6 +220,16 @@ def test_values_take_their_type_from_the_schema(schema, written, value):
     assert front_end("glm47").read(text, tools=[tool]).values == [("f", {"x": value})]
 
 
+@pytest.mark.parametrize("family", ["kimi_k2", "deepseekv3", "mistral", "gpt-oss"])
+def test_a_json_string_may_have_markers_in_it(family):
+    front = front_end(family, False)
+    city = "".join(front.format.markers) + '\\"}'
+    text = FAMILIES[family][2].replace('"12"', json.dumps(city, ensure_ascii=False))
+    for chunks in ([text], text):
+        said = front.read_chunks(chunks)
+        assert (said.text, said.values[0]) == ("", ("weather", {"city": city, "days": 3}))
+
+
 @pytest.mark.parametrize("family", BY_NAME)
 def test_a_string_streams_and_stays_open_if_it_is_cut_off(family):
     calls = FAMILIES[family][2]

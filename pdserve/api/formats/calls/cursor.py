@@ -48,6 +48,9 @@ class Cursor:
         text, self._committed = self._slice(self._committed, self.position), self.position
         return text
 
+    def since(self, start: int) -> str:
+        return self._slice(start, self.position)
+
     def peek(self) -> Reader[str]:
         """The next character, or "" at the end."""
         while not (char := self._slice(self.position, self.position + 1)) and not self._ended:
@@ -115,7 +118,7 @@ class Cursor:
         """A short name up to one of `ends`, which stays unread. None if there is no such name."""
         start = self.position
         if (yield from self.until(ends, limit=LONGEST_NAME)):
-            name = self._slice(start, self.position)
+            name = self.since(start)
             return name.strip() if strip else name
         return None
 

@@ -8,11 +8,34 @@ from pdserve.api.formats.calls.rules import CallRules
 from pdserve.api.formats.calls.schemas import ToolSchema
 
 
+class _Nesting:
+    def __init__(self) -> None:
+        self.depth = 1
+        self.in_string = False
+
+    def read(self, cursor: Cursor, mark: str) -> Reader[None]:
+        cursor.position += len(mark)
+        if mark == "\\":
+            if (yield from cursor.peek()) in ('"', "\\"):
+                cursor.position += 1
+        elif mark == '"':
+            self.in_string = not self.in_string
+        elif not self.in_string:
+            self.depth += 1 if mark == "{" else -1
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 class JsonArguments:
     opener = "{"
 
     def read(self, cursor: Cursor, parameters: ToolSchema, ends: tuple[str, ...], emit: Emit) -> Reader[None]:
-        """A marker ends even an open string, so that a missing quote cannot swallow the next call."""
         if not (yield from cursor.accept("{")):
             if (yield from cursor.sees(*ends, "```")):
                 emit("{}")
@@ -20,19 +43,29 @@ class JsonArguments:
                 yield from cursor.skip_space()
                 yield from cursor.until((*ends, "\n```"), emit)
             return
-        cursor.commit()
         emit("{")
         markers = (*ends, "{", "}", '"', "\\")
-        depth, in_string = 1, False
-        while depth and len(char := (yield from cursor.until(markers, emit))) == 1:
-            cursor.position += 1
-            if char == "\\":
-                cursor.position += len((yield from cursor.peek()))
-            elif char == '"':
-                in_string = not in_string
-            elif not in_string:
-                depth += 1 if char == "{" else -1
+        nesting, written = _Nesting(), ["{"]
+
+        def stream(text: str) -> None:
+            written.append(text)
+            emit(text)
+
+        while nesting.depth and len(char := (yield from cursor.until(markers, stream))) == 1:
+            yield from nesting.read(cursor, char)
+            stream(cursor.commit())
+        if not nesting.in_string:
+            return
+        # A marker inside a string is data if the object turns out to be JSON. Otherwise a quote was missing.
+        start = cursor.position
+        while nesting.depth and (char := (yield from cursor.until(markers))):
+            if len(char) > 1 and not nesting.in_string:
+                break
+            yield from nesting.read(cursor, char)
+        if not nesting.depth and _is_json("".join(written) + cursor.since(start)):
             emit(cursor.commit())
+        else:
+            cursor.position = start
 
     def write(self, arguments: Any) -> str:
         return json.dumps(arguments, ensure_ascii=False)

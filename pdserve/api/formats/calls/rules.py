@@ -97,7 +97,7 @@ class CallRules:
         return self.rule(" | ".join(dict.fromkeys(options)) or self.lexeme(_NOTHING))
 
     def literal(self, text: str) -> str:
-        parts = []
+        parts: list[str] = []
         for part in self._lark.split(text):
             is_token = self._lark.token(part) is not None
             parts += [self._lark.literal(part)] if is_token else map(quoted, re.findall(r"(?as)\w+|.", part))

@@ -120,7 +120,7 @@ class ToolSchema:
     def _resolve(self, reference: str) -> Any:
         resource, _, fragment = reference.partition("#")
         try:
-            node = _find(self.root, "$id", resource) if resource else self.root
+            node: Any = _find(self.root, "$id", resource) if resource else self.root
             if fragment and not fragment.startswith("/"):
                 return _find(node, "$anchor", fragment)
             for step in unquote(fragment).split("/")[1:]:
