@@ -21,6 +21,9 @@ from pdserve.api.http.access import AccessMiddleware, error_response
 from pdserve.api.http.openapi import describe_bodies
 from pdserve.api.protocols import chat, completions, model_info, sglang_generate, tokenizing
 from pdserve.api.protocols.anthropic import routes as anthropic
+from pdserve.api.protocols.responses import routes as responses
+from pdserve.api.protocols.responses.config import ResponseStoreConfig
+from pdserve.api.protocols.responses.store import ResponseStore
 from pdserve.api.protocols.sglang_bootstrap import Side
 from pdserve.api.reply import ErrorShape, openai_error
 from pdserve.api.routes import FrontEnd
@@ -31,6 +34,7 @@ PROTOCOLS = [
     chat.PROTOCOL,
     anthropic.PROTOCOL,
     sglang_generate.PROTOCOL,
+    responses.PROTOCOL,
     tokenizing.PROTOCOL,
     model_info.PROTOCOL,
 ]
@@ -54,7 +58,11 @@ class _App(FastAPI):
 
 
 def create_app(
-    backend: Backend, config: ApiConfig, open_paths: Sequence[str] = (), side: Side | None = None
+    backend: Backend,
+    config: ApiConfig,
+    open_paths: Sequence[str] = (),
+    side: Side | None = None,
+    store: ResponseStore | None = None,
 ) -> FastAPI:
     """The API over `backend`. The caller adds /health and its own routes.
 
@@ -63,6 +71,7 @@ def create_app(
     """
     app = _App(title="pdserve", version=__version__, redoc_url=None)
     app.state.api_config = config
+    app.state.response_store = store or ResponseStore(ResponseStoreConfig())
     app.state.open_paths = (*OPEN_PATHS, *open_paths)
     app.state.front_end = FrontEnd(backend, config, side)
     for kind in (Refused, HTTPException, RequestValidationError, ClientDisconnect, Exception):

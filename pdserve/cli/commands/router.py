@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pdserve.api.config import ApiConfig
+from pdserve.api.protocols.responses.config import ResponseStoreConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangRouterFlags
 from pdserve.common.config.routing import ListenConfig, RoutingConfig, SloConfig
@@ -41,6 +42,7 @@ def router(
     listening: ListenConfig,
     routing: RoutingConfig,
     api: ApiConfig,
+    responses: ResponseStoreConfig,
     access: AccessConfig,
     etcd: EtcdConfig,
     shutdown: ShutdownConfig,
@@ -102,5 +104,6 @@ def router(
         etcd_url=etcd_url,
         worker_urls=urls,
         etcd=etcd,
+        responses=responses,
     )
     serve_router(listeners, spec)

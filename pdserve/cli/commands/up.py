@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from pdserve.api.config import ApiConfig
+from pdserve.api.protocols.responses.config import ResponseStoreConfig
 from pdserve.cli.settings.options import as_command_line, with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
 from pdserve.common.config.engine import EngineConfig, HostCacheConfig
@@ -65,6 +66,7 @@ def up(
     listening: ListenConfig,
     routing: RoutingConfig,
     api: ApiConfig,
+    responses: ResponseStoreConfig,
     access: AccessConfig,
     shutdown: ShutdownConfig,
     observe: ObserveConfig,
@@ -105,7 +107,16 @@ def up(
             )
     access = replace(access, cluster_secret=access.cluster_secret or secrets.token_hex(32))
     host_cache.check(engine.disable_radix_cache)
-    spec = RouterSpec(routing, api, access, observe, slo, shutdown.drain_timeout, expected_workers=len(modes))
+    spec = RouterSpec(
+        routing,
+        api,
+        access,
+        observe,
+        slo,
+        shutdown.drain_timeout,
+        expected_workers=len(modes),
+        responses=responses,
+    )
     model = replace(model, model_path=name or model.model_path)
     listeners = listen_many(listening.host, listening.port, "--port", listening.router_processes)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bare_host(listening.host), listening.host)

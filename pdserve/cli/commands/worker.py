@@ -4,6 +4,7 @@ import secrets
 from contextlib import ExitStack, closing
 
 from pdserve.api.config import ApiConfig
+from pdserve.api.protocols.responses.config import ResponseStoreConfig
 from pdserve.cli.settings.options import with_settings
 from pdserve.cli.settings.sglang_flags import SglangWorkerFlags
 from pdserve.common.config.engine import EngineConfig, HostCacheConfig
@@ -30,13 +31,15 @@ def worker(
     shutdown: ShutdownConfig,
     observe: ObserveConfig,
     api: ApiConfig,
+    responses: ResponseStoreConfig,
     routing: RoutingConfig,
     slo: SloConfig,
     sglang: SglangWorkerFlags,
 ) -> None:
     """Run one prefill, decode or co-located worker.
 
-    With no --registry it serves HTTP itself; only then do the API, Routing and SLO flags apply.
+    With no --registry it serves HTTP itself.
+    Only then do the API, Stored responses, Routing and SLO flags apply.
     """
     from pdserve.common.system.children import die_with_parent
     from pdserve.common.system.logs import configure_logging
@@ -51,7 +54,9 @@ def worker(
             from pdserve.cli.launch.front import HttpFront
             from pdserve.router.server.spec import RouterSpec
 
-            router = RouterSpec(routing, api, access, observe, slo, shutdown.drain_timeout, name)
+            router = RouterSpec(
+                routing, api, access, observe, slo, shutdown.drain_timeout, name, responses=responses
+            )
             front = stack.enter_context(closing(HttpFront(config, router)))
             config = front.worker_config
         from pdserve.worker.serve import WorkerSpec, serve_worker  # slow, so the front starts first

@@ -13,6 +13,7 @@ import uvloop
 
 from pdserve.api.app import create_app
 from pdserve.api.http.uvicorn_server import HttpServer
+from pdserve.api.protocols.responses.store import ResponseStore
 from pdserve.common.net.address import raise_file_limit
 from pdserve.common.system.clock import AwakeClock
 from pdserve.common.system.logs import configure_logging
@@ -61,6 +62,7 @@ async def _wait_for_workers(router: Router, directory: Directory, server: HttpSe
 async def _run_process(
     spec: RouterSpec,
     board: Board,
+    store: ResponseStore,
     public_socket: socket.socket,
     private_socket: socket.socket | None = None,
     supervisor: Supervisor | None = None,
@@ -73,7 +75,7 @@ async def _run_process(
     router = Router(spec, directory, clock, board)
     if isinstance(directory, SharedDirectory):
         router.observers.append(lambda *_: directory.publish([worker.info for worker in router.ready]))
-    app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None)
+    app = create_app(router, spec.api, [REGISTRY_ROOT], spec.front.side if spec.front else None, store)
     add_routes(app, router, directory, spec, private_socket)
     observe_router(app, router, spec.observe, board, spec.slo)
     public = HttpServer(app, spec.api, spec.drain_timeout)
@@ -109,6 +111,8 @@ async def _run_process(
     if private_socket:
         servers.append(asyncio.create_task(private.serve(private_socket)))
     others = [asyncio.create_task(router.run())]
+    if board.index == 0:
+        others.append(asyncio.create_task(store.keep_expiring()))
     if companion:
         others.append(asyncio.create_task(companion(router)))
     await asyncio.wait([*servers, *others], return_when=asyncio.FIRST_COMPLETED)
@@ -130,9 +134,9 @@ def serve_router(
     """Serve, in one process for each listener, until a signal comes or `companion` ends."""
     if spec.slo.limits_ms or spec.routing.adaptive_without:
         log.info("%s", SloTargets.of(spec.routing, spec.slo).describe())
-    board = Board(len(listeners))
-    with contextlib.closing(Supervisor(spec, listeners, board)) as supervisor:
-        uvloop.run(_run_process(spec, board, listeners[0], supervisor=supervisor, companion=companion))
+    board, store = Board(len(listeners)), ResponseStore(spec.responses)
+    with contextlib.closing(Supervisor(spec, listeners, board, store)) as supervisor:
+        uvloop.run(_run_process(spec, board, store, listeners[0], supervisor=supervisor, companion=companion))
 
 
 def serve_child(child: ProcessSpec) -> None:
@@ -144,4 +148,5 @@ def serve_child(child: ProcessSpec) -> None:
     board = Board(child.count, child.index, child.board_fd)
     public = socket.socket(fileno=child.public_fd)
     private = None if child.private_fd is None else socket.socket(fileno=child.private_fd)
-    uvloop.run(_run_process(spec, board, public, private, is_replacement=child.is_replacement))
+    store = ResponseStore(spec.responses, child.store_fd)
+    uvloop.run(_run_process(spec, board, store, public, private, is_replacement=child.is_replacement))

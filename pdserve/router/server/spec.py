@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pdserve.api.config import ApiConfig
+from pdserve.api.protocols.responses.config import ResponseStoreConfig
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.net.secret import AccessConfig
 from pdserve.observe.config import ObserveConfig
@@ -34,6 +35,7 @@ class RouterSpec:
     worker_urls: tuple[str, ...] = ()
     etcd: EtcdConfig = field(default_factory=EtcdConfig)
     front: FrontSpec | None = None
+    responses: ResponseStoreConfig = field(default_factory=ResponseStoreConfig)
 
     def __post_init__(self) -> None:
         SloTargets.of(self.routing, self.slo)  # flags that disagree are refused before any process starts

@@ -15,6 +15,7 @@ from functools import partial
 
 import msgspec
 
+from pdserve.api.protocols.responses.store import ResponseStore
 from pdserve.common.errors import UsageError
 from pdserve.common.system.children import Child, Exit, describe_exit, restart_on_exit, spawn, stop
 from pdserve.common.system.clock import AwakeClock
@@ -40,10 +41,11 @@ class ProcessSpec:
     index: int = 0
     board_fd: int | None = None
     is_replacement: bool = False
+    store_fd: int | None = None  # leads to the first process's stored responses
 
 
 def spawn_router(spec: ProcessSpec) -> Child:
-    fds = [fd for fd in (spec.public_fd, spec.private_fd, spec.board_fd) if fd is not None]
+    fds = [fd for fd in (spec.public_fd, spec.private_fd, spec.board_fd, spec.store_fd) if fd is not None]
     child = spawn(f"{__package__}.child", stdin=subprocess.PIPE, pass_fds=fds)
     assert child.stdin
     with suppress(BrokenPipeError), child.stdin:
@@ -56,10 +58,13 @@ def stop_routers(*children: Child) -> None:
 
 
 class Supervisor:
-    def __init__(self, spec: RouterSpec, listeners: Sequence[socket.socket], board: Board) -> None:
+    def __init__(
+        self, spec: RouterSpec, listeners: Sequence[socket.socket], board: Board, store: ResponseStore
+    ) -> None:
         self._spec = spec
         self._listeners = listeners
         self._board = board
+        self._store = store
         self._stopping = False
         self._children: dict[int, Child] = {}
         for index in board.siblings:
@@ -82,8 +87,11 @@ class Supervisor:
         if not self._stopping:
             board, fd = self._board, self._listeners[index].fileno()
             is_replacement = bool(board.rows[0][WAS_READY])
-            spec = ProcessSpec(self._spec, fd, None, board.count, index, board.fd, is_replacement)
-            self._children[index] = spawn_router(spec)
+            with self._store.share() as store:
+                spec = ProcessSpec(
+                    self._spec, fd, None, board.count, index, board.fd, is_replacement, store.fileno()
+                )
+                self._children[index] = spawn_router(spec)
 
     async def _keep_running(self, index: int) -> None:
         wait, start = partial(self._wait, index), partial(self._start, index)
