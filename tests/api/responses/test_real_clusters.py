@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from tests.api.responses.checks import summary
+from tests.api.responses.checks import read_stream, summary
 from tests.api.test_clusters import client_of
 from tests.support.cluster import Cluster, wait_for
 
@@ -71,6 +71,13 @@ def test_a_routers_processes_share_the_store_and_it_outlives_a_child(tiny_model)
         while len(chain) < 24:
             chain.append(create(chain[-1]["id"]))
         assert [fetch(response)[0] for response in chain] == [404] * 4 + [200] * 20
+
+        def counted():
+            with cluster.open("/metrics") as response:
+                lines = response.read().decode().splitlines()
+            return sum(float(line.split()[-1]) for line in lines if line.startswith("pdserve_requests_total"))
+
+        wait_for(lambda: counted() == 24)
         (child,) = psutil.Process(router.pid).children()
         child.kill()
         wait_for(lambda: "starting another" in router.log)
@@ -79,3 +86,13 @@ def test_a_routers_processes_share_the_store_and_it_outlives_a_child(tiny_model)
             client.responses.delete(chain[-1]["id"])
         assert {fetch(chain[-1])[0] for _ in range(20)} == {404}
         assert "Traceback" not in router.log
+
+
+def test_an_aborted_stream_does_not_look_completed(split):
+    body = {"input": "Hello", "stream": True, "ignore_eos": True}
+    with split.open("/v1/responses", body) as stream:
+        start = stream.readline() + stream.readline()
+        created = json.loads(start.partition(b"data: ")[2])["response"]
+        split.open("/abort_request", {"rid": created["id"]}).close()
+        response = read_stream((start + stream.read()).decode())
+    assert (response["status"], response["output"][-1]["status"]) == ("cancelled", "incomplete")

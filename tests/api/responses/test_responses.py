@@ -106,6 +106,12 @@ def test_a_reply_cut_anywhere_is_incomplete_and_is_accepted_back_in_all_three_wa
         assert len(prompts) == 1 and (count < 4 or "assistant\nOne two" in prompt(api))
 
 
+def test_whitespace_around_calls_makes_no_message(api):
+    api.say(f"<think>\nOne\n</think>\n\n{CALL}\n{CALL}\n")
+    kinds = [item["type"] for item in both(api, tools=[WEATHER])["output"]]
+    assert kinds == ["reasoning", "function_call", "function_call"]
+
+
 def test_a_failure(api):
     api.say("Hello", Failure(503, "No worker is left."))
     response = create(api, stream=True)

@@ -16,7 +16,8 @@ def test_the_stream_is_unbroken_and_is_stored(text_rig):
     with rig.open("/v1/responses", BODY | {"stream": True}) as stream:
         start = b""
         while start.count(b"event: response.output_text.delta") < 10:
-            assert (line := stream.readline())
+            line = stream.readline()
+            assert line
             start += line
         decode.kill()
         response = read_stream((start + stream.read()).decode())
