@@ -1,9 +1,12 @@
 """The order of bytes in the KV pool: [page, layer, kv_head, k|v, token, dim]."""
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+
+MOST_PADDING = 0.2  # unused layers in the last group of windows, as a share of the model's layers
 
 Windows = tuple[int | None, ...]  # of each cache group; None for full attention, which comes first
 
@@ -66,8 +69,15 @@ class LayerGroups:
 
     @staticmethod
     def of(layer_windows: Sequence[int | None]) -> "LayerGroups":
-        """The full-attention layers grow with the context, so they make one group with no padding."""
-        size = layer_windows.count(None) or len(layer_windows)
+        """Groups are as large as can be with little padding, and none among the full-attention layers."""
+        counts = Counter(layer_windows)
+        full = counts[None] or len(layer_windows)
+        size = max(
+            size
+            for size in range(1, full + 1)
+            if not full % size
+            and sum(-count % size for count in counts.values()) <= MOST_PADDING * len(layer_windows)
+        )
         windows: list[int | None] = []
         places = {}
         for window in sorted(set(layer_windows), key=lambda window: window or 0):

@@ -32,7 +32,7 @@ from pdserve.engine.speculation.loading import load_drafter
 from pdserve.engine.step import MAX_STEPS_IN_FLIGHT, Step
 from pdserve.kernels.cpu import CpuKernels
 from pdserve.kernels.interface import KernelLimits, Kernels
-from pdserve.kernels.vector_math import settle_vector_math
+from pdserve.kernels.vector_math import initialize_vector_math
 from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.group import Group
@@ -128,7 +128,7 @@ class Engine:
         return self.runner.launch(step)
 
     def _start(self) -> None:
-        settle_vector_math()
+        initialize_vector_math()
         budget = MemoryBudget(self.device, self._config)
         budget.check_weights(self.weight_bytes)
         others = self._reserved() if self._on_gpu else 0  # a process may have several engines

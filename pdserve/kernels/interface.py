@@ -70,7 +70,7 @@ class Experts:
     routing: Routing
     router: Tensor  # [expert, hidden]
     bias: Tensor | None  # [expert] float32; added to the scores, only to choose the experts
-    held: range  # ids of this rank's experts; other ranks compute the rest
+    local: range  # ids of this rank's experts; other ranks compute the rest
     # With a leading axis for the expert. In fp8, only the weights are quantised.
     gate_up: Linear
     down: Linear

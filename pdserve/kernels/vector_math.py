@@ -6,7 +6,7 @@ import torch
 FUNCTIONS = (torch.cos, torch.sin, torch.exp, torch.log, torch.log2, torch.sqrt, torch.tanh, torch.erf)
 
 
-def settle_vector_math() -> None:
+def initialize_vector_math() -> None:
     """Make each function's first call on one element, so that it runs on a single thread.
 
     MKL chooses its kernel at the first call. If several threads make that call together, on an Intel CPU

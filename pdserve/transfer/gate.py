@@ -35,12 +35,20 @@ class Gate:
 
     def close(self, ticket: int) -> int:
         """Revoke a ticket, and return the bytes that arrived under it. Safe to call twice."""
-        permit = self._permits.pop(ticket, None)
+        permit = self._permits.get(ticket)
         if permit is None:
             return 0
         with permit.lock:
             permit.open = False
+            self._permits.pop(ticket, None)
             return permit.received_bytes
+
+    def refuse_copies(self, ticket: int) -> bool:
+        """Let no further copy start. Returns whether one is still running, which `close` would wait for."""
+        permit = self._permits.get(ticket)
+        if permit:
+            permit.open = False
+        return bool(permit and permit.lock.locked())
 
     def check(self, ticket: int, spans: Iterable[Span]) -> None:
         """Raise unless every target byte lies in the ticket's pages. Call once for each write."""

@@ -8,7 +8,7 @@ import pytest
 from pdserve.cache.events import KVEvents
 from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
-from pdserve.common.layout import request_pages
+from pdserve.common.layout import LayerGroups, request_pages
 from pdserve.common.request import Job, Sampling
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence, State
@@ -204,3 +204,13 @@ def test_a_prefix_whose_window_was_evicted_is_computed_again():
     assert first.cache.hashes[3] in engine.scheduler.cache.keys[0]
     engine.finish()
     assert fork.cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("full", "windowed", "size", "groups"), [(12, 12, 12, 2), (10, 52, 10, 7), (28, 1, 4, 8), (0, 32, 32, 1)]
+)
+def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
+    layers = [128] * windowed + [None] * full
+    made = LayerGroups.of(layers)
+    assert (made.size, len(made.windows), len(set(made.places))) == (size, groups, len(layers))
+    assert [made.windows[group] for group, _ in made.places] == layers

@@ -179,7 +179,7 @@ class Device:
             damage = sum(
                 abs(self.memory[self._cell(group, slot, seen)] - group - context[seen])
                 for group, window in self._more_windows
-                for seen in range(max(0, at - window + 1), at)
+                for seen in range(max(0, at - window + 1) if window else 0, at)
             )
             context.append((Drafted if self._follows else int)(_kv(context, token, self._window) + damage))
             self.memory[self._cell(0, slot, at)] = context[-1]

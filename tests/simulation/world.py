@@ -69,7 +69,7 @@ class World:
         self.algorithm = {0: "STANDALONE", 1: "EAGLE3"}.get(seed % 7)
         self.has_slow_ranks = seed % 5 == 4
         # A draft model needs a group that keeps every page.
-        kinds = [(None, 5), (None, 2, 2), (None, 11), (None, 3) if self.algorithm else (6,)]
+        kinds = [(None, 5), (None, 2, 2), (None, None, 11), (None, 3) if self.algorithm else (6,)]
         self.windows = kinds[seed // 3 % 4] if seed % 3 == 2 else (None,)
         self.first_copies_nothing = seed % 23 == 5
 

@@ -235,3 +235,15 @@ def test_a_receiver_knows_of_pages_that_left_before_the_drafter_caught_up(net):
     sent.seq.cache.undrafted_from = None
     net.run(lambda: prefill.events == ["handed_off"])
     assert received.seq.cache.undrafted_from == 4
+
+
+def test_closing_a_gate_does_not_wait_for_a_copy_under_way(net):
+    worker, closed = net.add("d"), []
+    gate = worker.ports[0].gate
+    worker.transfers.open(1, [2], lambda: None)
+    with gate.copying(1) as permit:
+        worker.transfers.close(1, closed.append)
+        permit.received_bytes += 5
+        assert worker.finished.empty() and not closed and not permit.open
+    worker.finished.get(timeout=60)()
+    assert closed == [5]

@@ -48,9 +48,9 @@ def experts_add(
     weights, ids = route(x, experts)
     total = torch.zeros_like(residual, dtype=torch.float32)
     for expert in ids.unique().tolist():
-        if expert in experts.held:
+        if expert in experts.local:
             tokens, choice = (ids == expert).nonzero().unbind(1)
-            index = expert - experts.held.start
+            index = expert - experts.local.start
             gate, up = project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)).chunk(2, -1)
             activated = _swiglu(gate, up, experts.swiglu_limit)
             out = project(activated, _expert_weight(experts.down, index, x.dtype))

@@ -78,7 +78,8 @@ class RolePlanner:
         if worker.status is None:
             return 0.0
         rows, context = worker.status.decodes, worker.status.decode_context
-        return worker_load(worker.info, context, rows, self._costs.itl_used(worker, rows, context))
+        in_pool = worker.info.pool_usage(context, rows)
+        return worker_load(worker.info, in_pool, rows, self._costs.itl_used(worker, rows, context))
 
 
 def _movable(workers: list[Worker]) -> list[Worker]:

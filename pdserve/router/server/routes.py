@@ -54,12 +54,12 @@ def describe(worker: Worker) -> dict[str, Any]:
 
 
 def _load(worker: Worker) -> dict[str, Any]:
-    status, page_size = _status(worker), worker.info.page_size
+    status, tokens = _status(worker), worker.info.pool_tokens
     return {
         "num_running_reqs": status.running,
         "num_waiting_reqs": status.waiting,
-        "num_used_tokens": status.pages.used * page_size,
-        "max_total_num_tokens": status.pages.total * page_size,
+        "num_used_tokens": status.pages.used * tokens // status.pages.total,
+        "max_total_num_tokens": tokens,
         "token_usage": status.pages.used / status.pages.total,
     }
 

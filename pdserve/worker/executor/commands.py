@@ -1,5 +1,6 @@
 """What the first rank asks of each rank, itself included. A command is a message that knows how to run."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -92,7 +93,13 @@ class CloseGate(Struct, tag=True):
     ticket: int
 
     def run(self, rank: LocalRank, done: Done) -> None:
-        done(RankReply(received_bytes=rank.gate.close(self.ticket)))
+        def close() -> None:
+            done(RankReply(received_bytes=rank.gate.close(self.ticket)))
+
+        if rank.gate.refuse_copies(self.ticket):
+            threading.Thread(target=close, name="gate", daemon=True).start()
+        else:
+            close()
 
 
 class UseProbeBuffer(Struct, tag=True):

@@ -107,15 +107,18 @@ class Transfers:
         self._on_all(Disconnect(ids), lambda replies: None)
 
     def open(self, ticket: int, pages: list[int], done: Callable[[], None]) -> None:
-        self._on_all(OpenGate(ticket, pages), lambda replies: self._from_gate(done))
+        done = self._on_this_thread(done)
+        self._on_all(OpenGate(ticket, pages), lambda replies: done())
 
     def close(self, ticket: int, done: Callable[[int], None]) -> None:
+        done = self._on_this_thread(done)
+
         def closed(replies: list[RankReply]) -> None:
             # It counts the bytes of unsharded pages, and none unless every rank has its share.
             unsharded = sum(layout.page_bytes for layout in self._layouts.values())
             share = sum(layout.of(self._shards[0]).page_bytes for layout in self._layouts.values())
             counts = {reply.received_bytes for reply in replies}
-            self._from_gate(done, counts.pop() * unsharded // share if len(counts) == 1 else 0)
+            done(counts.pop() * unsharded // share if len(counts) == 1 else 0)
 
         self._on_all(CloseGate(ticket), closed)
 
@@ -140,11 +143,10 @@ class Transfers:
     def _on_all(self, command: Command, done: Callable[[list[RankReply]], None]) -> None:
         gather([(rank, command) for rank in self._ranks], done)
 
-    def _from_gate(self, done: Callable[..., None], *arguments: int) -> None:
-        if len(self._ranks) == 1:  # its gate answers within the call, which saves a turn of the loop
-            done(*arguments)
-        else:
-            self._post(done, *arguments)
+    def _on_this_thread(self, done: Callable[..., None]) -> Callable[..., None]:
+        """A lone rank's gate usually answers within the call, which then saves a turn of the loop."""
+        loop = threading.get_ident()
+        return lambda *given: done(*given) if threading.get_ident() == loop else self._post(done, *given)
 
     def _plan(self, sender: Shard, receiver: Shard, spans: Sequence[Span]) -> list[Span]:
         planned: list[Span] = []

@@ -122,7 +122,7 @@ def _make_one_sided():
     StreamTransport.__init__ = lambda self, context, endpoint, *rest: start(
         self, context, replace(endpoint, one_sided=True), *rest
     )
-    Gate.close = lambda gate, ticket: 0
+    Gate.close = Gate.refuse_copies = lambda gate, ticket: 0
 
 
 def run():

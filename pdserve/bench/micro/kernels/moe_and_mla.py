@@ -36,7 +36,7 @@ def _torch_experts(x: Tensor, experts: Experts, residual: Tensor) -> None:
     """The same layer on torch's grouped matmul."""
     weights, ids = route(x, experts)
     ordered, order = ids.flatten().sort()
-    ends = torch.searchsorted(ordered, torch.arange(len(experts.held), device=x.device), right=True).int()
+    ends = torch.searchsorted(ordered, torch.arange(len(experts.local), device=x.device), right=True).int()
     pairs = torch._grouped_mm(x[order // ids.shape[1]], experts.gate_up.weight.mT, ends)
     out = torch._grouped_mm(F.silu(pairs[:, ::2]) * pairs[:, 1::2], experts.down.weight.mT, ends)
     unsorted = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, ids.shape)
@@ -45,7 +45,7 @@ def _torch_experts(x: Tensor, experts: Experts, residual: Tensor) -> None:
 
 def _torch_products(x: Tensor, experts: Experts) -> Callable[[], object]:
     """Only its two products, on rows that are already sorted."""
-    counts = route(x, experts)[1].flatten().bincount(minlength=len(experts.held))
+    counts = route(x, experts)[1].flatten().bincount(minlength=len(experts.local))
     ends, matrices = counts.cumsum(0).int(), (experts.gate_up.weight, experts.down.weight)
     rows = [_random(int(ends[-1]), matrix.shape[2]) for matrix in matrices]
     return lambda: [torch._grouped_mm(a, b.mT, ends) for a, b in zip(rows, matrices, strict=True)]

@@ -194,19 +194,19 @@ def _combine_kernel(
 
 
 def route(x: Tensor, experts: Experts) -> Assignments:
-    routing, tokens, held = experts.routing, x.shape[0], len(experts.held)
+    routing, tokens, local = experts.routing, x.shape[0], len(experts.local)
     if x.is_cuda and x.dtype != torch.float32:
         logits = torch.mm(x, experts.router.t(), out_dtype=torch.float32)
     else:
         logits = x.float() @ experts.router.float().t()
     assigned = Assignments(
         logits.new_empty(tokens * routing.top_k),
-        x.new_zeros(held, dtype=torch.int32),
-        x.new_empty((held, tokens), dtype=torch.int32),
+        x.new_zeros(local, dtype=torch.int32),
+        x.new_empty((local, tokens), dtype=torch.int32),
     )
     _route_kernel[(tokens,)](
-        logits, experts.router_bias, experts.bias, *assigned, tokens, experts.held.start, routing.scale,
-        routing.experts, power_of_two(routing.experts), held, routing.top_k,
+        logits, experts.router_bias, experts.bias, *assigned, tokens, experts.local.start, routing.scale,
+        routing.experts, power_of_two(routing.experts), local, routing.top_k,
         routing.groups, routing.top_groups, routing.normalise, num_warps=1,
     )  # fmt: skip
     return assigned
@@ -221,13 +221,13 @@ def _grouped(
     gated: bool,
     limit: float | None = None,
 ) -> Tensor:
-    (held, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
+    (local, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
     out = x.new_empty((pairs, height // 2 if gated else height))
-    tiles = min(pairs, held + pairs // tile.rows)
+    tiles = min(pairs, local + pairs // tile.rows)
     _grouped_kernel[(tiles * ceil_div(height, tile.columns),)](
         x, linear.weight, linear.scale, linear.bias, out,
         assigned.counts, assigned.members, assigned.members.shape[1],
-        held, power_of_two(held), height, width, pairs // x.shape[0], gated, limit, *tile[:3],
+        local, power_of_two(local), height, width, pairs // x.shape[0], gated, limit, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out
