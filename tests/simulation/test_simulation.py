@@ -129,7 +129,7 @@ def test_pages_freed_before_every_rank_has_closed_its_gate_are_noticed(monkeypat
             abandon(importer, seq, now)
 
     monkeypatch.setattr(Importer, "abandon", abandon_without_a_pin)
-    find_seed(164, fails_with("a rank wrote into a free page"))
+    find_seed(1714, fails_with("a rank wrote into a free page"))
 
 
 def no_error_taken_for_proof(monkeypatch):

@@ -60,11 +60,19 @@ def fresh_environment(folder):
     return folder / "bin"
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The first install finds every dependency. The second replaces only pdserve."""
+    folder = tmp_path_factory.mktemp("environment")
+    yield fresh_environment(folder)
+    shutil.rmtree(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("make_source", [build_wheel, git_url])
-def test_a_fresh_install_serves_and_benchmarks(make_source, tiny_model, tmp_path):
-    programs = fresh_environment(tmp_path / "environment")
+def test_a_fresh_install_serves_and_benchmarks(make_source, programs, tiny_model, tmp_path):
+    run(*PIP, "--python", programs / "python", "uninstall", "--yes", "pdserve")
     run(*PIP, "--python", programs / "python", "install", "--no-compile", make_source(tmp_path))
     away = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     location = run(programs / "python", "-c", "import pdserve; print(pdserve.__file__)", **away)
@@ -93,4 +101,3 @@ def test_a_fresh_install_serves_and_benchmarks(make_source, tiny_model, tmp_path
             up.send_signal(signal.SIGINT)
     summary = json.loads((tmp_path / "r.json").read_text())["summary"]
     assert (summary["completed"], summary["failed"]) == (4, 0)
-    shutil.rmtree(programs.parent)
