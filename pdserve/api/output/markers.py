@@ -6,26 +6,26 @@ from collections.abc import Sequence
 class MarkerScanner:
     """Passes text on up to the first marker, buffering a suffix that may be the start of one."""
 
-    __slots__ = ("_markers", "_pending", "_starts")
+    __slots__ = ("_markers", "pending", "starts")
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
-        self._starts = frozenset(marker[0] for marker in markers)
-        self._pending = ""
+        self.starts = frozenset(marker[0] for marker in markers)
+        self.pending = ""
 
     def feed(self, text: str, matching: bool = True) -> tuple[str, str | None, str]:
         """Like `str.partition`: the text that is safe to emit, the marker if one is complete, the rest.
 
         The marker that ends first wins, and then the longest, so chunk boundaries do not matter.
         """
-        text = self._pending + text
-        if self._starts.isdisjoint(text):
+        text = self.pending + text
+        if self.starts.isdisjoint(text):
             return text, None, ""
         if matching:
             found = [(text.find(mark) + len(mark), -len(mark)) for mark in self._markers if mark in text]
             if found:
                 end, back = min(found)
-                self._pending = ""
+                self.pending = ""
                 return text[: end + back], text[end + back : end], text[end:]
         free = len(text)
         for mark in self._markers:
@@ -35,9 +35,9 @@ class MarkerScanner:
                     free = start
                     break
                 start = text.find(mark[0], start + 1)
-        self._pending = text[free:]
+        self.pending = text[free:]
         return text[:free], None, ""
 
     def flush(self) -> str:
-        pending, self._pending = self._pending, ""
+        pending, self.pending = self.pending, ""
         return pending

@@ -17,6 +17,7 @@ from pdserve.api.output.events import (
     TextDelta,
 )
 from pdserve.api.output.markers import MarkerScanner
+from pdserve.api.output.reasoning import ReasoningParser
 
 CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
 
@@ -38,6 +39,8 @@ class _CallsInReasoning:
         """The text that is certainly reasoning."""
         if self._parser is not None:
             return self._parse(self._parser, text, False)
+        if not self._scanner.pending and self._scanner.starts.isdisjoint(text):
+            return text
         before, opener, after = self._scanner.feed(text)
         if opener is None:
             return before
@@ -86,6 +89,17 @@ class ReplyReader:
         self._dropping = False  # the current call is one too many
         self._arguments: list[str] = []  # of the last call
 
+    def add(self, text: str) -> str:
+        """`split` and `answer` in one, for a token that is not the last and meets no stop strings."""
+        if self._reasoning is not None:
+            text = self.split(text, None)
+        if text:
+            if self._calls is None:
+                self.pieces.append(TextDelta(text))
+            else:
+                self._add(self._calls.feed(text, False))
+        return text
+
     def split(self, text: str, finish: str | None) -> str:
         """Take a token's text, and return the part that belongs to the answer."""
         if (reasoning := self._reasoning) is None:
@@ -104,6 +118,8 @@ class ReplyReader:
                 self.pieces.append(ReasoningDelta(thought))
             if calls:
                 self._add(calls)
+        elif answer and type(reasoning) is ReasoningParser:
+            self._reasoning = None  # it would pass all further text on unchanged
         return answer
 
     def answer(self, text: str, last: bool) -> None:

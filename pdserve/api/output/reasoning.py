@@ -11,6 +11,7 @@ class ReasoningParser:
         self._opener = opener
         self._opening: str | None = ""  # the reply's start, until it is known whether it opens a block
         self._close = MarkerScanner([closer])
+        self._closer_start = closer[0]
         self._after_tag = inside
         self._space = ""  # the reasoning's trailing whitespace
 
@@ -27,9 +28,11 @@ class ReasoningParser:
             self._opening = None
         if not self.inside:
             return "", self._trimmed(text) if self._after_tag else text
-        thought, closed, answer = self._close.feed(text)
-        if last:
-            thought += self._close.flush()
+        thought, closed, answer = text, None, ""
+        if self._close.pending or self._closer_start in text:
+            thought, closed, answer = self._close.feed(text)
+            if last:
+                thought += self._close.flush()
         thought = self._trimmed(thought) if self._after_tag else self._space + thought
         reasoning = thought.rstrip()
         self._space = thought[len(reasoning) :]

@@ -79,7 +79,16 @@ class OutputSample:
         With a reader, that text is the answer's, and stop strings do not apply to the reasoning.
         An abort has no token, and only releases the text that was buffered.
         """
-        if finish is not None and self.scores_only:
+        if finish is None and token is not None and self.stops is None:  # nearly every token
+            self.tokens.append(token)
+            if logprob is not None:
+                self.logprobs.append(logprob)
+            text = self.detokenizer.add(token)
+            if self.reader is not None:
+                text = self.reader.add(text)
+            self.pieces.append(text)
+            return text
+        if self.scores_only:
             self.finish = "abort" if token is None else "length"
             return ""
         if logprob is not None:
@@ -89,9 +98,6 @@ class OutputSample:
         elif finish is None:
             self.tokens.append(token)
             text = self.detokenizer.add(token)
-            if self.reader is None and self.stops is None:
-                self.pieces.append(text)
-                return text
         else:
             self.tokens.append(token)
             self.finish = finish

@@ -44,13 +44,13 @@ class _Nesting:
 
     def __init__(self) -> None:
         self.depth = 1
-        self.in_string = self._escaped = False
+        self.in_string = self.escaped = False
 
     def add(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
+        if self.escaped:
+            self.escaped = False
         elif self.in_string:
-            self._escaped, self.in_string = char == "\\", char != '"'
+            self.escaped, self.in_string = char == "\\", char != '"'
         elif char == '"':
             self.in_string = True
         elif char in ("{", "}"):
@@ -71,6 +71,9 @@ class JsonCallParser:
         self._functions = {function.name: function for function in functions}
         self._bounds = [marker for marker in (syntax.opener, syntax.closer) if marker]
         self._bound_starts = {marker[0] for marker in self._bounds}
+        self._notable = self._bound_starts | set('{}"\\')
+        # Set while arguments stream and only a notable character changes anything: the text passed on unread.
+        self._skipped: list[str] | None = None
         self._rereads = 0
         self._out: list[Piece] = []
         self._pending = ""  # already read; it is text unless it turns out to be part of a call
@@ -85,6 +88,9 @@ class JsonCallParser:
             shown = text.rstrip()
             self._pending = text[len(shown) :]
             return [TextDelta(shown)] if shown else []
+        if self._skipped is not None and not last and self._notable.isdisjoint(text):
+            self._skipped.append(text)
+            return [ArgumentsDelta(text)]
         for char in text:
             self._reader.send(char)
         if last:
@@ -168,9 +174,11 @@ class JsonCallParser:
         """
         text, nesting, quoted_marker = "{", _Nesting(), 0
         while nesting.depth:
-            char = self._unread.pop() if self._unread else (yield)
-            if char == END:
-                self._unread.append(END)
+            if streamed and not (self._unread or quoted_marker or nesting.escaped):
+                skipped = self._skipped = []
+                self._unread.append((yield))
+                text, self._skipped = text + "".join(skipped), None
+            if (char := (yield from self._next())) == END:
                 break
             if char in self._bound_starts and (yield from self._starts_marker(char)):
                 if not nesting.in_string:

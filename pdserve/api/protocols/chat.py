@@ -163,12 +163,23 @@ class ChatReply(OpenAIReply):
 
     def __init__(self, body: ChatRequest, planner: JobPlanner) -> None:
         super().__init__(body, planner, plan_conversation(decode_chat(body, planner.model), planner))
-        self._shows_reasoning = shows = shows_reasoning(body)
+        self._shows_reasoning = shows_reasoning(body)
         self._introduced = 0  # choices whose role has been streamed
         if body.return_token_ids:
             self.first_fields["prompt_token_ids"] = self.samples[0].job.prompt
         if self.samples[0].reader is not None:
-            self.parse = lambda sample: _fields(sample.take_events(), shows)
+            self.parse = self._delta
+
+    def _delta(self, sample: OutputSample) -> dict[str, Any]:
+        """What the newest token adds. Nearly always that is one piece of text, which has a shortcut."""
+        if sample.reader is not None and len(pending := sample.reader.pieces) == 1:
+            if type(event := pending[0]) is TextDelta:
+                del pending[0]
+                return {"content": event.text}
+            if type(event) is ReasoningDelta and self._shows_reasoning:
+                del pending[0]
+                return {"reasoning_content": event.text}
+        return _fields(sample.take_events(), self._shows_reasoning)
 
     def usage_details(self) -> dict[str, Any]:
         count = sum(sample.reasoning_tokens for sample in self.samples)

@@ -118,7 +118,7 @@ class OpenAIReply(HttpReply):
         piece = text if self.parse is None else self.parse(sample)
         frame = self._frames[sample.index]
         if frame is not None and sample.finish is None:
-            return frame[0] + self._encode(piece) + frame[1]
+            return self._encode(piece).join(frame)
         tokens = sample.tokens[sample.newest :]
         chunk = self.chunk(self._completed(sample, self.chunk_choice(sample, piece), tokens))
         if self._running_usage:
