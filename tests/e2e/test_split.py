@@ -42,7 +42,8 @@ def settled_counter(cluster, role, name):
     return cluster.counter(role, name)
 
 
-@pytest.mark.parametrize("transport", ["local", pytest.param("tcp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["local", "tcp"])
 def test_the_real_model_equals_transformers(transport, smol_reference):
     prompts = real_prompts()
     flags = ("--disaggregation-transfer-backend", transport, "--page-size", 16, "--chunked-prefill-size", 32)
