@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 
-# A page's hash, with the number of its cache group unless that is the first. Routers follow only the first.
+# A page's hash, with a number where several pages share it: one in each cache group, or those of a snapshot.
+# Routers follow only the plain hashes.
 Key = bytes | tuple[int, bytes]
 
 KEPT_CHANGES = 1 << 15

@@ -1,6 +1,6 @@
 """A cache group: layers that share a page table, because they need the same tokens' KV.
 
-All groups have equally many layers and take their pages from one pool. So memory goes to whichever kind of
+All groups, and recurrent state too, take pages of one size from one pool. So memory goes to whichever kind of
 layer needs it, and the transports and the host tier need not tell the kinds apart.
 """
 

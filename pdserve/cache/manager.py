@@ -3,6 +3,7 @@
 Callers count in tokens. The manager owns what cache groups share (the pool, the page hashes, the host tier
 and the KV events), and asks each group which pages those tokens need. A group of full-attention layers needs
 them all. One with a sliding window takes pages as it advances, and gives back those behind the window.
+Recurrent layers have no pages for each token, but one state of several pages (`state.py`).
 
 A full page is found by a hash of all tokens up to its end. Samples of one prompt also share its last,
 partial page, the *tail*, which each copies because it goes on to write there.
@@ -16,6 +17,7 @@ from pdserve.cache.events import Key, KVEvents
 from pdserve.cache.group import CacheGroup, PageTable
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.pool import PagePool
+from pdserve.cache.state import SequenceState, Snapshot, StateCache
 from pdserve.common.hashing import extend_page_hashes, hash_tokens
 from pdserve.common.layout import Windows, pool_tokens
 from pdserve.common.stats import Counters, KVEventBatch, PageCounts
@@ -30,6 +32,9 @@ class CacheConfig:
     share_tails: bool = True
     host_pages: int = 0
     windows: Windows = (None,)
+    state_pages: int = 0  # of one sequence's recurrent state
+    turn_ends: frozenset[int] = frozenset()  # tokens that end a chat's messages
+    reply_snapshot_tokens: int = 256  # a reply's snapshot is renewed this often, rounded up to pages
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +45,9 @@ class SequenceCache:
     prompt_length: int
     has_siblings: bool
     tables: list[PageTable] = field(default_factory=list)  # by group
-    tails: list[int] = field(default_factory=list)  # by group: another sample's tail, until it is copied
+    state: SequenceState | None = None
+    copies: list[tuple[int, int]] = field(default_factory=list)  # for its first step: a tail, or a snapshot
+    sources: list[int] = field(default_factory=list)  # of those copies, pinned until that step is done
     hashes: list[bytes] = field(default_factory=list)
     capacity: int = 0  # the tokens that its pages have room for
     commit_at: int = 0  # `commit` has nothing to do for fewer tokens
@@ -54,6 +61,15 @@ class Hit(NamedTuple):
     pages: int  # full pages that need not be computed
     limit: int
     incoming: int  # for an import, the tokens of KV in the hand-off; otherwise 0
+    with_kv: int = 0  # full pages whose KV is cached, which is more than `pages` if a snapshot is lacking
+
+
+class Installation(NamedTuple):
+    """What the runner has not yet been told of a sequence's pages."""
+
+    pages: list[tuple[int, int, int]]  # group, index, page
+    to_clear: list[int]
+    copies: list[tuple[int, int]]  # source, target
 
 
 class Allocation(NamedTuple):
@@ -70,6 +86,12 @@ class KVCache:
             CacheGroup(number, config.page_size, each) for number, each in enumerate(config.windows)
         ]
         self._host = HostTier(config.host_pages, self._pool, self._events, counters)
+        self._states: StateCache | None = None
+        if config.state_pages:
+            self._states = StateCache(
+                config.state_pages, config.page_size, config.turn_ends, self._pool, self._host
+            )
+        self._reply_interval = -(-config.reply_snapshot_tokens // config.page_size) * config.page_size
 
     # Admission
 
@@ -83,18 +105,20 @@ class KVCache:
         most, (on_device, on_host) = limit // self.config.page_size, self.keys
         pages = self._resumable(seq, most, on_device.__contains__)
         if on_host and pages < most:
-            further = self._resumable(seq, most, lambda key: key in on_device or key in on_host)
-            loaded = sum(
-                key not in on_device for group in self._groups for key in self._keys(seq, group, further)
-            )
+            further = self._resumable(seq, most, self._is_in_a_tier)
+            keys = [key for group in self._groups for key in self._keys(seq, group, further)]
+            loaded = sum(key not in on_device for key in keys + self._snapshot_keys(seq, further))
             pages = further if further > pages and self._host.is_faster(loaded, further - pages) else pages
-        return Hit(pages, limit, 0)
+        with_kv = self._groups[0].resumable(seq.hashes, most, self._is_in_a_tier) if self._states else pages
+        return Hit(pages, limit, 0, with_kv)
 
-    def is_being_computed(self, seq: SequenceCache, hit: Hit, others: Iterable[SequenceCache]) -> bool:
-        """Whether one of `others` is computing the next page that `seq` needs, so waiting saves the work."""
-        index = hit.pages
+    def is_being_computed(self, seq: SequenceCache, hit: Hit, others: list[SequenceCache]) -> bool:
+        """Whether one of `others` is computing what `seq` needs next, so that waiting saves the work."""
+        index = hit.with_kv
         if hit.incoming:
             return False
+        if self._states and any(self._has_useful_snapshot_ahead(other, seq, hit) for other in others):
+            return True
         if index < hit.limit // self.config.page_size:
             wanted = seq.hashes[index : index + 1]
             return any(
@@ -118,8 +142,11 @@ class KVCache:
         size, cached = self.config.page_size, hit.pages * self.config.page_size
         spans, found = zip(*(self._plan(seq, hit, group) for group in self._groups), strict=True)
         shared = [page for each in found for page in each.values() if page]
+        wanted = sum(map(len, spans)) - len(shared) + self.config.state_pages
+        snapshot = {key: self._pool.find(key) for key in self._snapshot_keys(seq, hit.pages)}
+        shared += filter(None, snapshot.values())
         spare = 0 if spare is None else spare + self._growth(seq, spans, horizon)
-        taken = self._pool.take(shared, sum(map(len, spans)) - len(shared), spare)
+        taken = self._pool.take(shared, wanted, spare)
         if taken is None:
             return None
         fresh, loads, seq.tables = iter(taken[len(shared) :]), dict[Key, int](), []
@@ -129,12 +156,16 @@ class KVCache:
             loads |= {group.key(seq.hashes[index]): pages[index - span.start] for index in on_host}
             published = on_host[0] if on_host else span.start + len(hits)
             seq.tables.append(PageTable(span.start, pages, published, installed=span.start))
+        if self._states:
+            loads |= self._start_state(self._states, seq, hit, list(fresh), snapshot)
         seq.commit_at = 0
         self._resized(seq)
         if loads:
             self._host.load(list(loads), list(loads.values()), on_loaded)
         elif (key := self._missing_tail(seq, hit)) and (tails := self._find_tails(key)):
-            seq.tails, cached = self.pin(tails), seq.prompt_length - 1
+            seq.sources, cached = self.pin(tails), seq.prompt_length - 1
+            own = [table.pages[cached // size - table.first] for table in seq.tables]
+            seq.copies = list(zip(tails, own, strict=True))
         return Allocation(seq.tables[0].published * size if hit.incoming else cached, bool(loads))
 
     # While a sequence runs
@@ -158,8 +189,7 @@ class KVCache:
             table.installed = min(table.installed, end)
         self._resized(seq)
 
-    def install(self, seq: SequenceCache) -> list[tuple[int, int, int]]:
-        """The pages that the runner has not been told of, as (group, index, page)."""
+    def install(self, seq: SequenceCache, computed: int) -> Installation:
         new = [
             (group, index, page)
             for group, table in enumerate(seq.tables)
@@ -167,16 +197,10 @@ class KVCache:
         ]
         for table in seq.tables:
             table.installed = table.end
-        seq.is_installed = True
-        return new
-
-    def tail_copies(self, seq: SequenceCache) -> list[tuple[int, int]]:
-        """The (source, target) pages that its first step copies, to reuse another sample's tail."""
-        index = (seq.prompt_length - 1) // self.config.page_size
-        return [
-            (tail, table.pages[index - table.first])
-            for tail, table in zip(seq.tails, seq.tables, strict=False)
-        ]
+        seq.is_installed, copies, seq.copies = True, seq.copies, []
+        # Attention reads the unwritten end of a page with weight 0, but old recurrent state may read as NaN.
+        empty = (page for _, index, page in new if index * self.config.page_size >= computed)
+        return Installation(new, list(empty) if self._states else [], copies)
 
     def commit(self, seq: SequenceCache, computed: int) -> None:
         """The KV of this many tokens is final: cache its full pages, and free those behind a window."""
@@ -184,7 +208,8 @@ class KVCache:
         if computed < seq.commit_at and not ends_prompt:
             return
         seq.commit_at = (computed // size + 1) * size
-        self._pool.release(seq.tails)  # the first step has copied them
+        if not seq.copies:  # the first step has made them
+            self._pool.release(seq.sources)
         for group, table in zip(self._groups, seq.tables, strict=True):
             if self.config.prefix_cache:
                 self._publish(seq, group, table, computed)
@@ -194,6 +219,8 @@ class KVCache:
                 del table.pages[:behind]
                 table.first += behind
                 table.installed = max(table.installed, table.first)
+        if self._states and seq.state:
+            self._states.commit(seq.state, seq.hashes, computed, seq.prompt_length)
 
     def set_undrafted(self, seq: SequenceCache, position: int | None) -> None:
         """The draft model has no KV from `position` on, so those pages stay out of the prefix cache."""
@@ -202,12 +229,35 @@ class KVCache:
             seq.undrafted_from, seq.commit_at = None if position is None else max(position, shared), 0
 
     def free(self, seq: SequenceCache) -> None:
-        self._pool.release(seq.tails)
+        self._pool.release(seq.sources)
+        if self._states and seq.state:
+            self._states.free(seq.state)
         for group, table in zip(self._groups, seq.tables, strict=True):
             self._pool.release(table.pages)
             if self._host.cached:
                 self._host.touch([group.key(each) for each in seq.hashes[table.first :]])
-        seq.tables, seq.capacity, seq.undrafted_from = [], 0, None
+        seq.tables, seq.state, seq.copies, seq.capacity, seq.undrafted_from = [], None, [], 0, None
+
+    # Recurrent state
+
+    def state_pages(self, seq: SequenceCache) -> list[int]:
+        return seq.state.pages.copy() if seq.state else []
+
+    def fit_chunk(self, seq: SequenceCache, end: int) -> int:
+        """Where a chunk that could run to `end` has to end."""
+        return self._states.fit_chunk(seq.state, end) if self._states and seq.state else end
+
+    def snapshot_in_chunk(self, seq: SequenceCache, start: int, end: int, spare: int) -> Snapshot | None:
+        """The snapshot that a chunk should write, leaving a page for each of `spare` sequences."""
+        if not (self._states and seq.state and self.config.prefix_cache):
+            return None
+        return self._states.plan_chunk(seq.state, start, end, spare * len(self._groups))
+
+    def snapshot_in_decode(self, seq: SequenceCache, start: int, end: int, spare: int) -> Snapshot | None:
+        position = end - end % self._reply_interval
+        if position <= start or not (self._states and seq.state and self.config.prefix_cache):
+            return None
+        return self._states.plan_decode(seq.state, position, spare * len(self._groups))
 
     # The hand-off, which names a sequence's pages by their group and index
 
@@ -244,7 +294,9 @@ class KVCache:
 
     @property
     def total_tokens(self) -> int:
-        return pool_tokens(self.config.windows, self.config.page_size, self.config.total_pages)
+        return pool_tokens(
+            self.config.windows, self.config.page_size, self.config.total_pages, self.config.state_pages
+        )
 
     @property
     def keys(self) -> tuple[Collection[Key], Collection[Key]]:
@@ -260,8 +312,10 @@ class KVCache:
 
     def used_by_kind(self, running: Iterable[SequenceCache]) -> dict[str, int]:
         kinds = ["window" if group.window else "full" for group in self._groups]
-        pages: dict[str, set[int]] = {kind: set() for kind in kinds}
+        pages: dict[str, set[int]] = {kind: set() for kind in kinds + ["state"] * bool(self._states)}
         for seq in running:
+            if seq.state:
+                pages["state"].update(seq.state.pages)
             for kind, table in zip(kinds, seq.tables, strict=True):
                 pages[kind].update(table.pages)
         return {kind: len(each) for kind, each in pages.items()}
@@ -294,8 +348,46 @@ class KVCache:
             before = pages
             for group in self._groups:
                 pages = group.resumable(seq.hashes, pages, is_cached)
+            if self._states:
+                pages = self._states.resumable(seq.hashes, pages, is_cached)
             if pages == before or len(self._groups) == 1:
                 return pages
+
+    def _is_in_a_tier(self, key: Key) -> bool:
+        return key in self._pool.keys or key in self._host.cached
+
+    def _snapshot_keys(self, seq: SequenceCache, pages: int) -> list[Key]:
+        return self._states.keys(seq.hashes[pages - 1]) if self._states and pages else []
+
+    def _has_useful_snapshot_ahead(self, other: SequenceCache, seq: SequenceCache, hit: Hit) -> bool:
+        ends = [
+            position // self.config.page_size for position in (other.state.upcoming if other.state else ())
+        ]
+        return any(
+            hit.pages < end <= hit.limit // self.config.page_size
+            and seq.hashes[end - 1] in other.hashes[end - 1 : end]
+            for end in ends
+        )
+
+    def _start_state(
+        self,
+        states: StateCache,
+        seq: SequenceCache,
+        hit: Hit,
+        pages: list[int],
+        snapshot: dict[Key, int | None],
+    ) -> dict[Key, int]:
+        """Fill `pages` from the snapshot, if there is one. Returns those that are loaded from the host."""
+        start, with_kv = hit.pages * self.config.page_size, hit.with_kv * self.config.page_size
+        is_cached = self.config.prefix_cache and not hit.incoming
+        wanted = states.positions(seq.tokens[: seq.prompt_length], start, with_kv) if is_cached else []
+        seq.state = SequenceState(pages, start, wanted)
+        seq.sources = list(filter(None, snapshot.values()))
+        seq.copies = [
+            (source, page) for source, page in zip(snapshot.values(), pages, strict=False) if source
+        ]
+        self._host.touch(list(snapshot))
+        return {key: page for (key, source), page in zip(snapshot.items(), pages, strict=False) if not source}
 
     def _keys(self, seq: SequenceCache, group: CacheGroup, pages: int) -> list[Key]:
         return [group.key(seq.hashes[index]) for index in group.needed(pages * self.config.page_size)]
@@ -354,7 +446,7 @@ class KVCache:
 
     def _tail_key(self, seq: SequenceCache) -> bytes | None:
         full, rest = divmod(seq.prompt_length - 1, self.config.page_size)
-        if not (rest and seq.has_siblings and self.config.share_tails):
+        if not (rest and seq.has_siblings and self.config.share_tails and not self._states):
             return None
         parent = seq.hashes[full - 1] if full else self.config.hash_seed
         return hash_tokens(parent, seq.tokens[full * self.config.page_size : seq.prompt_length - 1])

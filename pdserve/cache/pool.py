@@ -79,6 +79,16 @@ class PagePool:
             self._hashes.setdefault(page, []).append(key)
             self._events.record(key)
 
+    def forget(self, keys: Iterable[Key]) -> None:
+        """Take pages out of the prefix cache, so that they are reused before any that is still of use."""
+        for key in keys:
+            if page := self._by_hash.pop(key, None):
+                self._events.record(key)
+                del self._hashes[page]  # only a tail has a second hash
+                if page in self._cached:
+                    del self._cached[page]
+                    self._free.append(page)
+
     def flush(self) -> None:
         self._by_hash.clear()
         self._hashes.clear()

@@ -14,6 +14,11 @@ def fingerprint_seed(fingerprint: Mapping[str, str]) -> bytes:
     return hashlib.sha256(repr(sorted(fingerprint.items())).encode()).digest()[:16]
 
 
+def snapshot_hash(page_hash: bytes) -> bytes:
+    """Names the snapshot of recurrent state at the end of that page."""
+    return page_hash + b"s"
+
+
 def extend_page_hashes(hashes: list[bytes], seed: bytes, tokens: Sequence[int], page_size: int) -> None:
     """Grow `hashes` to one for each full page of `tokens`. Each covers its page and all before it."""
     first, end = len(hashes) * page_size, len(tokens) // page_size * page_size

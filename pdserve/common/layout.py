@@ -1,12 +1,13 @@
-"""The order of bytes in the KV pool: [page, layer, kv_head, k|v, token, dim]."""
+"""The order of bytes in the KV pool. A page has one cache group's KV, or a part of one recurrent state."""
 
 import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-MOST_PADDING = 0.2  # unused layers in the last group of windows, as a share of the model's layers
+MOST_PADDING = 0.2  # unused bytes in the pages of all groups, as a share of the used ones
+STATE_BYTES = 4  # recurrent state is float32, because its rounding errors add up over the tokens
 
 Windows = tuple[int | None, ...]  # of each cache group; None for full attention, which comes first
 
@@ -34,7 +35,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class KVLayout:
-    """A page has every layer of one cache group, and is contiguous, so it travels as one range."""
+    """A page of one cache group: [layer, kv_head, k|v, token, dim]. It travels as one range."""
 
     layers: int
     kv_heads: int
@@ -60,32 +61,121 @@ class KVLayout:
 
 
 @dataclass(frozen=True)
-class LayerGroups:
-    """How a model's layers are divided into cache groups of one size."""
+class StateLayout:
+    """One request's recurrent state: a run of floats that is cut into as many pages as it takes.
 
-    windows: Windows
-    size: int
-    places: tuple[tuple[int, int], ...]  # for each layer: its group, and its index in that group's pages
+    First come the matrices, [layer, head, value dim, key dim]. Then come the last inputs of the convolutions,
+    [layer, channel, tap], oldest tap first. The channels are the queries, the keys and then the values.
+    """
+
+    layers: int
+    heads: int
+    key_heads: int  # each serves heads / key_heads consecutive heads, with a query and a key
+    key_dim: int
+    value_dim: int
+    taps: int  # one fewer than the convolution's width
+
+    @property
+    def matrix_floats(self) -> int:
+        """Of one layer."""
+        return self.heads * self.value_dim * self.key_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def total_bytes(self) -> int:
+        return self.layers * (self.matrix_floats + self.channels * self.taps) * STATE_BYTES
+
+    def matrices(self, layer: int) -> range:
+        return range(layer * self.matrix_floats, (layer + 1) * self.matrix_floats)
+
+    def conv_inputs(self, layer: int) -> range:
+        first, each = self.layers * self.matrix_floats, self.channels * self.taps
+        return range(first + layer * each, first + (layer + 1) * each)
+
+    def segments(self) -> list[int]:
+        """The bytes of each consecutive part that tensor parallelism divides evenly among the ranks."""
+        keys, values = self.key_heads * self.key_dim * self.taps, self.heads * self.value_dim * self.taps
+        floats = [self.matrix_floats] * self.layers + [keys, keys, values] * self.layers
+        return [count * STATE_BYTES for count in floats]
+
+    def of(self, shard: Shard) -> "StateLayout":
+        return replace(self, heads=self.heads // shard.size, key_heads=self.key_heads // shard.size)
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    """What the pages of one region may hold. All are of one size, so any page can serve any purpose."""
+
+    groups: tuple[KVLayout, ...]  # a drafter's regions have only the first
+    state: StateLayout | None = None
 
     @staticmethod
-    def of(layer_windows: Sequence[int | None]) -> "LayerGroups":
-        """Groups are as large as can be with little padding, and none among the full-attention layers."""
-        counts = Counter(layer_windows)
-        full = counts[None] or len(layer_windows)
-        size = max(
-            size
-            for size in range(1, full + 1)
-            if not full % size
-            and sum(-count % size for count in counts.values()) <= MOST_PADDING * len(layer_windows)
+    def opaque(page_bytes: int, groups: int = 1) -> "PoolLayout":
+        """For pages whose contents are simulated."""
+        return PoolLayout((KVLayout(page_bytes, 1, 1, 1, 1, parts=1),) * groups)
+
+    @property
+    def page_bytes(self) -> int:
+        return max(group.page_bytes for group in self.groups)
+
+    @property
+    def state_pages(self) -> int:
+        """It differs between tensor-parallel sizes where KV heads are replicated, since state never is."""
+        return -(-self.state.total_bytes // self.page_bytes) if self.state else 0
+
+    def handoff_bytes(self, pages: Sequence[int]) -> int:
+        """Of a hand-off with so many pages in each group."""
+        kv = sum(count * group.page_bytes for count, group in zip(pages, self.groups, strict=False))
+        return kv + (self.state.total_bytes if self.state else 0)
+
+    def of(self, shard: Shard) -> "PoolLayout":
+        """The layout of one rank's pool."""
+        return PoolLayout(
+            tuple(group.of(shard) for group in self.groups), self.state and self.state.of(shard)
         )
-        windows: list[int | None] = []
+
+
+@dataclass(frozen=True)
+class LayerGroups:
+    """How a model's attention layers are divided into cache groups, whose pages are about equally large."""
+
+    windows: Windows
+    sizes: tuple[int, ...]  # the layers for which each group's pages have room
+    places: dict[int, tuple[int, int]]  # by layer: its group, and its index in that group's pages
+
+    @staticmethod
+    def of(
+        windows: Mapping[int, int | None], widths: Mapping[int | None, int] | None = None
+    ) -> "LayerGroups":
+        """From each layer's window and, if they differ, the size of a token's KV in a layer of each window.
+
+        Groups are as large as can be with little padding. Those of full attention have none, because their
+        pages are the ones that add up in a long context.
+        """
+        counts = Counter(windows.values())
+        kinds = sorted(counts, key=lambda window: window or 0)
+        width = widths or dict.fromkeys(kinds, 1)
+        used = sum(counts[kind] * width[kind] for kind in kinds)
+
+        def fitting(page: int, kind: int | None) -> int:
+            return min(max(1, page // width[kind]), counts[kind])
+
+        def padding(page: int) -> float:
+            return max(MOST_PADDING, sum(-(-counts[k] // fitting(page, k)) for k in kinds) * page / used - 1)
+
+        first = counts[kinds[0]]
+        pages = [size * width[kinds[0]] for size in range(first, 0, -1) if not first % size]
+        page = min([each for each in pages if each >= max(width.values())] or pages[:1], key=padding)
+        groups: list[int | None] = []
         places = {}
-        for window in sorted(set(layer_windows), key=lambda window: window or 0):
-            layers = [layer for layer, each in enumerate(layer_windows) if each == window]
-            for count, layer in enumerate(layers):
-                windows += [] if count % size else [window]
-                places[layer] = len(windows) - 1, count % size
-        return LayerGroups(tuple(windows), size, tuple(place for _, place in sorted(places.items())))
+        for kind in kinds:
+            for count, layer in enumerate(layer for layer, window in windows.items() if window == kind):
+                groups += [] if count % fitting(page, kind) else [kind]
+                places[layer] = len(groups) - 1, count % fitting(page, kind)
+        return LayerGroups(tuple(groups), tuple(fitting(page, kind) for kind in groups), places)
 
 
 def window_pages(window: int, page_size: int) -> int:
@@ -93,14 +183,16 @@ def window_pages(window: int, page_size: int) -> int:
     return -(-(window - 1) // page_size) + 1
 
 
-def request_pages(windows: Windows, page_size: int, tokens: int) -> int:
-    """The fewest pages in which a request of this length can run."""
+def request_pages(windows: Windows, page_size: int, tokens: int, state_pages: int = 0) -> int:
+    """The fewest pages in which a request of this length can run, with room for one snapshot of its state."""
     pages = -(-tokens // page_size)
-    return sum(min(pages, window_pages(window, page_size)) if window else pages for window in windows)
+    kv = sum(min(pages, window_pages(window, page_size)) if window else pages for window in windows)
+    return kv + 2 * state_pages
 
 
 @lru_cache(64)
-def pool_tokens(windows: Windows, page_size: int, pages: int) -> int:
+def pool_tokens(windows: Windows, page_size: int, pages: int, state_pages: int = 0) -> int:
     """A pool's size in tokens: the longest request that it holds, and no more than its pages' tokens."""
     lengths = range(page_size, pages * page_size + 1, page_size)
-    return page_size * bisect.bisect_right(lengths, pages, key=partial(request_pages, windows, page_size))
+    needs = partial(request_pages, windows, page_size, state_pages=state_pages)
+    return page_size * bisect.bisect_right(lengths, pages, key=needs)

@@ -175,7 +175,7 @@ class Status(Message):
     cost: StepCost | None = None
     news: KVEventBatch | None = None
     host_pages: tuple[int, int] | None = None  # used and total
-    used_pages: dict[str, int] = {}  # of running requests, by kind of layer: full or window
+    used_pages: dict[str, int] = {}  # of running requests, by kind of layer: full, window or state
 
 
 class Card(Message):
@@ -250,10 +250,11 @@ class Grant(Message):
     ticket: int
     runs: list[PageRun]  # for each cache group
     known: Count  # tokens that the receiver knows
+    state: list[Count] = []  # the pages for its recurrent state
 
     @property
     def pages(self) -> list[int]:
-        return [page for run in self.runs for page in run.pages]
+        return [page for run in self.runs for page in run.pages] + self.state
 
 
 class Commit(Message):

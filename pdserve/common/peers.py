@@ -47,6 +47,7 @@ class WorkerInfo(Struct, frozen=True):
     tp_size: Positive = 1
     protocol: int = PROTOCOL_VERSION
     windows: Windows = (None,)
+    state_pages: int = 0  # of one request's recurrent state
 
     @property
     def ref(self) -> WorkerRef:
@@ -54,7 +55,7 @@ class WorkerInfo(Struct, frozen=True):
 
     @property
     def pool_tokens(self) -> int:
-        return pool_tokens(self.windows, self.page_size, self.total_pages)
+        return pool_tokens(self.windows, self.page_size, self.total_pages, self.state_pages)
 
     @property
     def longest_request(self) -> int:
@@ -62,7 +63,7 @@ class WorkerInfo(Struct, frozen=True):
 
     def pool_usage(self, tokens: int, requests: int) -> int:
         """About how many pages, times the page size, requests with so many tokens in all take."""
-        return sum(
+        return requests * self.state_pages * self.page_size + sum(
             min(tokens, requests * (each + self.page_size)) if each else tokens for each in self.windows
         )
 

@@ -19,6 +19,7 @@ from typing import Protocol
 
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.hashing import hash_tokens
+from pdserve.common.layout import PoolLayout, Shard
 from pdserve.common.messages import (
     AttemptOutput,
     Commit,
@@ -32,7 +33,7 @@ from pdserve.common.messages import (
     Want,
     Withdraw,
 )
-from pdserve.common.peers import Endpoint, WorkerRef
+from pdserve.common.peers import WorkerInfo, WorkerRef
 from pdserve.common.request import PromptReport
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.engine.scheduling.sequence import Sequence
@@ -50,7 +51,7 @@ class Gates(Protocol):
     def open(self, ticket: int, pages: list[int], done: Callable[[], None]) -> None: ...
 
     def close(self, ticket: int, done: Callable[[int], None]) -> None:
-        """`done` gets the bytes that had arrived. After it, no rank copies anything under this ticket."""
+        """`done` gets the bytes that each rank had got. After it, no rank copies under this ticket."""
 
 
 @dataclass(eq=False)
@@ -64,6 +65,7 @@ class _Import:
     offer: Offer | None = None
     grant: Grant | None = None
     is_open: bool = False  # every rank's gate is open, and no commit has come
+    has_commit: bool = False  # the gates are closing, and the sender is no longer needed
 
 
 @dataclass
@@ -80,15 +82,16 @@ class Importer:
         self,
         scheduler: Scheduler,
         gates: Gates,
-        endpoints: tuple[Endpoint, ...],
-        page_bytes: Mapping[str, int],
+        me: WorkerInfo,
+        layouts: Mapping[str, PoolLayout],
         config: HandoffConfig,
         outbox: WorkerOutbox,
     ) -> None:
         self._scheduler, self._cache = scheduler, scheduler.cache
         self._gates = gates
-        self._one_sided = {endpoint.transport: endpoint.one_sided for endpoint in endpoints}
-        self._page_bytes = sum(page_bytes.values())
+        self._one_sided = {endpoint.transport: endpoint.one_sided for endpoint in me.endpoints}
+        self._layouts = list(layouts.values())
+        self._rank_layouts = [layout.of(Shard(0, me.tp_size)) for layout in self._layouts]
         self._config = config
         self._outbox = outbox
         self._tickets = itertools.count(1)
@@ -170,7 +173,7 @@ class Importer:
             if entry.offer is None or entry.offer.offer == message.offer:
                 self._fail(entry, f"{sender.id} withdrew the hand-off", now)
         elif entry.is_open and entry.grant and entry.grant.ticket == message.ticket:
-            entry.is_open = False
+            entry.is_open, entry.has_commit = False, True
             self._gates.close(message.ticket, partial(self._commit, entry, message, now))
 
     def admitted(self, seq: Sequence) -> None:
@@ -178,7 +181,8 @@ class Importer:
         entry, ticket = self._by_seq[seq], next(self._tickets)
         assert entry.offer
         runs = [PageRun(*run) for run in self._cache.pages_to_receive(seq.cache)]
-        entry.grant = Grant(entry.key, entry.offer.offer, ticket, runs, len(seq.tokens))
+        state = self._cache.state_pages(seq.cache)
+        entry.grant = Grant(entry.key, entry.offer.offer, ticket, runs, len(seq.tokens), state)
         self._gates.open(ticket, entry.grant.pages, partial(self._opened, entry))
 
     def tick(self, now: float) -> None:
@@ -200,8 +204,9 @@ class Importer:
 
     def sender_exited(self, sender_id: str, now: float) -> None:
         """The process is known to be gone. Silence or an expired lease is not enough."""
-        for entry in [e for e in self._by_key.values() if e.sender and e.sender.id == sender_id]:
-            self._fail(entry, f"{sender_id} has exited", now)
+        for entry in list(self._by_key.values()):
+            if entry.sender and entry.sender.id == sender_id and not entry.has_commit:
+                self._fail(entry, f"{sender_id} has exited", now)
         for quarantine in self._quarantine.values():
             if quarantine.sender.id == sender_id and quarantine.safe_at is None:
                 quarantine.safe_at = now + EXIT_GRACE
@@ -235,7 +240,9 @@ class Importer:
 
     def _commit(self, entry: _Import, commit: Commit, now: float, received_bytes: int) -> None:
         assert entry.offer and entry.grant
-        attempt, seq, expected = entry.attempt, entry.attempt.seq, len(entry.grant.pages) * self._page_bytes
+        attempt, seq, pages = entry.attempt, entry.attempt.seq, [len(run.pages) for run in entry.grant.runs]
+        expected = sum(layout.handoff_bytes(pages) for layout in self._layouts)
+        for_each_rank = sum(layout.handoff_bytes(pages) for layout in self._rank_layouts)
         if self._by_key.get(entry.key) is not entry:  # it was given up while the gates were closing
             return
         if len(seq.tokens) + len(commit.tokens) != entry.offer.length + 1:
@@ -243,7 +250,7 @@ class Importer:
         if commit.digest != hash_tokens(b"", seq.tokens + commit.tokens):
             return self._fail(entry, "the commit is for another prompt", now)
         if commit.written != expected or not (
-            self._one_sided[entry.offer.transport] or received_bytes == expected
+            self._one_sided[entry.offer.transport] or received_bytes == for_each_rank
         ):
             return self._fail(entry, f"the commit came before all {expected} bytes", now)
         del self._by_key[entry.key], self._by_seq[seq]

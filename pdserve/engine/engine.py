@@ -87,7 +87,8 @@ class Engine:
         self._plan = plan = EnginePlan(model, config, self._speculation, self.device)
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes
         self.layouts = {name: layout for name, (layout, _) in plan.pools.items()}  # of all ranks together
-        self.layout, self.groups = self.layouts[KV_REGION], plan.groups
+        self.layout, self.groups = self.layouts[KV_REGION].groups[0], plan.groups
+        self._state_pages = self.layouts[KV_REGION].of(self.group.shard).state_pages
         # N-gram drafts are better with the latest tokens, and on a CPU overlap gains too little in return.
         looks_up_on_cpu = self._speculation.speculative_algorithm == "NGRAM" and not self._on_gpu
         self.depth = 1 if config.disable_overlap_schedule or looks_up_on_cpu else MAX_STEPS_IN_FLIGHT
@@ -138,13 +139,15 @@ class Engine:
         own = {name: (layout.of(self.group.shard), kind) for name, (layout, kind) in self._plan.pools.items()}
         resident, working = self._measure(own) if self._on_gpu else (self.weight_bytes, 0)
         page_bytes = sum(layout.page_bytes for layout, _ in own.values())
-        fitting = budget.pool_pages(self.groups.windows, page_bytes, resident - others, working)
+        fitting = budget.pool_pages(
+            self.groups.windows, self._state_pages, page_bytes, resident - others, working
+        )
         pages = self.group.all_reduce_min(fitting, self.device)
         self.regions = self._allocate(own, pages)
         self.pool = self.runner.pools[0]
         log.info(
             "KV pool of %d tokens, %.2f GiB",
-            pool_tokens(self.groups.windows, self.layout.page_size, pages),
+            pool_tokens(self.groups.windows, self.layout.page_size, pages, self._state_pages),
             pages * page_bytes / 2**30,
         )
         self.runner.warm_up(capture_graphs=self._has_graphs)
@@ -166,14 +169,14 @@ class Engine:
         """The runner, and its draft model's part of the fingerprint."""
         limits, page_size, drafter, described = self._plan.limits, self.layout.page_size, None, "none"
         if not self._speculation.most_drafts:
-            return Runner(decoder, limits, page_size, self.masks), described
+            return Runner(decoder, limits, page_size, self._state_pages, self.masks), described
         sizes = RoundSizes(self._speculation.most_drafts, limits.max_sequences, limits.max_tokens)
         if draft := self._plan.draft:
             # cuDNN would take seconds more to plan, for a small share of a prompt's work.
             paged = replace(limits, prefill_attention="triton")
             kernels = _kernels(paged, self.device, draft.spec, page_size)
             drafter, described = load_drafter(draft, decoder, kernels, sizes, limits.context_length)
-        return Runner(decoder, limits, page_size, self.masks, sizes, drafter), described
+        return Runner(decoder, limits, page_size, self._state_pages, self.masks, sizes, drafter), described
 
     def _make_host_pool(self) -> HostPool:
         """Each rank keeps its own share of a page. The first checks the machine's memory for all."""
@@ -188,6 +191,8 @@ class Engine:
         cache = CacheConfig(
             total_pages=pages,
             windows=self.groups.windows,
+            state_pages=self._state_pages,
+            turn_ends=frozenset(self.card.eos_token_ids),
             page_size=config.page_size,
             prefix_cache=not config.disable_radix_cache,
             hash_seed=fingerprint_seed(self.fingerprint),
@@ -204,11 +209,12 @@ class Engine:
         return Scheduler(scheduling, drafts, self.masks.is_ready)
 
     def _allocate(self, pools: Pools, pages: int) -> dict[str, Region]:
-        made = {
-            name: allocate_pool(layout, pages, kind, self.device) for name, (layout, kind) in pools.items()
-        }
-        self.runner.attach(*(pool for pool, _ in made.values()))
-        return {name: region for name, (_, region) in made.items()}
+        tensors, regions = [], {}
+        for name, (layout, kind) in pools.items():
+            pool, regions[name] = allocate_pool(layout.page_bytes, pages, kind, self.device)
+            tensors.append(pool if name == KV_REGION else pool.view(layout.groups[0].shape(pages + 1)))
+        self.runner.attach(*tensors)
+        return regions
 
     def _measure(self, pools: Pools) -> tuple[int, int]:
         """The bytes resident between steps, and the extra bytes that the largest step and the graphs need."""

@@ -10,7 +10,7 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout, LayerGroups
+from pdserve.common.layout import PoolLayout
 from pdserve.common.system.devices import why_no_gpu
 from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.speculation.loading import draft_pools
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 GPU_CHUNK_TOKENS, CPU_CHUNK_TOKENS = 8192, 512
 
-Pools = dict[str, tuple[KVLayout, torch.dtype]]  # by region; all share their page numbers
+Pools = dict[str, tuple[PoolLayout, torch.dtype]]  # by region; all share their page numbers
 
 
 def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
@@ -77,9 +77,9 @@ class EnginePlan:
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
         self.precision = Precision(dtype, bool(model.quantization), spec.scale_block)
         # A draft model's KV lies in the first group's pages, so that group has to keep them all.
-        keeps_all = draft and not spec.full_layers
-        self.groups = LayerGroups.of([None] * spec.layers if keeps_all else spec.layer_windows)
-        layout = replace(spec.kv_layout(config.page_size, kv_dtype.itemsize), layers=self.groups.size)
+        keeps_all = draft and None not in spec.layer_windows.values()
+        self.groups = spec.cache_groups(frees_windows=not keeps_all)
+        layout = spec.pool_layout(self.groups, config.page_size, kv_dtype.itemsize)
         self.pools: Pools = {KV_REGION: (layout, kv_dtype)}
         self.pools |= draft_pools(draft, config.page_size, dtype, kv_dtype) if draft else {}
         self.chunk_tokens = _chunk_tokens(config, device, context_length)
@@ -93,7 +93,8 @@ class EnginePlan:
     def fingerprint(self, weights: str, drafter: str) -> dict[str, str]:
         """What two workers must agree on before they share pages."""
         spec, tokenizer = self.files.spec, self.files.card.tokenizer_json
-        layout, kv_dtype = self.pools[KV_REGION]
+        pool, kv_dtype = self.pools[KV_REGION]
+        layout = pool.groups[0]
         return {
             "weights": weights,
             "expert routing": "none",  # unless the spec has experts

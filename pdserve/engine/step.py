@@ -25,6 +25,12 @@ class StepChunk(NamedTuple):
     score_targets: list[int]  # prompt tokens whose log-probabilities are wanted
 
 
+class StateUpdate(NamedTuple):
+    slot: int
+    snapshot_at: int  # 0: these are the pages of its live recurrent state
+    pages: list[int]
+
+
 class NgramDraft(NamedTuple):
     row: int
     position: int  # of the first of `tokens`
@@ -55,6 +61,8 @@ class Step:
     starts: list[SlotStart] = field(default_factory=list)
     page_updates: list[tuple[int, int, int, int]] = field(default_factory=list)  # group, slot, index, page
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, target
+    page_clears: list[int] = field(default_factory=list)
+    state_updates: list[StateUpdate] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
     decode_positions: list[int] = field(default_factory=list)
     decode_tokens: list[int] = field(default_factory=list)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from pdserve.common.messages import AttemptId, AttemptOutput, Envelope, Event, Frame, PeerBody, ToRouter
 from pdserve.common.peers import Endpoint, WorkerRef
-from pdserve.transfer.plan import Span
+from pdserve.transfer.plan import PageMove, Span
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,18 @@ class Route:
     peer: WorkerRef
     endpoint: Endpoint
     total_pages: int
+    ranks: int = 1
 
 
 @dataclass(frozen=True, eq=False)
 class Write:
     route: Route
     ticket: int
-    spans: list[Span]
+    moves: list[PageMove]
+    size: int  # bytes, unsharded
     # Called on the worker's thread with (error, drained), as in WriteResult.
     report: Callable[[str | None, bool], None]
-
-    @property
-    def size(self) -> int:
-        return sum(span.length for span in self.spans)
+    nonce: Span | None = None  # of a link probe
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pdserve.kernels.routing import Activation, Routing
+from pdserve.common.layout import StateLayout
+from pdserve.kernels.routing import Activation, RecurrenceRule, Routing
 
 
 @dataclass
@@ -66,6 +67,37 @@ class LatentAttention:
 
 
 @dataclass
+class Recurrence:
+    """A recurrent layer: a causal convolution of each channel, SiLU, and then a matrix S for each head.
+
+    A token has a gate a for each head, which gives the step dt = softplus(a + step_bias). S first decays by
+    exp(dt * decay_rate). Then the rule adds to it, and the output is S q.
+
+    - Gated DeltaNet has a second gate b. With k of length 1 and q of length 1 / sqrt(key dim), it adds
+      sigmoid(b) * outer(v - S k, k).
+    - Mamba2, whose C, B and x are q, k and v here, adds dt * outer(v, k). Its output gains skip * v.
+    """
+
+    rule: RecurrenceRule
+    layout: StateLayout  # of this rank
+    layer: int  # its index in the layout
+    conv_weight: Tensor  # [channel, taps + 1]; the last column is for the token itself
+    conv_bias: Tensor | None
+    decay_rate: Tensor  # [head] float32, negative
+    step_bias: Tensor  # [head] float32
+    skip: Tensor | None = None  # [head] float32
+
+
+@dataclass
+class StateTables:
+    """Where each slot's recurrent state is: the pages, in order, that hold the floats of a `StateLayout`."""
+
+    live: Tensor  # [slot, page index]
+    snapshot: Tensor  # likewise, for a copy of the state as it is after `snapshot_at` tokens
+    snapshot_at: Tensor  # [slot]; 0 for none
+
+
+@dataclass
 class Experts:
     routing: Routing
     router: Tensor  # [expert, hidden]
@@ -109,6 +141,8 @@ class Batch:
     host_chunks: list[Chunk] | None  # the same chunks, or None under a graph
     plan: Any = None  # attention metadata, built once for all layers by `Kernels.prepare`
     window_tables: Sequence[Tensor] = ()  # the page tables of the cache groups after the first
+    states: StateTables | None = None
+    is_tentative: bool = False  # its tokens include drafts, so recurrent state is read but not written
 
 
 @dataclass
@@ -169,12 +203,24 @@ class Kernels(Protocol):
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and the result [tokens, heads * head_dim].
         `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the
         activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
-        so stale data in a reused page cannot harm another request. A token whose own q, k or v is
+        so stale data in a reused page cannot harm another request. A page that the sequence does not
+        have, such as one left in its table beyond its end, may hold any bytes. A token whose own q, k or v is
         not finite gets a NaN in its output.
         """
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         """Only the KV write of `attend`, for [tokens, 2 * kv_heads * head_dim]; it needs no `prepare`."""
+
+    def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
+        """Advance each sequence's state over its tokens, and return their outputs. No input is changed.
+
+        `qkv` is [tokens, channels], `gates` [tokens, heads] of a and then any of b, and the result
+        [tokens, heads * value dim]. The rows of the inputs may be strided. `pool` is [page, float32].
+
+        A sequence at position 0 starts from zeros, whatever its pages hold. One that reaches its slot's
+        `snapshot_at` also stores the state of that moment in the snapshot's pages. Tokens outside the decodes
+        and the chunks, and those of a slot whose first page is the scratch page, store nothing and give 0.
+        """
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         """int32 [2, rows]: each row's token, and 1 where its logits have a NaN, +inf or only -inf.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["silu", "gelu"]  # of an MLP's gate; GELU is the tanh approximation
+RecurrenceRule = Literal["delta", "mamba2"]  # Gated DeltaNet, or Mamba2
 SWIGLU_ALPHA = 1.702  # the slope of the sigmoid in gpt-oss's clamped SwiGLU
 
 

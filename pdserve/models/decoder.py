@@ -9,16 +9,18 @@ from torch import Tensor
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
-from pdserve.models.spec import GroupedQuerySpec, LatentSpec
+from pdserve.models.recurrent import RecurrentBlock
+from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
 
 LayerCallback = Callable[[int], None]  # called with the number of layers queued so far
+Mixer = GroupedQueryBlock | LatentBlock | RecurrentBlock
 
 
 class Decoder:
     def __init__(self, context: BuildContext, groups: LayerGroups | None = None) -> None:
         """Without `groups`, a page has every layer, and none is given back."""
         self.spec = spec = context.spec
-        self.groups = groups or LayerGroups.of([None] * spec.layers)
+        self.groups = groups or spec.cache_groups(frees_windows=False)
         self.kernels, self.group = context.kernels, context.group
         self._vocabulary = self.group.shard.part(spec.vocab_size)
         self.embedding = context.vocab_shard("model.embed_tokens.weight", spec.vocab_size)
@@ -33,11 +35,17 @@ class Decoder:
         # Rounded to the activations' dtype, as it was in training.
         self._embedding_scale = float(torch.tensor(spec.embedding_scale or 1, dtype=self.embedding.dtype))
         # Layers of one cache group and one window share a batch, with its page table and its attention plan.
-        self._kinds = [
-            (group, window) for (group, _), window in zip(self.groups.places, spec.layer_windows, strict=True)
-        ]
+        self._kinds = {
+            layer: (self.groups.places[layer][0], each) for layer, each in spec.layer_windows.items()
+        }
+        mixers = [mixer for mixer, _ in self.layers]
         self._attentions = {
-            kind: block.attention for kind, (block, _) in zip(self._kinds, self.layers, strict=True)
+            self._kinds[layer]: mixer.attention
+            for layer, mixer in enumerate(mixers)
+            if isinstance(mixer, GroupedQueryBlock | LatentBlock)
+        }
+        self._recurrences = {
+            layer: mixer.core for layer, mixer in enumerate(mixers) if isinstance(mixer, RecurrentBlock)
         }
         # Hooks on the residual stream, by the index of the layer that it is about to enter.
         self.taps: dict[int, Callable[[Tensor], None]] = {}
@@ -62,7 +70,7 @@ class Decoder:
         for index, ((attend, feed_forward), cache) in enumerate(zip(self.layers, caches, strict=True)):
             if tap := self.taps.get(index):
                 tap(hidden)
-            attend(hidden, cache, batches[self._kinds[index]])
+            attend(hidden, cache, batches[self._kinds[index]] if index in self._kinds else batch)
             feed_forward(hidden)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
                 on_layer(index + 1)
@@ -75,14 +83,31 @@ class Decoder:
             ours.div_(cap).tanh_().mul_(cap)
         return self.group.all_gather(ours)[:, : self.spec.vocab_size].contiguous()
 
-    def warm_up(self, cache: Tensor) -> None:
-        by_window = {window or 0: each for (_, window), each in self._attentions.items()}
-        for window in sorted(by_window):  # full attention first, because it decides whether cuDNN is used
-            self.kernels.warm_up(by_window[window], cache, self.embedding.dtype)
+    def reserve_rounds(self, tokens: int) -> None:
+        """Prepare for tentative batches of up to so many tokens."""
+        for recurrence in self._recurrences.values():
+            recurrence.reserve(tokens)
 
-    def caches(self, pool: Tensor) -> list[Tensor]:
-        """Each layer's view of the KV pool."""
-        return [pool[:, index] for _, index in self.groups.places]
+    def accept(self, batch: Batch, caches: list[Tensor]) -> None:
+        """Advance recurrent state over the last tentative batch, its chunks cut to what was accepted."""
+        for layer, recurrence in self._recurrences.items():
+            recurrence.accept(caches[layer], batch)
+
+    def warm_up(self, caches: list[Tensor]) -> None:
+        by_window = {window or 0: layer for layer, (_, window) in self._kinds.items()}
+        for _, layer in sorted(by_window.items()):  # full attention first: it decides whether cuDNN is used
+            self.kernels.warm_up(self._attentions[self._kinds[layer]], caches[layer], self.embedding.dtype)
+
+    def caches(self, pool: Tensor, page_size: int) -> list[Tensor]:
+        """Each layer's view of the pool, whose first axis is the page."""
+        layout = self.spec.pool_layout(self.groups, page_size, pool.itemsize).of(self.group.shard)
+        flat = pool.flatten(1)
+        groups = [
+            flat[:, : each.page_bytes // pool.itemsize].view(each.shape(len(pool))) for each in layout.groups
+        ]
+        views = {layer: groups[group][:, index] for layer, (group, index) in self.groups.places.items()}
+        views |= {layer: flat.view(torch.float32) for layer in self._recurrences}
+        return [views.get(layer, flat) for layer in range(self.spec.layers)]
 
     def embed(self, tokens: Tensor, hidden: Tensor) -> None:
         if self.group.shard.size == 1:
@@ -92,14 +117,14 @@ class Decoder:
         clamped = rows.clamp(0, len(self.embedding) - 1)
         self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
 
-    def _layer(
-        self, context: BuildContext, index: int
-    ) -> tuple[GroupedQueryBlock | LatentBlock, MlpBlock | ExpertBlock]:
+    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer, MlpBlock | ExpertBlock]:
         name, layer = f"model.layers.{index}", self.spec.layer(index)
-        mixer: GroupedQueryBlock | LatentBlock
+        mixer: Mixer
         match layer.mixer:
             case GroupedQuerySpec():
                 mixer = GroupedQueryBlock(context, name, layer.mixer)
             case LatentSpec():
                 mixer = LatentBlock(context, name, layer.mixer)
+            case RecurrentSpec():
+                mixer = RecurrentBlock(context, name, layer.mixer, sorted(layer.mixer.layers).index(index))
         return mixer, ExpertBlock(context, name, layer.experts) if layer.experts else MlpBlock(context, name)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout
-from pdserve.kernels.routing import Activation, Routing
+from pdserve.common.layout import KVLayout, LayerGroups, PoolLayout, StateLayout
+from pdserve.kernels.routing import Activation, RecurrenceRule, Routing
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
@@ -52,10 +52,29 @@ class LatentSpec:
 
 
 @dataclass(frozen=True)
+class RecurrentSpec:
+    """Layers that keep one state for a request, in place of each token's KV."""
+
+    rule: RecurrenceRule
+    layers: frozenset[int]
+    heads: int
+    key_heads: int  # Mamba2 calls them groups
+    key_dim: int  # Mamba2's state size
+    value_dim: int
+    conv_width: int
+
+    @property
+    def state(self) -> StateLayout:
+        return StateLayout(
+            len(self.layers), self.heads, self.key_heads, self.key_dim, self.value_dim, self.conv_width - 1
+        )
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """What may differ from one layer of a model to the next."""
 
-    mixer: GroupedQuerySpec | LatentSpec  # the block that mixes tokens
+    mixer: GroupedQuerySpec | LatentSpec | RecurrentSpec  # the block that mixes tokens
     experts: ExpertSpec | None  # None for a plain MLP
 
 
@@ -83,6 +102,7 @@ class ModelSpec:
     window: int | None = None
     experts: ExpertSpec | None = None
     latent: LatentSpec | None = None
+    recurrent: RecurrentSpec | None = None
     full_layers: frozenset[int] = frozenset()  # these attend to every token, whatever `window` says
     window_rope: dict[str, Any] | None = None  # replaces `rope` in layers with a window
     rotary_dim: int | None = None  # rope turns only this many of a head's first dimensions
@@ -100,12 +120,35 @@ class ModelSpec:
     def layer(self, index: int) -> LayerSpec:
         window = None if index in self.full_layers else self.window
         rope = self.window_rope if window and self.window_rope else self.rope
-        mixer = self.latent or GroupedQuerySpec(self.heads, self.kv_heads, self.head_dim, window, rope)
+        attention = self.latent or GroupedQuerySpec(self.heads, self.kv_heads, self.head_dim, window, rope)
+        mixer = self.recurrent if self.recurrent and index in self.recurrent.layers else attention
         return LayerSpec(mixer, self.experts if self.experts and index in self.experts.layers else None)
 
     @property
-    def layer_windows(self) -> list[int | None]:
-        return [None if layer in self.full_layers else self.window for layer in range(self.layers)]
+    def layer_windows(self) -> dict[int, int | None]:
+        """The window of each layer that has KV."""
+        mixers = {index: self.layer(index).mixer for index in range(self.layers)}
+        return {
+            index: mixer.window if isinstance(mixer, GroupedQuerySpec) else None
+            for index, mixer in mixers.items()
+            if isinstance(mixer, GroupedQuerySpec | LatentSpec)
+        }
+
+    def cache_groups(self, frees_windows: bool = True) -> LayerGroups:
+        """Without `frees_windows`, a page has every layer and none is given back."""
+        windows = self.layer_windows
+        if not frees_windows:
+            return LayerGroups.of(dict.fromkeys(windows))
+        widths = {window: self._layer_layout(index, 1, 1, 1).page_bytes for index, window in windows.items()}
+        return LayerGroups.of(windows, widths)
+
+    def pool_layout(self, groups: LayerGroups, page_size: int, element_bytes: int) -> PoolLayout:
+        members = {group: layer for layer, (group, _) in groups.places.items()}
+        layouts = (
+            self._layer_layout(members[group], size, page_size, element_bytes)
+            for group, size in enumerate(groups.sizes)
+        )
+        return PoolLayout(tuple(layouts), self.recurrent.state if self.recurrent else None)
 
     @property
     def layer_parameters(self) -> int:
@@ -129,11 +172,8 @@ class ModelSpec:
         return self.vocab_size * self.hidden * (1 if self.tied_embeddings else 2)
 
     def kv_layout(self, page_size: int, element_bytes: int) -> KVLayout:
-        if self.latent:
-            return KVLayout(
-                self.layers, 1, page_size, self.latent.rank + self.head_dim, element_bytes, parts=1
-            )
-        return KVLayout(self.layers, self.kv_heads, page_size, self.head_dim, element_bytes)
+        """A page with every attention layer, for a model in which they are all of one shape."""
+        return self.pool_layout(self.cache_groups(frees_windows=False), page_size, element_bytes).groups[0]
 
     def check_sizes(self, tp_size: int, ep_size: int) -> None:
         """Raise unless the model can be sharded with these sizes."""
@@ -152,11 +192,21 @@ class ModelSpec:
                 f"{', '.join(map(str, sizes))}"
             )
 
+    def _layer_layout(self, index: int, layers: int, page_size: int, element_bytes: int) -> KVLayout:
+        """Of a page with so many layers like this one."""
+        mixer = self.layer(index).mixer
+        if isinstance(mixer, LatentSpec):
+            return KVLayout(layers, 1, page_size, mixer.rank + self.head_dim, element_bytes, parts=1)
+        assert isinstance(mixer, GroupedQuerySpec)
+        return KVLayout(layers, mixer.kv_heads, page_size, mixer.head_dim, element_bytes)
+
     def _indivisible(self, size: int, ep_size: int) -> str | None:
         if self.heads % size:
             return f"{self.heads} attention heads"
         if self.kv_heads % size and size % self.kv_heads:
             return f"{self.kv_heads} KV heads"
+        if self.recurrent and self.recurrent.key_heads % size:
+            return f"{self.recurrent.key_heads} key heads in its recurrent layers"
         widths = [(self.intermediate, size)]
         if experts := self.experts:
             widths = widths if len(experts.layers) < self.layers else []

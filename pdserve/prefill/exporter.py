@@ -5,7 +5,8 @@
 2. The receiver reserves pages and answers with Grant, naming those that it lacks.
 3. Whenever a step completes pages, they are written while the next step computes. Over a network they
    start sooner, a group of layers at a time, since no later step hides the last one's transfer.
-4. The sequence samples one token, which goes straight to the router, and pauses.
+4. The sequence samples one token, which goes straight to the router, and pauses. Only now can recurrent
+   state be written, since every token changes all of it.
 5. Once every write is done we send Commit, and the sequence ends here.
 
 If anything goes wrong first, or no grant comes in time, the request is *kept*: it decodes here.
@@ -20,6 +21,7 @@ from typing import Protocol
 
 from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.hashing import hash_tokens
+from pdserve.common.layout import PoolLayout, Shard
 from pdserve.common.messages import Commit, Drained, Export, Grant, Offer, Queued, Revoke, Want, Withdraw
 from pdserve.common.peers import WorkerRef
 from pdserve.common.system.memory import KV_REGION
@@ -28,7 +30,7 @@ from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import Step
 from pdserve.handoff.attempt import Attempt
 from pdserve.handoff.outbox import Route, WorkerOutbox, Write
-from pdserve.transfer.plan import plan_parts
+from pdserve.transfer.plan import PageMove, moved_bytes
 
 MAX_EARLY_WANTS = 65536
 
@@ -55,9 +57,10 @@ class _Export:
     offer_due: float = 0.0
     grant: Grant | None = None
     next_pages: list[int] = field(default_factory=list)  # by cache group: the first unsent page's index
-    # Layer-wise transfer: this many leading bytes of group 0's pages before `ahead_end` are already sent.
+    # Layer-wise transfer: this many leading layers of group 0's pages before `ahead_end` are already sent.
     sent_ahead: int = 0
     ahead_end: int = 0
+    has_sent_state: bool = False
     writing: int = 0
     written: int = 0  # bytes
     undrafted_from: int | None = None  # as the pages were when they left; a drafter may catch up later
@@ -76,13 +79,13 @@ class Exporter:
         self,
         scheduler: Scheduler,
         routes: Routes,
-        page_bytes: Mapping[str, int],
+        layouts: Mapping[str, PoolLayout],
         config: HandoffConfig,
         outbox: WorkerOutbox,
     ) -> None:
         self._scheduler, self._cache = scheduler, scheduler.cache
         self._routes = routes
-        self._page_bytes = page_bytes
+        self._layouts, self._kv = layouts, layouts[KV_REGION]
         self._config = config
         self._outbox = outbox
         self._offers = itertools.count(1)
@@ -159,7 +162,7 @@ class Exporter:
 
     def layers_done(self, done: int, layers: int) -> None:
         """The oldest step in flight has stored the KV of `done` of the first cache group's layers."""
-        ready = self._page_bytes[KV_REGION] * min(done, layers - 1) // layers  # the rest follows the step
+        ready = self._kv.groups[0].layers * min(done, layers - 1) // layers  # the rest follows the step
         for export, tokens in self._over_network(0):
             if not export.route or not export.grant or export.failure:
                 continue
@@ -167,7 +170,7 @@ class Exporter:
             end = self._cache.pages_to_send(tokens, export.length)
             if end > export.next_pages[0] and ready > export.sent_ahead:
                 part = {KV_REGION: range(export.sent_ahead, ready)}
-                self._write(export, export.route, export.grant, 0, end, part)
+                self._write_pages(export, export.route, export.grant, 0, end, part)
                 export.sent_ahead, export.ahead_end = ready, end
 
     def tick(self, now: float) -> None:
@@ -204,6 +207,8 @@ class Exporter:
             self._outbox.send(export.route.peer, offer)
         if export.route and export.grant:
             self._send_pages(export, export.route, export.grant)
+            if export.paused_at is not None and export.grant.state and not export.has_sent_state:
+                self._write_state(export, export.route, export.grant)
             if export.paused_at is not None and not export.writing:
                 self._commit(export, export.route, export.grant, now - export.paused_at)
         elif export.paused_at is not None:
@@ -221,6 +226,7 @@ class Exporter:
                 run.first < each.start or run.first + len(run.pages) != each.stop
                 for run, each in zip(grant.runs, needed, strict=True)
             )
+            or len(grant.state) != self._kv.of(Shard(0, route.ranks)).state_pages
             or not all(0 < page <= route.total_pages for page in grant.pages)
             or not export.seq.request.prompt_length <= grant.known <= export.length
         ):
@@ -233,30 +239,38 @@ class Exporter:
             while ready > export.next_pages[group] and ready >= export.ahead_end:
                 if export.undrafted_from is None:
                     export.undrafted_from = export.seq.cache.undrafted_from
-                parts = {name: range(size) for name, size in self._page_bytes.items()}
-                parts[KV_REGION] = parts[KV_REGION][export.sent_ahead :]
+                parts = {
+                    name: range(export.sent_ahead if name == KV_REGION else 0, layout.groups[group].layers)
+                    for name, layout in self._layouts.items()
+                    if group < len(layout.groups)
+                }
                 end = export.ahead_end if export.sent_ahead else ready
-                self._write(export, route, grant, group, end, parts)
+                self._write_pages(export, route, grant, group, end, parts)
                 export.next_pages[group], export.sent_ahead = end, 0
 
-    def _write(
+    def _write_pages(
         self, export: _Export, route: Route, grant: Grant, group: int, end: int, parts: dict[str, range]
     ) -> None:
-        """Send the byte ranges in `parts`, by region, of each of the group's unsent pages before `end`."""
+        """Send the layers in `parts`, by region, of each of the group's unsent pages before `end`."""
         start, (first, granted) = export.next_pages[group], grant.runs[group]
         targets = granted[start - first : end - first]
         sources = self._cache.pin_range(export.seq.cache, group, start, end)
-        spans = [
-            span
-            for name, part in parts.items()
-            for span in plan_parts(name, self._page_bytes[name], part, sources, targets)
-        ]
-        size = sum(span.length for span in spans)
+        moves = [PageMove(name, group, tuple(sources), targets, layers) for name, layers in parts.items()]
+        self._write(export, route, grant, sources, moves)
+
+    def _write_state(self, export: _Export, route: Route, grant: Grant) -> None:
+        sources, export.has_sent_state = self._cache.pin(self._cache.state_pages(export.seq.cache)), True
+        self._write(export, route, grant, sources, [PageMove(KV_REGION, None, tuple(sources), grant.state)])
+
+    def _write(
+        self, export: _Export, route: Route, grant: Grant, sources: list[int], moves: list[PageMove]
+    ) -> None:
+        size = sum(moved_bytes(self._layouts[move.region], move) for move in moves)
         self._writes_in_flight[route.peer.id, grant.ticket] += 1
         self._unreported += 1
         export.writing += 1
         report = partial(self._written, export, route.peer, grant.ticket, sources, size)
-        self._outbox.writes.append(Write(route, grant.ticket, spans, report))
+        self._outbox.writes.append(Write(route, grant.ticket, moves, size, report))
 
     def _written(
         self,

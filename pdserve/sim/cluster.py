@@ -12,6 +12,7 @@ from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.hashing import fingerprint_seed
+from pdserve.common.layout import PoolLayout
 from pdserve.common.messages import Frame, Status, ToWorker
 from pdserve.common.peers import Endpoint, Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
@@ -160,7 +161,12 @@ class Cluster:
             graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
         )
         return WorkerCore(
-            info, card, Scheduler(config), OpenGates(), {KV_REGION: setup.page_bytes}, setup.handoff
+            info,
+            card,
+            Scheduler(config),
+            OpenGates(),
+            {KV_REGION: PoolLayout.opaque(setup.page_bytes)},
+            setup.handoff,
         )
 
     def _is_linked(self) -> bool:

@@ -1,9 +1,11 @@
 """From pages to byte ranges."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.layout import PoolLayout, Shard
+
+Pieces = list[tuple[int, int, int]]  # bytes to copy: source offset, target offset, length
 
 
 class Span(NamedTuple):
@@ -15,55 +17,108 @@ class Span(NamedTuple):
     length: int
 
 
+class PageMove(NamedTuple):
+    """Pages to copy to a peer, whatever the number of ranks on either side."""
+
+    region: str
+    group: int | None  # None for a recurrent state, which may take more pages on one side than on the other
+    sources: Sequence[int]
+    targets: Sequence[int]
+    layers: range | None = None  # of the group's; None for all
+
+
+def moved_bytes(layout: PoolLayout, move: PageMove) -> int:
+    if move.group is None:
+        return layout.handoff_bytes(())
+    group = layout.groups[move.group]
+    return len(move.sources) * len(move.layers or range(group.layers)) * (group.page_bytes // group.layers)
+
+
 def plan_pages(region: str, page_bytes: int, sources: Sequence[int], targets: Sequence[int]) -> list[Span]:
     """Copy each source page to its target, merging pages that are adjacent on both sides."""
-    spans: list[Span] = []
-    for source_page, target_page in zip(sources, targets, strict=True):
-        source, target = source_page * page_bytes, target_page * page_bytes
-        last = spans[-1] if spans else None
-        if last and (last.source + last.length, last.target + last.length) == (source, target):
-            spans[-1] = last._replace(length=last.length + page_bytes)
-        else:
-            spans.append(Span(region, source, target, page_bytes))
-    return spans
-
-
-def plan_parts(
-    region: str, page_bytes: int, part: range, sources: Sequence[int], targets: Sequence[int]
-) -> list[Span]:
-    """Like `plan_pages`, for the same bytes of each page."""
-    if len(part) == page_bytes:
-        return plan_pages(region, page_bytes, sources, targets)
-    return [
-        Span(region, source * page_bytes + part.start, target * page_bytes + part.start, len(part))
+    return _merge(
+        Span(region, source * page_bytes, target * page_bytes, page_bytes)
         for source, target in zip(sources, targets, strict=True)
+    )
+
+
+def plan_ranks(layout: PoolLayout, sender: Shard, receiver: Shard, move: PageMove) -> list[Span]:
+    """What one sending rank writes to one receiving rank, given the unsharded `layout`.
+
+    Over all pairs of ranks, each byte of a receiver's shard is written exactly once.
+    """
+    source_bytes, target_bytes = layout.of(sender).page_bytes, layout.of(receiver).page_bytes
+    if move.group is None:
+        pieces = _state_pieces(layout, sender, receiver)
+        return _merge(_across_pages(move, pieces, source_bytes, target_bytes))
+    pieces = _kv_pieces(layout, move.group, move.layers, sender, receiver)
+    return _merge(
+        Span(move.region, source_page * source_bytes + source, target_page * target_bytes + target, length)
+        for source_page, target_page in zip(move.sources, move.targets, strict=True)
+        for source, target, length in pieces
+    )
+
+
+def have_traffic(layout: PoolLayout, sender: Shard, receiver: Shard) -> bool:
+    """Whether a hand-off has anything for this pair of ranks."""
+    kv = any(_kv_pieces(layout, group, None, sender, receiver) for group in range(len(layout.groups)))
+    return kv or bool(layout.state and _state_pieces(layout, sender, receiver))
+
+
+def _kv_pieces(layout: PoolLayout, group: int, part: range | None, sender: Shard, receiver: Shard) -> Pieces:
+    """Within one page."""
+    kv = layout.groups[group]
+    ours, theirs = sender.kv_heads(kv.kv_heads), receiver.kv_heads(kv.kv_heads)
+    shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
+    copies, head, layers = sender.copies(kv.kv_heads), kv.head_bytes, part or range(kv.layers)
+    if not shared or sender.rank % copies != receiver.rank % copies:  # a head's replicas share the work
+        return []
+    if ours == theirs:
+        first = layers.start * len(ours) * head
+        return [(first, first, len(layers) * len(ours) * head)]
+    return [
+        (
+            (layer * len(ours) + shared.start - ours.start) * head,
+            (layer * len(theirs) + shared.start - theirs.start) * head,
+            len(shared) * head,
+        )
+        for layer in layers
     ]
 
 
-def plan_ranks(layout: KVLayout, sender: Shard, receiver: Shard, runs: Sequence[Span]) -> list[Span]:
-    """What one sending rank writes to one receiving rank, given complete layers of the unsharded `layout`.
+def _state_pieces(layout: PoolLayout, sender: Shard, receiver: Shard) -> Pieces:
+    """Within the two ranks' states, before they are cut into pages."""
+    assert layout.state
+    pieces, before = [], 0
+    for size in layout.state.segments():
+        ours, theirs = sender.part(size), receiver.part(size)
+        if shared := range(max(ours.start, theirs.start), min(ours.stop, theirs.stop)):
+            source = before // sender.size + shared.start - ours.start
+            pieces.append((source, before // receiver.size + shared.start - theirs.start, len(shared)))
+        before += size
+    return pieces
 
-    Over all pairs of ranks, each byte of a receiver's shard of those layers is written exactly once.
-    """
-    ours, theirs = sender.kv_heads(layout.kv_heads), receiver.kv_heads(layout.kv_heads)
-    shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
-    copies = sender.copies(layout.kv_heads)
-    if not shared or sender.rank % copies != receiver.rank % copies:  # a head's replicas share the work
-        return []
-    head, spans = layout.head_bytes, []
-    unsharded, source, target = layout.kv_heads * head, len(ours) * head, len(theirs) * head  # a page's layer
-    for run in runs:
-        first, to, count = run.source // unsharded, run.target // unsharded, run.length // unsharded
-        if ours == theirs:
-            spans.append(Span(run.region, first * source, to * target, count * source))
-            continue
-        spans += [
-            Span(
-                run.region,
-                (first + layer) * source + (shared.start - ours.start) * head,
-                (to + layer) * target + (shared.start - theirs.start) * head,
-                len(shared) * head,
+
+def _across_pages(move: PageMove, pieces: Pieces, source_bytes: int, target_bytes: int) -> Iterator[Span]:
+    """Cut each piece wherever a page ends on either side."""
+    for source, target, length in pieces:
+        while length:
+            (from_page, start), (to_page, to) = divmod(source, source_bytes), divmod(target, target_bytes)
+            count = min(length, source_bytes - start, target_bytes - to)
+            start, to = (
+                move.sources[from_page] * source_bytes + start,
+                move.targets[to_page] * target_bytes + to,
             )
-            for layer in range(count)
-        ]
-    return spans
+            yield Span(move.region, start, to, count)
+            source, target, length = source + count, target + count, length - count
+
+
+def _merge(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for span in spans:
+        last = merged[-1] if merged else None
+        if last and (last.source + last.length, last.target + last.length) == (span.source, span.target):
+            merged[-1] = last._replace(length=last.length + span.length)
+        else:
+            merged.append(span)
+    return merged

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
 from pdserve.common.config.handoff import HandoffConfig
+from pdserve.common.layout import PoolLayout
 from pdserve.common.messages import (
     AttemptId,
     Cancel,
@@ -62,7 +63,7 @@ class WorkerCore:
         card: ModelCard,
         scheduler: Scheduler,
         gates: Gates,
-        page_bytes: Mapping[str, int],
+        layouts: Mapping[str, PoolLayout],
         config: HandoffConfig,
     ) -> None:
         self.info = info
@@ -70,9 +71,9 @@ class WorkerCore:
         self.scheduler = scheduler
         self.pacer = Pacer(scheduler)
         self.outbox = WorkerOutbox(info.ref)
-        self.links = Links(info, page_bytes, config.transfer_timeout, self.outbox)
-        self.exporter = Exporter(scheduler, self.links, page_bytes, config, self.outbox)
-        self.importer = Importer(scheduler, gates, info.endpoints, page_bytes, config, self.outbox)
+        self.links = Links(info, layouts, config.transfer_timeout, self.outbox)
+        self.exporter = Exporter(scheduler, self.links, layouts, config, self.outbox)
+        self.importer = Importer(scheduler, gates, info, layouts, config, self.outbox)
         self.readiness = Readiness()
         self.draining = False
         self.stalled = False  # the driver says when its device is stuck

@@ -12,12 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from pdserve.common.layout import PoolLayout
 from pdserve.common.messages import Hello, LinkState, Probe, Probed
 from pdserve.common.peers import PROBE_SLOTS, Endpoint, WorkerInfo, WorkerRef, mismatch
 from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.handoff.outbox import NonceJob, Route, WorkerOutbox, Write
 from pdserve.transfer.gate import PROBE_TICKET
-from pdserve.transfer.plan import Span
+from pdserve.transfer.plan import PageMove, Span
 from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, derive_nonce, outgoing_offset, slot_offset
 
 UNUSED_TIMEOUTS = 6  # a link that nobody has asked for during this many time-outs is dropped
@@ -64,7 +65,7 @@ def _why(endpoint: Endpoint, choices: int) -> str:
 
 class Links:
     def __init__(
-        self, me: WorkerInfo, page_bytes: Mapping[str, int], timeout: float, outbox: WorkerOutbox
+        self, me: WorkerInfo, layouts: Mapping[str, PoolLayout], timeout: float, outbox: WorkerOutbox
     ) -> None:
         self._me = me
         self._timeout = timeout
@@ -73,9 +74,8 @@ class Links:
         self._slots: dict[str, int] = {}  # by peer, the least recently contacted first
         self._probe_numbers = itertools.count()
         # A full page goes with each nonce, since some networks lose only large packets.
-        self._scratch_spans = [
-            Span(name, SCRATCH_PAGE * size, SCRATCH_PAGE * size, size) for name, size in page_bytes.items()
-        ]
+        self._scratch_pages = [PageMove(name, 0, [SCRATCH_PAGE], [SCRATCH_PAGE]) for name in layouts]
+        self._probe_bytes = NONCE_BYTES + sum(layout.groups[0].page_bytes for layout in layouts.values())
 
     @property
     def peers(self) -> list[WorkerRef]:
@@ -186,7 +186,7 @@ class Links:
         number = next(self._probe_numbers)
         # A worker's id is new at every start, so no nonce is ever used twice.
         probe = Probe(derive_nonce(self._me.id.encode(), number), link.hello.probe_slot, self._me.tp_size)
-        route = Route(link.peer, candidates[0], link.hello.info.total_pages)
+        route = Route(link.peer, candidates[0], link.hello.info.total_pages, link.hello.info.tp_size)
         link.trial = _Trial(route, candidates[1:], failures, probe)
         source = outgoing_offset(number)
         stored = partial(self._stored, link, link.trial, source)
@@ -202,7 +202,8 @@ class Links:
             return self._conclude(link, trial, error)
         nonce = Span(PROBE_REGION, source, slot_offset(trial.probe.slot), NONCE_BYTES)
         report = partial(self._written, link, trial)
-        self._outbox.writes.append(Write(trial.route, PROBE_TICKET, [*self._scratch_spans, nonce], report))
+        write = Write(trial.route, PROBE_TICKET, self._scratch_pages, self._probe_bytes, report, nonce)
+        self._outbox.writes.append(write)
 
     def _written(self, link: _Link, trial: _Trial, error: str | None, drained: bool) -> None:
         if not self._is_current(link, trial):

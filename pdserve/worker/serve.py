@@ -150,7 +150,6 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             timeout=handoff.transfer_timeout,
             secret=access.key("transfer"),
         )
-        page_bytes = {region: layout.page_bytes for region, layout in engine.layouts.items()}
         info = WorkerInfo(
             id=name,
             address=join_address(advertised, sockets.port),
@@ -161,12 +160,13 @@ def serve_worker(name: str, spec: WorkerSpec, front: Front | None = None) -> NoR
             context_length=engine.card.context_length,
             page_size=settings.page_size,
             windows=engine.groups.windows,
+            state_pages=engine.scheduler.cache.config.state_pages,
             total_pages=engine.scheduler.cache.config.total_pages,
             max_running=settings.max_running_requests,
             tp_size=settings.tp_size,
             endpoints=endpoints,
         )
-        core = WorkerCore(info, engine.card, engine.scheduler, executor.transfers, page_bytes, handoff)
+        core = WorkerCore(info, engine.card, engine.scheduler, executor.transfers, engine.layouts, handoff)
         profiler = StepProfiler(engine, name, spec.observe.torch_profiler_dir, executor.mailbox.post)
         loop = WorkerLoop(core, executor, sockets, profiler, spec.shutdown)
         signal.signal(signal.SIGINT, lambda *_: loop.stop())

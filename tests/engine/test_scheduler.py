@@ -211,6 +211,6 @@ def test_a_prefix_whose_window_was_evicted_is_computed_again():
 )
 def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
     layers = [128] * windowed + [None] * full
-    made = LayerGroups.of(layers)
-    assert (made.size, len(made.windows), len(set(made.places))) == (size, groups, len(layers))
-    assert [made.windows[group] for group, _ in made.places] == layers
+    made = LayerGroups.of(dict(enumerate(layers)))
+    assert (made.sizes, len(set(made.places.values()))) == ((size,) * groups, len(layers))
+    assert [made.windows[made.places[layer][0]] for layer in range(len(layers))] == layers

@@ -54,7 +54,7 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
         batch = Batch(
             ints(range(count)), ints([0] * count), ints([[0]]), ints([0]), 0, ints([[0, count, 0, 0]]), None
         )
-        model.forward(torch.tensor(PROMPT), hidden, batch, model.caches(pool))
+        model.forward(torch.tensor(PROMPT), hidden, batch, model.caches(pool, count))
         return model.logits(hidden), group
 
     with ThreadPoolExecutor(size) as threads:

@@ -2,6 +2,7 @@
 
 A token's KV is one integer, which depends on all the KV before it. Transfers count it as one byte.
 Each further cache group stores that integer plus its number, and a wrong one in its window spoils the next.
+Each cell of recurrent state is the latest token's integer plus the cell's number, and spoils it likewise.
 """
 
 from collections import defaultdict, deque
@@ -71,6 +72,10 @@ class Drafted(int):
     """KV beside which a drafter has its own. The mark travels with the cell."""
 
 
+class Recurrent(int):
+    """A cell of recurrent state. Attention must never find one, even in the unwritten end of a page."""
+
+
 class Whims:
     """A policy that changes its mind at random, so that every kind of step follows every other."""
 
@@ -89,7 +94,8 @@ class Whims:
 class Device:
     """Knows only what steps tell it, as the runner does. A step runs between its launch and its landing."""
 
-    def __init__(self, pages, page_size, algorithm=None, weights=0, windows=(None,)):
+    def __init__(self, pages, page_size, algorithm=None, weights=0, windows=(None,), state_cells=0):
+        self._state_cells, self._live, self._snapshots = state_cells, {}, {}
         self._window, self._more_windows = windows[0], list(enumerate(windows))[1:]
         self._weights = weights
         self._algorithm = algorithm
@@ -122,6 +128,11 @@ class Device:
         size, result = self._page_size, StepResult([])
         self._starts.update((start.slot, start) for start in step.starts)
         self._table.update(((group, slot, index), page) for group, slot, index, page in step.page_updates)
+        for slot, snapshot_at, pages in step.state_updates:
+            self._snapshots[slot] = snapshot_at, pages
+            self._live[slot] = self._live[slot] if snapshot_at else pages
+        for page in step.page_clears:
+            self.memory[page * size : (page + 1) * size] = [0] * size
         for source, target in step.page_copies:
             self.memory[target * size : (target + 1) * size] = self.page(source)
         previous, self._sampled = self._sampled, {}
@@ -164,12 +175,29 @@ class Device:
             context = self._forward(slot, len(context), run.tokens[-1:])
             self._sample(slot, context, result)
         self._rejected[slot] = count - len(run.tokens)
-        self._forward(slot, len(context), [-1] * self._rejected[slot])
+        self._forward(slot, len(context), [-1] * self._rejected[slot], is_rejected=True)
 
     def _cell(self, group, slot, at):
         return self._table[group, slot, at // self._page_size] * self._page_size + at % self._page_size
 
-    def _forward(self, slot, position, tokens):
+    def state_cells(self, pages):
+        size = self._page_size
+        return [pages[cell // size] * size + cell % size for cell in range(self._state_cells)]
+
+    def _state_damage(self, slot, context, at):
+        cells = self.state_cells(self._live[slot]) if at else []
+        unwritten = self.page(self._table[0, slot, at // self._page_size])[at % self._page_size + 1 :]
+        wrong = sum(abs(self.memory[cell] - index - context[at - 1]) for index, cell in enumerate(cells))
+        return wrong + sum(isinstance(cell, Recurrent) for cell in unwritten)
+
+    def _store_state(self, slot, context):
+        snapshot_at, snapshot = self._snapshots[slot]
+        for pages in [self._live[slot], snapshot][: 1 + (snapshot_at == len(context))]:
+            for index, cell in enumerate(self.state_cells(pages)):
+                self.memory[cell] = Recurrent(context[-1] + index)
+
+    def _forward(self, slot, position, tokens, is_rejected=False):
+        has_state = self._state_cells and not is_rejected
         size, first = self._page_size, max(0, position - self._window + 1) if self._window else 0
         pages = (self._table[0, slot, index] for index in range(first // size, -(-position // size)))
         context = ([0] * (first // size * size) + [cell for page in pages for cell in self.page(page)])[
@@ -181,10 +209,13 @@ class Device:
                 for group, window in self._more_windows
                 for seen in range(max(0, at - window + 1) if window else 0, at)
             )
+            damage += self._state_damage(slot, context, at) if has_state else 0
             context.append((Drafted if self._follows else int)(_kv(context, token, self._window) + damage))
             self.memory[self._cell(0, slot, at)] = context[-1]
             for group, _ in self._more_windows:
                 self.memory[self._cell(group, slot, at)] = context[-1] + group
+            if has_state:
+                self._store_state(slot, context)
         return context
 
     def _sample(self, slot, context, result):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from pdserve.common.card import ModelCard
 from pdserve.common.hashing import fingerprint_seed
+from pdserve.common.layout import Shard
 from pdserve.common.messages import Export, Import, Submit, ToRouter, ToWorker
 from pdserve.common.system.clock import MAX_STEP_SECONDS
 from pdserve.common.system.memory import KV_REGION
@@ -14,6 +15,7 @@ from pdserve.decode.importer import EXIT_GRACE
 from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.transfer.gate import Gate, GateClosed
+from pdserve.transfer.plan import plan_ranks
 from pdserve.transfer.probe import PROBE_BYTES, PROBE_REGION
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.driver import Driver
@@ -174,22 +176,26 @@ class RouterNode(Node):
 class WorkerNode(Node):
     def __init__(self, world, info, config, depth, host_pages):
         super().__init__(world, world.new_name(info.role))
-        page_bytes = {KV_REGION: config.cache.page_size}
         info = replace(info, id=self.name, fingerprint={"weights": str(world.weights)})
         cache = dataclasses.replace(
             config.cache, hash_seed=fingerprint_seed(info.fingerprint), host_pages=host_pages
         )
-        self.gate = Gate({**page_bytes, PROBE_REGION: PROBE_BYTES})
+        self.gate = Gate({KV_REGION: cache.page_size, PROBE_REGION: PROBE_BYTES})
         self.nonces = {}  # its probe buffer, by offset
         self.copies_nothing = world.first_copies_nothing and not world.by_name  # and reports success
         scheduler = world.make_scheduler(dataclasses.replace(config, cache=cache), self._has_mask)
-        self.core = WorkerCore(info, CARD, scheduler, self, page_bytes, world.handoff)
+        self.core = WorkerCore(info, CARD, scheduler, self, {KV_REGION: world.layout}, world.handoff)
         self.core.exporter.long_step = 3
         self.driver = Driver(self.core, self, depth)
         self._masks_due = {}
         self._ranks_busy_until = 0.0
         self.device = Device(
-            cache.total_pages, cache.page_size, world.algorithm, world.weights, cache.windows
+            cache.total_pages,
+            cache.page_size,
+            world.algorithm,
+            world.weights,
+            cache.windows,
+            world.layout.handoff_bytes(()),
         )
         self.depth = depth
         self.host_memory = [None] * host_pages
@@ -218,6 +224,10 @@ class WorkerNode(Node):
 
     def launch(self, step):
         world = self.world
+        world.seen["snapshot hit"] += bool(world.layout.state and step.page_copies)
+        world.seen["snapshot in a round"] += bool(
+            step.round and any(u.snapshot_at for u in step.state_updates)
+        )
         self.device.launch(step, run_now=world.random.random() < 0.3)
         start = max(self.busy_until, self.stuck_until, world.now)
         self.busy_until = start + world.step_seconds * world.random.uniform(0.2, 1 + len(step.chunks))
@@ -316,9 +326,14 @@ class Transfer:
         world = self._world = sender.world
         self._sender, self._receiver, self._write = sender, world.by_name[write.route.peer.id], write
         self._one_sided = write.route.endpoint.one_sided
+        self._spans = [
+            span for move in write.moves for span in plan_ranks(world.layout, Shard(), Shard(), move)
+        ]
+        self._spans += filter(None, [write.nonce])
+        world.seen["state sent"] += any(move.group is None for move in write.moves)
         self._cells = [
             (span.region, span.source + i, span.target + i)
-            for span in write.spans
+            for span in self._spans
             for i in range(1 if span.region == PROBE_REGION else span.length)
         ]
         self._error = None
@@ -344,7 +359,7 @@ class Transfer:
             self._copy(cells)
         else:
             try:
-                receiver.gate.check(self._write.ticket, self._write.spans)
+                receiver.gate.check(self._write.ticket, self._spans)
                 with receiver.gate.copying(self._write.ticket) as permit:
                     self._copy(cells)
                     permit.received_bytes += len(cells)

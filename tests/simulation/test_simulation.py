@@ -15,7 +15,9 @@ import pytest
 from pdserve.cache.group import CacheGroup
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.manager import KVCache
+from pdserve.cache.state import StateCache
 from pdserve.decode.importer import Importer
+from pdserve.prefill.exporter import Exporter
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.dispatcher import Dispatcher
 from pdserve.router.dispatch.requests import RoutedRequest
@@ -33,6 +35,7 @@ MUST_HAPPEN = [
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
     *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
     *("accepted draft", "sent ahead", "missing nonce", "slow mask", "refused", "weights gone", "crashed"),
+    *("state sent", "snapshot hit", "snapshot in a round"),
 ]
 
 
@@ -197,9 +200,53 @@ def no_check_of_the_window_at_a_hit(monkeypatch):
     monkeypatch.setattr(HostTier, "is_faster", lambda *_: False)
 
 
+def a_snapshot_published_before_it_is_written(monkeypatch):
+    commit = StateCache.commit
+
+    def hasty_commit(states, state, hashes, computed, prompt_length):
+        commit(states, state, hashes, len(hashes) * states._page_size, prompt_length)
+
+    monkeypatch.setattr(StateCache, "commit", hasty_commit)
+
+
+def no_pin_on_the_snapshot_of_a_hit(monkeypatch):
+    start_state = KVCache._start_state
+
+    def start_and_let_go(cache, states, seq, *rest):
+        loads = start_state(cache, states, seq, *rest)
+        for page in reversed(seq.sources):  # at the front of the queue for eviction
+            cache._pool.release([page])
+            if page in cache._pool._cached:
+                cache._pool._cached.move_to_end(page, last=False)
+        seq.sources = []
+        return loads
+
+    monkeypatch.setattr(KVCache, "_start_state", start_and_let_go)
+
+
+def state_sent_with_the_first_pages(monkeypatch):
+    send_pages = Exporter._send_pages
+
+    def send_everything(exporter, export, route, grant):
+        send_pages(exporter, export, route, grant)
+        if grant.state and not export.has_sent_state:
+            exporter._write_state(export, route, grant)
+
+    monkeypatch.setattr(Exporter, "_send_pages", send_everything)
+
+
+def old_state_left_in_a_page_of_kv(monkeypatch):
+    install = KVCache.install
+    monkeypatch.setattr(KVCache, "install", lambda *given: install(*given)._replace(to_clear=[]))
+
+
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
+        (a_snapshot_published_before_it_is_written, 1),
+        (no_pin_on_the_snapshot_of_a_hit, 1),
+        (state_sent_with_the_first_pages, 1),
+        (old_state_left_in_a_page_of_kv, 1),
         (no_quarantine, 197),
         (no_attempt_check_before_a_copy, 26),
         (no_error_taken_for_proof, 51),

@@ -13,7 +13,7 @@ from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
 from pdserve.common.hashing import extend_page_hashes
-from pdserve.common.layout import request_pages
+from pdserve.common.layout import PoolLayout, StateLayout, request_pages
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
@@ -101,6 +101,9 @@ class World:
         self.receivers_dial = random.random() < 0.15
         self._latency = random.choice([0.001, 0.01, 0.04])
         self._page_size = random.choice([1, 2, 4, 4, 8])
+        self.layout = PoolLayout.opaque(self._page_size, len(self.windows))
+        if seed % 6 == 1:
+            self.layout = PoolLayout(self.layout.groups, StateLayout(1, 1, 1, 1, self._page_size // 2 + 1, 0))
         self._one_machine = random.random() < 0.5
         self._prefixes = [random.choices(range(VOCAB_SIZE), k=100) for _ in range(2)]
 
@@ -190,15 +193,18 @@ class World:
     def _design_worker(self, role, one_sided):
         random, size = self.random, self._page_size
         tokens = random.choice([16, 24, 40, 100])
-        pages = max(-(-tokens // size), request_pages(self.windows, size, tokens))
+        states = self.layout.state_pages
+        pages = max(-(-tokens // size), request_pages(self.windows, size, tokens, states))
         limits = random.choice([3, 8, 16, 100]), random.choice([1, 3, 8, 8]), random.choice([0, 0, 4])
+        kinds = {"windows": self.windows, "state_pages": states}
+        snapshots = {"turn_ends": STOP_TOKENS, "reply_snapshot_tokens": 3}
         config = SchedulerConfig(
-            CacheConfig(pages, size, prefix_cache=random.random() < 0.85, windows=self.windows), *limits
+            CacheConfig(pages, size, random.random() < 0.85, **kinds, **snapshots), *limits
         )
         address, endpoints = self.new_name("address"), (Endpoint("fake", b"", one_sided),)
         machine = "here" if self._one_machine else address
         info = WorkerInfo("", address, role, 0, machine, {}, 64, size, pages, config.max_running, endpoints)
-        info = replace(info, windows=self.windows)
+        info = replace(info, **kinds)
         return info, config, random.choice([1, 2, 2, 2]), random.choice([0, 2, 3 * pages])
 
     def make_scheduler(self, config, has_mask):
@@ -437,3 +443,9 @@ class World:
                 if page := node.core.scheduler.cache._pool.find(group.key(each)):
                     right = [cell + group.number for cell in reply.expected.kv[index * size :][:size]]
                     assert node.device.page(page) == right, f"wrong KV in the cache of {node.name}"
+            cache = node.core.scheduler.cache
+            for index, each in enumerate(hashes) if cache._states else ():
+                if all(pages := [cache._pool.find(key) for key in cache._states.keys(each)]):
+                    state = [node.device.memory[cell] for cell in node.device.state_cells(pages)]
+                    last = reply.expected.kv[(index + 1) * size - 1]
+                    assert state == [last + n for n in range(len(state))], f"a wrong snapshot on {node.name}"

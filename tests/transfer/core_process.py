@@ -10,12 +10,13 @@ import msgspec
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
 from pdserve.common.config.handoff import HandoffConfig
-from pdserve.common.layout import KVLayout
+from pdserve.common.layout import PoolLayout, Shard
 from pdserve.common.messages import ToWorker
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.step import StepResult
+from pdserve.transfer.plan import plan_ranks
 from pdserve.worker.core import WorkerCore
 from pdserve.worker.executor.transfers import Transfers
 from tests.transfer.peer_process import Commands, obey
@@ -42,10 +43,9 @@ class CoreCommands(Commands):
         )
         card = ModelCard("hash", "hash", None, "hash", [], VOCABULARY, 4096, [], {}, None, {}, {})
         scheduler = Scheduler(SchedulerConfig(CacheConfig(pages, PAGE_SIZE), chunk_tokens=50, max_running=4))
-        page_bytes = {KV_REGION: self.pool.region.page_bytes}
-        layout = KVLayout(1, 1, PAGE_SIZE, self.pool.region.page_bytes // PAGE_SIZE, 1, parts=1)
+        layout = self.layout = PoolLayout.opaque(self.pool.region.page_bytes)
         self.transfers = Transfers([self], {KV_REGION: layout}, lambda *call: self.finished.put(call))
-        self.core = WorkerCore(info, card, scheduler, self.transfers, page_bytes, HandoffConfig())
+        self.core = WorkerCore(info, card, scheduler, self.transfers, {KV_REGION: layout}, HandoffConfig())
         self.tables = defaultdict(dict)
         self.finished = queue.SimpleQueue()
         return endpoint
@@ -72,7 +72,10 @@ class CoreCommands(Commands):
             self.transport.forget(peer.id)
         for write in out.writes:
             route, done = write.route, lambda r, w=write: self.finished.put((w.report, r.error, r.drained))
-            self.transport.write(route.peer.id, route.endpoint, write.ticket, write.spans, done)
+            spans = [span for move in write.moves for span in plan_ranks(self.layout, Shard(), Shard(), move)]
+            self.transport.write(
+                route.peer.id, route.endpoint, write.ticket, spans + [write.nonce] * bool(write.nonce), done
+            )
         for job in out.nonce_jobs:
             self.transfers.run_nonce_job(job)
         letters = [msgspec.msgpack.encode(letter).hex() for _, letter in out.peer_messages]

@@ -10,7 +10,7 @@ import pytest
 from pdserve.cache.manager import CacheConfig
 from pdserve.common.card import ModelCard
 from pdserve.common.config.handoff import HandoffConfig
-from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.layout import KVLayout, PoolLayout, Shard
 from pdserve.common.messages import Export, Import, Ping, Probe, Probed, Submit
 from pdserve.common.peers import PROBE_SLOTS, WorkerInfo, WorkerRef
 from pdserve.common.request import Sampling
@@ -22,7 +22,7 @@ from pdserve.worker.executor.commands import LocalRank, RankReply, Send
 from pdserve.worker.executor.transfers import Transfers, rank_id
 from tests.transfer.peers import take_outbox
 
-LAYOUTS = {KV_REGION: KVLayout(layers=2, kv_heads=4, page_size=4, head_dim=8, element_bytes=2)}
+LAYOUTS = {KV_REGION: PoolLayout((KVLayout(layers=2, kv_heads=4, page_size=4, head_dim=8, element_bytes=2),))}
 CARD = ModelCard("fake", "fake", None, "fake", [], 100, 4096, [], {}, None, {}, {})
 PAGES = 16
 TICK = 0.1
@@ -53,8 +53,7 @@ class Worker:
         endpoints = self.transfers.listen(backend, name, 0)
         info = WorkerInfo(name, name, "colocated", 0, "", {}, 4096, 4, PAGES, 4, endpoints, ranks)
         scheduler = Scheduler(SchedulerConfig(CacheConfig(PAGES, 4), chunk_tokens=50, max_running=4))
-        page_bytes = {KV_REGION: LAYOUTS[KV_REGION].page_bytes}
-        self.core = WorkerCore(info, CARD, scheduler, self.transfers, page_bytes, config)
+        self.core = WorkerCore(info, CARD, scheduler, self.transfers, LAYOUTS, config)
         self.partners, self.log, self.events = [], [], []
 
     def link(self, peer):

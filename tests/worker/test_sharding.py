@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from pdserve.cli.launch import supervisor
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.layout import KVLayout, PoolLayout, Shard, StateLayout
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.handoff.outbox import Route, Write
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
-from pdserve.transfer.plan import plan_pages, plan_parts, plan_ranks
+from pdserve.transfer.plan import PageMove, have_traffic, plan_ranks
 from pdserve.worker.executor.commands import Listen, RankReply
 from pdserve.worker.executor.transfers import Transfers
 
@@ -30,20 +30,62 @@ def test_every_byte_is_written_exactly_once(data, kv_heads, layers, count):
     sources, targets = (data.draw(st.permutations(range(PAGES)))[:count] for _ in range(2))
     layout = KVLayout(layers, kv_heads, 2, 3, 1)
     whole = np.arange(PAGES * layout.page_bytes).reshape(layout.shape(PAGES))
-    cut, size = layout.page_bytes // layers * data.draw(st.integers(0, layers)), layout.page_bytes
-    parts = [part for part in (range(cut), range(cut, size)) if part]
-    pages = [span for part in parts for span in plan_parts("kv", size, part, sources, targets)]
+    cut, pool = data.draw(st.integers(0, layers)), PoolLayout((layout,))
+    moves = [PageMove("kv", 0, sources, targets, part) for part in (range(cut), range(cut, layers)) if part]
     for receiver in (Shard(rank, receiving) for rank in range(receiving)):
         expected = np.full(layout.of(receiver).shape(PAGES), -1)
         expected[targets] = whole[sources][:, :, receiver.kv_heads(kv_heads)]
         got, writes = np.full(expected.size, -1), np.zeros(expected.size, int)
         for sender in (Shard(rank, sending) for rank in range(sending)):
             held = whole[:, :, sender.kv_heads(kv_heads)].flatten()
-            for _, source, target, length in plan_ranks(layout, sender, receiver, pages):
+            for _, source, target, length in (
+                s for m in moves for s in plan_ranks(pool, sender, receiver, m)
+            ):
                 got[target : target + length] = held[source : source + length]
                 writes[target : target + length] += 1
         assert (got == expected.flatten()).all()
         assert (writes == (got >= 0)).all()
+
+
+def state_of(state, shard):
+    """A rank's state, with each byte named by its place in the unsharded one."""
+    whole = np.arange(state.total_bytes).reshape(-1, 4)
+    parts = [whole[state.matrices(layer)] for layer in range(state.layers)]
+    keys = state.key_heads * state.key_dim * state.taps
+    parts += [p for n in range(state.layers) for p in np.split(whole[state.conv_inputs(n)], [keys, 2 * keys])]
+    return np.concatenate([np.split(part, shard.size)[shard.rank] for part in parts]).flatten()
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.data(), st.sampled_from([1, 2, 4]), st.sampled_from([1, 2, 4, 8]), st.sampled_from([1, 2, 4, 8]))
+def test_state_and_groups_of_other_shapes_reach_each_rank_exactly_once(data, kv_heads, sending, receiving):
+    groups = KVLayout(2, kv_heads, 2, data.draw(st.sampled_from([4, 50])), 2), KVLayout(1, 8, 2, 2, 2)
+    layout = PoolLayout(groups, StateLayout(2, 16, 8, 2, 3, 3))
+    counts = [layout.of(Shard(0, size)).state_pages for size in (sending, receiving)]
+    sources, targets = (data.draw(st.permutations(range(count + 1))) for count in counts)
+    moves = [PageMove("kv", None, sources[1:], targets[1:]), PageMove("kv", 1, sources[:1], targets[:1])]
+    kv = -2 - np.arange(groups[1].page_bytes).reshape(8, -1)
+
+    def pool_of(shard, pages):
+        size, state = layout.of(shard).page_bytes, state_of(layout.state, shard)
+        pool, own = np.full((len(pages), size), -1), kv[shard.kv_heads(8)].flatten()
+        pool[pages[1:]] = np.pad(state, (0, -len(state) % size), constant_values=-1).reshape(-1, size)
+        pool[pages[0], : len(own)] = own
+        return pool.flatten()
+
+    for receiver in (Shard(rank, receiving) for rank in range(receiving)):
+        expected = pool_of(receiver, targets)
+        got, written = np.full(expected.size, -1), 0
+        for sender in (Shard(rank, sending) for rank in range(sending)):
+            held = pool_of(sender, sources)
+            for _, source, target, length in (
+                s for m in moves for s in plan_ranks(layout, sender, receiver, m)
+            ):
+                assert have_traffic(layout, sender, receiver)
+                got[target : target + length] = held[source : source + length]
+                written += length
+        assert (got == expected).all()
+        assert written == (expected != -1).sum() == layout.of(receiver).handoff_bytes([0, 1])
 
 
 class HeldRank:
@@ -57,11 +99,11 @@ class HeldRank:
 
 
 def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
-    layout, held, results = KVLayout(1, 4, 2, 2, 1), [], []
+    layout, held, results = PoolLayout((KVLayout(1, 4, 2, 2, 1),)), [], []
     sender, receiver = (Transfers([HeldRank(held)] * size, {"kv": layout}, operator.call) for size in (2, 4))
     route = Route(WorkerRef("peer", ""), receiver.listen("x", "peer", 0)[0], 2)
-    spans = plan_pages("kv", layout.page_bytes, [1], [2])
-    sender.write(Write(route, 1, spans, lambda *result: results.append(result)))
+    moves = [PageMove("kv", 0, [1], [2])]
+    sender.write(Write(route, 1, moves, layout.page_bytes, lambda *result: results.append(result)))
     held[0](RankReply())
     held[1](RankReply("lost", drained=False))
     held[2](RankReply("lost", drained=False))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pdserve.engine.step import UNREAD, Step
-from pdserve.kernels.interface import Batch, Chunk
+from pdserve.kernels.interface import Batch, Chunk, StateTables
 
 Ints = npt.NDArray[np.int32]
 ALIGN = 4  # integers; Triton compiles a kernel anew for pointers that are not 16-byte aligned
@@ -40,10 +40,18 @@ class StepInputs:
     the host has not yet read, is fetched like any other.
     """
 
-    def __init__(self, max_tokens: int, max_sequences: int, max_chunks: int, page_tables: Tensor) -> None:
+    def __init__(
+        self,
+        max_tokens: int,
+        max_sequences: int,
+        max_chunks: int,
+        page_tables: Tensor,
+        states: StateTables | None,
+    ) -> None:
         self._rows = _aligned(max_sequences)
         self._padding_slot = max_sequences
-        self.page_table, *self.window_tables = page_tables.unbind()
+        self._page_table, *self._window_tables = page_tables.unbind()
+        self._states = states
         size = self._offset(Shape(max_tokens, 0, 0), 4) + 4 * max_chunks
         self._buffer = torch.zeros(size, dtype=torch.int32, device=page_tables.device)
         self._row_of_slot = np.zeros(max_sequences, np.int32)  # in the last step's samples
@@ -101,12 +109,13 @@ class StepInputs:
         return Batch(
             positions=self._view(shape, 2),
             slots=self._view(shape, 3),
-            page_table=self.page_table,
+            page_table=self._page_table,
             num_decodes=self._buffer[4 * self._rows :][:1],
             max_decodes=shape.decodes,
             chunks=self._buffer[self._offset(shape, 4) :][: 4 * shape.chunks].view(shape.chunks, 4),
             host_chunks=chunks,
-            window_tables=self.window_tables,
+            window_tables=self._window_tables,
+            states=self._states,
         )
 
     def _rewind(self, shape: Shape) -> None:

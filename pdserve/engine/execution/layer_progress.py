@@ -10,8 +10,9 @@ from pdserve.common.layout import LayerGroups
 
 
 class LayerProgress:
-    def __init__(self, groups: LayerGroups, device: torch.device) -> None:
-        self._places, self._size = groups.places, groups.size
+    def __init__(self, groups: LayerGroups, layers: int, device: torch.device) -> None:
+        self._layers = layers
+        self._first_group = [layer for layer, (group, _) in groups.places.items() if not group]
         self._on_gpu = device.type == "cuda"
         self._marks: queue.SimpleQueue[tuple[int, torch.cuda.Event | None] | None] = queue.SimpleQueue()
 
@@ -21,8 +22,8 @@ class LayerProgress:
         if groups == 1:
             yield None
             return
-        groups = min(groups, len(self._places))
-        ends = {len(self._places) * group // groups for group in range(1, groups)}
+        groups = min(groups, self._layers)
+        ends = {self._layers * group // groups for group in range(1, groups)}
 
         def mark(layers: int) -> None:
             if layers in ends:
@@ -43,4 +44,4 @@ class LayerProgress:
         for layers, event in iter(self._marks.get, None) if groups > 1 else ():
             if event:
                 event.synchronize()
-            yield sum(group == 0 for group, _ in self._places[:layers]), self._size
+            yield sum(layer < layers for layer in self._first_group), len(self._first_group)

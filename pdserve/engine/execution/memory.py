@@ -7,13 +7,14 @@ from torch import Tensor
 
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout, Windows, pool_tokens, request_pages
+from pdserve.common.layout import Windows, pool_tokens, request_pages
 from pdserve.common.system.devices import gib, host_memory
 from pdserve.common.system.memory import Region, host_region
 
 GPU_FRACTION, HOST_FRACTION = 0.92, 0.2
 GPU_HEADROOM = 768 << 20  # for the driver, staging buffers and fragmentation
 HOST_POOL_TOKENS = 1 << 16  # a CPU cannot use more in useful time; --max-total-tokens overrides it
+HOST_POOL_STATES = 64  # likewise, of recurrent states and their snapshots
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class MemoryBudget:
                 "or use a smaller model, a 16-bit --dtype or --quantization fp8"
             )
 
-    def pool_pages(self, windows: Windows, page_bytes: int, resident: int, working: int) -> int:
+    def pool_pages(
+        self, windows: Windows, state_pages: int, page_bytes: int, resident: int, working: int
+    ) -> int:
         """Pages that fit beside the worker's resident memory and the working memory of its steps.
 
         The fraction is of the device's total, so workers that share a card can start at the same time.
@@ -45,32 +48,34 @@ class MemoryBudget:
         room = min(allowed, free - working - (GPU_HEADROOM if on_gpu else free // 2))
         fitting = int(room // page_bytes) - 1  # less the scratch page
         wanted = self.config.max_total_tokens
-        if fitting < len(windows):
+        if fitting < request_pages(windows, page_size, 1, state_pages):
             raise UsageError(
                 f"no memory is left for KV on {self.device}: {gib(free)} of {gib(total)} are free; "
                 f"the model takes {gib(resident)} and its steps {gib(working)}: raise --mem-fraction-static, "
                 "lower that of other workers on the device, or lower --chunked-prefill-size"
             )
         if wanted is None:
-            return fitting if fraction else min(fitting, len(windows) * max(1, HOST_POOL_TOKENS // page_size))
-        pages = max(wanted // page_size, request_pages(windows, page_size, wanted // page_size * page_size))
+            kv = len(windows) * max(1, HOST_POOL_TOKENS // page_size)
+            return fitting if fraction else min(fitting, kv + HOST_POOL_STATES * state_pages)
+        whole = wanted // page_size * page_size
+        pages = max(wanted // page_size, request_pages(windows, page_size, whole, state_pages))
         if pages > fitting:
             raise UsageError(
                 f"--max-total-tokens {wanted} needs {gib(pages * page_bytes)}; "
-                f"{self.device} has room for {pool_tokens(windows, page_size, fitting)} tokens: lower it, "
-                "or raise --mem-fraction-static"
+                f"{self.device} has room for {pool_tokens(windows, page_size, fitting, state_pages)} "
+                "tokens: lower it, or raise --mem-fraction-static"
             )
         return pages
 
 
 def allocate_pool(
-    layout: KVLayout, pages: int, dtype: torch.dtype, device: torch.device
+    page_bytes: int, pages: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Region]:
-    """`pages` zeroed pages and the scratch page, as the kernels see them and as transports do."""
+    """`pages` zeroed pages and the scratch page, as a tensor of [page, element] and for transports."""
     if device.type == "cuda":
-        raw = torch.zeros((pages + 1) * layout.page_bytes, dtype=torch.uint8, device=device)
-        region = Region(raw.data_ptr(), len(raw), layout.page_bytes, tensor=raw)
+        raw = torch.zeros((pages + 1) * page_bytes, dtype=torch.uint8, device=device)
+        region = Region(raw.data_ptr(), len(raw), page_bytes, tensor=raw)
     else:
-        region = host_region(pages + 1, layout.page_bytes)
+        region = host_region(pages + 1, page_bytes)
         raw = torch.frombuffer(region.buffer, dtype=torch.uint8)
-    return raw.view(dtype).view(layout.shape(pages + 1)), region
+    return raw.view(dtype).view(pages + 1, -1), region

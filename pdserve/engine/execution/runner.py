@@ -23,8 +23,8 @@ from pdserve.engine.sampling.sampler import Sampler
 from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.verifier import Verifier
-from pdserve.engine.step import SlotStart, Step, StepChunk
-from pdserve.kernels.interface import Chunk, KernelLimits
+from pdserve.engine.step import SlotStart, StateUpdate, Step, StepChunk
+from pdserve.kernels.interface import Chunk, KernelLimits, StateTables
 from pdserve.models.decoder import Decoder, LayerCallback
 
 
@@ -34,21 +34,31 @@ class Runner:
         model: Decoder,
         limits: KernelLimits,
         page_size: int,
+        state_pages: int,
         masks: TokenMasks,
         rounds: RoundSizes | None = None,
         drafter: ModelDrafter | None = None,
     ) -> None:
         """With `rounds`, steps may verify drafts: those of `drafter`, or else those that come with them."""
         self.model, self._limits, self._drafter = model, limits, drafter
+        self._page_size = page_size
         self._device = device = model.embedding.device
-        self.progress = LayerProgress(model.groups, device)
+        self.progress = LayerProgress(model.groups, model.spec.layers, device)
         slots = limits.max_sequences + 1  # the last is for padding
         pages = -(-limits.context_length // page_size)
         self._page_table = torch.full(
             (len(model.groups.windows), slots, pages), SCRATCH_PAGE, dtype=torch.int32, device=device
         )
+        # For each slot: the pages of its live state, those of its next snapshot, and that one's position.
+        self._state_pages = self._page_table.new_full((2, slots, state_pages), SCRATCH_PAGE)
+        self._snapshot_at = self._page_table.new_zeros(slots)
+        states = (
+            StateTables(self._state_pages[0], self._state_pages[1], self._snapshot_at)
+            if state_pages
+            else None
+        )
         chunks = max(limits.max_sequences, FULL_GRAPH_CHUNKS)
-        self._inputs = StepInputs(limits.max_tokens, limits.max_sequences, chunks, self._page_table)
+        self._inputs = StepInputs(limits.max_tokens, limits.max_sequences, chunks, self._page_table, states)
         self._hidden = model.embedding.new_zeros(limits.max_tokens, model.spec.hidden)
         self._sampler = Sampler(model, limits.max_sequences, masks)
         self._verifier = rounds and Verifier(
@@ -67,8 +77,8 @@ class Runner:
         self._caches: list[Tensor] = []  # the model's KV, by layer
 
     def attach(self, *pools: Tensor) -> None:
-        """Use these pools, each in the shape of a `KVLayout`."""
-        self.pools, self._caches = list(pools), self.model.caches(pools[0])
+        """Use these pools: the model's, of [page, element], and any of a drafter, shaped as a `KVLayout`."""
+        self.pools, self._caches = list(pools), self.model.caches(pools[0], self._page_size)
         if self._verifier:
             self._verifier.attach(self._caches, self.pools[1:])
 
@@ -83,9 +93,9 @@ class Runner:
                 self._verifier.run(step, step.round, launched, padded=bool(self._row_buckets))
             else:
                 self._run(step, launched, on_layer)
-        if self._drafter:
-            # The drafter writes its pages after the step's last collective. Without one more, the first
-            # rank could complete the step, and have those pages copied, before another had written them.
+        if self._drafter or (step.round and self.model.spec.recurrent):
+            # A drafter's KV and a round's recurrent state are written after the step's last collective.
+            # Without one more, the first rank could complete the step, and have pages copied, too early.
             self.model.group.all_reduce(self._barrier)
         launched.end = Moment(self._device, is_timed=bool(launched.start))
         return launched
@@ -97,7 +107,7 @@ class Runner:
         costly = Sampling(
             1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logit_bias=((0, 1),), logprobs=1
         )
-        self.model.warm_up(self._caches[0])
+        self.model.warm_up(self._caches)
         self._sampler.start([SlotStart(slot, costly, [0], 1) for slot in slots])
         if self._drafter:
             self._drafter.warm_up()
@@ -174,6 +184,20 @@ class Runner:
                 np.array(step.page_updates, np.int32).T.copy(), self._device
             )
             self._page_table[groups, slots, indices] = pages
+        if step.state_updates:
+            self._update_states(step.state_updates)
+        if step.page_clears:
+            cleared = upload(np.array(step.page_clears, np.int64), self._device)
+            self.pools[0].view(torch.int32).index_fill_(0, cleared, 0)
         for source, target in step.page_copies:
             for pool in self.pools:
                 pool[target] = pool[source]
+
+    def _update_states(self, updates: list[StateUpdate]) -> None:
+        rows = [[bool(each.snapshot_at), each.slot, *each.pages] for each in updates]
+        table = upload(np.array(rows, np.int32), self._device)
+        self._state_pages[table[:, 0], table[:, 1]] = table[:, 2:]
+        # A slot may both start and get a snapshot in one step, and then the later update has to win.
+        latest = {each.slot: each.snapshot_at for each in updates}
+        slots, positions = upload(np.array([list(latest), list(latest.values())], np.int32), self._device)
+        self._snapshot_at[slots] = positions

@@ -23,7 +23,7 @@ from pdserve.common.request import Logprob, PromptReport
 from pdserve.common.stats import Counters
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.sequence import Advance, QueueKey, Sequence, State
-from pdserve.engine.step import UNREAD, SlotStart, Step, StepChunk, StepResult
+from pdserve.engine.step import UNREAD, SlotStart, StateUpdate, Step, StepChunk, StepResult
 
 NONFINITE = (
     "The model produced logits that are not finite (NaN or infinity). Its weights may be damaged, "
@@ -178,6 +178,8 @@ class Scheduler:
             return None
         if self.drafts:
             self._add_drafts(self.drafts, step, decodes)
+        if self.config.cache.state_pages:
+            self._add_snapshots(planned)
         self.in_flight.append(planned)
         return step
 
@@ -291,6 +293,15 @@ class Scheduler:
             seq.pending += count
             self._install(seq, step)
 
+    def _add_snapshots(self, planned: PlannedStep) -> None:
+        (step, decodes, chunked), cache, spare = planned, self.cache, len(self.running)
+        for seq, start in zip(decodes, step.decode_positions, strict=True):
+            if snapshot := cache.snapshot_in_decode(seq.cache, start, seq.planned, spare):
+                step.state_updates.append(StateUpdate(seq.slot, *snapshot))
+        for seq, chunk in zip(chunked, step.chunks, strict=True):
+            if snapshot := cache.snapshot_in_chunk(seq.cache, chunk.position, seq.planned, spare):
+                step.state_updates.append(StateUpdate(seq.slot, *snapshot))
+
     def _reusable(self, seq: Sequence) -> int:
         """The most tokens that may come from the prefix cache."""
         if seq.incoming:
@@ -323,10 +334,12 @@ class Scheduler:
             step.starts.append(
                 SlotStart(seq.slot, request.sampling, seq.tokens.copy(), request.prompt_length)
             )
-            step.page_copies += self.cache.tail_copies(seq.cache)
-        step.page_updates += [
-            (group, seq.slot, index, page) for group, index, page in self.cache.install(seq.cache)
-        ]
+            if state := self.cache.state_pages(seq.cache):
+                step.state_updates.append(StateUpdate(seq.slot, 0, state))
+        pages, to_clear, copies = self.cache.install(seq.cache, seq.computed)
+        step.page_updates += [(group, seq.slot, index, page) for group, index, page in pages]
+        step.page_clears += to_clear
+        step.page_copies += copies
 
     def _fit_chunk(self, seq: Sequence, length: int) -> int:
         """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""
@@ -334,7 +347,7 @@ class Scheduler:
             self.cache.grow(
                 seq.cache, min(seq.planned + length, seq.cache.capacity + self.cache.room_for_each(2))
             )
-        return min(length, seq.cache.capacity - seq.planned)
+        return self.cache.fit_chunk(seq.cache, min(seq.planned + length, seq.cache.capacity)) - seq.planned
 
     def _next_chunk(self, seq: Sequence, length: int) -> StepChunk:
         start, end, prompt_length = seq.planned, seq.planned + length, seq.request.prompt_length

@@ -58,7 +58,7 @@ class SmallModel(ModelDrafter):
         self._shared = min(model.spec.vocab_size, target.spec.vocab_size)
 
     def warm_up(self) -> None:
-        self._model.warm_up(self._caches[0])
+        self._model.warm_up(self._caches)
 
     def draft(self, tokens: Tensor, batches: list[Batch], choose: Choose) -> list[Tensor]:
         drafts, logits = [tokens], self._logits[: len(tokens)]

@@ -2,7 +2,7 @@
 
 import torch
 
-from pdserve.common.layout import KVLayout
+from pdserve.common.layout import KVLayout, PoolLayout
 from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import Eagle, ModelDrafter, SmallModel
 from pdserve.kernels.interface import Kernels
@@ -18,11 +18,11 @@ DRAFT_REGION, FEATURE_REGION = "draft", "features"
 
 def draft_pools(
     files: DraftFiles, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype
-) -> dict[str, tuple[KVLayout, torch.dtype]]:
+) -> dict[str, tuple[PoolLayout, torch.dtype]]:
     pools = {DRAFT_REGION: (files.spec.kv_layout(page_size, kv_dtype.itemsize), kv_dtype)}
     if files.eagle:  # as one head of one token, so that it is replicated on every rank
         pools[FEATURE_REGION] = (KVLayout(1, 1, 1, files.spec.hidden, dtype.itemsize, parts=1), dtype)
-    return pools
+    return {name: (PoolLayout((layout,)), kind) for name, (layout, kind) in pools.items()}
 
 
 def load_drafter(

@@ -47,7 +47,9 @@ class Verifier:
         # For each row: how many drafts it has (-1 for padding), the position of its n-gram, and the n-gram.
         self._requests = ints(self._rows[-1], 2 * sizes.most_drafts + 3)
         self._verified = [ints(self._shapes[0].tokens) for _ in range(3)]  # tokens, slots, positions
+        self._chunks = ints(self._rows[-1], 4)
         self._no_decodes = ints(1)
+        model.reserve_rounds(self._shapes[0].tokens)
         self._caches: list[Tensor] = []
 
     def attach(self, caches: list[Tensor], draft_pools: list[Tensor]) -> None:
@@ -83,6 +85,9 @@ class Verifier:
         )
         assert accepted is not None
         self._inputs.end_step(rejected=(counts - accepted)[:, 0])
+        if self._model.spec.recurrent:
+            self._chunks[:rows, 1:2] = torch.minimum(accepted, counts) + 1
+            self._model.accept(self._as_batch(slots, positions, self._chunks[:rows]), self._caches)
         if self._drafter:
             final = slots.masked_fill(offsets > accepted, self._padding_slot)
             self._drafter.keep(self._as_batch(final, positions, self._requests[:rows]))
@@ -132,8 +137,9 @@ class Verifier:
             start, ngrams = self._requests[:rows, 1:2], self._requests[:rows, 2:]
             index = (positions[:, 1:] - start).clamp_(0, ngrams.shape[1] - 1)
             torch.cat([known[:, None], ngrams.gather(1, index.long())], 1, out=tokens)
-        chunks = torch.stack([self._offsets[:rows] * length, counts + 1, batch.slots, batch.positions], 1)
-        verified = self._as_batch(slots, positions, chunks)
+        chunks = self._chunks[:rows]
+        torch.stack([self._offsets[:rows] * length, counts + 1, batch.slots, batch.positions], 1, out=chunks)
+        verified = replace(self._as_batch(slots, positions, chunks), is_tentative=True)
         self._model.forward(tokens.view(-1), self._hidden[: shape.tokens], verified, self._caches)
         if self._drafter:
             self._drafter.follow(tokens.view(-1), verified)
@@ -142,9 +148,12 @@ class Verifier:
         return [flat[: shape.tokens].view(shape.chunks, -1) for flat in self._verified]
 
     def _as_batch(self, slots: Tensor, positions: Tensor, chunks: Tensor) -> Batch:
-        table, others = self._inputs.page_table, self._inputs.window_tables
-        return Batch(
-            positions.view(-1), slots.view(-1), table, self._no_decodes, 0, chunks, None, window_tables=others
+        return replace(
+            self._inputs.batch(Shape(0, 0, 0), None),
+            positions=positions.view(-1),
+            slots=slots.view(-1),
+            num_decodes=self._no_decodes,
+            chunks=chunks,
         )
 
     def _choose(self, chain: list[Batch], index: int, logits: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from pdserve.kernels.interface import (
     LatentAttention,
     Linear,
     Norm,
+    Recurrence,
     SamplingTable,
 )
 from pdserve.kernels.routing import Activation
@@ -145,6 +146,9 @@ class CudaKernels:
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         as_chunks = replace(batch, num_decodes=self._zero)  # or the kernel would skip the decodes
         store_kv(self._gpu, kv.contiguous(), replace(attention, heads=0), cache, as_chunks)
+
+    def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
+        raise UsageError("recurrent layers have no GPU kernels: use --device cpu")
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sampling.sample(self._gpu, logits, slots, positions, table)

@@ -4,10 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.interface import Attention, Batch, Experts, LatentAttention, Linear, Norm, SamplingTable
+from pdserve.kernels.interface import (
+    Attention,
+    Batch,
+    Experts,
+    LatentAttention,
+    Linear,
+    Norm,
+    Recurrence,
+    SamplingTable,
+)
 from pdserve.kernels.reference import attention as paged
 from pdserve.kernels.reference.experts import experts_add
 from pdserve.kernels.reference.linear import project, rms_norm, stack
+from pdserve.kernels.reference.recurrence import recur
 from pdserve.kernels.reference.sampling import sample
 from pdserve.kernels.routing import Activation
 
@@ -56,6 +66,9 @@ class ReferenceKernels:
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         paged.store(kv, attention, cache, batch)
+
+    def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
+        return recur(qkv, gates, recurrence, pool, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sample(logits, slots, positions, table)

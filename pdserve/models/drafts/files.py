@@ -44,7 +44,9 @@ def _usual_taps(target: ModelSpec) -> tuple[int, ...]:
 def _dummy_head(target: ModelSpec) -> EagleSpec:
     """The shape that published heads have for such a target."""
     vocabulary = min(DUMMY_VOCABULARY, target.vocab_size)
-    layer = replace(target, layers=1, vocab_size=vocabulary, experts=None, latent=None, qk_norm=False)
+    layer = replace(
+        target, layers=1, vocab_size=vocabulary, experts=None, latent=None, recurrent=None, qk_norm=False
+    )
     # A head is a Llama layer, whatever its target is.
     layer = replace(layer, qk_norm_across_heads=False, sinks=False, post_norms=False, norm_offset=0.0)
     return EagleSpec(layer, _usual_taps(target))
@@ -160,6 +162,8 @@ def describe_drafter(
             wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
             small = describe_model(replace(wanted, load_format=model.load_format))
             _check_vocabulary(small, target)
+            if small.spec.recurrent:
+                raise UsageError("a draft model cannot have recurrent layers: use NGRAM, or an EAGLE3 head")
             files = DraftFiles(small.spec, small.source)
         for size in tp_sizes:
             files.spec.check_sizes(size, 1)

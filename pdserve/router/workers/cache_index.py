@@ -4,15 +4,19 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
+from pdserve.common.hashing import snapshot_hash
 from pdserve.common.stats import MAX_INDEXED_PAGES, KVEventBatch
 
 
 class CacheIndex:
     """Each ping says how many changes we have had, so lost KV events are sent again."""
 
-    def __init__(self, has_gaps: bool = False) -> None:
-        """A model whose layers all have a window needs only the end of a prefix, and evicts its start."""
-        self._has_gaps = has_gaps
+    def __init__(self, has_gaps: bool = False, has_state: bool = False) -> None:
+        """A model whose layers all have a window needs only the end of a prefix, and evicts its start.
+
+        One with recurrent state can continue only where it has a snapshot.
+        """
+        self._has_gaps, self._has_state = has_gaps, has_state
         self.changes = 0
         self._keys: set[bytes] = set()
         self._expected: dict[bytes, float] = {}  # pages of prompts sent there, until their KV events are due
@@ -32,15 +36,25 @@ class CacheIndex:
         self.changes = events.until
 
     def expect(self, hashes: Sequence[bytes], until: float) -> None:
-        fresh = hashes[self.match(hashes) :][: max(0, MAX_INDEXED_PAGES - len(self._expected))]
-        self._expected.update(zip(fresh, itertools.repeat(until)))
+        fresh = list(hashes[self._with_kv(hashes) :])
+        if self._has_state:  # the worker takes a snapshot near the prompt's end
+            fresh += filter(self._lacks, map(snapshot_hash, hashes[-1:]))
+        room = max(0, MAX_INDEXED_PAGES - len(self._expected))
+        self._expected.update(zip(fresh[:room], itertools.repeat(until)))
 
     def match(self, hashes: Sequence[bytes]) -> int:
-        """The pages of the longest cached prefix. Caches evict from a prompt's end, so bisection works."""
+        """The pages of the longest prefix that the worker need not compute."""
+        pages = self._with_kv(hashes)
+        while self._has_state and pages and self._lacks(snapshot_hash(hashes[pages - 1])):
+            pages -= 1
+        return pages
 
-        def lacks(key: bytes) -> bool:
-            return key not in self._keys and key not in self._expected
-
+    def _with_kv(self, hashes: Sequence[bytes]) -> int:
+        """Caches evict from a prompt's end, so bisection works."""
+        lacks = self._lacks
         if self._has_gaps:
             return next((count for count in range(len(hashes), 0, -1) if not lacks(hashes[count - 1])), 0)
         return 0 if not hashes or lacks(hashes[0]) else bisect.bisect_left(hashes, True, key=lacks)
+
+    def _lacks(self, key: bytes) -> bool:
+        return key not in self._keys and key not in self._expected

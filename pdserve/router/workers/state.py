@@ -34,7 +34,7 @@ class Worker:
     _rate_mark: tuple[float, int] | None = None
 
     def __post_init__(self) -> None:
-        self.index = CacheIndex(has_gaps=None not in self.info.windows)
+        self.index = CacheIndex(None not in self.info.windows, has_state=bool(self.info.state_pages))
 
     @property
     def id(self) -> str:

@@ -33,10 +33,10 @@ class Profiler:
 
     def __init__(self, engine: Engine, graphs: bool) -> None:
         config = engine.scheduler.config
-        if len(config.cache.windows) > 1:
+        if len(config.cache.windows) > 1 or config.cache.state_pages:
             raise UsageError(
-                "the simulator cannot model a mix of sliding-window and full attention: measure this model "
-                "with `pdserve bench serve`"
+                "the simulator cannot model recurrent layers, or a mix of sliding-window and full attention: "
+                "measure this model with `pdserve bench serve`"
             )
         self._engine = engine
         self._rng = random.Random(0)

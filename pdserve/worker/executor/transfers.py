@@ -4,7 +4,6 @@ The hand-off sees unsharded pages. Here each write fans out, so that every rank 
 that need its heads, and it is done only when every pair of ranks is. After `listen`, no call waits.
 """
 
-import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +15,11 @@ import msgspec
 from msgspec.structs import replace
 
 from pdserve.cache.host_tier import HostCopy
-from pdserve.common.layout import KVLayout, Shard
+from pdserve.common.layout import PoolLayout, Shard
 from pdserve.common.peers import Endpoint, WorkerRef
 from pdserve.handoff.outbox import NonceJob, Write
-from pdserve.transfer.plan import Span, plan_ranks
-from pdserve.transfer.probe import NONCE_BYTES, PROBE_REGION, Compare, Store, derive_nonce
+from pdserve.transfer.plan import Span, have_traffic, plan_ranks
+from pdserve.transfer.probe import NONCE_BYTES, Compare, Store, derive_nonce
 from pdserve.worker.executor.commands import (
     CloseGate,
     Command,
@@ -60,7 +59,7 @@ def _first_error(replies: list[RankReply]) -> str | None:
 
 class Transfers:
     def __init__(
-        self, ranks: Sequence[Rank], layouts: Mapping[str, KVLayout], post: Callable[..., None]
+        self, ranks: Sequence[Rank], layouts: Mapping[str, PoolLayout], post: Callable[..., None]
     ) -> None:
         """`post(call, *arguments)` has the worker's loop make a call. Every outcome is reported that way."""
         self._ranks, self._layouts, self._post = ranks, layouts, post
@@ -93,7 +92,7 @@ class Transfers:
             (rank, Send(rank_id(peer_id, number), endpoint, write.ticket, spans))
             for rank, shard in zip(self._ranks, self._shards, strict=True)
             for number, endpoint in enumerate(receivers)
-            if (spans := self._plan(shard, Shard(number, len(receivers)), write.spans))
+            if (spans := self._plan(shard, Shard(number, len(receivers)), write))
         ]
         if not calls:
             return self._post(write.report, f"{peer_id} has no usable {peer.transport} endpoint", True)
@@ -114,11 +113,8 @@ class Transfers:
         done = self._on_this_thread(done)
 
         def closed(replies: list[RankReply]) -> None:
-            # It counts the bytes of unsharded pages, and none unless every rank has its share.
-            unsharded = sum(layout.page_bytes for layout in self._layouts.values())
-            share = sum(layout.of(self._shards[0]).page_bytes for layout in self._layouts.values())
             counts = {reply.received_bytes for reply in replies}
-            done(counts.pop() * unsharded // share if len(counts) == 1 else 0)
+            done(counts.pop() if len(counts) == 1 else 0)  # every rank's share is equally large
 
         self._on_all(CloseGate(ticket), closed)
 
@@ -148,14 +144,15 @@ class Transfers:
         loop = threading.get_ident()
         return lambda *given: done(*given) if threading.get_ident() == loop else self._post(done, *given)
 
-    def _plan(self, sender: Shard, receiver: Shard, spans: Sequence[Span]) -> list[Span]:
-        planned: list[Span] = []
-        for region, group in itertools.groupby(spans, lambda span: span.region):
-            if region != PROBE_REGION:
-                planned += plan_ranks(self._layouts[region], sender, receiver, list(group))
-            elif self._exchange_kv(sender, receiver):
-                planned += [span._replace(target=span.target + sender.rank * NONCE_BYTES) for span in group]
-        return planned
+    def _plan(self, sender: Shard, receiver: Shard, write: Write) -> list[Span]:
+        spans = [
+            span
+            for move in write.moves
+            for span in plan_ranks(self._layouts[move.region], sender, receiver, move)
+        ]
+        if write.nonce and self._exchange_kv(sender, receiver):
+            spans.append(write.nonce._replace(target=write.nonce.target + sender.rank * NONCE_BYTES))
+        return spans
 
     def _nonce_task(self, job: NonceJob, ours: Shard) -> Store | Compare:
         if job.sender_ranks is None:
@@ -165,7 +162,4 @@ class Transfers:
 
     def _exchange_kv(self, sender: Shard, receiver: Shard) -> bool:
         """Only these pairs of ranks are probed: the others may have no path between them, and need none."""
-        return any(
-            plan_ranks(layout, sender, receiver, [Span(name, 0, 0, layout.page_bytes)])
-            for name, layout in self._layouts.items()
-        )
+        return any(have_traffic(layout, sender, receiver) for layout in self._layouts.values())
