@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a card without that card, and checks them against its memory limits.
 
-    python -m tests.kernels.compile_check [--all] [CAPABILITY ...]
+    python -m tests.kernels.compile_check [--all] [-k TEXT] [CAPABILITY ...]
 
 It needs its own process: the other tests switch Triton to its interpreter, which compiles nothing.
 """
@@ -9,6 +9,7 @@ import argparse
 import ast
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -118,8 +119,11 @@ def each_tile(launch):
     return launch.options["num_warps"], launch.options["num_stages"]
 
 
-def check_card(capability, cases, compiled, variant=each_launch, assemble=False):
-    """Yields what is wrong with `cases` on that card. Each `variant` of a kernel is compiled once."""
+def check_card(capability, cases, compiled, variant=each_launch, assemble=False, only=""):
+    """Yields what is wrong with `cases` on that card.
+
+    Each `variant` of a kernel is compiled once, if its module and name contain the text `only`.
+    """
     for case in cases:
         must_refuse = getattr(case, "fp8", False) and capability < 89
         try:
@@ -131,7 +135,8 @@ def check_card(capability, cases, compiled, variant=each_launch, assemble=False)
         if must_refuse:
             yield f"sm_{capability} {case} is not refused"
         for launch in launches:
-            if (key := (capability, launch.kernel, variant(launch))) in compiled:
+            key = capability, launch.kernel, variant(launch)
+            if key in compiled or only not in launch.kernel:
                 continue
             compiled.add(key)
             where = f"sm_{capability} {launch.kernel} in {case}"
@@ -171,25 +176,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("capabilities", nargs="*", type=int, help="such as 89; all six by default")
     parser.add_argument("--all", action="store_true", help="sweep the sizes, to machine code; takes hours")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only kernels with it in their module or name")
     arguments = parser.parse_args()
+    check = partial(check_card, only=arguments.k)
     # These save time, and change neither the memory needed nor the instructions that ptxas accepts.
     triton.knobs.compilation.disable_line_info = triton.knobs.nvidia.disable_ptxas_opt = True
     problems, compiled, assembled = [], set(), set()
     for capability in arguments.capabilities or SHARED_MEMORY:
         gpu = card(capability)
         if arguments.all:
-            problems += check_card(capability, configurations.all_cases(gpu), compiled, assemble=True)
+            problems += check(capability, configurations.all_cases(gpu), compiled, assemble=True)
             continue
-        problems += check_card(capability, configurations.worst_cases(gpu), compiled, each_tiled_launch)
+        problems += check(capability, configurations.worst_cases(gpu), compiled, each_tiled_launch)
         if capability != 86:  # it has the instructions of sm_80 and the tiles of sm_89
-            problems += check_card(capability, configurations.small_cases(gpu), assembled, each_tile, True)
+            problems += check(capability, configurations.small_cases(gpu), assembled, each_tile, True)
         if capability in (89, 90):  # the small tiles and the large ones
-            problems += check_card(capability, configurations.option_cases(), set(), each_tile)
+            problems += check(capability, configurations.option_cases(), set(), each_tile)
     if not arguments.capabilities and not arguments.all:  # some kernels run on one card only
-        kernels = launchable_kernels(Path(pdserve.__file__).parent)
+        kernels = {each for each in launchable_kernels(Path(pdserve.__file__).parent) if arguments.k in each}
         for cases, done in (("small_cases", assembled), ("worst_cases", compiled)):
             missed = kernels - {kernel for _, kernel, _ in done}
             problems += [f"{kernel} is not reached by configurations.{cases}" for kernel in sorted(missed)]
+    if not compiled:
+        problems.append(f"no kernel has {arguments.k!r} in its module or name")
     sys.exit("\n".join(problems) or 0)
 
 

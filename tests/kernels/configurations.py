@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from pdserve.kernels.cuda.attention import latent_expand
 from pdserve.kernels.cuda.attention.decode import max_group_size
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.interface import (
@@ -96,6 +97,22 @@ class Latent:
         q, compressed = empty(dtype, TOKENS, heads, 128 + rope), empty(dtype, TOKENS, rank + rope)
         kernels.attend_latent(q, compressed, attention, pool[:, 0], mixed_batch())
         kernels.warm_up(attention, pool[:, 0], dtype)
+
+
+@dataclass(frozen=True)
+class LatentExpansion:
+    """cuDNN's inputs. It takes only DeepSeek's head sizes, which are not the paged kernels' worst."""
+
+    dtype: torch.dtype
+    heads: int = 128
+
+    def run(self, kernels):
+        dtype, heads = self.dtype, self.heads
+        ups = empty(dtype, heads, 128, 512), empty(dtype, heads, 512, 128)
+        attention = LatentAttention(*ups, Norm(empty(dtype, 512), 1e-6), empty(FP32, 1024, 64), 0.1)
+        q = empty(dtype, TOKENS, heads, 192)
+        latent_expand.rotate_latent_queries(q, attention, 0, q)
+        latent_expand.expand(attention, empty(dtype, 100, 1, 1, 64, 576), empty(INT32, 16), 0, 1000, 1024)
 
 
 @dataclass(frozen=True)
@@ -194,6 +211,7 @@ def worst_cases(gpu):
         widest(FP32, 256, fp8=True),
         *(Latent(dtype, heads=128, rope=256) for dtype in (BF16, FP32)),
         Latent(BF16, heads=128, rope=256, fp8=True),
+        LatentExpansion(BF16),
         Mlp(BF16, hidden=16384, inner=53248),  # Llama-3.1-405B
         Mlp(BF16, hidden=16384, inner=53248, fp8=True),
         Moe(BF16),
