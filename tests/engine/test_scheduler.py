@@ -76,7 +76,7 @@ def test_random_traffic_holds_exactly_the_pages_that_it_should(seed):
         engine.step()
         cache.check()
         caches = [seq.cache for seq in engine.expected]
-        held = [pages for each in caches for pages in (each.tails, *(table.pages for table in each.tables))]
+        held = [pages for each in caches for pages in (each.sources, *(table.pages for table in each.tables))]
         assert cache.counts().used == len(set().union(*held))
         assert not any(seq.cache.tables for seq in engine.scheduler.waiting)
     engine.finish()

@@ -200,13 +200,14 @@ def no_check_of_the_window_at_a_hit(monkeypatch):
     monkeypatch.setattr(HostTier, "is_faster", lambda *_: False)
 
 
-def a_snapshot_published_before_it_is_written(monkeypatch):
-    commit = StateCache.commit
+def a_snapshot_one_token_stale(monkeypatch):
+    plan = StateCache._plan
 
-    def hasty_commit(states, state, hashes, computed, prompt_length):
-        commit(states, state, hashes, len(hashes) * states._page_size, prompt_length)
+    def plan_it_early(*given):
+        snapshot = plan(*given)
+        return snapshot and snapshot._replace(position=max(1, snapshot.position - 1))
 
-    monkeypatch.setattr(StateCache, "commit", hasty_commit)
+    monkeypatch.setattr(StateCache, "_plan", plan_it_early)
 
 
 def no_pin_on_the_snapshot_of_a_hit(monkeypatch):
@@ -243,9 +244,9 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
-        (a_snapshot_published_before_it_is_written, 1),
-        (no_pin_on_the_snapshot_of_a_hit, 1),
-        (state_sent_with_the_first_pages, 1),
+        (a_snapshot_one_token_stale, 7),
+        (no_pin_on_the_snapshot_of_a_hit, 61),
+        (state_sent_with_the_first_pages, 31),
         (old_state_left_in_a_page_of_kv, 1),
         (no_quarantine, 197),
         (no_attempt_check_before_a_copy, 26),
@@ -255,7 +256,7 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
         (no_check_of_the_weights, 4),
         (no_attempt_check_in_the_router, 138),
         (no_pin_on_a_page_being_saved, 173),
-        (silence_taken_for_exit, 253),
+        (silence_taken_for_exit, 775),
     ],
 )
 def test_a_missing_safeguard_shows_as_wrong_output(sabotage, seed, monkeypatch):
