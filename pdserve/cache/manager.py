@@ -350,7 +350,7 @@ class KVCache:
                 pages = group.resumable(seq.hashes, pages, is_cached)
             if self._states:
                 pages = self._states.resumable(seq.hashes, pages, is_cached)
-            if pages == before or len(self._groups) == 1:
+            if pages == before or (len(self._groups) == 1 and not self._states):
                 return pages
 
     def _is_in_a_tier(self, key: Key) -> bool:

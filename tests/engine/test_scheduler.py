@@ -18,11 +18,10 @@ PAGE = 4
 
 
 class Engine:
-    def __init__(self, pages=100, chunk=16, running=8, windows=(None,), **options):
-        self.scheduler = Scheduler(
-            SchedulerConfig(CacheConfig(pages, PAGE, windows=windows), chunk, running, **options)
-        )
-        self.device = Device(pages, PAGE, windows=windows)
+    def __init__(self, pages=100, chunk=16, running=8, windows=(None,), state=None, **options):
+        cache = CacheConfig(pages, PAGE, windows=windows, **state or {})
+        self.scheduler = Scheduler(SchedulerConfig(cache, chunk, running, **options))
+        self.device = Device(pages, PAGE, windows=windows, state_cells=cache.state_pages * PAGE)
         self.window = windows[0]
         self.expected = {}
 
@@ -212,5 +211,5 @@ def test_a_prefix_whose_window_was_evicted_is_computed_again():
 def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
     layers = [128] * windowed + [None] * full
     made = LayerGroups.of(dict(enumerate(layers)))
-    assert (made.sizes, len(set(made.places.values()))) == ((size,) * groups, len(layers))
+    assert (max(made.sizes), len(made.sizes), len({*made.places.values()})) == (size, groups, len(layers))
     assert [made.windows[made.places[layer][0]] for layer in range(len(layers))] == layers

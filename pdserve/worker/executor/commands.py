@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import Region
-from pdserve.engine.execution.host_memory import HostPool
 from pdserve.transfer.catalog import open_transports
 from pdserve.transfer.gate import Gate
 from pdserve.transfer.plan import Span
@@ -31,10 +30,16 @@ class Rank(Protocol):
         """Start a command. They start in the order of the calls, and `done` may be called on any thread."""
 
 
+class HostCopier(Protocol):
+    def copy(
+        self, to_host: bool, pairs: list[tuple[int, int]], done: Callable[[str | None], None]
+    ) -> None: ...
+
+
 class LocalRank:
     """The memory and the transports of the rank in this process."""
 
-    def __init__(self, pools: Mapping[str, Region], host_pool: HostPool | None) -> None:
+    def __init__(self, pools: Mapping[str, Region], host_pool: HostCopier | None) -> None:
         self.host_pool, self.probes = host_pool, ProbeBuffer(pools)
         self.gate = Gate({name: region.page_bytes for name, region in self.probes.regions.items()})
         self.transports: dict[str, Transport] = {}
