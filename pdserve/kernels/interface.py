@@ -28,6 +28,16 @@ class Norm:
 
 
 @dataclass
+class GatedNorm:
+    """RMS normalisation of each group of consecutive columns, and a factor of silu(gate)."""
+
+    weight: Tensor  # [column]
+    eps: float
+    group: int  # its columns
+    gate_first: bool  # the gate is applied before the norm, as in Mamba2, and not after it
+
+
+@dataclass
 class Attention:
     heads: int
     kv_heads: int
@@ -182,6 +192,12 @@ class Kernels(Protocol):
         """residual += linear(x), in place."""
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        """For x and a gate of [tokens, columns]. The gate's rows may be strided."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), for tensors as in `gated_norm`."""
 
     def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
         """residual += the weighted sum of each token's chosen experts, counting only this rank's experts."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
-from pdserve.kernels.reference.linear import stack
+from pdserve.kernels.reference.linear import select_outputs, stack
 from pdserve.models.group import Group
 from pdserve.models.loading.fused_experts import FusedExperts
 from pdserve.models.loading.weights import Loader, TensorSlice
@@ -118,7 +118,11 @@ class GroupedQueryBlock(Block):
         queries = TensorSlice(shard.part(q_width))
         is_first_replica = shard.rank % shard.copies(mixer.kv_heads) == 0
         keys = TensorSlice(range(kv_heads.start * dim, kv_heads.stop * dim), in_checksum=is_first_replica)
-        q = loader.linear(f"{name}.q_proj", q_width, inputs, queries, spec.qkv_bias)
+        stored, self._is_gated, gates = q_width * (1 + spec.attention_gate), spec.attention_gate, []
+        q = loader.linear(f"{name}.q_proj", stored, inputs, TensorSlice(shard.part(stored)), spec.qkv_bias)
+        if self._is_gated:  # each head's query is followed by its gate
+            rows = torch.arange(2 * len(heads) * dim).view(-1, 2, dim)
+            q, gates = select_outputs(q, rows[:, 0]), [select_outputs(q, rows[:, 1])]
         k, v = (loader.linear(f"{name}.{x}_proj", kv_width, inputs, keys, spec.qkv_bias) for x in "kv")
         self.output = loader.linear(
             f"{name}.o_proj", spec.hidden, q_width, TensorSlice(columns=queries.rows), spec.output_bias
@@ -135,7 +139,7 @@ class GroupedQueryBlock(Block):
             q, k = _reorder_outputs(q, order), _reorder_outputs(k, order)
             for norm in filter(None, (q_norm, k_norm, *self._norms_across_heads)):
                 norm.weight = _reorder(norm.weight, order)
-        self.qkv = stack(*_same_precision(name, q, k, v))
+        self.qkv = stack(*_same_precision(name, q, k, v, *gates))
         sinks = None
         if spec.sinks:
             sinks = loader.tensor(f"{name}.sinks", mixer.heads, part=TensorSlice(heads), dtype=torch.float32)
@@ -156,12 +160,18 @@ class GroupedQueryBlock(Block):
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         qkv = self._kernels.norm_linear(hidden, self.norm, self.qkv)
+        gate = None
+        if self._is_gated:
+            qkv, gate = qkv.tensor_split([-self.attention.heads * self.attention.head_dim], 1)
         if self._norms_across_heads:
             self._normalize_across_heads(qkv)
         if self._query_scales is not None:
             queries = qkv[:, : self.attention.heads * self.attention.head_dim]
             queries *= self._query_scales.index_select(0, batch.positions)
-        self.add_projection(self._kernels.attend(qkv, self.attention, cache, batch), self.output, hidden)
+        attended = self._kernels.attend(qkv, self.attention, cache, batch)
+        if gate is not None:
+            attended = self._kernels.sigmoid_gate(attended, gate)
+        self.add_projection(attended, self.output, hidden)
 
     def _normalize_across_heads(self, qkv: Tensor) -> None:
         """RMS norms of q and of k, in place. Each rank has only its own heads, so the ranks average."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
-from pdserve.models.recurrent import RecurrentBlock
+from pdserve.models.recurrent import BLOCKS, RecurrentBlock
 from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
 
 LayerCallback = Callable[[int], None]  # called with the number of layers queued so far
@@ -126,5 +126,6 @@ class Decoder:
             case LatentSpec():
                 mixer = LatentBlock(context, name, layer.mixer)
             case RecurrentSpec():
-                mixer = RecurrentBlock(context, name, layer.mixer, sorted(layer.mixer.layers).index(index))
+                block = BLOCKS[layer.mixer.rule]
+                mixer = block(context, name, layer.mixer, sorted(layer.mixer.layers).index(index))
         return mixer, ExpertBlock(context, name, layer.experts) if layer.experts else MlpBlock(context, name)

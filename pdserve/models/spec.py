@@ -62,12 +62,26 @@ class RecurrentSpec:
     key_dim: int  # Mamba2's state size
     value_dim: int
     conv_width: int
+    conv_bias: bool = False
+    linear_bias: bool = False
+    packed_by_key_head: bool = False  # the checkpoint has each key head's q, k, v and z rows together
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.key_heads, self.key_dim, self.value_dim, self.conv_width - 1) < 1:
+            raise ValueError("recurrent layers need positive sizes, and a convolution of at least 2 tokens")
+        if self.heads % self.key_heads:
+            raise ValueError(f"{self.key_heads} key heads do not divide {self.heads} recurrent heads")
 
     @property
     def state(self) -> StateLayout:
         return StateLayout(
             len(self.layers), self.heads, self.key_heads, self.key_dim, self.value_dim, self.conv_width - 1
         )
+
+    def parameters(self, hidden: int) -> int:
+        """Of one layer's projections and convolution."""
+        channels, gates = self.state.channels, self.heads * (2 if self.rule == "delta" else 1)
+        return hidden * (channels + gates + 2 * self.heads * self.value_dim) + channels * self.conv_width
 
 
 @dataclass(frozen=True)
@@ -110,6 +124,7 @@ class ModelSpec:
     attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
     attention_soft_cap: float | None = None
     sinks: bool = False
+    attention_gate: bool = False  # q_proj also gives a gate, whose sigmoid scales attention's output
     activation: Activation = "silu"  # of plain MLPs
     post_norms: bool = False  # a block's output is normalised too, before it is added to the residual
     norm_offset: float = 0.0  # added to every stored norm weight
@@ -154,6 +169,8 @@ class ModelSpec:
     def layer_parameters(self) -> int:
         """The parameters of all layers' weight matrices."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
+        if self.attention_gate:
+            attention += self.heads * self.head_dim * self.hidden
         if latent := self.latent:
             queries = self.heads * (latent.key_dim + self.head_dim)
             attention = (
@@ -165,7 +182,10 @@ class ModelSpec:
         if experts := self.experts:
             sparse = experts.routing.experts * experts.intermediate + experts.shared_intermediate
             width += len(experts.layers) * (sparse - self.intermediate)
-        return self.layers * attention + 3 * self.hidden * width
+        mixers = len(self.layer_windows) * attention
+        if recurrent := self.recurrent:
+            mixers += len(recurrent.layers) * recurrent.parameters(self.hidden)
+        return mixers + 3 * self.hidden * width
 
     @property
     def embedding_parameters(self) -> int:

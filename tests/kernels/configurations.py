@@ -15,6 +15,7 @@ from pdserve.kernels.interface import (
     Attention,
     Batch,
     Experts,
+    GatedNorm,
     LatentAttention,
     Linear,
     Norm,
@@ -136,6 +137,19 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class OutputGates:
+    dtype: torch.dtype
+    group: int = 128
+    gate_first: bool = False
+
+    def run(self, kernels):
+        width = 8 * self.group
+        x, gate = empty(self.dtype, TOKENS, width), empty(self.dtype, TOKENS, 3 * width)[:, :width]
+        kernels.gated_norm(x, gate, GatedNorm(empty(self.dtype, width), 1e-6, self.group, self.gate_first))
+        kernels.sigmoid_gate(x, gate)
+
+
+@dataclass(frozen=True)
 class Moe:
     dtype: torch.dtype
     fp8: bool = False
@@ -178,6 +192,7 @@ def small_cases(gpu):
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
+        OutputGates(BF16),
         Sampler(BF16, vocab=1000),
     ]
 
@@ -216,6 +231,7 @@ def worst_cases(gpu):
         Mlp(BF16, hidden=16384, inner=53248, fp8=True),
         Moe(BF16),
         Moe(FP32, fp8=gpu.has_fp8),
+        OutputGates(FP32, group=2048, gate_first=True),  # Nemotron-H-56B
         Sampler(FP32),
     ]
 

@@ -52,6 +52,18 @@ QWEN_VL = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
     "tower": {"vision_config": QWEN_VISION},
 }
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+DELTA_MOE = DELTA | EXPERTS | {"shared_expert_intermediate_size": 48}
+QWEN3_5_VL = QWEN_VL | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}
+}
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama, tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
@@ -123,9 +135,15 @@ VARIANTS = {
     "qwen2.5 vl": ("Qwen2_5_VL", QWEN_VL),
     "qwen3 vl": ("Qwen3VL", QWEN_VL),
     "qwen3 vl moe": ("Qwen3VLMoe", QWEN_VL | EXPERTS | {"moe_intermediate_size": 48}),
+    "qwen3.5": ("Qwen3_5Text", DELTA),
+    "qwen3.5 with a tower": ("Qwen3_5", DELTA | QWEN3_5_VL | {"attention_bias": True}),
+    "qwen3.5 moe": ("Qwen3_5MoeText", DELTA_MOE),
+    "qwen3.5 moe with a tower": ("Qwen3_5Moe", DELTA_MOE | QWEN3_5_VL),
+    "qwen3 next": ("Qwen3Next", DELTA_MOE | {"mlp_only_layers": [1]}),
 }
 # These differ little from a variant that `make test` runs.
 SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
+SLOW += ("qwen3.5 with a tower", "qwen3.5 moe", "qwen3.5 moe with a tower")
 
 
 def logit_error(engine, reference, prompt, count=12):

@@ -164,8 +164,6 @@ def test_gemma_3s_config_may_leave_out_its_defaults():
     ("changes", "named"),
     [
         ({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
-        ({"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}, "Gated DeltaNet"),
-        ({"text_config": {"model_type": "qwen3_5_moe_text"}}, "Gated DeltaNet"),
         ({"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}, "Mamba2"),
         ({"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}, "head sizes"),
         ({"architectures": ["Tower"], "text_config": {"model_type": "unknown"}}, "architecture Tower"),

@@ -63,6 +63,12 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
         parameter.data = 1 + 0.2 * noise if "norm" in name else 1.6 * noise / config.hidden_size**0.5
         if name.endswith("sinks"):
             parameter.data = 2 + noise
+        elif name.endswith("A_log"):  # so that a head remembers tens of tokens
+            parameter.data = -3.5 + 0.5 * noise
+        elif name.endswith(("conv1d.weight", "dt_bias", ".D")):
+            parameter.data = 0.6 * noise
+        elif "norm" in name and kind.startswith(("Qwen3_5", "Qwen3Next")) and "linear_attn" not in name:
+            parameter.data = 0.2 * noise  # these models add 1
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2, generator=generator)

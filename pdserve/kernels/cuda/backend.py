@@ -14,7 +14,7 @@ from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent
 from pdserve.kernels.cuda.attention.prefill import PrefillPlan, attend_chunks, plan_chunks
 from pdserve.kernels.cuda.attention.rope import store_kv
 from pdserve.kernels.cuda.launch import Gpu
-from pdserve.kernels.cuda.linear import rowwise
+from pdserve.kernels.cuda.linear import output_gates, rowwise
 from pdserve.kernels.cuda.linear.projections import Projections
 from pdserve.kernels.cuda.moe.experts import ExpertLayers
 from pdserve.kernels.interface import (
@@ -22,6 +22,7 @@ from pdserve.kernels.interface import (
     Batch,
     Chunk,
     Experts,
+    GatedNorm,
     KernelLimits,
     LatentAttention,
     Linear,
@@ -104,6 +105,12 @@ class CudaKernels:
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.normalize(self._gpu, x.contiguous(), norm)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        return output_gates.gated_norm(self._gpu, x.contiguous(), gate, norm)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return output_gates.sigmoid_gate(self._gpu, x.contiguous(), gate)
 
     def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
         self._experts.add(x, experts, residual)

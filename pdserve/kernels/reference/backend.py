@@ -8,6 +8,7 @@ from pdserve.kernels.interface import (
     Attention,
     Batch,
     Experts,
+    GatedNorm,
     LatentAttention,
     Linear,
     Norm,
@@ -16,7 +17,7 @@ from pdserve.kernels.interface import (
 )
 from pdserve.kernels.reference import attention as paged
 from pdserve.kernels.reference.experts import experts_add
-from pdserve.kernels.reference.linear import project, rms_norm, stack
+from pdserve.kernels.reference.linear import gated_norm, project, rms_norm, stack
 from pdserve.kernels.reference.recurrence import recur
 from pdserve.kernels.reference.sampling import sample
 from pdserve.kernels.routing import Activation
@@ -43,6 +44,12 @@ class ReferenceKernels:
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        return gated_norm(x, gate, norm)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return (x * gate.float().sigmoid()).to(x.dtype)
 
     def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
         experts_add(x, experts, residual, self.project)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.interface import Linear, Norm
+from pdserve.kernels.interface import GatedNorm, Linear, Norm
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -16,6 +16,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     if norm.weight.dtype == torch.float32:
         return (norm.weight * normed).to(x.dtype)
     return norm.weight * normed.to(x.dtype)
+
+
+def gated_norm(x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+    wide, factor = x.float(), F.silu(gate.float())
+    groups = (wide * factor if norm.gate_first else wide).unflatten(1, (-1, norm.group))
+    normed = F.rms_norm(groups, [norm.group], eps=norm.eps).flatten(1) * norm.weight
+    return (normed if norm.gate_first else normed * factor).to(x.dtype)
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,6 +38,13 @@ def project(x: Tensor, linear: Linear) -> Tensor:
     values, scale = quantize_rows(x)
     out = F.linear(values.float(), linear.weight.float()) * scale[:, None] * linear.scale
     return (out if linear.bias is None else out + linear.bias).to(x.dtype)
+
+
+def select_outputs(linear: Linear, rows: Tensor) -> Linear:
+    """A projection with only these of the outputs, in this order."""
+    rows = rows.flatten().to(linear.weight.device)
+    bias, scale = (None if each is None else each[rows] for each in (linear.bias, linear.scale))
+    return Linear(linear.weight[rows], bias, scale)
 
 
 def stack(*parts: Linear) -> Linear:

@@ -8,7 +8,6 @@ from typing import Any
 from pdserve.common.errors import UsageError
 from pdserve.models.spec import ModelSpec, reading_config
 
-_GATED_DELTA_NET = "recurrent state (Gated DeltaNet layers)"
 # What pdserve lacks for some well-known families, by the start of their model_type.
 MISSING = {
     "deepseek_v32": "sparse attention with an indexer",
@@ -16,8 +15,6 @@ MISSING = {
     "glm_moe_dsa": "sparse attention with an indexer",
     "nemotron_h": "recurrent state (Mamba2 layers)",
     "paligemma": "bidirectional attention over the prompt",
-    "qwen3_5": _GATED_DELTA_NET,
-    "qwen3_next": _GATED_DELTA_NET,
 }
 
 
@@ -44,7 +41,10 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
                 )
         for module in modules:
             if _name(text) in module.NAMES:
-                return _with_tying(module.describe(text), config)
+                spec = module.describe(text)
+                if not spec.layer_windows:
+                    raise UsageError("models with no attention layer are not supported: use a hybrid one")
+                return _with_tying(spec, config)
     known = ", ".join(module.NAMES[0] for module in modules)
     raise UsageError(f"the architecture {wanted} is not supported: use one of {known}")
 

@@ -17,15 +17,18 @@ def describe(config: dict[str, Any]) -> ModelSpec:
         spec = replace(
             spec, **patterned_windows(config | {"layer_types": config.get("layer_types") or kinds}, 2)
         )
-    step = int(config.get("decoder_sparse_step", 1))
-    experts = ExpertSpec(
+    return replace(spec, qkv_bias=bool(config.get("qkv_bias", True)), experts=read_experts(config))
+
+
+def read_experts(config: dict[str, Any]) -> ExpertSpec:
+    step, layers = int(config.get("decoder_sparse_step", 1)), int(config["num_hidden_layers"])
+    return ExpertSpec(
         Routing(
             int(config["num_experts"]), int(config["num_experts_per_tok"]), bool(config.get("norm_topk_prob"))
         ),
         int(config["moe_intermediate_size"]),
-        frozenset(range(step - 1, spec.layers, step)) - set(config.get("mlp_only_layers") or ()),
+        frozenset(range(step - 1, layers, step)) - set(config.get("mlp_only_layers") or ()),
         int(config["shared_expert_intermediate_size"]),
         shared="shared_expert",
         shared_gate=True,
     )
-    return replace(spec, qkv_bias=bool(config.get("qkv_bias", True)), experts=experts)

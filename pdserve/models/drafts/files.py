@@ -5,7 +5,7 @@ EAGLE-3 heads are read as the EAGLE authors, SpecForge and the speculators libra
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,9 @@ def _usual_taps(target: ModelSpec) -> tuple[int, ...]:
 def _dummy_head(target: ModelSpec) -> EagleSpec:
     """The shape that published heads have for such a target."""
     vocabulary = min(DUMMY_VOCABULARY, target.vocab_size)
-    layer = replace(
-        target, layers=1, vocab_size=vocabulary, experts=None, latent=None, recurrent=None, qk_norm=False
-    )
-    # A head is a Llama layer, whatever its target is.
-    layer = replace(layer, qk_norm_across_heads=False, sinks=False, post_norms=False, norm_offset=0.0)
+    # A head is a Llama layer, whatever its target is. So it takes the sizes, and none of the options.
+    sizes = {field.name: getattr(target, field.name) for field in fields(target) if field.default is MISSING}
+    layer = replace(ModelSpec(**sizes), layers=1, vocab_size=vocabulary, window=target.window)
     return EagleSpec(layer, _usual_taps(target))
 
 

@@ -39,9 +39,9 @@ class Checksum:
         self._factors = self.value.new_empty(2, 0)  # of rows, and of columns
 
     def add(self, name: str, part: Tensor, first_row: int = 0, first_column: int = 0) -> None:
-        """`part` is a vector or a matrix, and lies at that place in the tensor of that name."""
+        """`part` lies at that place in the tensor of that name. Axes after the first count as columns."""
         words = part.view(WORDS[part.itemsize])
-        words = words if words.ndim == 2 else words[:, None]
+        words = words.flatten(1) if words.ndim > 1 else words[:, None]
         last_row, last_column = first_row + words.shape[0], first_column + words.shape[1]
         self._extend(max(last_row, last_column))
         down, across = self._factors[0, first_row:last_row], self._factors[1, first_column:last_column]

@@ -13,9 +13,9 @@ class FusedExperts:
     def __init__(self, source: Source, prefix: str, spec: ExpertSpec, hidden: int) -> None:
         self._source, self._prefix, self._spec = source, prefix, spec
         count, width = spec.routing.experts, spec.intermediate
-        # The published layout is [expert, in, out]. Transformers 5 saves some models as [expert, out, in].
-        stored = source.read(f"{prefix}.gate_up_proj", None).shape
-        transposed = stored == (count, hidden, 2 * width) or stored != (count, 2 * width, hidden)
+        # Some checkpoints are [expert, in, out] and others [expert, out, in]. At most one tensor is square.
+        stored = [source.read(f"{prefix}.{name}", None).shape for name in ("gate_up_proj", "down_proj")]
+        transposed = stored != [(count, 2 * width, hidden), (count, hidden, width)]
         self._weights = {}
         for name, outputs, inputs in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
             shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
