@@ -121,6 +121,8 @@ class Experts:
     # Selects gpt-oss's clamped SwiGLU, gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), in which the gate
     # is at most this limit and `up` at most this far from zero.
     swiglu_limit: float | None = None
+    activation: Activation = "silu"
+    output_scales: Tensor | None = None  # [expert] float32; multiplies a chosen expert's weight
 
 
 class Chunk(NamedTuple):
@@ -199,8 +201,13 @@ class Kernels(Protocol):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate), for tensors as in `gated_norm`."""
 
-    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
-        """residual += the weighted sum of each token's chosen experts, counting only this rank's experts."""
+    def experts_add(
+        self, x: Tensor, experts: Experts, residual: Tensor, router_input: Tensor | None = None
+    ) -> None:
+        """residual += the weighted sum of each token's chosen experts, counting only this rank's experts.
+
+        The router reads `x` too, unless it has an input of its own.
+        """
 
     def attend_latent(
         self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch

@@ -264,46 +264,54 @@ def _by_expert(linears: tuple[Linear, ...]) -> Linear:
     return Linear(joined.weight.unflatten(0, (len(linears), -1)), bias, scale)
 
 
+def load_experts(context: BuildContext, name: str, spec: ExpertSpec) -> Experts:
+    """The router and this rank's share of the experts, from the tensors under `name`."""
+    loader, shard = context.loader, context.group.shard
+    count = spec.routing.experts
+    ranks_per_group = shard.size // context.ep_size
+    local = Shard(shard.rank // ranks_per_group, context.ep_size).part(count)
+    within = Shard(shard.rank % ranks_per_group, ranks_per_group)
+    hidden, stored = context.spec.hidden, context
+    if loader.source.has(f"{name}.experts.gate_up_proj"):
+        fused = FusedExperts(loader.source, f"{name}.experts", spec, hidden)
+        stored = replace(context, loader=loader.reading(fused))
+    each = [
+        stored.feed_forward(
+            [f"{name}.experts.{e}.{p}" for p in spec.projections],
+            spec.intermediate,
+            within,
+            spec.linear_bias,
+        )
+        for e in local
+    ]
+    gate_up, down = (_by_expert(_same_precision(name, *same)) for same in zip(*each, strict=True))
+    bias = router_bias = None
+    if spec.routing.biased:
+        bias = loader.tensor(f"{name}.{spec.correction_bias}", count, dtype=torch.float32)
+    if spec.linear_bias:
+        router_bias = loader.tensor(f"{name}.{spec.router}.bias", count, dtype=torch.float32)
+    router = loader.tensor(f"{name}.{spec.router}.weight", count, hidden)
+    return Experts(
+        spec.routing,
+        router,
+        bias,
+        local,
+        gate_up,
+        down,
+        router_bias=router_bias,
+        swiglu_limit=spec.swiglu_limit,
+        activation=context.spec.activation,
+    )
+
+
 class ExpertBlock(Block):
     """The experts are divided among `ep_size` groups of ranks, and split by tensor parallelism in a group."""
 
     def __init__(self, context: BuildContext, layer: str, spec: ExpertSpec) -> None:
         super().__init__(context, f"{layer}.post_attention_layernorm")
-        loader, shard = context.loader, context.group.shard
-        name, count = f"{layer}.{spec.block}", spec.routing.experts
-        ranks_per_group = shard.size // context.ep_size
-        local = Shard(shard.rank // ranks_per_group, context.ep_size).part(count)
-        within = Shard(shard.rank % ranks_per_group, ranks_per_group)
-        hidden, stored = context.spec.hidden, context
-        if loader.source.has(f"{name}.experts.gate_up_proj"):
-            fused = FusedExperts(loader.source, f"{name}.experts", spec, hidden)
-            stored = replace(context, loader=loader.reading(fused))
-        each = [
-            stored.feed_forward(
-                [f"{name}.experts.{e}.{p}" for p in spec.projections],
-                spec.intermediate,
-                within,
-                spec.linear_bias,
-            )
-            for e in local
-        ]
-        gate_up, down = (_by_expert(_same_precision(name, *same)) for same in zip(*each, strict=True))
-        bias = router_bias = None
-        if spec.routing.biased:
-            bias = loader.tensor(f"{name}.{spec.correction_bias}", count, dtype=torch.float32)
-        if spec.linear_bias:
-            router_bias = loader.tensor(f"{name}.{spec.router}.bias", count, dtype=torch.float32)
-        router = loader.tensor(f"{name}.{spec.router}.weight", count, hidden)
-        self.experts = Experts(
-            spec.routing,
-            router,
-            bias,
-            local,
-            gate_up,
-            down,
-            router_bias=router_bias,
-            swiglu_limit=spec.swiglu_limit,
-        )
+        loader, shard, hidden = context.loader, context.group.shard, context.spec.hidden
+        name = f"{layer}.{spec.block}"
+        self.experts = load_experts(context, name, spec)
         names = [f"{name}.{spec.shared}.{projection}" for projection in spec.projections]
         self._shared = (
             context.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None

@@ -125,7 +125,7 @@ class ModelSpec:
     attention_soft_cap: float | None = None
     sinks: bool = False
     attention_gate: bool = False  # q_proj also gives a gate, whose sigmoid scales attention's output
-    activation: Activation = "silu"  # of plain MLPs
+    activation: Activation = "silu"  # of MLPs and experts
     post_norms: bool = False  # a block's output is normalised too, before it is added to the residual
     norm_offset: float = 0.0  # added to every stored norm weight
     embedding_scale: float | None = None

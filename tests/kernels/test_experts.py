@@ -84,3 +84,19 @@ def test_biases_and_the_clamped_swiglu(tokens, hidden, dtype, fp8):
         results.append(torch.zeros_like(x))
         backend.experts_add(x, experts, results[-1])
     assert worst_row_error(*results) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "dtype"),
+    [(5, 48, 32, torch.float32), *(on_gpu(tokens, 2816, 704, torch.bfloat16) for tokens in (1, 100, 1000))],
+    ids=str,
+)
+def test_gelu_output_scales_and_a_router_with_its_own_input(tokens, hidden, width, dtype):
+    torch.manual_seed(tokens)
+    forms, scales = both_forms(PLAIN, range(6), hidden, width, dtype, False), randn(6, dtype=torch.float32)
+    (x, router_input), results = randn(2, tokens, hidden, dtype=dtype), []
+    for backend, experts in zip((kernels(), ReferenceKernels()), forms, strict=True):
+        experts.activation, experts.output_scales = "gelu", scales
+        results.append(torch.zeros_like(x))
+        backend.experts_add(x, experts, results[-1], router_input)
+    assert worst_row_error(*results) < TOLERANCE[dtype]

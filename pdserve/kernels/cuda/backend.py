@@ -112,8 +112,10 @@ class CudaKernels:
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return output_gates.sigmoid_gate(self._gpu, x.contiguous(), gate)
 
-    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
-        self._experts.add(x, experts, residual)
+    def experts_add(
+        self, x: Tensor, experts: Experts, residual: Tensor, router_input: Tensor | None = None
+    ) -> None:
+        self._experts.add(x, experts, residual, router_input)
 
     def attend_latent(
         self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch

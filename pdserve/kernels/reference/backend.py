@@ -1,7 +1,6 @@
 """The `Kernels` interface in batched torch. It runs on any device, though not inside a CUDA graph."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import (
@@ -17,7 +16,7 @@ from pdserve.kernels.interface import (
 )
 from pdserve.kernels.reference import attention as paged
 from pdserve.kernels.reference.experts import experts_add
-from pdserve.kernels.reference.linear import gated_norm, project, rms_norm, stack
+from pdserve.kernels.reference.linear import activate, gated_norm, project, rms_norm, stack
 from pdserve.kernels.reference.recurrence import recur
 from pdserve.kernels.reference.sampling import sample
 from pdserve.kernels.routing import Activation
@@ -34,7 +33,7 @@ class ReferenceKernels:
         self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
     ) -> Tensor:
         gate, up = self.norm_linear(x, norm, gate_up).chunk(2, -1)
-        return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)) * up
+        return activate(gate, activation) * up
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
         return stack(gate, up)
@@ -51,8 +50,10 @@ class ReferenceKernels:
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return (x * gate.float().sigmoid()).to(x.dtype)
 
-    def experts_add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
-        experts_add(x, experts, residual, self.project)
+    def experts_add(
+        self, x: Tensor, experts: Experts, residual: Tensor, router_input: Tensor | None = None
+    ) -> None:
+        experts_add(x, experts, residual, self.project, router_input)
 
     def attend_latent(
         self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import Experts, Linear
+from pdserve.kernels.reference.linear import activate
 from pdserve.kernels.routing import SWIGLU_ALPHA
 
 
@@ -25,6 +26,8 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, ids)
     if routing.normalise:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if experts.output_scales is not None:
+        weights = weights * experts.output_scales[ids]
     return weights * routing.scale, ids
 
 
@@ -35,24 +38,28 @@ def _expert_weight(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
     return Linear(weight, None if stacked.bias is None else stacked.bias[index])
 
 
-def _swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
-    if limit is None:
-        return F.silu(gate) * up
+def _swiglu(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:
+    if (limit := experts.swiglu_limit) is None:
+        return activate(gate, experts.activation) * up
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-limit, limit) + 1)
 
 
 def experts_add(
-    x: Tensor, experts: Experts, residual: Tensor, project: Callable[[Tensor, Linear], Tensor]
+    x: Tensor,
+    experts: Experts,
+    residual: Tensor,
+    project: Callable[[Tensor, Linear], Tensor],
+    router_input: Tensor | None = None,
 ) -> None:
-    weights, ids = route(x, experts)
+    weights, ids = route(x if router_input is None else router_input, experts)
     total = torch.zeros_like(residual, dtype=torch.float32)
     for expert in ids.unique().tolist():
         if expert in experts.local:
             tokens, choice = (ids == expert).nonzero().unbind(1)
             index = expert - experts.local.start
             gate, up = project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)).chunk(2, -1)
-            activated = _swiglu(gate, up, experts.swiglu_limit)
+            activated = _swiglu(gate, up, experts)
             out = project(activated, _expert_weight(experts.down, index, x.dtype))
             total.index_add_(0, tokens, out * weights[tokens, choice, None])
     residual += total

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import GatedNorm, Linear, Norm
+from pdserve.kernels.routing import Activation
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -23,6 +24,10 @@ def gated_norm(x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
     groups = (wide * factor if norm.gate_first else wide).unflatten(1, (-1, norm.group))
     normed = F.rms_norm(groups, [norm.group], eps=norm.eps).flatten(1) * norm.weight
     return (normed if norm.gate_first else normed * factor).to(x.dtype)
+
+
+def activate(gate: Tensor, activation: Activation) -> Tensor:
+    return F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:

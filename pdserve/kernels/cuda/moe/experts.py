@@ -14,7 +14,7 @@ from torch import Tensor
 from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
 from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Experts, Linear
-from pdserve.kernels.routing import SWIGLU_ALPHA
+from pdserve.kernels.routing import SWIGLU_ALPHA, Activation
 
 _SWIGLU_ALPHA = tl.constexpr(SWIGLU_ALPHA)
 
@@ -64,7 +64,7 @@ def _best_groups(
 
 @triton.jit(do_not_specialize=["tokens", "first"])
 def _route_kernel(
-    logits, router_bias, bias, weights, counts, members, tokens, first, scale,
+    logits, router_bias, bias, output_scales, weights, counts, members, tokens, first, scale,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, LOCAL: tl.constexpr, TOP_K: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, NORMALISE: tl.constexpr,
 ):  # fmt: skip
@@ -91,6 +91,8 @@ def _route_kernel(
     chosen = choice >= 0
     if NORMALISE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 0) + 1e-20
+    if output_scales is not None:
+        scores *= tl.load(output_scales + lane, mask=valid, other=0.0)
     pair, expert = token * TOP_K + choice, lane - first
     local = chosen & (expert >= 0) & (expert < LOCAL)
     tl.store(weights + pair, tl.where(local, scores * scale, 0.0), mask=chosen)
@@ -99,9 +101,9 @@ def _route_kernel(
 
 
 @triton.jit
-def _swiglu(gate, up, LIMIT: tl.constexpr):
+def _swiglu(gate, up, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
     if LIMIT is None:
-        return act_and_mul(gate, up, "silu")
+        return act_and_mul(gate, up, ACTIVATION)
     else:
         # Comparisons keep a NaN, which tl.minimum would drop.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
@@ -112,7 +114,7 @@ def _swiglu(gate, up, LIMIT: tl.constexpr):
 @triton.jit
 def _matmul_tile(
     x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
-    N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     valid = tl.arange(0, BLOCK_M) < remaining
@@ -133,11 +135,11 @@ def _matmul_tile(
         acc *= tl.load(scale + line)[None, :]
     if bias is not None:
         acc += tl.load(bias + line).to(tl.float32)[None, :]
-    if GATED:
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
         half = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         inside = valid[:, None] & (half < N // 2)
-        tl.store(out + pair[:, None] * (N // 2) + half, _swiglu(gate, up, LIMIT), mask=inside)
+        tl.store(out + pair[:, None] * (N // 2) + half, _swiglu(gate, up, ACTIVATION, LIMIT), mask=inside)
     else:
         tl.store(out + pair[:, None] * N + column[None, :], acc, mask=valid[:, None] & (column < N))
 
@@ -146,7 +148,7 @@ def _matmul_tile(
 def _grouped_kernel(
     x, weight, scale, bias, out, counts, members, tokens,
     LOCAL: tl.constexpr, LOCAL_BLOCK: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    ROW_PAIRS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    ROW_PAIRS: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """out[pair] = x[pair // ROW_PAIRS] times its expert's weight."""
@@ -167,12 +169,12 @@ def _grouped_kernel(
     if BLOCK_M > 64 and remaining <= BLOCK_M // 2:
         _matmul_tile(
             x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
-            N, K, ROW_PAIRS, GATED, LIMIT, BLOCK_M // 2, BLOCK_N, BLOCK_K,
+            N, K, ROW_PAIRS, ACTIVATION, LIMIT, BLOCK_M // 2, BLOCK_N, BLOCK_K,
         )  # fmt: skip
     else:
         _matmul_tile(
             x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
-            N, K, ROW_PAIRS, GATED, LIMIT, BLOCK_M, BLOCK_N, BLOCK_K,
+            N, K, ROW_PAIRS, ACTIVATION, LIMIT, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
 
 
@@ -205,9 +207,9 @@ def route(x: Tensor, experts: Experts) -> Assignments:
         x.new_empty((local, tokens), dtype=torch.int32),
     )
     _route_kernel[(tokens,)](
-        logits, experts.router_bias, experts.bias, *assigned, tokens, experts.local.start, routing.scale,
-        routing.experts, power_of_two(routing.experts), local, routing.top_k,
-        routing.groups, routing.top_groups, routing.normalise, num_warps=1,
+        logits, experts.router_bias, experts.bias, experts.output_scales, *assigned,
+        tokens, experts.local.start, routing.scale, routing.experts, power_of_two(routing.experts), local,
+        routing.top_k, routing.groups, routing.top_groups, routing.normalise, num_warps=1,
     )  # fmt: skip
     return assigned
 
@@ -218,25 +220,32 @@ def _grouped(
     linear: Linear,
     assigned: Assignments,
     tile: ExpertTile,
-    gated: bool,
+    activation: Activation | None = None,
     limit: float | None = None,
 ) -> Tensor:
     (local, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
-    out = x.new_empty((pairs, height // 2 if gated else height))
+    out = x.new_empty((pairs, height // 2 if activation else height))
     tiles = min(pairs, local + pairs // tile.rows)
     _grouped_kernel[(tiles * ceil_div(height, tile.columns),)](
         x, linear.weight, linear.scale, linear.bias, out,
         assigned.counts, assigned.members, assigned.members.shape[1],
-        local, power_of_two(local), height, width, pairs // x.shape[0], gated, limit, *tile[:3],
+        local, power_of_two(local), height, width, pairs // x.shape[0], activation, limit, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out
 
 
-def add_experts(gpu: Gpu, x: Tensor, experts: Experts, residual: Tensor, tile: ExpertTile) -> None:
-    assigned = route(x, experts)
-    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, gated=True, limit=experts.swiglu_limit)
-    results = _grouped(gpu, activated, experts.down, assigned, tile, gated=False)
+def add_experts(
+    gpu: Gpu,
+    x: Tensor,
+    experts: Experts,
+    residual: Tensor,
+    tile: ExpertTile,
+    router_input: Tensor | None = None,
+) -> None:
+    assigned = route(x if router_input is None else router_input, experts)
+    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, experts.activation, experts.swiglu_limit)
+    results = _grouped(gpu, activated, experts.down, assigned, tile)
     tokens, width = residual.shape
     _combine_kernel[(tokens, ceil_div(width, 1024))](
         results, assigned.weights, residual, width, experts.routing.top_k, 1024, **gpu.overlap
@@ -250,7 +259,7 @@ class ExpertLayers:
         self._gpu = gpu
         self._compiled: set[tuple[object, ...]] = set()
 
-    def add(self, x: Tensor, experts: Experts, residual: Tensor) -> None:
+    def add(self, x: Tensor, experts: Experts, residual: Tensor, router_input: Tensor | None = None) -> None:
         large = x.dtype != torch.float32 and self._gpu.shared_memory >= LARGE_SHARED_MEMORY
         tiles = TILES if large else ((1 << 30, SMALL_TILE),)
         if (key := (x.dtype, experts.gate_up.weight.shape)) not in self._compiled:
@@ -258,4 +267,5 @@ class ExpertLayers:
             for _, tile in tiles:
                 add_experts(self._gpu, x[:1], experts, torch.zeros_like(x[:1]), tile)
         mean_rows = x.shape[0] * experts.routing.top_k / experts.routing.experts
-        add_experts(self._gpu, x, experts, residual, next(tile for most, tile in tiles if mean_rows <= most))
+        tile = next(tile for most, tile in tiles if mean_rows <= most)
+        add_experts(self._gpu, x, experts, residual, tile, router_input)
