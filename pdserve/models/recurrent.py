@@ -110,7 +110,7 @@ class RecurrentBlock(Block):
     ) -> None:
         """`inputs` project to the recurrence's channels, the norm's gate, and the recurrence's gates."""
         super().__init__(context, f"{layer}.input_layernorm")
-        self.core = RecurrentCore(context.kernels, recurrence)
+        self.kernels, self.core = context.kernels, RecurrentCore(context.kernels, recurrence)
         self._gated_norm, self._output = gated_norm, output
         # They are one matmul, unless an fp8 checkpoint keeps some in 16 bits, as many do with the gates.
         alike = groupby((stack(*parts) for parts in inputs), key=lambda linear: linear.weight.dtype)
@@ -120,10 +120,10 @@ class RecurrentBlock(Block):
     def __call__(self, hidden: Tensor, pool: Tensor, batch: Batch) -> None:
         projected: list[Tensor] = []
         for linear, widths in self._inputs:
-            padded = self._kernels.norm_linear(hidden, self.norm, linear)
+            padded = self.kernels.norm_linear(hidden, self.norm, linear)
             projected += padded[:, : sum(widths)].split(widths, 1)
         qkv, output_gate, gates = projected
-        mixed = self._kernels.gated_norm(self.core(qkv, gates, pool, batch), output_gate, self._gated_norm)
+        mixed = self.kernels.gated_norm(self.core(qkv, gates, pool, batch), output_gate, self._gated_norm)
         self.add_projection(mixed, self._output, hidden)
 
 

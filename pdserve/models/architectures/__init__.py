@@ -28,9 +28,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_spec(config: dict[str, Any]) -> ModelSpec:
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
+    found = pkgutil.walk_packages(__path__, f"{__name__}.")  # related families may share a folder
+    modules = [importlib.import_module(each.name) for each in found if not each.ispkg]
     with reading_config("model"):
         wanted, text = _name(config), text_config(config)
         for family, missing in MISSING.items():

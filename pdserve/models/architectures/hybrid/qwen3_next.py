@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from pdserve.models.architectures import qwen2_moe, qwen3_5
+from pdserve.models.architectures import qwen2_moe
+from pdserve.models.architectures.hybrid import qwen3_5
 from pdserve.models.spec import ModelSpec
 
 NAMES = ("Qwen3NextForCausalLM", "qwen3_next")
