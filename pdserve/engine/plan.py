@@ -16,6 +16,7 @@ from pdserve.common.system.memory import KV_REGION
 from pdserve.engine.speculation.loading import draft_pools
 from pdserve.kernels.interface import KernelLimits
 from pdserve.kernels.reference.linear import FP8
+from pdserve.models.formats.sizing import served_name
 from pdserve.models.loading.files import describe_model
 from pdserve.models.loading.fingerprint import describe_spec
 from pdserve.models.loading.prepare import prepare_weights, serving_dtype, weight_bytes
@@ -75,7 +76,9 @@ class EnginePlan:
         spec, context_length = files.spec, files.card.context_length
         dtype = getattr(torch, serving_dtype(model, spec, on_gpu))
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
-        self.precision = Precision(dtype, bool(model.quantization), spec.scale_block)
+        has_groups = spec.quantization and any(each.format != "fp8" for _, each in spec.quantization.rules)
+        flag = "none" if on_gpu and has_groups and not model.quantization else model.quantization
+        self.precision = Precision(dtype, flag, spec.quantization)
         # A draft model's KV lies in the first group's pages, so that group has to keep them all.
         keeps_all = draft and None not in spec.layer_windows.values()
         self.groups = spec.cache_groups(frees_windows=not keeps_all)
@@ -87,7 +90,6 @@ class EnginePlan:
         self.limits = KernelLimits(
             self.chunk_tokens + sequences, sequences, context_length, config.prefill_attention_backend
         )
-        self._is_fp8 = bool(model.quantization) or spec.stored_fp8
         self.weight_bytes = weight_bytes(model, spec, draft, on_gpu) // config.tp_size  # of one rank
 
     def fingerprint(self, weights: str, drafter: str) -> dict[str, str]:
@@ -102,7 +104,7 @@ class EnginePlan:
             "tokenizer": hashlib.sha256(tokenizer.encode()).hexdigest()[:16] if tokenizer else "none",
             "dtype": str(self.precision.dtype).removeprefix("torch."),
             "KV dtype": str(kv_dtype).removeprefix("torch."),
-            "quantization": "fp8" if self._is_fp8 else "none",
+            "quantization": served_name(spec, self.precision.flag),
             "page size": str(layout.page_size),
             "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {layout.head_dim}",
             "draft model": drafter,

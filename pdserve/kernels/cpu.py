@@ -5,8 +5,8 @@ from torch import Tensor
 
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.reference.backend import ReferenceKernels
+from pdserve.kernels.reference.packed import BLOCK_ELEMENTS
 
-BLOCK_ELEMENTS = 1 << 19  # weights converted to float32 at a time, few enough to stay in the CPU's cache
 NARROW_ROWS = 3  # up to this many tokens a 16-bit matmul is memory-bound, and beats converting
 
 
@@ -20,6 +20,7 @@ class CpuKernels(ReferenceKernels):
         is_native = x.dtype == torch.bfloat16 and self._has_bf16
         if (
             linear.scale is not None
+            or linear.packing
             or is_native
             or len(x) <= (1 if x.dtype == torch.float32 else NARROW_ROWS)
         ):

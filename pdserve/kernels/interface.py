@@ -1,9 +1,9 @@
 """The operations that a model is built from. Each is coarse enough for a backend to fuse its steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,11 +12,47 @@ from pdserve.common.layout import StateLayout
 from pdserve.kernels.routing import Activation, RecurrenceRule, Routing
 
 
+class Packing(NamedTuple):
+    """Weights that have a scale for each group of adjacent inputs."""
+
+    element: Literal["fp8", "fp4", "int4"]  # e4m3; or e2m1 or 0 to 15, two in a uint8 with the first one low
+    group: int  # a row's last group may be shorter
+
+
 @dataclass
 class Linear:
-    weight: Tensor  # [out, in]; the activations' dtype, or float8_e4m3fn with `scale`
+    """A projection. Each tensor has one row for each output, so its methods work in every format."""
+
+    weight: Tensor  # [out, in]; the activations' dtype, float8_e4m3fn with `scale`, or as `packing` says
     bias: Tensor | None = None
-    scale: Tensor | None = None  # [out] float32; with fp8 weights, activations are quantised per token
+    scale: Tensor | None = None  # [out] float32; without `packing`, activations are quantised per token
+    _: KW_ONLY
+    packing: Packing | None = None
+    group_scale: Tensor | None = None  # [out, group]: floating-point, or uint8 for 2 ** (value - 127)
+    zero_point: Tensor | None = None  # [out, group] uint8, subtracted from int4 weights; None is 8
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @property
+    def precision(self) -> tuple[object, ...]:
+        """Projections can be joined only if this is equal."""
+        return self.packing, *((name, each.dtype) for name, each in self.tensors.items() if name != "bias")
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Linear":
+        """With the same change made to the leading axes of each tensor."""
+        return Linear(**{name: change(each) for name, each in self.tensors.items()}, packing=self.packing)
+
+    def rows(self, index: Tensor | slice) -> "Linear":
+        """The projection that has only these outputs, in this order."""
+        return self.map(lambda tensor: tensor[index])
+
+    @staticmethod
+    def join(parts: Sequence["Linear"], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> "Linear":
+        """One projection with the outputs of all, side by side unless `join` arranges them otherwise."""
+        tensors = {name: join([getattr(part, name) for part in parts]) for name in parts[0].tensors}
+        return Linear(**tensors, packing=parts[0].packing)
 
 
 @dataclass

@@ -22,10 +22,10 @@ LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
 def _same_precision(name: str, *linears: Linear) -> tuple[Linear, ...]:
     """Check that projections which are about to be fused have the same precision."""
-    if len({linear.scale is None for linear in linears}) > 1:
+    if len({linear.precision for linear in linears}) > 1:
         raise UsageError(
-            f"{name} stores some projections in fp8 and others not, but they are computed together: add "
-            "--quantization fp8, or use the 16-bit checkpoint"
+            f"{name} stores projections in different formats, but they are computed together: add "
+            "--quantization none (or fp8, for an fp8 checkpoint), or use the 16-bit checkpoint"
         )
     return linears
 
@@ -102,8 +102,7 @@ def _reorder(values: Tensor, order: Tensor) -> Tensor:
 
 
 def _reorder_outputs(linear: Linear, order: Tensor) -> Linear:
-    bias, scale = (None if each is None else _reorder(each, order) for each in (linear.bias, linear.scale))
-    return Linear(_reorder(linear.weight, order), bias, scale)
+    return linear.map(lambda values: _reorder(values, order))
 
 
 class GroupedQueryBlock(Block):
@@ -187,7 +186,7 @@ def _pair_halves(linear: Linear, width: int, rotated: int) -> Linear:
     """Reorder the last `rotated` of every `width` outputs, so that rope pairs halves and not neighbours."""
     order = torch.arange(len(linear.weight), device=linear.weight.device).view(-1, width)
     rows = torch.cat([order[:, :-rotated], order[:, -rotated::2], order[:, 1 - rotated :: 2]], 1).flatten()
-    return Linear(linear.weight[rows], None, None if linear.scale is None else linear.scale[rows])
+    return linear.rows(rows)
 
 
 class LatentBlock(Block):
@@ -256,14 +255,6 @@ class MlpBlock(Block):
         self.add_projection(gated, self._down, hidden)
 
 
-def _by_expert(linears: tuple[Linear, ...]) -> Linear:
-    joined = stack(*linears)
-    bias, scale = (
-        None if each is None else each.view(len(linears), -1) for each in (joined.bias, joined.scale)
-    )
-    return Linear(joined.weight.unflatten(0, (len(linears), -1)), bias, scale)
-
-
 def load_experts(context: BuildContext, name: str, spec: ExpertSpec) -> Experts:
     """The router and this rank's share of the experts, from the tensors under `name`."""
     loader, shard = context.loader, context.group.shard
@@ -272,7 +263,7 @@ def load_experts(context: BuildContext, name: str, spec: ExpertSpec) -> Experts:
     local = Shard(shard.rank // ranks_per_group, context.ep_size).part(count)
     within = Shard(shard.rank % ranks_per_group, ranks_per_group)
     hidden, stored = context.spec.hidden, context
-    if loader.source.has(f"{name}.experts.gate_up_proj"):
+    if FusedExperts.is_stored(loader.source, f"{name}.experts"):
         fused = FusedExperts(loader.source, f"{name}.experts", spec, hidden)
         stored = replace(context, loader=loader.reading(fused))
     each = [
@@ -284,7 +275,9 @@ def load_experts(context: BuildContext, name: str, spec: ExpertSpec) -> Experts:
         )
         for e in local
     ]
-    gate_up, down = (_by_expert(_same_precision(name, *same)) for same in zip(*each, strict=True))
+    gate_up, down = (
+        Linear.join(_same_precision(name, *same), torch.stack) for same in zip(*each, strict=True)
+    )
     bias = router_bias = None
     if spec.routing.biased:
         bias = loader.tensor(f"{name}.{spec.correction_bias}", count, dtype=torch.float32)

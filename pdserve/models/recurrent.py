@@ -10,7 +10,7 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Batch, GatedNorm, Kernels, Linear, Recurrence
 from pdserve.kernels.reference.linear import select_outputs, stack
 from pdserve.models.blocks import Block, BuildContext
-from pdserve.models.loading.weights import TensorSlice
+from pdserve.models.loading.sources import TensorSlice
 from pdserve.models.spec import RecurrentSpec
 
 ROW_MULTIPLE = 16  # a GPU's fp8 matmul needs this of a projection's outputs, and the others are faster
@@ -112,8 +112,8 @@ class RecurrentBlock(Block):
         super().__init__(context, f"{layer}.input_layernorm")
         self.kernels, self.core = context.kernels, RecurrentCore(context.kernels, recurrence)
         self._gated_norm, self._output = gated_norm, output
-        # They are one matmul, unless an fp8 checkpoint keeps some in 16 bits, as many do with the gates.
-        alike = groupby((stack(*parts) for parts in inputs), key=lambda linear: linear.weight.dtype)
+        # They are one matmul, unless a quantised checkpoint keeps some in 16 bits, as many do with the gates.
+        alike = groupby((stack(*parts) for parts in inputs), key=lambda linear: linear.precision)
         runs = [list(run) for _, run in alike]
         self._inputs = [(_fuse(run), [len(linear.weight) for linear in run]) for run in runs]
 

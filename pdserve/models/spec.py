@@ -8,9 +8,9 @@ from typing import Any
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import KVLayout, LayerGroups, PoolLayout, StateLayout
 from pdserve.kernels.routing import Activation, RecurrenceRule, Routing
+from pdserve.models.formats.settings import Quantization, read_quantization
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,7 @@ class ModelSpec:
     rope: dict[str, Any]  # rope_type, rope_theta and that type's parameters
     tied_embeddings: bool
     stored_dtype: str
-    stored_fp8: bool  # with scales by tensor or channel, so that it is served as it is
-    scale_block: tuple[int, int] | None  # fp8 with a scale for each block of this size
+    quantization: Quantization | None = None  # of the checkpoint
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -291,31 +290,6 @@ def qwen_window(config: dict[str, Any]) -> int | None:
     return windows["window"]
 
 
-def _is_fp8(config: dict[str, Any]) -> bool:
-    quantization = config.get("quantization_config")
-    if not quantization:
-        return False
-    method = quantization.get("quant_method")
-    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
-    plain = all(
-        (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
-        and scheme.get("strategy") in ("tensor", "channel")
-        and scheme.get("symmetric", True)
-        for scheme in schemes
-    )
-    if quantization.get("transform_config"):
-        raise UsageError(
-            "this checkpoint's weights are rotated (transform_config), which is not supported: use its "
-            "16-bit version, or plain fp8"
-        )
-    if method not in FP8_METHODS or not plain:
-        raise UsageError(
-            f"this checkpoint's {method} quantisation is not supported: use its 16-bit version, or "
-            "symmetric fp8 with scales by tensor, channel or block"
-        )
-    return True
-
-
 def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = False) -> ModelSpec:
     """The fields that all architectures name alike. Each one's file changes the rest."""
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -335,7 +309,6 @@ def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = Fals
     positions = int(config["max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # YaRN is switched on by hand, without raising the stated length
         positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    block = (config.get("quantization_config") or {}).get("weight_block_size")
     return ModelSpec(
         model_type=model_type,
         layers=int(config["num_hidden_layers"]),
@@ -350,8 +323,7 @@ def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = Fals
         rope=rope,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         stored_dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        stored_fp8=_is_fp8(config) and not block,
-        scale_block=(int(block[0]), int(block[1])) if block else None,
+        quantization=read_quantization(config.get("quantization_config")),
         rotary_dim=None if rotated == 1 else rotary_dim,
     )
 

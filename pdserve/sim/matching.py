@@ -1,6 +1,7 @@
 """Checks that a profile was measured on the model that is being planned for."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import locate
 from pdserve.models.architectures import parse_spec
+from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.loading.files import read_json
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
@@ -65,8 +67,9 @@ def _differences(spec: ModelSpec, profile: Profile, shape: ModelShape) -> list[s
             "bytes of KV a token": (kv_layout.page_bytes, profile.kv_bytes_per_token),
         }
     )
-    matrix_bytes = 1 if "--quantization" in flags or spec.stored_fp8 else value_bytes
-    weight_bytes = spec.layer_parameters * matrix_bytes + spec.embedding_parameters * value_bytes
+    words = [word for flag in profile.worker_flags for word in flag.split("=")]
+    quantization = dict(pairwise(words)).get("--quantization")
+    weight_bytes = layer_bytes(spec, quantization, value_bytes) + spec.embedding_parameters * value_bytes
     if not math.isclose(weight_bytes, shape.weight_bytes, rel_tol=WEIGHT_TOLERANCE):
         found.append(f"{weight_bytes / 1e9:.3g} GB of weights, not {shape.weight_bytes / 1e9:.3g}")
     if spec.window != shape.window:

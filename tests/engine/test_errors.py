@@ -18,7 +18,7 @@ from tests.support.models import edit_config, make_model, open_model, smol_folde
         ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported: use one of .*Llama"),
         ({"hidden_act": "gelu"}, {}, "activation gelu is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, "longrope is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "awq quantisation is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "hqq quantisation is not supported"),
         ({"intermediate_size": 96}, {}, r"is \[128, 64\] .* config.json implies \[96, 64\]"),
         ({"num_hidden_layers": 3}, {}, "lacks model.layers.2"),
         ({"hidden_size": "wide"}, {}, "config.json has a bad value"),

@@ -45,7 +45,9 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
     def run(rank):
         group = connect(store, Shard(rank, size), "gloo")
         source = open_weights(None if dummy else Path(folder), cpu)
-        loader = Loader(source, cpu, Precision(torch.float32, fp8), group.shard)
+        loader = Loader(
+            source, cpu, Precision(torch.float32, "fp8" if fp8 else None, spec.quantization), group.shard
+        )
         model = Decoder(BuildContext(spec, loader, CpuKernels(), group, count, ep_size))
         pool, hidden = (
             torch.zeros(spec.kv_layout(count, 4).of(group.shard).shape(1)),
@@ -163,7 +165,7 @@ def test_gemma_3s_config_may_leave_out_its_defaults():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}, "quark"),
         ({"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}, "Mamba2"),
         ({"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}, "head sizes"),
         ({"architectures": ["Tower"], "text_config": {"model_type": "unknown"}}, "architecture Tower"),

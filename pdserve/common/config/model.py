@@ -20,7 +20,9 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "auto is float32 on the CPU, and the checkpoint's 16-bit type on a GPU."
     )
-    quantization: Literal["fp8"] | None = setting(None, "Quantise the weights while loading them.")
+    quantization: Literal["fp8", "none"] | None = setting(
+        None, "fp8 quantises the weights at load; none dequantises them. Default: as they are stored."
+    )
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = setting(
         "auto", "The KV cache's type. auto follows --dtype."
     )

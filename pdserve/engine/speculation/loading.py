@@ -31,7 +31,7 @@ def load_drafter(
     """The drafter, and what another worker's must be for the two to share pages."""
     spec, group, device = files.spec, target.group, target.embedding.device
     source = open_weights(files.weights, device)
-    loader = Loader(source, device, Precision(target.embedding.dtype, False, spec.scale_block), group.shard)
+    loader = Loader(source, device, Precision(target.embedding.dtype, None, spec.quantization), group.shard)
     context, rows = BuildContext(spec, loader, kernels, group, context_length, 1), sizes.rows[-1]
     drafter: ModelDrafter
     if files.eagle:

@@ -50,8 +50,8 @@ class _LatentPlan:
     rows: int  # that reach to the end of its last chunk
 
 
-def _interleave(a: Tensor, b: Tensor) -> Tensor:
-    return torch.stack([a, b], 1).flatten(0, 1)
+def _interleave(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors, 1).flatten(0, 1)
 
 
 class CudaKernels:
@@ -92,13 +92,9 @@ class CudaKernels:
 
     def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
         """Rows alternate, so that an output tile holds each gate together with its up."""
-        joined = Linear(_interleave(gate.weight, up.weight))
-        if gate.bias is not None and up.bias is not None:
-            joined.bias = _interleave(gate.bias, up.bias)
-        if gate.scale is not None and up.scale is not None:
+        if gate.scale is not None:
             self._require_fp8("fp8 weights need", "serve a 16-bit checkpoint without --quantization")
-            joined.scale = _interleave(gate.scale, up.scale)
-        return joined
+        return Linear.join([gate, up], _interleave)
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         self._projections.linear_add(x.contiguous(), linear, residual)

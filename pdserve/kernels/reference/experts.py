@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pdserve.kernels.interface import Experts, Linear
 from pdserve.kernels.reference.linear import activate
+from pdserve.kernels.reference.packed import dequantize
 from pdserve.kernels.routing import SWIGLU_ALPHA
 
 
@@ -32,10 +33,10 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 
 def _expert_weight(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
-    weight = stacked.weight[index]
-    if stacked.scale is not None:
-        weight = (weight.float() * stacked.scale[index, :, None]).to(dtype)
-    return Linear(weight, None if stacked.bias is None else stacked.bias[index])
+    expert = stacked.map(lambda tensor: tensor[index])
+    if expert.packing or expert.scale is None:
+        return expert
+    return Linear(dequantize(expert).to(dtype), expert.bias)
 
 
 def _swiglu(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:

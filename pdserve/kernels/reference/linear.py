@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.kernels.interface import GatedNorm, Linear, Norm
+from pdserve.kernels.reference.packed import project_packed
 from pdserve.kernels.routing import Activation
 
 FP8 = torch.float8_e4m3fn
@@ -38,6 +39,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def project(x: Tensor, linear: Linear) -> Tensor:
+    if linear.packing:
+        return project_packed(x, linear)
     if linear.scale is None:
         return F.linear(x, linear.weight, linear.bias)
     values, scale = quantize_rows(x)
@@ -47,17 +50,9 @@ def project(x: Tensor, linear: Linear) -> Tensor:
 
 def select_outputs(linear: Linear, rows: Tensor) -> Linear:
     """A projection with only these of the outputs, in this order."""
-    rows = rows.flatten().to(linear.weight.device)
-    bias, scale = (None if each is None else each[rows] for each in (linear.bias, linear.scale))
-    return Linear(linear.weight[rows], bias, scale)
+    return linear.rows(rows.flatten().to(linear.weight.device))
 
 
 def stack(*parts: Linear) -> Linear:
     """One projection whose outputs are those of `parts`, side by side."""
-    biases = [part.bias for part in parts if part.bias is not None]
-    scales = [part.scale for part in parts if part.scale is not None]
-    return Linear(
-        torch.cat([part.weight for part in parts]),
-        torch.cat(biases) if biases else None,
-        torch.cat(scales) if scales else None,
-    )
+    return Linear.join(parts)

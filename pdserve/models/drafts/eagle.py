@@ -16,7 +16,7 @@ from pdserve.kernels.interface import Batch, Linear
 from pdserve.models.blocks import BuildContext, GroupedQueryBlock, MlpBlock
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.files import EagleSpec
-from pdserve.models.loading.weights import Source
+from pdserve.models.loading.sources import Source
 from pdserve.models.spec import GroupedQuerySpec
 
 
@@ -31,9 +31,7 @@ class _EagleAttention:
         self.attention = replace(self._block.attention, first_position=1)
         self._hidden_norm = context.norm(f"{layer}.hidden_norm", context.spec.hidden)
         queries, qkv = self.attention.heads * self.attention.head_dim, self._block.qkv
-        self._kv = Linear(
-            qkv.weight[queries:], *(x if x is None else x[queries:] for x in (qkv.bias, qkv.scale))
-        )
+        self._kv = qkv.rows(slice(queries, None))
 
     def attend(self, embedded: Tensor, hidden: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """The new residual stream, which may be `hidden` itself."""

@@ -13,7 +13,9 @@ from pdserve.models.architectures import parse_spec, text_config
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec
 
+MODELOPT_SETTINGS = "hf_quant_config.json"
 TEXT_FILES = [
+    MODELOPT_SETTINGS,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -143,6 +145,8 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
+    if folder and (modelopt := read_json(folder / MODELOPT_SETTINGS)):
+        settings["quantization_config"] = settings.get("quantization_config") or modelopt
     spec = parse_spec(settings)
     if config.context_length and config.context_length > spec.max_positions:
         raise UsageError(

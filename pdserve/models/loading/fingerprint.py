@@ -15,8 +15,8 @@ WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Elements widened to 64 bits at once. A GPU wants few launches, and a CPU pieces that fit its cache.
 GPU_PIECE, CPU_PIECE = 1 << 24, 1 << 18
 
-# Workers may differ in these, since no result depends on them. Any other field is compared.
-NOT_COMPARED = ("max_positions", "stored_dtype")
+# No result depends on the first two, and the checksum covers the third. Any other field is compared.
+NOT_COMPARED = ("max_positions", "stored_dtype", "quantization")
 LABELS = {
     "norm_eps": "norm epsilon",
     "window": "sliding window",
@@ -40,6 +40,8 @@ class Checksum:
 
     def add(self, name: str, part: Tensor, first_row: int = 0, first_column: int = 0) -> None:
         """`part` lies at that place in the tensor of that name. Axes after the first count as columns."""
+        if not part.numel():
+            return
         words = part.view(WORDS[part.itemsize])
         words = words.flatten(1) if words.ndim > 1 else words[:, None]
         last_row, last_column = first_row + words.shape[0], first_column + words.shape[1]

@@ -3,42 +3,66 @@
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
-from pdserve.models.loading.weights import UNSCALED, Source, TensorSlice
+from pdserve.models.formats.stored import UNSCALED
+from pdserve.models.loading.sources import Source, TensorSlice
 from pdserve.models.spec import ExpertSpec
+
+# What follows a fused tensor's name, for each tensor of an expert. The last two are gpt-oss's, in MXFP4.
+SUFFIXES = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "weight_scale": "_scales"}
 
 
 class FusedExperts:
     """Serves `PREFIX.7.up_proj.weight` and the like as views of `PREFIX.gate_up_proj` and `down_proj`."""
 
     def __init__(self, source: Source, prefix: str, spec: ExpertSpec, hidden: int) -> None:
-        self._source, self._prefix, self._spec = source, prefix, spec
-        count, width = spec.routing.experts, spec.intermediate
-        # Some checkpoints are [expert, in, out] and others [expert, out, in]. At most one tensor is square.
-        stored = [source.read(f"{prefix}.{name}", None).shape for name in ("gate_up_proj", "down_proj")]
-        transposed = stored != [(count, 2 * width, hidden), (count, hidden, width)]
-        self._weights = {}
-        for name, outputs, inputs in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
-            shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
-            tensor = source.read(f"{prefix}.{name}", shape)
-            if tensor.dtype not in UNSCALED:
+        self._source, self._prefix, self._spec, self._hidden = source, prefix, spec, hidden
+        self._transposed = False
+        if source.has(f"{prefix}.gate_up_proj"):
+            stored = source.read(f"{prefix}.gate_up_proj", None)
+            if stored.dtype not in UNSCALED:
                 raise UsageError(
-                    f"{prefix}.{name} has quantised experts in one fused tensor, which is not supported: "
-                    "use the 16-bit checkpoint, with --quantization fp8 if it is too large"
+                    f"{prefix}.gate_up_proj has quantised experts in one fused tensor, which is supported "
+                    "only in MXFP4: use the 16-bit checkpoint, with --quantization fp8 if it is too large"
                 )
-            self._weights[name] = tensor.mT if transposed else tensor
+            # Checkpoints are [expert, in, out] or [expert, out, in]. At most one tensor is square.
+            shapes = stored.shape[1:], source.read(f"{prefix}.down_proj", None).shape[1:]
+            self._transposed = shapes != ((2 * spec.intermediate, hidden), (hidden, spec.intermediate))
+
+    @staticmethod
+    def is_stored(source: Source, prefix: str) -> bool:
+        return source.has(f"{prefix}.gate_up_proj") or source.has(f"{prefix}.gate_up_proj_blocks")
 
     def has(self, name: str) -> bool:
-        return False  # the loader asks only about fp8 scales
+        _, projection, kind = name.removeprefix(f"{self._prefix}.").split(".")
+        return kind in SUFFIXES and self._source.has(self._fused_name(projection, kind))
 
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         expert, projection, kind = name.removeprefix(f"{self._prefix}.").split(".")
         gate, _, down = self._spec.projections
-        fused = "down_proj" if projection == down else "gate_up_proj"
-        tensor = self._weights[fused]
-        if kind == "bias":
-            tensor = self._source.read(f"{self._prefix}.{fused}_bias", tuple(tensor.shape[:2]))
-        tensor = tensor[int(expert)]
+        fused, one = self._fused_name(projection, kind), TensorSlice(range(int(expert), int(expert) + 1))
+        if not part:  # only its dtype is wanted
+            return self._source.read(fused, None)
+        tensor = self._source.read(fused, self._fused_shape(projection == down, kind), one)[0]
+        if kind == "weight_packed":
+            tensor = tensor.flatten(1)
+        elif kind == "weight" and self._transposed:
+            tensor = tensor.mT
         if projection != down:
             gates, ups = (tensor[::2], tensor[1::2]) if self._spec.interleaved else tensor.chunk(2)
             tensor = gates if projection == gate else ups
-        return tensor[part.slices(tensor.ndim)] if part else tensor
+        return tensor[part.slices(tensor.ndim)]
+
+    def _fused_name(self, projection: str, kind: str) -> str:
+        fused = "down_proj" if projection == self._spec.projections[-1] else "gate_up_proj"
+        return f"{self._prefix}.{fused}{SUFFIXES[kind]}"
+
+    def _fused_shape(self, is_down: bool, kind: str) -> tuple[int, ...]:
+        width = self._spec.intermediate
+        outputs, inputs = (self._hidden, width) if is_down else (2 * width, self._hidden)
+        shapes = {
+            "weight": (inputs, outputs) if self._transposed else (outputs, inputs),
+            "bias": (outputs,),
+            "weight_packed": (outputs, inputs // 32, 16),
+            "weight_scale": (outputs, inputs // 32),
+        }
+        return self._spec.routing.experts, *shapes[kind]

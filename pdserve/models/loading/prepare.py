@@ -9,8 +9,11 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
 from pdserve.models.drafts.files import DraftFiles, describe_drafter, fetch_drafter
+from pdserve.models.formats.sizing import check_groups, layer_bytes, layouts
 from pdserve.models.loading.files import ModelFiles, fetch_weights
 from pdserve.models.spec import ModelSpec
+
+WEIGHTS_SHARE = 0.85  # of a card, in a layout that is recommended: the rest is for KV and working memory
 
 
 def serving_dtype(model: ModelConfig, spec: ModelSpec, on_gpu: bool) -> str:
@@ -24,9 +27,8 @@ def serving_dtype(model: ModelConfig, spec: ModelSpec, on_gpu: bool) -> str:
 def weight_bytes(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, on_gpu: bool) -> int:
     """Roughly, summed over one worker's ranks."""
     wide = 4 if serving_dtype(model, spec, on_gpu) == "float32" else 2
-    in_layers = 1 if model.quantization or spec.stored_fp8 else wide
     others = spec.embedding_parameters + (draft.parameters if draft else 0)
-    return spec.layer_parameters * in_layers + others * wide
+    return layer_bytes(spec, model.quantization, wide) + others * wide
 
 
 def prepare_weights(
@@ -35,6 +37,7 @@ def prepare_weights(
     """Put the model's and the drafter's weights on disk, and return the drafter if it has a model."""
     for worker in workers:
         files.spec.check_sizes(worker.tp_size, worker.ep_size)
+        check_groups(files.spec, model.quantization, worker.tp_size, worker.ep_size)
     draft = describe_drafter(speculation, model, files, [worker.tp_size for worker in workers])
     _check_memory(model, files.spec, draft, workers)
     if draft:  # first, because it is the smaller download
@@ -53,6 +56,7 @@ def _check_memory(
     needed: Counter[str] = Counter()
     for worker in workers:
         on_gpu = worker.device == "cuda" or (worker.device == "auto" and bool(gpus))
+        share = weight_bytes(model, spec, draft, on_gpu) // worker.tp_size
         for rank in range(worker.tp_size):
             index = worker.base_gpu_id + rank * worker.gpu_id_step
             if on_gpu and index >= len(gpus):
@@ -60,11 +64,25 @@ def _check_memory(
                     "check the driver, CUDA_VISIBLE_DEVICES, --base-gpu-id and --tp-size, or use --device cpu"
                 )
                 raise UsageError(f"GPU {index} was asked for but the driver shows {len(gpus)}: {remedy}")
-            share = weight_bytes(model, spec, draft, on_gpu) // worker.tp_size
             needed[f"cuda:{index}" if on_gpu else "cpu"] += share
     for device, size in needed.items():
         if size > totals[device]:
-            raise UsageError(
-                f"the weights need {gib(size)} on {device}, which has {gib(totals[device])}: use a smaller "
-                "model, fewer workers on it, more GPUs with --tp-size, a 16-bit --dtype or --quantization fp8"
+            remedy = (
+                "use a smaller or a quantised model, fewer workers, a 16-bit --dtype or --quantization fp8"
             )
+            if device != "cpu":
+                remedy = _gpu_remedy(model, spec, draft, totals[device])
+            raise UsageError(
+                f"the weights need {gib(size)} on {device}, which has {gib(totals[device])}: {remedy}"
+            )
+
+
+def _gpu_remedy(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, card_bytes: int) -> str:
+    total = weight_bytes(model, spec, draft, on_gpu=True)
+    smaller = "a smaller model" if spec.quantization or model.quantization else "--quantization fp8"
+    for size, flags in layouts(spec, model.quantization).items():
+        if total / size <= WEIGHTS_SHARE * card_bytes:
+            if size == 1:
+                return f"give each worker a GPU of its own, or use {smaller}"
+            return f"the smallest layout that holds them is {flags}: give that, or use {smaller}"
+    return f"no --tp-size holds all {gib(total)} on such GPUs, so use larger ones or {smaller}"

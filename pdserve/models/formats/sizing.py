@@ -1,0 +1,103 @@
+"""From the settings alone: how large a model's weights are in memory, and how they can be sharded."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pdserve.common.errors import UsageError
+from pdserve.models.formats.settings import Scheme
+from pdserve.models.spec import ModelSpec
+
+
+class Part(NamedTuple):
+    """A layer's matrices that are quantised alike, such as its attention or its routed experts."""
+
+    name: str  # of the last of them, whose inputs are divided among the ranks
+    inputs: int
+    parameters: int
+    is_routed: bool = False
+
+
+def in_memory(stored: Scheme | None, flag: str | None) -> Scheme | None:
+    """How a matrix is served under this value of `--quantization`. None is in `--dtype`."""
+    if flag == "fp8" and (stored is None or stored.format == "block fp8"):
+        return Scheme("fp8")
+    return None if flag == "none" else stored
+
+
+def served_name(spec: ModelSpec, flag: str | None) -> str:
+    """For the fingerprint and for reports."""
+    stored = [scheme for _, scheme in spec.quantization.rules] if spec.quantization else []
+    served = {each.format for scheme in (*stored, None) if (each := in_memory(scheme, flag))}
+    return " and ".join(sorted(served)) or "none"
+
+
+def _parts(spec: ModelSpec) -> Iterator[Part]:
+    feed_forward = []
+    for index in range(spec.layers):
+        layer, experts = f"model.layers.{index}", spec.layer(index).experts
+        if not experts:
+            width = spec.intermediate
+            feed_forward.append(Part(f"{layer}.mlp.down_proj", width, 3 * spec.hidden * width))
+            continue
+        block, down, width = f"{layer}.{experts.block}", experts.projections[-1], experts.intermediate
+        routed = 3 * spec.hidden * width * experts.routing.experts
+        feed_forward.append(Part(f"{block}.experts.0.{down}", width, routed, is_routed=True))
+        if width := experts.shared_intermediate:
+            feed_forward.append(Part(f"{block}.{experts.shared}.{down}", width, 3 * spec.hidden * width))
+    yield from feed_forward
+    attention = (spec.layer_parameters - sum(part.parameters for part in feed_forward)) // spec.layers
+    inputs = spec.heads * (spec.latent.value_dim if spec.latent else spec.head_dim)
+    for index in range(spec.layers):
+        yield Part(f"model.layers.{index}.self_attn.o_proj", inputs, attention)
+
+
+def _served(spec: ModelSpec, flag: str | None) -> list[tuple[Part, Scheme | None]]:
+    assert spec.quantization
+    return [(part, in_memory(spec.quantization.scheme(part.name), flag)) for part in _parts(spec)]
+
+
+def layer_bytes(spec: ModelSpec, flag: str | None, value_bytes: int) -> int:
+    """Of all layers' matrices, where one that is not quantised takes `value_bytes` a weight."""
+    if not spec.quantization:
+        return spec.layer_parameters * (1 if flag == "fp8" else value_bytes)
+    served = _served(spec, flag)
+    return int(
+        sum(part.parameters * (each.bytes_per_weight if each else value_bytes) for part, each in served)
+    )
+
+
+def _split_group(served: list[tuple[Part, Scheme | None]], tp_size: int, ep_size: int) -> str | None:
+    for part, scheme in served:
+        ranks = tp_size // ep_size if part.is_routed else tp_size
+        if scheme and scheme.group and ranks > 1 and part.inputs // ranks % scheme.group:
+            return (
+                f"gives a rank {part.inputs // ranks} inputs of {part.name}, which splits its "
+                f"{scheme.format} groups of {scheme.group}"
+            )
+    return None
+
+
+def layouts(spec: ModelSpec, flag: str | None) -> dict[int, str]:
+    """Each tensor-parallel size that can shard the model, and its flags, with the least `--ep-size`."""
+    served, found = _served(spec, flag) if spec.quantization else [], {}
+    for tp_size in (size for size in range(1, spec.heads + 1) if spec.heads % size == 0):
+        for ep_size in (size for size in range(1, tp_size + 1) if tp_size % size == 0):
+            try:
+                spec.check_sizes(tp_size, ep_size)
+            except UsageError:
+                continue
+            if not _split_group(served, tp_size, ep_size):
+                found[tp_size] = f"--tp-size {tp_size}" + (f" --ep-size {ep_size}" if ep_size > 1 else "")
+                break
+    return found
+
+
+def check_groups(spec: ModelSpec, flag: str | None, tp_size: int, ep_size: int) -> None:
+    """Raise if these sizes would divide weights that share a scale between two ranks."""
+    if spec.quantization and (problem := _split_group(_served(spec, flag), tp_size, ep_size)):
+        working = layouts(spec, flag)
+        nearest = working[min(working, key=lambda size: abs(size - tp_size))]
+        raise UsageError(
+            f"a tensor-parallel size of {tp_size} {problem}: use {nearest}, or dequantise the weights with "
+            "--quantization none"
+        )
