@@ -13,7 +13,8 @@ from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, Latent
 from pdserve.kernels.reference.linear import select_outputs, stack
 from pdserve.models.group import Group
 from pdserve.models.loading.fused_experts import FusedExperts
-from pdserve.models.loading.weights import Loader, TensorSlice
+from pdserve.models.loading.sources import TensorSlice
+from pdserve.models.loading.weights import Loader
 from pdserve.models.rope import cos_sin_table, describe_rope, partial_rope_order, query_scale_table
 from pdserve.models.spec import ExpertSpec, GroupedQuerySpec, LatentSpec, ModelSpec
 
