@@ -221,9 +221,12 @@ class Kernels(Protocol):
     def norm_gated_linear(
         self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
     ) -> Tensor:
-        """activation(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`."""
+        """activation(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`.
 
-    def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
+        For "relu2", which has no gate, it is relu(up(norm(x))) squared.
+        """
+
+    def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:
         """Both projections as one, with rows in the order that this backend needs."""
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:

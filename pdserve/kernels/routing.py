@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["silu", "gelu"]  # of an MLP's gate; GELU is the tanh approximation
+# Of an MLP's gate, and GELU is the tanh approximation. An MLP with "relu2" has no gate: it squares relu(up).
+Activation = Literal["silu", "gelu", "relu2"]
 RecurrenceRule = Literal["delta", "mamba2"]  # Gated DeltaNet, or Mamba2
 SWIGLU_ALPHA = 1.702  # the slope of the sigmoid in gpt-oss's clamped SwiGLU
 

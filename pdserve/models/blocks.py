@@ -74,8 +74,11 @@ class BuildContext:
     ) -> tuple[Linear, Linear]:
         """The fused gate and up projections, and the down projection."""
         hidden, share = self.spec.hidden, shard.part(width)
-        gate, up = (self.loader.linear(name, width, hidden, TensorSlice(share), bias) for name in names[:2])
+        up = self.loader.linear(names[1], width, hidden, TensorSlice(share), bias)
         down = self.loader.linear(names[2], hidden, width, TensorSlice(columns=share), bias)
+        if self.spec.activation == "relu2":
+            return self.kernels.join_gate_up(None, up), down
+        gate = self.loader.linear(names[0], width, hidden, TensorSlice(share), bias)
         return self.kernels.join_gate_up(*_same_precision(names[0].rpartition(".")[0], gate, up)), down
 
 
@@ -110,9 +113,10 @@ class GroupedQueryBlock(Block):
     def __init__(
         self, context: BuildContext, layer: str, mixer: GroupedQuerySpec, inputs: int | None = None
     ) -> None:
-        spec, loader, shard, name = context.spec, context.loader, context.group.shard, f"{layer}.self_attn"
+        spec, loader, shard = context.spec, context.loader, context.group.shard
+        name = f"{layer}.{spec.names.attention}"
         post_norm = f"{layer}.post_attention_layernorm" if spec.post_norms else None
-        super().__init__(context, f"{layer}.input_layernorm", post_norm)
+        super().__init__(context, f"{layer}.{spec.names.mixer_norm}", post_norm)
         dim, kv_heads, inputs = mixer.head_dim, shard.kv_heads(mixer.kv_heads), inputs or spec.hidden
         heads, q_width, kv_width = shard.part(mixer.heads), mixer.heads * dim, mixer.kv_heads * dim
         queries = TensorSlice(shard.part(q_width))
@@ -244,8 +248,8 @@ class MlpBlock(Block):
                 context, f"{layer}.pre_feedforward_layernorm", f"{layer}.post_feedforward_layernorm"
             )
         else:
-            super().__init__(context, f"{layer}.post_attention_layernorm")
-        names = [f"{layer}.mlp.{name}_proj" for name in ("gate", "up", "down")]
+            super().__init__(context, f"{layer}.{spec.names.mlp_norm}")
+        names = [f"{layer}.{spec.names.mlp}.{name}_proj" for name in ("gate", "up", "down")]
         self._activation = spec.activation
         self._gate_up, self._down = context.feed_forward(
             names, spec.intermediate, context.group.shard, spec.mlp_bias
@@ -267,6 +271,8 @@ def load_experts(context: BuildContext, name: str, spec: ExpertSpec) -> Experts:
     if FusedExperts.is_stored(loader.source, f"{name}.experts"):
         fused = FusedExperts(loader.source, f"{name}.experts", spec, hidden)
         stored = replace(context, loader=loader.reading(fused))
+    if spec.latent:
+        stored = replace(stored, spec=replace(context.spec, hidden=spec.latent))
     each = [
         stored.feed_forward(
             [f"{name}.experts.{e}.{p}" for p in spec.projections],
@@ -302,14 +308,20 @@ class ExpertBlock(Block):
     """The experts are divided among `ep_size` groups of ranks, and split by tensor parallelism in a group."""
 
     def __init__(self, context: BuildContext, layer: str, spec: ExpertSpec) -> None:
-        super().__init__(context, f"{layer}.post_attention_layernorm")
+        super().__init__(context, f"{layer}.{context.spec.names.mlp_norm}")
         loader, shard, hidden = context.loader, context.group.shard, context.spec.hidden
         name = f"{layer}.{spec.block}"
         self.experts = load_experts(context, name, spec)
         names = [f"{name}.{spec.shared}.{projection}" for projection in spec.projections]
-        self._shared = (
-            context.feed_forward(names, spec.shared_intermediate, shard) if spec.shared_intermediate else None
-        )
+        width, bias = spec.shared_intermediate, context.spec.mlp_bias
+        self._shared = context.feed_forward(names, width, shard, bias) if width else None
+        self._latent: tuple[Linear, Linear] | None = None
+        if latent := spec.latent:  # every rank projects its own experts' sum back, so only one adds that bias
+            whole, is_first = loader.replicated, context.group.is_first_rank
+            self._latent = (
+                loader.linear(f"{name}.fc1_latent_proj", latent, hidden, whole, bias),
+                loader.linear(f"{name}.fc2_latent_proj", hidden, latent, whole, bias and is_first),
+            )
         self._shared_gate = (
             loader.tensor(f"{name}.{spec.shared}_gate.weight", 1, hidden) if spec.shared_gate else None
         )
@@ -318,12 +330,19 @@ class ExpertBlock(Block):
         kernels, shared = self._kernels, None
         x = kernels.normalize(hidden, self.norm)
         if self._shared:
-            gated = kernels.norm_gated_linear(hidden, self.norm, self._shared[0])
+            gated = kernels.norm_gated_linear(hidden, self.norm, self._shared[0], self.experts.activation)
             if self._shared_gate is not None:  # scaling the down projection's input scales its output
                 gated = gated * F.linear(x, self._shared_gate).sigmoid()
             shared = gated, self._shared[1]
+        if self._latent:
+            latents = kernels.norm_linear(hidden, self.norm, self._latent[0])
+            routed = torch.zeros_like(latents)
+            kernels.experts_add(latents, self.experts, routed, router_input=x)
         self._group.prepare_all_reduce(hidden)
         if shared:
             kernels.linear_add(*shared, hidden)
-        kernels.experts_add(x, self.experts, hidden)
+        if self._latent:
+            kernels.linear_add(routed, self._latent[1], hidden)
+        else:
+            kernels.experts_add(x, self.experts, hidden)
         self._group.all_reduce(hidden)

@@ -23,9 +23,9 @@ class Decoder:
         self.groups = groups or spec.cache_groups(frees_windows=False)
         self.kernels, self.group = context.kernels, context.group
         self._vocabulary = self.group.shard.part(spec.vocab_size)
-        self.embedding = context.vocab_shard("model.embed_tokens.weight", spec.vocab_size)
+        self.embedding = context.vocab_shard(f"model.{spec.names.embedding}.weight", spec.vocab_size)
         self.layers = [self._layer(context, index) for index in range(spec.layers)]
-        self._final_norm = context.norm("model.norm", spec.hidden)
+        self._final_norm = context.norm(f"model.{spec.names.final_norm}", spec.hidden)
         tied = spec.tied_embeddings or (
             spec.head_is_optional and not context.loader.source.has("lm_head.weight")
         )
@@ -70,8 +70,10 @@ class Decoder:
         for index, ((attend, feed_forward), cache) in enumerate(zip(self.layers, caches, strict=True)):
             if tap := self.taps.get(index):
                 tap(hidden)
-            attend(hidden, cache, batches[self._kinds[index]] if index in self._kinds else batch)
-            feed_forward(hidden)
+            if attend:
+                attend(hidden, cache, batches[self._kinds[index]] if index in self._kinds else batch)
+            if feed_forward:
+                feed_forward(hidden)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
                 on_layer(index + 1)
         if tap := self.taps.get(len(self.layers)):
@@ -117,9 +119,9 @@ class Decoder:
         clamped = rows.clamp(0, len(self.embedding) - 1)
         self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
 
-    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer, MlpBlock | ExpertBlock]:
+    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer | None, MlpBlock | ExpertBlock | None]:
         name, layer = f"model.layers.{index}", self.spec.layer(index)
-        mixer: Mixer
+        mixer: Mixer | None = None
         match layer.mixer:
             case GroupedQuerySpec():
                 mixer = GroupedQueryBlock(context, name, layer.mixer)
@@ -128,4 +130,6 @@ class Decoder:
             case RecurrentSpec():
                 block = BLOCKS[layer.mixer.rule]
                 mixer = block(context, name, layer.mixer, sorted(layer.mixer.layers).index(index))
+        if not layer.has_mlp:
+            return mixer, None
         return mixer, ExpertBlock(context, name, layer.experts) if layer.experts else MlpBlock(context, name)

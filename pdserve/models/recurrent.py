@@ -109,7 +109,7 @@ class RecurrentBlock(Block):
         output: Linear,
     ) -> None:
         """`inputs` project to the recurrence's channels, the norm's gate, and the recurrence's gates."""
-        super().__init__(context, f"{layer}.input_layernorm")
+        super().__init__(context, f"{layer}.{context.spec.names.mixer_norm}")
         self.kernels, self.core = context.kernels, RecurrentCore(context.kernels, recurrence)
         self._gated_norm, self._output = gated_norm, output
         # They are one matmul, unless a quantised checkpoint keeps some in 16 bits, as many do with the gates.

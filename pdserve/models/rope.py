@@ -47,7 +47,7 @@ def cos_sin_table(
     Pairs beyond `rotary_dim` get an angle of zero. So with heads in `partial_rope_order`, the kernels
     that rotate a complete head also serve partial rope.
     """
-    rotary_dim = rotary_dim or head_dim
+    rotary_dim = head_dim if rotary_dim is None else rotary_dim
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
     gain = 1.0
     if rope["rope_type"] == "linear":

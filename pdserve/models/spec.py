@@ -14,6 +14,18 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
+class TensorNames:
+    """What a checkpoint calls the parts of a model, and of a layer."""
+
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    mixer_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    attention: str = "self_attn"
+    mlp: str = "mlp"
+
+
+@dataclass(frozen=True)
 class ExpertSpec:
     routing: Routing
     intermediate: int
@@ -28,6 +40,7 @@ class ExpertSpec:
     linear_bias: bool = False  # in the router and in every expert's projections
     interleaved: bool = False  # in a fused tensor, gate and up alternate instead of being its halves
     swiglu_limit: float | None = None  # as in the kernels' `Experts`
+    latent: int = 0  # if set, tokens are projected to this width for the routed experts, and back
 
 
 @dataclass(frozen=True)
@@ -88,8 +101,9 @@ class RecurrentSpec:
 class LayerSpec:
     """What may differ from one layer of a model to the next."""
 
-    mixer: GroupedQuerySpec | LatentSpec | RecurrentSpec  # the block that mixes tokens
+    mixer: GroupedQuerySpec | LatentSpec | RecurrentSpec | None  # the block that mixes tokens
     experts: ExpertSpec | None  # None for a plain MLP
+    has_mlp: bool = True
 
 
 @dataclass(frozen=True)
@@ -130,13 +144,23 @@ class ModelSpec:
     embedding_scale: float | None = None
     logit_soft_cap: float | None = None
     head_is_optional: bool = False  # the embeddings are tied if the checkpoint stores no LM head
+    mlp_layers: frozenset[int] | None = None  # if set, these have only an MLP, and the others only a mixer
+    names: TensorNames = TensorNames()
 
     def layer(self, index: int) -> LayerSpec:
         window = None if index in self.full_layers else self.window
         rope = self.window_rope if window and self.window_rope else self.rope
         attention = self.latent or GroupedQuerySpec(self.heads, self.kv_heads, self.head_dim, window, rope)
         mixer = self.recurrent if self.recurrent and index in self.recurrent.layers else attention
-        return LayerSpec(mixer, self.experts if self.experts and index in self.experts.layers else None)
+        experts = self.experts if self.experts and index in self.experts.layers else None
+        if self.mlp_layers is None:
+            return LayerSpec(mixer, experts)
+        return LayerSpec(None, experts) if index in self.mlp_layers else LayerSpec(mixer, None, has_mlp=False)
+
+    @property
+    def dense_layers(self) -> int:
+        """How many have a plain MLP."""
+        return sum(layer.has_mlp and not layer.experts for layer in map(self.layer, range(self.layers)))
 
     @property
     def layer_windows(self) -> dict[int, int | None]:
@@ -177,14 +201,16 @@ class ModelSpec:
             )
             attention += self.hidden * (latent.rank + self.head_dim + self.heads * latent.value_dim)
             attention += latent.rank * self.heads * (latent.key_dim + latent.value_dim)
-        width = self.layers * self.intermediate
+        matrices = 2 if self.activation == "relu2" else 3
+        mlps = self.dense_layers * matrices * self.hidden * self.intermediate
         if experts := self.experts:
-            sparse = experts.routing.experts * experts.intermediate + experts.shared_intermediate
-            width += len(experts.layers) * (sparse - self.intermediate)
+            routed = experts.routing.experts * experts.intermediate * (experts.latent or self.hidden)
+            sparse = matrices * (routed + self.hidden * experts.shared_intermediate)
+            mlps += len(experts.layers) * (sparse + 2 * self.hidden * experts.latent)
         mixers = len(self.layer_windows) * attention
         if recurrent := self.recurrent:
             mixers += len(recurrent.layers) * recurrent.parameters(self.hidden)
-        return mixers + 3 * self.hidden * width
+        return mixers + mlps
 
     @property
     def embedding_parameters(self) -> int:
@@ -226,9 +252,8 @@ class ModelSpec:
             return f"{self.kv_heads} KV heads"
         if self.recurrent and self.recurrent.key_heads % size:
             return f"{self.recurrent.key_heads} key heads in its recurrent layers"
-        widths = [(self.intermediate, size)]
+        widths = [(self.intermediate, size)] if self.dense_layers else []
         if experts := self.experts:
-            widths = widths if len(experts.layers) < self.layers else []
             widths += [(experts.shared_intermediate, size), (experts.intermediate, size // ep_size)]
         return next((f"MLP width of {width}" for width, parts in widths if width % parts), None)
 

@@ -132,7 +132,7 @@ class Mlp:
             make_linear(self.dtype, *shape, fp8=self.fp8, bias=self.bias)
             for shape in ((self.inner, self.hidden), (self.hidden, self.inner))
         )
-        gate_up = kernels.join_gate_up(up, up)
+        gate_up = kernels.join_gate_up(None if self.activation == "relu2" else up, up)
         kernels.linear_add(kernels.norm_gated_linear(x, norm, gate_up, self.activation), down, x)
 
 
@@ -192,6 +192,7 @@ def small_cases(gpu):
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
+        Mlp(BF16, hidden=256, inner=256, activation="relu2"),
         OutputGates(BF16),
         Sampler(BF16, vocab=1000),
     ]
@@ -231,6 +232,7 @@ def worst_cases(gpu):
         Mlp(BF16, hidden=16384, inner=53248, fp8=True),
         Moe(BF16),
         Moe(FP32, fp8=gpu.has_fp8),
+        Mlp(BF16, hidden=16384, inner=53248, activation="relu2"),
         OutputGates(FP32, group=2048, gate_first=True),  # Nemotron-H-56B
         Sampler(FP32),
     ]

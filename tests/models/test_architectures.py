@@ -64,6 +64,12 @@ DELTA_MOE = DELTA | EXPERTS | {"shared_expert_intermediate_size": 48}
 QWEN3_5_VL = QWEN_VL | {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}
 }
+MAMBA2 = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 4, "chunk_size": 32}
+NEMOTRON_MOE = (
+    MAMBA2
+    | {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 8, "num_experts_per_tok": 3}
+    | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48, "routed_scaling_factor": 1.5}
+)
 VARIANTS = {
     "llama": ("Llama", {}),
     "llama, tied and sharded": ("Llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
@@ -140,10 +146,17 @@ VARIANTS = {
     "qwen3.5 moe": ("Qwen3_5MoeText", DELTA_MOE),
     "qwen3.5 moe with a tower": ("Qwen3_5Moe", DELTA_MOE | QWEN3_5_VL),
     "qwen3 next": ("Qwen3Next", DELTA_MOE | {"mlp_only_layers": [1]}),
+    "nemotron-h": ("NemotronH", MAMBA2 | {"hybrid_override_pattern": "M-M*-", "use_conv_bias": False}),
+    "nemotron 3": ("NemotronH", NEMOTRON_MOE | {"hybrid_override_pattern": "ME*M-"}),
+    "nemotron 3, latent experts and biases": (
+        "NemotronH",
+        NEMOTRON_MOE | {"moe_latent_size": 48, "mlp_bias": True, "use_bias": True, "n_group": 2},
+    ),
 }
 # These differ little from a variant that `make test` runs.
 SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
 SLOW += ("qwen3.5 with a tower", "qwen3.5 moe", "qwen3.5 moe with a tower")
+SLOW += ("nemotron-h", "nemotron 3, latent experts and biases")
 
 
 def logit_error(engine, reference, prompt, count=12):

@@ -166,7 +166,6 @@ def test_gemma_3s_config_may_leave_out_its_defaults():
     ("changes", "named"),
     [
         ({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}, "quark"),
-        ({"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}, "Mamba2"),
         ({"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}, "head sizes"),
         ({"architectures": ["Tower"], "text_config": {"model_type": "unknown"}}, "architecture Tower"),
         ({"text_config": "llama"}, "bad value"),

@@ -88,13 +88,15 @@ class CudaKernels:
     def norm_gated_linear(
         self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
     ) -> Tensor:
+        if activation == "relu2":
+            return rowwise.squared_relu(self._gpu, self.norm_linear(x, norm, gate_up))
         return self._projections.norm_linear(x.contiguous(), norm, gate_up, activation)
 
-    def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
+    def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:
         """Rows alternate, so that an output tile holds each gate together with its up."""
-        if gate.scale is not None:
+        if up.scale is not None:
             self._require_fp8("fp8 weights need", "serve a 16-bit checkpoint without --quantization")
-        return Linear.join([gate, up], _interleave)
+        return Linear.join([gate, up], _interleave) if gate else up
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         self._projections.linear_add(x.contiguous(), linear, residual)

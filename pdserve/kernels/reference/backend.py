@@ -32,11 +32,14 @@ class ReferenceKernels:
     def norm_gated_linear(
         self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
     ) -> Tensor:
-        gate, up = self.norm_linear(x, norm, gate_up).chunk(2, -1)
+        projected = self.norm_linear(x, norm, gate_up)
+        if activation == "relu2":
+            return projected.relu().square()
+        gate, up = projected.chunk(2, -1)
         return activate(gate, activation) * up
 
-    def join_gate_up(self, gate: Linear, up: Linear) -> Linear:
-        return stack(gate, up)
+    def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:
+        return stack(gate, up) if gate else up
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
         residual += self.project(x, linear)

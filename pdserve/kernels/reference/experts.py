@@ -39,7 +39,10 @@ def _expert_weight(stacked: Linear, index: int, dtype: torch.dtype) -> Linear:
     return Linear(dequantize(expert).to(dtype), expert.bias)
 
 
-def _swiglu(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:
+def _activate(projected: Tensor, experts: Experts) -> Tensor:
+    if experts.activation == "relu2":
+        return projected.relu().square()
+    gate, up = projected.chunk(2, -1)
     if (limit := experts.swiglu_limit) is None:
         return activate(gate, experts.activation) * up
     gate = gate.clamp(max=limit)
@@ -59,8 +62,9 @@ def experts_add(
         if expert in experts.local:
             tokens, choice = (ids == expert).nonzero().unbind(1)
             index = expert - experts.local.start
-            gate, up = project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)).chunk(2, -1)
-            activated = _swiglu(gate, up, experts)
+            activated = _activate(
+                project(x[tokens], _expert_weight(experts.gate_up, index, x.dtype)), experts
+            )
             out = project(activated, _expert_weight(experts.down, index, x.dtype))
             total.index_add_(0, tokens, out * weights[tokens, choice, None])
     residual += total

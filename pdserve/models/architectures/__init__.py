@@ -13,7 +13,6 @@ MISSING = {
     "deepseek_v32": "sparse attention with an indexer",
     "gemma4": "layers with different head sizes, up to 512",
     "glm_moe_dsa": "sparse attention with an indexer",
-    "nemotron_h": "recurrent state (Mamba2 layers)",
     "paligemma": "bidirectional attention over the prompt",
 }
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from pdserve.common.errors import UsageError
 from pdserve.models.loading.files import shard_names
 
-# Where checkpoints with a vision tower keep their text model.
-TEXT_MODEL_PREFIX = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
+# Where checkpoints with a vision tower keep their text model, and Nemotron's name for it.
+TEXT_MODEL_PREFIX = re.compile(r"backbone\.|(model\.)?(language_model|text_model)\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class DummyWeights:
 
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         assert shape, "dummy weights take their shape from the model"
-        if name.endswith("norm.weight"):
+        if name.endswith(("norm.weight", "norm_f.weight")):
             return self._values.new_ones(shape)[(part or TensorSlice()).slices(1)]
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
         windows, wanted = self._values.unfold(0, shape[-1], 1), (part or TensorSlice()).slices(len(shape))

@@ -68,6 +68,16 @@ def _activate_kernel(
         _store_quantized(row, values + token * WIDTH + column, scale + token, column < WIDTH)
 
 
+@triton.jit
+def _squared_relu_kernel(x, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = x + tl.program_id(0).to(tl.int64) * WIDTH + column
+    await_inputs(OVERLAP)
+    row = tl.load(values, mask=column < WIDTH, other=0.0).to(tl.float32)
+    # A comparison keeps a NaN, which tl.maximum would drop.
+    tl.store(values, tl.where(row < 0, 0.0, row * row), mask=column < WIDTH)
+
+
 def _empty_quantized(like: Tensor) -> Quantized:
     values = torch.empty_like(like, dtype=torch.float8_e4m3fn)
     return Quantized(values, like.new_empty((like.shape[0], 1), dtype=torch.float32))
@@ -101,6 +111,13 @@ def activate(gpu: Gpu, pairs: Tensor, activation: Activation) -> Tensor:
         pairs, out, None, None, activation, width, 1024, **gpu.overlap
     )
     return out
+
+
+def squared_relu(gpu: Gpu, x: Tensor) -> Tensor:
+    """In place."""
+    tokens, width = x.shape
+    _squared_relu_kernel[(tokens, ceil_div(width, 1024))](x, width, 1024, **gpu.overlap)
+    return x
 
 
 def activate_and_quantize(gpu: Gpu, pairs: Tensor, activation: Activation) -> tuple[Tensor, Quantized]:

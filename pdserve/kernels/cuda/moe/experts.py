@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
-from pdserve.kernels.cuda.linear.rowwise import act_and_mul
+from pdserve.kernels.cuda.linear.rowwise import act_and_mul, squared_relu
 from pdserve.kernels.interface import Experts, Linear
 from pdserve.kernels.routing import SWIGLU_ALPHA, Activation
 
@@ -244,7 +244,12 @@ def add_experts(
     router_input: Tensor | None = None,
 ) -> None:
     assigned = route(x if router_input is None else router_input, experts)
-    activated = _grouped(gpu, x, experts.gate_up, assigned, tile, experts.activation, experts.swiglu_limit)
+    if experts.activation == "relu2":
+        activated = squared_relu(gpu, _grouped(gpu, x, experts.gate_up, assigned, tile))
+    else:
+        activated = _grouped(
+            gpu, x, experts.gate_up, assigned, tile, experts.activation, experts.swiglu_limit
+        )
     results = _grouped(gpu, activated, experts.down, assigned, tile)
     tokens, width = residual.shape
     _combine_kernel[(tokens, ceil_div(width, 1024))](
@@ -264,8 +269,9 @@ class ExpertLayers:
         tiles = TILES if large else ((1 << 30, SMALL_TILE),)
         if (key := (x.dtype, experts.gate_up.weight.shape)) not in self._compiled:
             self._compiled.add(key)
+            routed = x if router_input is None else router_input
             for _, tile in tiles:
-                add_experts(self._gpu, x[:1], experts, torch.zeros_like(x[:1]), tile)
+                add_experts(self._gpu, x[:1], experts, torch.zeros_like(x[:1]), tile, routed[:1])
         mean_rows = x.shape[0] * experts.routing.top_k / experts.routing.experts
         tile = next(tile for most, tile in tiles if mean_rows <= most)
         add_experts(self._gpu, x, experts, residual, tile, router_input)
