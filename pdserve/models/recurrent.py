@@ -135,7 +135,7 @@ def _unpack(linear: Linear, key_heads: int, *widths: int) -> list[Linear]:
 
 def delta_block(context: BuildContext, layer: str, spec: RecurrentSpec, index: int) -> RecurrentBlock:
     """`index` counts the recurrent layers before this one."""
-    name, local = f"{layer}.linear_attn", spec.state.of(context.group.shard)
+    name, local = f"{layer}.{context.spec.names.recurrent}", spec.state.of(context.group.shard)
     weights = _Weights(context, name, spec)
     keys, values = weights.keys, weights.values
     if spec.packed_by_key_head:
@@ -158,7 +158,7 @@ def delta_block(context: BuildContext, layer: str, spec: RecurrentSpec, index: i
 
 def mamba2_block(context: BuildContext, layer: str, spec: RecurrentSpec, index: int) -> RecurrentBlock:
     """The checkpoint has x, B and C, which are v, k and q: the reverse of the kernels' order."""
-    weights = _Weights(context, f"{layer}.mixer", spec)
+    weights = _Weights(context, f"{layer}.{context.spec.names.recurrent}", spec)
     channels = weights.values, weights.keys, weights.keys
     z, v, k, q, steps = weights.projections("in_proj", weights.values, *channels, spec.heads)
     conv_bias = torch.cat(weights.sections("conv1d.bias", *channels)[::-1]) if spec.conv_bias else None

@@ -22,6 +22,7 @@ class TensorNames:
     mixer_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
     attention: str = "self_attn"
+    recurrent: str = "linear_attn"
     mlp: str = "mlp"
 
 
@@ -158,6 +159,10 @@ class ModelSpec:
         return LayerSpec(None, experts) if index in self.mlp_layers else LayerSpec(mixer, None, has_mlp=False)
 
     @property
+    def mlp_matrices(self) -> int:
+        return 2 if self.activation == "relu2" else 3
+
+    @property
     def dense_layers(self) -> int:
         """How many have a plain MLP."""
         return sum(layer.has_mlp and not layer.experts for layer in map(self.layer, range(self.layers)))
@@ -201,11 +206,10 @@ class ModelSpec:
             )
             attention += self.hidden * (latent.rank + self.head_dim + self.heads * latent.value_dim)
             attention += latent.rank * self.heads * (latent.key_dim + latent.value_dim)
-        matrices = 2 if self.activation == "relu2" else 3
-        mlps = self.dense_layers * matrices * self.hidden * self.intermediate
+        mlps = self.dense_layers * self.mlp_matrices * self.hidden * self.intermediate
         if experts := self.experts:
             routed = experts.routing.experts * experts.intermediate * (experts.latent or self.hidden)
-            sparse = matrices * (routed + self.hidden * experts.shared_intermediate)
+            sparse = self.mlp_matrices * (routed + self.hidden * experts.shared_intermediate)
             mlps += len(experts.layers) * (sparse + 2 * self.hidden * experts.latent)
         mixers = len(self.layer_windows) * attention
         if recurrent := self.recurrent:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.cpu import CpuKernels
-from pdserve.kernels.interface import Batch
+from pdserve.kernels.interface import Batch, StateTables
 from pdserve.kernels.reference.linear import FP8
 from pdserve.models.architectures import parse_spec
 from pdserve.models.blocks import BuildContext
@@ -26,6 +26,7 @@ from tests.models.test_checkpoints import weights_of, with_tensors
 from tests.support.models import Reference, make_model, random_prompt
 
 PROMPT = random_prompt("families", 90)
+NEMOTRON_LATENT = "nemotron 3, latent experts and biases"
 
 
 def make_variant(folder, variant, **changes):
@@ -49,13 +50,16 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
             source, cpu, Precision(torch.float32, "fp8" if fp8 else None, spec.quantization), group.shard
         )
         model = Decoder(BuildContext(spec, loader, CpuKernels(), group, count, ep_size))
+        layout = spec.pool_layout(model.groups, count, 4).of(group.shard)
         pool, hidden = (
-            torch.zeros(spec.kv_layout(count, 4).of(group.shard).shape(1)),
+            torch.zeros(1 + layout.state_pages, layout.page_bytes // 4),
             torch.empty(count, spec.hidden),
         )
         batch = Batch(
             ints(range(count)), ints([0] * count), ints([[0]]), ints([0]), 0, ints([[0, count, 0, 0]]), None
         )
+        state_pages = ints([range(1, len(pool))])
+        batch.states = StateTables(state_pages, state_pages, ints([0]))
         model.forward(torch.tensor(PROMPT), hidden, batch, model.caches(pool, count))
         return model.logits(hidden), group
 
@@ -70,6 +74,7 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
     [
         *("kimi k2", "qwen2 moe", "glm4 moe", "minimax m2", "gpt-oss", "gemma 2", "gemma 3"),
         *("ministral 3 with a tower", "qwen3 vl moe"),
+        *("qwen3.5 with a tower", "qwen3.5 moe", "qwen3 next", "nemotron 3", NEMOTRON_LATENT),
     ],
 )
 def test_sharded_and_in_fp8(tmp_path, variant):
@@ -86,12 +91,23 @@ def test_sharded_and_in_fp8(tmp_path, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "variant", ["qwen2 moe", "glm4 moe", "minimax m2", "gpt-oss", "gemma 3 with a tower"]
+    "variant",
+    [
+        "qwen2 moe",
+        "glm4 moe",
+        "minimax m2",
+        "gpt-oss",
+        "gemma 3 with a tower",
+        "qwen3.5 with a tower",
+        "qwen3 next",
+        "nemotron 3",
+        NEMOTRON_LATENT,
+    ],
 )
 def test_only_the_text_models_weights_are_counted(tmp_path, variant):
     stored = weights_of(make_variant(tmp_path, variant))
     spec = parse_spec(read_json(tmp_path / "config.json"))
-    uncounted = ("vision", "multi_modal", "bias", "gate.weight", "router")
+    uncounted = ("vision", "visual", "multi_modal", "bias", "gate.weight", "router")
     matrices = [t for name, t in stored.items() if t.ndim > 1 and not any(word in name for word in uncounted)]
     assert spec.layer_parameters + spec.embedding_parameters == sum(t.numel() for t in matrices)
 
@@ -192,6 +208,22 @@ def yarn(theta, **others):
     return rope(theta, rope_type="yarn", factor=8.0, original_max_position_embeddings=1024, **others)
 
 
+DELTA_WIDTHS = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+DELTA_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+MAMBA2_WIDTHS = {
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 # The widths of a real member, with fewer layers, experts and tokens, so that each is quick to make.
 REAL_WIDTHS = {
     "qwen2 moe": widths(
@@ -217,6 +249,11 @@ REAL_WIDTHS = {
     "gemma 2": widths(2304, 9216, 8, 4, 256, sliding_window=1024, query_pre_attn_scalar=256),
     "gemma 3": widths(5376, 21504, 32, 16, 128, sliding_window=1024, query_pre_attn_scalar=168)
     | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3.5": widths(4096, 12288, 16, 4, 256, **DELTA_WIDTHS),
+    "qwen3.5 moe": widths(2048, 512, 16, 2, 256, **DELTA_WIDTHS, **DELTA_EXPERTS),
+    "qwen3 next": widths(2048, 5120, 16, 2, 256, **DELTA_WIDTHS, **DELTA_EXPERTS),
+    "nemotron 3": widths(2688, 1856, 32, 2, 128, **MAMBA2_WIDTHS),
+    NEMOTRON_LATENT: widths(2688, 1856, 32, 2, 128, **MAMBA2_WIDTHS, moe_latent_size=1024),
     "qwen3 vl": widths(4096, 12288, 32, 8, 128) | rope(5e6, mrope_section=[24, 20, 20]),
 }
 
@@ -228,7 +265,7 @@ def test_real_widths_in_bfloat16(tmp_path, variant):
     sizes = REAL_WIDTHS[variant] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     folder, prompt = make_variant(tmp_path, variant, **sizes), random_prompt(variant, 4300)
     limits = {"page_size": 64, "chunked_prefill_size": 2048, "max_total_tokens": 8192}
-    backend = "auto" if variant == "gemma 2" else "cudnn"  # for the two long chunks; it has no soft cap
+    backend = "auto" if sizes["head_dim"] > 128 else "cudnn"  # for the two long chunks
     engine = start_engine(folder, "cuda", dtype="bfloat16", prefill_attention_backend=backend, **limits)
     rows = record_logits(engine)
     [reply] = replies(engine, [prompt], 24)

@@ -10,8 +10,8 @@ from pdserve.common.errors import UsageError
 
 FormatName = Literal["fp8", "block fp8", "mxfp4", "nvfp4", "int4", "awq", "gptq"]
 EVERY_MATRIX = ".*"
-# A checkpoint with a vision tower has one of these in place of the text model's "model.".
-TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
+# A checkpoint with a vision tower has one of these in place of the text model's "model.", as has Nemotron.
+TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 
 
 @dataclass(frozen=True)

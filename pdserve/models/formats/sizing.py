@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdserve.common.errors import UsageError
 from pdserve.models.formats.settings import Scheme
-from pdserve.models.spec import ModelSpec
+from pdserve.models.spec import ExpertSpec, ModelSpec, RecurrentSpec
 
 
 class Part(NamedTuple):
@@ -31,24 +31,32 @@ def served_name(spec: ModelSpec, flag: str | None) -> str:
     return " and ".join(sorted(served)) or "none"
 
 
+def _mlp_parts(spec: ModelSpec, layer: str, experts: ExpertSpec | None) -> Iterator[Part]:
+    each = spec.mlp_matrices * spec.hidden  # parameters for each unit of an MLP's width
+    if not experts:
+        yield Part(f"{layer}.{spec.names.mlp}.down_proj", spec.intermediate, each * spec.intermediate)
+        return
+    block, down, width = f"{layer}.{experts.block}", experts.projections[-1], experts.intermediate
+    routed = spec.mlp_matrices * (experts.latent or spec.hidden) * width * experts.routing.experts
+    yield Part(f"{block}.experts.0.{down}", width, routed, is_routed=True)
+    if width := experts.shared_intermediate:
+        yield Part(f"{block}.{experts.shared}.{down}", width, each * width)
+
+
 def _parts(spec: ModelSpec) -> Iterator[Part]:
-    feed_forward = []
+    others: list[Part] = []
     for index in range(spec.layers):
-        layer, experts = f"model.layers.{index}", spec.layer(index).experts
-        if not experts:
-            width = spec.intermediate
-            feed_forward.append(Part(f"{layer}.mlp.down_proj", width, 3 * spec.hidden * width))
-            continue
-        block, down, width = f"{layer}.{experts.block}", experts.projections[-1], experts.intermediate
-        routed = 3 * spec.hidden * width * experts.routing.experts
-        feed_forward.append(Part(f"{block}.experts.0.{down}", width, routed, is_routed=True))
-        if width := experts.shared_intermediate:
-            feed_forward.append(Part(f"{block}.{experts.shared}.{down}", width, 3 * spec.hidden * width))
-    yield from feed_forward
-    attention = (spec.layer_parameters - sum(part.parameters for part in feed_forward)) // spec.layers
+        name, layer = f"model.layers.{index}", spec.layer(index)
+        if layer.has_mlp:
+            others += _mlp_parts(spec, name, layer.experts)
+        if isinstance(mixer := layer.mixer, RecurrentSpec):
+            output = f"{name}.{spec.names.recurrent}.out_proj"
+            others.append(Part(output, mixer.heads * mixer.value_dim, mixer.parameters(spec.hidden)))
+    yield from others
+    attention = (spec.layer_parameters - sum(part.parameters for part in others)) // len(spec.layer_windows)
     inputs = spec.heads * (spec.latent.value_dim if spec.latent else spec.head_dim)
-    for index in range(spec.layers):
-        yield Part(f"model.layers.{index}.self_attn.o_proj", inputs, attention)
+    for index in spec.layer_windows:
+        yield Part(f"model.layers.{index}.{spec.names.attention}.o_proj", inputs, attention)
 
 
 def _served(spec: ModelSpec, flag: str | None) -> list[tuple[Part, Scheme | None]]:

@@ -26,7 +26,9 @@ OLDER_NAMES = {
     "mamba_conv_bias": "use_conv_bias",
     "mamba_dt_limit": "time_step_limit",
 }
-TENSORS = TensorNames("embeddings", "norm_f", "norm", "norm", attention="mixer", mlp="mixer")
+TENSORS = TensorNames(
+    "embeddings", "norm_f", "norm", "norm", attention="mixer", recurrent="mixer", mlp="mixer"
+)
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:
