@@ -76,9 +76,7 @@ class EnginePlan:
         spec, context_length = files.spec, files.card.context_length
         dtype = getattr(torch, serving_dtype(model, spec, on_gpu))
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
-        has_groups = spec.quantization and any(each.format != "fp8" for _, each in spec.quantization.rules)
-        flag = "none" if on_gpu and has_groups and not model.quantization else model.quantization
-        self.precision = Precision(dtype, flag, spec.quantization)
+        self.precision = Precision(dtype, model.quantization, spec.quantization)
         # A draft model's KV lies in the first group's pages, so that group has to keep them all.
         keeps_all = draft and None not in spec.layer_windows.values()
         self.groups = spec.cache_groups(frees_windows=not keeps_all)

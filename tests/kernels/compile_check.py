@@ -125,7 +125,7 @@ def check_card(capability, cases, compiled, variant=each_launch, assemble=False,
     Each `variant` of a kernel is compiled once, if its module and name contain the text `only`.
     """
     for case in cases:
-        must_refuse = getattr(case, "fp8", False) and capability < 89
+        must_refuse = getattr(case, "fp8", False) and hasattr(case, "page") and capability < 89  # KV
         try:
             launches = record_launches(capability, case)
         except UsageError as error:

@@ -4,7 +4,7 @@ Tensors are on torch's meta device, so sizes can be those of real models.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,6 +19,7 @@ from pdserve.kernels.interface import (
     LatentAttention,
     Linear,
     Norm,
+    Packing,
     SamplingTable,
 )
 from pdserve.kernels.routing import Routing
@@ -161,13 +162,43 @@ class Moe:
     def run(self, kernels):
         routing = Routing(256, 8, True, 2.5, 8, 4, biased=True) if self.grouped else Routing(128, 8, True)
         count, x = routing.experts, empty(self.dtype, TOKENS, self.hidden)
-        up = make_linear(self.dtype, self.inner, self.hidden, fp8=self.fp8)
-        kernels.join_gate_up(up, up)  # loading does this, and it refuses fp8 on older cards
         gate_up = make_linear(self.dtype, count, 2 * self.inner, self.hidden, fp8=self.fp8, bias=self.clamped)
         down = make_linear(self.dtype, count, self.hidden, self.inner, fp8=self.fp8, bias=self.clamped)
         router, bias = empty(self.dtype, count, self.hidden), empty(FP32, count) if self.grouped else None
         options = {"router_bias": empty(FP32, count), "swiglu_limit": 7.0} if self.clamped else {}
         kernels.experts_add(x, Experts(routing, router, bias, range(count), gate_up, down, **options), x)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A linear layer and a layer of experts, with packed weights."""
+
+    packing: Packing
+    scale_dtype: torch.dtype
+    width: int = 256
+    zero_points: bool = False
+    dtype: torch.dtype = BF16
+
+    def linear(self, *rows):
+        is_fp8, groups = self.packing.element == "fp8", -(-self.width // self.packing.group)
+        return Linear(
+            empty(FP8, *rows, self.width) if is_fp8 else empty(torch.uint8, *rows, self.width // 2),
+            packing=self.packing,
+            group_scale=empty(self.scale_dtype, *rows, groups),
+            zero_point=empty(torch.uint8, *rows, groups) if self.zero_points else None,
+        )
+
+    def run(self, kernels):
+        x, router = empty(self.dtype, 1, self.width), empty(self.dtype, 8, self.width)
+        kernels.linear_add(x, self.linear(self.width), x)
+        matrices = self.linear(8, 2 * self.width), self.linear(8, self.width)
+        kernels.experts_add(x, Experts(Routing(8, 2, True), router, None, range(8), *matrices), x)
+
+
+BLOCK_FP8 = Packed(Packing("fp8", 128), FP32)
+MXFP4 = Packed(Packing("fp4", 32), torch.uint8, width=2880)
+NVFP4 = Packed(Packing("fp4", 16), FP8)
+INT4 = Packed(Packing("int4", 32), FP16, zero_points=True)
 
 
 @dataclass(frozen=True)
@@ -189,6 +220,7 @@ def small_cases(gpu):
     return [
         GroupedQuery(BF16, 32, fp8=fp8, norms=True),
         Latent(BF16, heads=16, rank=32, fp8=fp8),
+        *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8], (12, 0): [INT4]}.get(gpu.capability, []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
@@ -203,6 +235,7 @@ def option_cases():
     return [
         GroupedQuery(BF16, 64, group=8, window=128, sinks=True),  # gpt-oss
         Moe(BF16, hidden=2880, inner=2880, clamped=True),
+        MXFP4,
         GroupedQuery(BF16, 256, group=2, window=4096, soft_cap=50.0),  # Gemma 2
         Mlp(BF16, hidden=2304, inner=9216, activation="gelu"),
     ]
@@ -228,6 +261,7 @@ def worst_cases(gpu):
         *(Latent(dtype, heads=128, rope=256) for dtype in (BF16, FP32)),
         Latent(BF16, heads=128, rope=256, fp8=True),
         LatentExpansion(BF16),
+        *([replace(BLOCK_FP8, width=7168)] if gpu.capability == (8, 9) else []),  # tiles are alike on all
         Mlp(BF16, hidden=16384, inner=53248),  # Llama-3.1-405B
         Mlp(BF16, hidden=16384, inner=53248, fp8=True),
         Moe(BF16),

@@ -94,8 +94,6 @@ class CudaKernels:
 
     def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:
         """Rows alternate, so that an output tile holds each gate together with its up."""
-        if up.scale is not None:
-            self._require_fp8("fp8 weights need", "serve a 16-bit checkpoint without --quantization")
         return Linear.join([gate, up], _interleave) if gate else up
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:

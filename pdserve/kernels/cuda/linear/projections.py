@@ -8,6 +8,7 @@ from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.cuda.linear import rowwise
 from pdserve.kernels.cuda.linear.matmul import choose_tile, matmul, token_counts
 from pdserve.kernels.cuda.linear.matvec import matvec
+from pdserve.kernels.cuda.linear.packed import PackedProjections
 from pdserve.kernels.cuda.linear.rowwise import Quantized
 from pdserve.kernels.cuda.linear.small_batch import MAX_TOKENS, TILES, small_batch_linear
 from pdserve.kernels.interface import Linear, Norm
@@ -33,13 +34,16 @@ class Projections:
     """The first use of a layer's shape compiles its kernels for every number of tokens."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self._gpu, self._packed = gpu, PackedProjections(gpu)
+        self._lacks_fp8 = not gpu.has_fp8  # then fp8 by channel is dequantised as packed weights are
         self._compiled: set[tuple[object, ...]] = set()
         # The last gated activation and its fp8 copy, kept so that the down projection need not quantise.
         self._activation: tuple[Tensor, Quantized] | None = None
 
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear, activation: Activation | None) -> Tensor:
         """With an `activation`, `linear` is a fused gate and up projection."""
+        if linear.packing or (self._lacks_fp8 and linear.scale is not None):
+            return self._packed.project(rowwise.normalize(self._gpu, x, norm), linear, activation)
         for sample in self._first_use(activation or "plain", x, linear):
             self.norm_linear(sample, norm, linear, activation)
         gpu, tokens, height = self._gpu, x.shape[0], linear.weight.shape[0]
@@ -61,6 +65,9 @@ class Projections:
         return rowwise.activate(gpu, product, activation) if activation else product
 
     def linear_add(self, x: Tensor, linear: Linear, residual: Tensor) -> None:
+        if linear.packing or (self._lacks_fp8 and linear.scale is not None):
+            self._packed.add(x, linear, residual)
+            return
         gpu, tokens = self._gpu, x.shape[0]
         activation, self._activation = self._activation, None
         for sample in self._first_use("add", x, linear):

@@ -4,6 +4,7 @@ Routing appends each (token, top-k index) pair to its expert's list. A program o
 its expert and rows from the lists' lengths, so one captured CUDA graph works for any routing.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
+from pdserve.kernels.cuda.linear.packed import PackedTile, packed_product, packed_tiles, product_arguments
 from pdserve.kernels.cuda.linear.rowwise import act_and_mul, squared_relu
 from pdserve.kernels.interface import Experts, Linear
 from pdserve.kernels.routing import SWIGLU_ALPHA, Activation
@@ -112,6 +114,21 @@ def _swiglu(gate, up, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr):
 
 
 @triton.jit
+def _store_results(
+    acc, out, pair, valid, column, tile_n,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
+        half = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        inside = valid[:, None] & (half < N // 2)
+        tl.store(out + pair[:, None] * (N // 2) + half, _swiglu(gate, up, ACTIVATION, LIMIT), mask=inside)
+    else:
+        tl.store(out + pair[:, None] * N + column[None, :], acc, mask=valid[:, None] & (column < N))
+
+
+@triton.jit
 def _matmul_tile(
     x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
     N: tl.constexpr, K: tl.constexpr, ROW_PAIRS: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
@@ -135,13 +152,7 @@ def _matmul_tile(
         acc *= tl.load(scale + line)[None, :]
     if bias is not None:
         acc += tl.load(bias + line).to(tl.float32)[None, :]
-    if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(acc, [BLOCK_M, BLOCK_N // 2, 2]))
-        half = tile_n * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        inside = valid[:, None] & (half < N // 2)
-        tl.store(out + pair[:, None] * (N // 2) + half, _swiglu(gate, up, ACTIVATION, LIMIT), mask=inside)
-    else:
-        tl.store(out + pair[:, None] * N + column[None, :], acc, mask=valid[:, None] & (column < N))
+    _store_results(acc, out, pair, valid, column, tile_n, N, ACTIVATION, LIMIT, BLOCK_M, BLOCK_N)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -176,6 +187,35 @@ def _grouped_kernel(
             x, weight, scale, bias, out, pairs, remaining, expert, tile_n,
             N, K, ROW_PAIRS, ACTIVATION, LIMIT, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_packed_kernel(
+    x, x_scale, weight, scale, group_scale, zero_point, bias,
+    K: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, EXPONENTS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    out, counts, members, tokens, LOCAL: tl.constexpr, LOCAL_BLOCK: tl.constexpr, N: tl.constexpr,
+    ROW_PAIRS: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """As `_grouped_kernel`, for packed weights."""
+    TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile, tile_n = tl.program_id(0) // TILES_N, tl.program_id(0) % TILES_N
+    await_inputs(OVERLAP)
+    lane = tl.arange(0, LOCAL_BLOCK)
+    tiles = tl.cdiv(tl.load(counts + lane, mask=lane < LOCAL, other=0), BLOCK_M)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32), 0)
+    if expert >= LOCAL:
+        return
+    member = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    valid, column = member < tl.load(counts + expert), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    pair = tl.load(members + expert * tokens + member, mask=valid, other=0).to(tl.int64)
+    acc = packed_product(
+        x, x_scale, weight, scale, group_scale, zero_point, bias,
+        pair // ROW_PAIRS, expert.to(tl.int64) * N + column % N,
+        K, ELEMENT, GROUP, SPAN, EXPONENTS, BLOCK_M, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    _store_results(acc, out, pair, valid, column, tile_n, N, ACTIVATION, LIMIT, BLOCK_M, BLOCK_N)
 
 
 @triton.jit
@@ -219,13 +259,20 @@ def _grouped(
     x: Tensor,
     linear: Linear,
     assigned: Assignments,
-    tile: ExpertTile,
+    tile: ExpertTile | PackedTile,
     activation: Activation | None = None,
     limit: float | None = None,
 ) -> Tensor:
     (local, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
     out = x.new_empty((pairs, height // 2 if activation else height))
     tiles = min(pairs, local + pairs // tile.rows)
+    if type(tile) is PackedTile and (linear.packing or linear.scale is not None):
+        _grouped_packed_kernel[(tiles * ceil_div(height, tile.columns),)](
+            *product_arguments(gpu, x, linear, tile), out, assigned.counts, assigned.members,
+            assigned.members.shape[1], local, power_of_two(local), height, pairs // x.shape[0], activation,
+            limit, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+        )  # fmt: skip
+        return out
     _grouped_kernel[(tiles * ceil_div(height, tile.columns),)](
         x, linear.weight, linear.scale, linear.bias, out,
         assigned.counts, assigned.members, assigned.members.shape[1],
@@ -240,7 +287,7 @@ def add_experts(
     x: Tensor,
     experts: Experts,
     residual: Tensor,
-    tile: ExpertTile,
+    tile: ExpertTile | PackedTile,
     router_input: Tensor | None = None,
 ) -> None:
     assigned = route(x if router_input is None else router_input, experts)
@@ -261,13 +308,18 @@ class ExpertLayers:
     """The first use of a layer's shape compiles its kernels for every number of tokens."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self._gpu, self._lacks_fp8 = gpu, not gpu.has_fp8
         self._compiled: set[tuple[object, ...]] = set()
 
     def add(self, x: Tensor, experts: Experts, residual: Tensor, router_input: Tensor | None = None) -> None:
         large = x.dtype != torch.float32 and self._gpu.shared_memory >= LARGE_SHARED_MEMORY
-        tiles = TILES if large else ((1 << 30, SMALL_TILE),)
-        if (key := (x.dtype, experts.gate_up.weight.shape)) not in self._compiled:
+        tiles: Sequence[tuple[int, ExpertTile | PackedTile]] = TILES if large else ((1 << 30, SMALL_TILE),)
+        gate_up, down = experts.gate_up, experts.down
+        key: tuple[object, ...] = (x.dtype, gate_up.weight.shape, gate_up.scale is None)
+        is_fp8 = gate_up.scale is not None or down.scale is not None
+        if gate_up.packing or down.packing or (self._lacks_fp8 and is_fp8):
+            tiles, key = packed_tiles(x.dtype), (*key, gate_up.precision, down.precision)
+        if key not in self._compiled:
             self._compiled.add(key)
             routed = x if router_input is None else router_input
             for _, tile in tiles:
