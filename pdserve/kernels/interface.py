@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -191,6 +191,9 @@ class Batch:
     window_tables: Sequence[Tensor] = ()  # the page tables of the cache groups after the first
     states: StateTables | None = None
     is_tentative: bool = False  # its tokens include drafts, so recurrent state is read but not written
+    max_chunk_length: int | None = None  # a bound, where one is known under a graph too
+    # Built by a step's first recurrent layer, for the others. `replace` does not copy it.
+    state_plan: Any = field(default=None, init=False)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from pdserve.common.layout import StateLayout
 from pdserve.kernels.cuda.attention import latent_expand
 from pdserve.kernels.cuda.attention.decode import max_group_size
 from pdserve.kernels.cuda.backend import CudaKernels
@@ -20,7 +21,9 @@ from pdserve.kernels.interface import (
     Linear,
     Norm,
     Packing,
+    Recurrence,
     SamplingTable,
+    StateTables,
 )
 from pdserve.kernels.routing import Routing
 
@@ -115,6 +118,26 @@ class LatentExpansion:
         q = empty(dtype, TOKENS, heads, 192)
         latent_expand.rotate_latent_queries(q, attention, 0, q)
         latent_expand.expand(attention, empty(dtype, 100, 1, 1, 64, 576), empty(INT32, 16), 0, 1000, 1024)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    dtype: torch.dtype
+    rule: str = "delta"
+    key_dim: int = 128
+    value_dim: int = 128
+
+    def run(self, kernels):
+        dtype, is_delta = self.dtype, self.rule == "delta"
+        layout, head = StateLayout(24, 32, 16, self.key_dim, self.value_dim, 3), empty(FP32, 32)
+        bias, skip = (None, None) if is_delta else (empty(dtype, layout.channels), head)
+        recurrence = Recurrence(
+            self.rule, layout, 1, empty(dtype, layout.channels, 4), bias, head, head, skip
+        )
+        batch, pages = mixed_batch(), empty(INT32, 257, 25)
+        batch.states = StateTables(pages, pages, empty(INT32, 257))
+        qkv, gates = empty(dtype, TOKENS, layout.channels), empty(dtype, TOKENS, 64 if is_delta else 32)
+        kernels.recur(qkv, gates, recurrence, empty(FP32, 100, 1 << 19), batch)
 
 
 @dataclass(frozen=True)
@@ -221,6 +244,7 @@ def small_cases(gpu):
         GroupedQuery(BF16, 32, fp8=fp8, norms=True),
         Latent(BF16, heads=16, rank=32, fp8=fp8),
         *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8], (12, 0): [INT4]}.get(gpu.capability, []),
+        Recurrent(BF16, key_dim=16, value_dim=64),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
         Moe(BF16, fp8=fp8, hidden=256, inner=256, grouped=True),
@@ -234,6 +258,7 @@ def option_cases():
     """The compile-time options that only some families use, at their sizes."""
     return [
         GroupedQuery(BF16, 64, group=8, window=128, sinks=True),  # gpt-oss
+        Recurrent(FP32, "mamba2", value_dim=64),  # Nemotron-H
         Moe(BF16, hidden=2880, inner=2880, clamped=True),
         MXFP4,
         GroupedQuery(BF16, 256, group=2, window=4096, soft_cap=50.0),  # Gemma 2
@@ -262,6 +287,7 @@ def worst_cases(gpu):
         Latent(BF16, heads=128, rope=256, fp8=True),
         LatentExpansion(BF16),
         *([replace(BLOCK_FP8, width=7168)] if gpu.capability == (8, 9) else []),  # tiles are alike on all
+        Recurrent(BF16),  # Mamba2 has the same tiles and fewer of them
         Mlp(BF16, hidden=16384, inner=53248),  # Llama-3.1-405B
         Mlp(BF16, hidden=16384, inner=53248, fp8=True),
         Moe(BF16),
@@ -283,4 +309,5 @@ def all_cases(gpu):
         for hidden, inner in ((576, 1536), (2048, 6144), (4096, 14336), (16384, 53248)):
             yield from (Mlp(dtype, hidden, inner, fp8, bias) for bias in (False, True))
         yield from (Moe(dtype, fp8), Moe(dtype, fp8, 7168, 2048, grouped=True), Moe(dtype, fp8, 2048, 1400))
+        yield from (Recurrent(dtype, rule, size, size) for rule in ("delta", "mamba2") for size in (16, 128))
         yield Sampler(dtype)

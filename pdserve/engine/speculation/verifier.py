@@ -154,6 +154,7 @@ class Verifier:
             slots=slots.view(-1),
             num_decodes=self._no_decodes,
             chunks=chunks,
+            max_chunk_length=slots.shape[1],
         )
 
     def _choose(self, chain: list[Batch], index: int, logits: Tensor) -> Tensor:

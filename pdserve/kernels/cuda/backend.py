@@ -17,6 +17,7 @@ from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.cuda.linear import output_gates, rowwise
 from pdserve.kernels.cuda.linear.projections import Projections
 from pdserve.kernels.cuda.moe.experts import ExpertLayers
+from pdserve.kernels.cuda.recurrent.layer import recur
 from pdserve.kernels.interface import (
     Attention,
     Batch,
@@ -153,7 +154,7 @@ class CudaKernels:
         store_kv(self._gpu, kv.contiguous(), replace(attention, heads=0), cache, as_chunks)
 
     def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
-        raise UsageError("recurrent layers have no GPU kernels: use --device cpu")
+        return recur(self._gpu, qkv, gates, recurrence, pool, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sampling.sample(self._gpu, logits, slots, positions, table)

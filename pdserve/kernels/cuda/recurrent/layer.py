@@ -1,0 +1,28 @@
+"""A recurrent layer's kernels, in order. Each has one variant for a model, whatever the step."""
+
+from torch import Tensor
+
+from pdserve.kernels.cuda.launch import Gpu
+from pdserve.kernels.cuda.recurrent.blocks import advance_blocks
+from pdserve.kernels.cuda.recurrent.convolution import convolve_batch, convolve_starts
+from pdserve.kernels.cuda.recurrent.plan import plan_sequences
+from pdserve.kernels.cuda.recurrent.state import check_supported
+from pdserve.kernels.cuda.recurrent.step import advance_tokens
+from pdserve.kernels.cuda.recurrent.tiles import choose_tiles
+from pdserve.kernels.interface import Batch, Recurrence
+
+
+def recur(gpu: Gpu, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
+    layout, has_chunks = recurrence.layout, bool(len(batch.chunks))
+    assert batch.states and qkv.stride(1) == gates.stride(1) == 1 and recurrence.conv_weight.is_contiguous()
+    check_supported(layout, pool)
+    tiles = choose_tiles(gpu, qkv.dtype, layout.value_dim)
+    plan = batch.state_plan = batch.state_plan or plan_sequences(batch, tiles)
+    mixed, out = qkv.new_empty(qkv.shape), qkv.new_empty(len(qkv), layout.heads * layout.value_dim)
+    if has_chunks:
+        convolve_batch(gpu, tiles, qkv, recurrence, plan, mixed, out)
+    convolve_starts(gpu, qkv, recurrence, pool, batch.states, plan, mixed)
+    advance_tokens(gpu, tiles, mixed, gates, recurrence, pool, batch, plan, out)
+    if has_chunks and (batch.max_chunk_length is None or batch.max_chunk_length > tiles.short):
+        advance_blocks(gpu, tiles, mixed, gates, recurrence, pool, batch, plan, out)
+    return out
