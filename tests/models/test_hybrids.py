@@ -15,10 +15,12 @@ from pdserve.models.drafts.files import describe_drafter
 from pdserve.models.formats.sizing import check_groups, layer_bytes
 from pdserve.models.loading.files import describe_model, read_json
 from pdserve.models.shapes import SHAPES
+from tests.conftest import SMALL_PAGES
 from tests.engine.driving import record_logits, replies, start_engine
 from tests.models.test_architectures import TOLERANCE, logit_error
 from tests.models.test_checkpoints import weights_of, with_tensors
-from tests.models.test_families import PROMPT, make_variant, sharded_logits
+from tests.models.test_families import NEMOTRON_LATENT, PROMPT, make_variant, sharded_logits
+from tests.support.cluster import Cluster, generate_body, wait_for
 from tests.support.models import Reference
 
 QWEN_9B = SHAPES["9b-hybrid"]
@@ -83,6 +85,21 @@ def test_the_comparison_notices_state_that_was_lost_30_tokens_earlier(hybrid):
 
     kernels.recur = forgetting
     assert logit_error(engine, reference, PROMPT[:78], count=1) > 30 * TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen3 next", NEMOTRON_LATENT])
+def test_log_probabilities_through_a_split_of_unequal_sizes(tmp_path, variant):
+    folder = make_variant(tmp_path, variant)
+    sizes = ("--prefill-tp-size", 2, "--decode-tp-size", 1, "--ep-size", 2)
+    with Cluster.up(folder, "--skip-tokenizer-init", *SMALL_PAGES, *sizes) as cluster:
+        body = generate_body(PROMPT, 12) | {"return_logprob": True, "logprob_start_len": 0}
+        meta = cluster.call("/generate", body)[1]["meta_info"]
+        wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
+        assert cluster.counter("decode", "prompt_tokens_computed") == 0
+    values, tokens, _ = zip(*meta["input_token_logprobs"][1:], *meta["output_token_logprobs"], strict=True)
+    expected = Reference(folder).logits([PROMPT[0], *tokens[:-1]]).log_softmax(-1)[range(len(tokens)), tokens]
+    assert list(values) == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
 def test_nemotrons_published_names(tmp_path):
