@@ -35,7 +35,9 @@ from pdserve.kernels.interface import KernelLimits, Kernels
 from pdserve.kernels.vector_math import initialize_vector_math
 from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
+from pdserve.models.fallback.spec import FallbackSpec
 from pdserve.models.group import Group
+from pdserve.models.interface import LanguageModel
 from pdserve.models.loading.weights import Loader, open_weights
 from pdserve.models.spec import ModelSpec
 
@@ -83,8 +85,9 @@ class Engine:
         self._on_gpu = self.device.type == "cuda"
         if self.group.is_first_rank:
             warn_of_unused_gpu(config)
-        self._has_graphs = self._on_gpu and self.group.capturable and not config.disable_cuda_graph
         self._plan = plan = EnginePlan(model, config, self._speculation, self.device)
+        capturable = self.group.capturable and not isinstance(plan.files.spec, FallbackSpec)
+        self._has_graphs = self._on_gpu and capturable and not config.disable_cuda_graph
         self.card, self.weight_bytes = plan.files.card, plan.weight_bytes
         self.layouts = {name: layout for name, (layout, _) in plan.pools.items()}  # of all ranks together
         self.layout, self.groups = self.layouts[KV_REGION].groups[0], plan.groups
@@ -154,18 +157,24 @@ class Engine:
         self.host_pool = self._make_host_pool() if self._host_cache.enable_hierarchical_cache else None
         self.scheduler = self._make_scheduler(pages)
 
-    def _load(self) -> tuple[Decoder, str]:
+    def _load(self) -> tuple[LanguageModel, str]:
         """The model, and the checksum of its weights."""
         plan, spec = self._plan, self._plan.files.spec
+        kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
+        if isinstance(spec, FallbackSpec):  # these imports need the optional extra
+            from pdserve.models.fallback.loading import load_module
+            from pdserve.models.fallback.model import TransformersModel
+
+            module, checksum = load_module(spec, plan.files.weights, self.device, plan.precision.dtype)
+            return TransformersModel(module, spec, plan.groups, kernels, self.card.context_length), checksum
         source = open_weights(plan.files.weights, self.device)
         loader = Loader(source, self.device, plan.precision, self.group.shard)
-        kernels = _kernels(plan.limits, self.device, spec, self.layout.page_size)
         context = BuildContext(
             spec, loader, kernels, self.group, self.card.context_length, self._config.ep_size
         )
         return Decoder(context, plan.groups), context.checksum()
 
-    def _make_runner(self, decoder: Decoder) -> tuple[Runner, str]:
+    def _make_runner(self, decoder: LanguageModel) -> tuple[Runner, str]:
         """The runner, and its draft model's part of the fingerprint."""
         limits, page_size, drafter, described = self._plan.limits, self.layout.page_size, None, "none"
         if not self._speculation.most_drafts:

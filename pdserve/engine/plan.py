@@ -98,6 +98,7 @@ class EnginePlan:
         return {
             "weights": weights,
             "expert routing": "none",  # unless the spec has experts
+            "implementation": "native",  # unless the spec names another
             **describe_spec(spec),
             "tokenizer": hashlib.sha256(tokenizer.encode()).hexdigest()[:16] if tokenizer else "none",
             "dtype": str(self.precision.dtype).removeprefix("torch."),

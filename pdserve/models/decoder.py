@@ -9,10 +9,10 @@ from torch import Tensor
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
+from pdserve.models.interface import LayerCallback
 from pdserve.models.recurrent import BLOCKS, RecurrentBlock
 from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
 
-LayerCallback = Callable[[int], None]  # called with the number of layers queued so far
 Mixer = GroupedQueryBlock | LatentBlock | RecurrentBlock
 
 

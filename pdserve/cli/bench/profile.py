@@ -48,9 +48,12 @@ def bench_profile(
         from pdserve.sim.profiling.measure import Profiler
 
         precision = ModelConfig(
-            dtype=model.dtype, quantization=model.quantization, kv_cache_dtype=model.kv_cache_dtype
+            model_impl=model.model_impl,
+            dtype=model.dtype,
+            quantization=model.quantization,
+            kv_cache_dtype=model.kv_cache_dtype,
         )
-        profiler = Profiler(Engine(EngineSettings(model, engine)), graphs=not engine.disable_cuda_graph)
+        profiler = Profiler(Engine(EngineSettings(model, engine)))
         profile = profiler.run(worker_flags=as_command_line(precision)[0])
         write_json(json_file, profile)  # a failed calibration must not lose the measurements
     if light_run:

@@ -17,6 +17,10 @@ class ModelConfig:
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto", "dummy gives seeded random weights, equal on every worker."
     )
+    model_impl: Literal["auto", "native", "transformers"] = setting(
+        "auto",
+        "Whose layers run. auto takes Transformers', which are slower, if pdserve has none of its own.",
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "auto is float32 on the CPU, and the checkpoint's 16-bit type on a GPU."
     )

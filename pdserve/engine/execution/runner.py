@@ -25,13 +25,13 @@ from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.verifier import Verifier
 from pdserve.engine.step import SlotStart, StateUpdate, Step, StepChunk
 from pdserve.kernels.interface import Chunk, KernelLimits, StateTables
-from pdserve.models.decoder import Decoder, LayerCallback
+from pdserve.models.interface import LanguageModel, LayerCallback
 
 
 class Runner:
     def __init__(
         self,
-        model: Decoder,
+        model: LanguageModel,
         limits: KernelLimits,
         page_size: int,
         state_pages: int,

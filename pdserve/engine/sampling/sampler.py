@@ -20,7 +20,7 @@ from pdserve.engine.sampling.logprobs import SCORE_ROWS, score
 from pdserve.engine.sampling.masks import TokenMasks
 from pdserve.engine.step import AcceptedDrafts, SlotStart, StepChunk, StepResult
 from pdserve.kernels.interface import SamplingTable
-from pdserve.models.decoder import Decoder
+from pdserve.models.interface import LanguageModel
 
 LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy
 NO_SLOT = -1
@@ -67,7 +67,7 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, model: Decoder, slots: int, masks: TokenMasks) -> None:
+    def __init__(self, model: LanguageModel, slots: int, masks: TokenMasks) -> None:
         self._model, self._device = model, model.embedding.device
         kinds = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
         # The extra slot is for padding rows.

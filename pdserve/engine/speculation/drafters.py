@@ -16,6 +16,7 @@ from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.kernels.interface import Batch
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle import EagleHead
+from pdserve.models.interface import LanguageModel
 
 # Samples the draft at an index of the chain, from logits in the target's vocabulary and the target's noise.
 Choose = Callable[[int, Tensor], Tensor]
@@ -27,7 +28,7 @@ class ModelDrafter(ABC):
     follows_plain_steps: bool
     _caches: list[Tensor]
 
-    def __init__(self, target: Decoder, rows: int) -> None:
+    def __init__(self, target: LanguageModel, rows: int) -> None:
         self._logits = target.embedding.new_full((rows, target.spec.vocab_size), -math.inf)
 
     def attach(self, pools: list[Tensor]) -> None:
@@ -51,7 +52,7 @@ class ModelDrafter(ABC):
 class SmallModel(ModelDrafter):
     follows_plain_steps = False
 
-    def __init__(self, model: Decoder, target: Decoder, rows: int) -> None:
+    def __init__(self, model: Decoder, target: LanguageModel, rows: int) -> None:
         super().__init__(target, rows)
         self._model = model
         # Models of one family pad the same vocabulary to different sizes.

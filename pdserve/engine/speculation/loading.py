@@ -10,6 +10,7 @@ from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle import EagleHead
 from pdserve.models.drafts.files import DraftFiles
+from pdserve.models.interface import LanguageModel
 from pdserve.models.loading.fingerprint import describe_spec
 from pdserve.models.loading.weights import Loader, Precision, open_weights
 
@@ -26,7 +27,7 @@ def draft_pools(
 
 
 def load_drafter(
-    files: DraftFiles, target: Decoder, kernels: Kernels, sizes: RoundSizes, context_length: int
+    files: DraftFiles, target: LanguageModel, kernels: Kernels, sizes: RoundSizes, context_length: int
 ) -> tuple[ModelDrafter, str]:
     """The drafter, and what another worker's must be for the two to share pages."""
     spec, group, device = files.spec, target.group, target.embedding.device
@@ -35,6 +36,7 @@ def load_drafter(
     context, rows = BuildContext(spec, loader, kernels, group, context_length, 1), sizes.rows[-1]
     drafter: ModelDrafter
     if files.eagle:
+        assert isinstance(target, Decoder), "only native layers have taps"
         drafter = Eagle(EagleHead(context, files.eagle, source, target), target, rows, sizes.max_tokens)
         kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
     else:

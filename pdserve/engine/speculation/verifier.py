@@ -19,7 +19,7 @@ from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.step import Round, Step, StepChunk
 from pdserve.kernels.interface import Batch
-from pdserve.models.decoder import Decoder
+from pdserve.models.interface import LanguageModel
 
 
 def _shape(rows: int, width: int) -> Shape:
@@ -29,7 +29,7 @@ def _shape(rows: int, width: int) -> Shape:
 class Verifier:
     def __init__(
         self,
-        model: Decoder,
+        model: LanguageModel,
         inputs: StepInputs,
         hidden: Tensor,
         sampler: Sampler,

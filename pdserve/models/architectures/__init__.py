@@ -17,6 +17,14 @@ MISSING = {
 }
 
 
+class UnknownArchitecture(UsageError):
+    """No file describes it, though Transformers' layers may still serve it."""
+
+    def __init__(self, name: str | None, known: str) -> None:
+        super().__init__(f"the architecture {name} is not supported: use one of {known}")
+        self.name = name
+
+
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The text model's settings. A model with a vision tower nests them, and keeps a few outside."""
     if not config.get("text_config"):
@@ -44,7 +52,7 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
                     raise UsageError("models with no attention layer are not supported: use a hybrid one")
                 return _with_tying(spec, config)
     known = ", ".join(module.NAMES[0] for module in modules)
-    raise UsageError(f"the architecture {wanted} is not supported: use one of {known}")
+    raise UnknownArchitecture(wanted, known)
 
 
 def _name(config: dict[str, Any]) -> str | None:

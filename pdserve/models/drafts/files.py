@@ -14,6 +14,7 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
 from pdserve.models.architectures import llama
+from pdserve.models.fallback.spec import FallbackSpec, refusal
 from pdserve.models.loading.files import ModelFiles, describe_model, fetch_weights, read_json
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec, reading_config
@@ -143,6 +144,9 @@ def describe_drafter(
     if config.speculative_algorithm in (None, "NGRAM"):
         return None
     name, revision = config.speculative_draft_model_path, config.speculative_draft_model_revision
+    if config.speculative_algorithm == "EAGLE3" and isinstance(target.spec, FallbackSpec):
+        cause = "its layers do not give an EAGLE3 head their hidden states"
+        raise refusal(target.spec.model_type, cause, "use --speculative-algorithm NGRAM or STANDALONE")
     if not name and target.weights:
         raise UsageError(
             "EAGLE3 needs a head trained for this model: name it in --speculative-draft-model-path"
@@ -157,7 +161,7 @@ def describe_drafter(
         else:
             if name.lower() not in SHAPES and "draft_vocab_size" in _read_config(name, revision):
                 raise UsageError("it is a head, and not a full model: use --speculative-algorithm EAGLE3")
-            wanted = ModelConfig(name, revision=revision, skip_tokenizer_init=True)
+            wanted = ModelConfig(name, revision=revision, model_impl="native", skip_tokenizer_init=True)
             small = describe_model(replace(wanted, load_format=model.load_format))
             _check_vocabulary(small, target)
             if small.spec.recurrent:

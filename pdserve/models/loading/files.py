@@ -1,6 +1,8 @@
 """A model's files, from a folder or the hub, and the card that describes it to routers."""
 
+import importlib.util
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,12 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
-from pdserve.models.architectures import parse_spec, text_config
+from pdserve.models.architectures import UnknownArchitecture, parse_spec, text_config
+from pdserve.models.fallback.spec import refusal
 from pdserve.models.shapes import SHAPES
-from pdserve.models.spec import ModelSpec
+from pdserve.models.spec import ModelSpec, reading_config
+
+log = logging.getLogger(__name__)
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
 TEXT_FILES = [
@@ -131,6 +136,34 @@ def _tokenizer(folder: Path, vocab_size: int) -> tuple[str, dict[str, str], dict
     return text, _chat_templates(folder, settings), special, eos_ids
 
 
+def _choose_spec(config: ModelConfig, settings: dict[str, Any]) -> ModelSpec:
+    """The native spec, or that of Transformers' layers, as --model-impl says."""
+    unknown = None
+    if config.model_impl != "transformers":
+        try:
+            return parse_spec(settings)
+        except UnknownArchitecture as error:
+            if config.model_impl == "native":
+                raise
+            unknown = error
+    if not importlib.util.find_spec("transformers"):
+        remedy = "install the extra: in pdserve's clone, pip install '.[transformers]'"
+        if unknown:
+            raise UsageError(f"{unknown}; or, to run it with Transformers' layers, {remedy}")
+        raise UsageError(f"--model-impl transformers needs Transformers: {remedy}")
+    from pdserve.models.fallback.describe import describe  # it takes seconds to import
+
+    with reading_config("model"):
+        spec = describe(settings, config.context_length)
+    if config.quantization:
+        raise refusal(spec.model_type, "its weights cannot be quantised", "leave out --quantization")
+    if unknown:
+        log.warning(
+            "%s has no native implementation: using Transformers' layers, which are slower", unknown.name
+        )
+    return spec
+
+
 def describe_model(config: ModelConfig) -> ModelFiles:
     """Find or download the small files, and check them. The weights are left to `fetch_weights`."""
     name = config.model_path
@@ -147,7 +180,7 @@ def describe_model(config: ModelConfig) -> ModelFiles:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
     if folder and (modelopt := read_json(folder / MODELOPT_SETTINGS)):
         settings["quantization_config"] = settings.get("quantization_config") or modelopt
-    spec = parse_spec(settings)
+    spec = _choose_spec(config, settings)
     if config.context_length and config.context_length > spec.max_positions:
         raise UsageError(
             f"--context-length {config.context_length} is beyond this model's {spec.max_positions} tokens: "

@@ -62,7 +62,7 @@ def describe_spec(spec: Any, prefix: str = "") -> dict[str, str]:
     """A dataclass's fields by name, and those of the dataclasses in it."""
     described: dict[str, str] = {}
     for field in fields(spec):
-        if field.name in NOT_COMPARED:
+        if field.name in NOT_COMPARED or not field.compare:
             continue
         path, value = prefix + field.name, getattr(spec, field.name)
         if is_dataclass(value) and not isinstance(value, Routing):

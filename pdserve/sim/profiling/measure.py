@@ -31,7 +31,7 @@ SHORTEST_CONTEXT = 64
 class Profiler:
     """Overwrites the engine's KV pool, so it runs before the engine has served anything."""
 
-    def __init__(self, engine: Engine, graphs: bool) -> None:
+    def __init__(self, engine: Engine) -> None:
         config = engine.scheduler.config
         if len(config.cache.windows) > 1 or config.cache.state_pages:
             raise UsageError(
@@ -49,7 +49,7 @@ class Profiler:
                 f"a profile needs chunks of {SHORTEST_CONTEXT} tokens and requests of twice that: raise "
                 "--chunked-prefill-size, --context-length or --max-total-tokens"
             )
-        in_graphs = graphs and engine.device.type == "cuda"
+        in_graphs = bool(config.graph_sizes)
         self._graph_sizes = [size for size in MIXED_TOKENS if in_graphs and size <= self._chunk]
 
     def run(self, worker_flags: list[str]) -> Profile:
