@@ -15,7 +15,11 @@ from tests.support.models import edit_config, make_model, open_model, smol_folde
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported: use one of .*Llama"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            {"model_impl": "native"},
+            "GPT2LMHeadModel is not supported: use one of .*Llama",
+        ),
         ({"hidden_act": "gelu"}, {}, "activation gelu is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, "longrope is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "hqq quantisation is not supported"),

@@ -12,7 +12,7 @@ from pdserve.models.fallback.describe import build
 from pdserve.models.fallback.self_check import check_against_own_forward
 from pdserve.models.fallback.spec import FallbackSpec, one_line, refusal
 from pdserve.models.loading.fingerprint import Checksum
-from pdserve.models.loading.weights import Checkpoint, DummyWeights
+from pdserve.models.loading.sources import Checkpoint, DummyWeights
 
 
 def load_module(
