@@ -50,9 +50,9 @@ SLOW_FAMILIES = {
     "gpt-neox": ("GPTNeoX", {}),
     "starcoder 2": ("Starcoder2", {"sliding_window": 37}),
     "opt, whose body is nested": ("OPT", {"ffn_dim": 128, "word_embed_proj_dim": 32}),
-    "gemma 4, whose layers differ in heads and share KV": (
+    "gemma 4, whose layers differ in their heads": (
         "Gemma4Text",
-        {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 32, "sliding_window": 21}
+        {"num_hidden_layers": 4, "global_head_dim": 32, "sliding_window": 21}
         | {"layer_types": MIXED["layer_types"] * 2, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8},
     ),
@@ -176,6 +176,7 @@ def test_dummy_weights_in_16_bits_are_equal_on_every_worker(olmo, device, tmp_pa
         ("Llama4Text", {}, "chunked attention"),
         ("Falcon", {"alibi": True}, "ALiBi"),
         ("Bloom", {}, "do not use Transformers' attention interface"),
+        ("Gemma3nText", {}, "KV that is shared between layers"),
         ("DeepseekV32", {}, "sparse attention"),
         ("Doge", {"num_hidden_layers": 1}, "changes the attention mask"),
         ("Olmo2", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),

@@ -36,6 +36,7 @@ FEATURE_SETTINGS = {
     "is_encoder_decoder": "an encoder",
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi position biases",
+    "num_kv_shared_layers": "KV that is shared between layers",
     "index_topk": "sparse attention",
     "attention_chunk_size": "chunked attention",
     "attn_temperature_tuning": "an attention temperature that ignores the tokens' positions",
@@ -63,7 +64,7 @@ def resolve(settings: dict[str, Any]) -> tuple[Any, Any]:
     if feature := _unsupported_feature(config) or _unsupported_feature(config.get_text_config()):
         raise refusal(name, f"it has {feature}")
     mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    classes: list[Any] = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     chosen = next((each for each in classes if stated in (None, each.__name__)), None)
     if not chosen:
         known = f"is {classes[0].__name__}" if classes else "does not exist"

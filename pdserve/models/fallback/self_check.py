@@ -64,11 +64,11 @@ def check_against_own_forward(module: Any, spec: FallbackSpec) -> None:
         raise refusal(name, "its own forward pass gives NaN or infinity", "check its weights and --dtype")
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
     # The median, because a near tie between two experts may change a few tokens.
-    error = float(((paged - expected).norm(dim=-1) / spread.clamp(min=1e-12)).median())
-    if not error < TOLERANCE:
+    distance = float(((paged - expected).norm(dim=-1) / spread.clamp(min=1e-12)).median())
+    if not distance < TOLERANCE:
         raise refusal(
             name,
-            f"its logits on the paged cache differ from its own by {error:.1%}, so its layers mix or number "
+            f"its logits on the paged cache differ from its own by {distance:.1%}, so its layers mix or number "
             "tokens outside the attention interface",
         )
 
