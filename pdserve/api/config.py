@@ -23,6 +23,10 @@ class ApiConfig:
     admin_api_key: str | None = setting(
         None, "Administration needs this bearer token. Default: --api-key.", secret=True
     )
+    tenants_file: str | None = setting(
+        None,
+        "A YAML file of API keys, each with a tenant's name and limits. It is read again when it changes.",
+    )
     sampling_defaults: Literal["model", "openai"] = setting(
         "model", "Where unset sampling options come from: the model's generation config, or OpenAI's values."
     )
@@ -64,6 +68,10 @@ class ApiConfig:
     def __post_init__(self) -> None:
         if self.chat_template:
             _ = self.chat_template_text  # a bad one fails at the start, not at the first request
+        if self.tenants_file:
+            from pdserve.api.http.tenants_file import read_tenants
+
+            read_tenants(self.tenants_file)
 
     @cached_property
     def chat_template_text(self) -> str:

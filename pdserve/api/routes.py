@@ -10,6 +10,7 @@ from fastapi import Request, Response
 
 from pdserve.api.backend import Backend
 from pdserve.api.config import ApiConfig
+from pdserve.api.http.access import for_admin, owned, tenant_of
 from pdserve.api.http.bodies import Bodies, ParseThreads
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.http.streaming import Flusher, ReplyResponse
@@ -70,7 +71,9 @@ class FrontEnd:
 
     async def planner(self, request: Request) -> JobPlanner:
         model = await self.model.get()
-        return JobPlanner(model, self.config, self.backend.longest_request, request.state.request_id)
+        if (tenant := tenant_of(request)) and not tenant.may_use(model.card.name):
+            raise Refused(403, f"This key may not use the model {model.card.name}.", "model")
+        return JobPlanner(model, self.config, self.backend.longest_request, request.state.request_id, tenant)
 
     async def handle(
         self,
@@ -119,7 +122,8 @@ class FrontEnd:
     def respond(self, request: Request, reply: HttpReply) -> Response:
         """Run the reply's jobs, and send what they produce."""
         for sample in reply.samples:
-            aliases = (request.state.request_id, reply.id_of(sample))
+            ids = (request.state.request_id, reply.id_of(sample))
+            aliases = tuple(alias for each in ids for alias in (owned(request, each), for_admin(each)))
             sample.job = msgspec.structs.replace(sample.job, aliases=aliases)
         with_timings = request.headers.get("x-pdserve-timings") == "1"
         return ReplyResponse(reply, self.backend, self._flusher, self.config, with_timings)

@@ -45,11 +45,15 @@ class HostTier:
             copies.append(HostCopy(True, [save[1:] for save in saves], partial(self._saved, saves)))
         return copies
 
-    def save(self, page: int, key: Key) -> None:
-        if key in self.cached or key in self._saving or len(self._saving) > SAVE_BACKLOG * self._pool.total:
+    def save(self, pages: Sequence[int], keys: Sequence[Key]) -> None:
+        """Pages that are of use only together, such as a snapshot's."""
+        if len(self._saving) > SAVE_BACKLOG * self._pool.total:
             return
-        slot = self._free.pop() if self._free else self._evict()
-        if slot is not None:
+        for page, key in zip(pages, keys, strict=True):
+            if key in self.cached or key in self._saving:
+                continue
+            if (slot := self._free.pop() if self._free else self._evict()) is None:
+                return
             self._pool.retain([page])
             self._saving[key] = slot
             self._unsent.append((key, page, slot))

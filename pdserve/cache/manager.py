@@ -18,7 +18,7 @@ from pdserve.cache.group import CacheGroup, PageTable
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.pool import PagePool
 from pdserve.cache.state import SequenceState, Snapshot, StateCache
-from pdserve.common.hashing import extend_page_hashes, hash_tokens
+from pdserve.common.hashing import extend_page_hashes, hash_tokens, scoped_seed
 from pdserve.common.layout import Windows, pool_tokens
 from pdserve.common.stats import Counters, KVEventBatch, PageCounts
 
@@ -44,6 +44,7 @@ class SequenceCache:
     tokens: list[int]  # the sequence's own list
     prompt_length: int
     has_siblings: bool
+    scope: bytes = b""
     tables: list[PageTable] = field(default_factory=list)  # by group
     state: SequenceState | None = None
     copies: list[tuple[int, int]] = field(default_factory=list)  # for its first step: a tail, or a snapshot
@@ -422,7 +423,7 @@ class KVCache:
         for index in range(max(table.published, table.first), full):
             page, key = table.pages[index - table.first], group.key(seq.hashes[index])
             self._pool.publish(page, key)
-            self._host.save(page, key)
+            self._host.save([page], [key])
         table.published = max(table.published, full)
         if computed == seq.prompt_length and (tail := self._tail_key(seq)):
             self._pool.publish(table.pages[(computed - 1) // group.page_size - table.first], group.key(tail))
@@ -435,8 +436,11 @@ class KVCache:
         pages = [page for group in self._groups if (page := self._pool.find(group.key(key)))]
         return pages if len(pages) == len(self._groups) else []
 
+    def _seed(self, seq: SequenceCache) -> bytes:
+        return scoped_seed(self.config.hash_seed, seq.scope)
+
     def _hash(self, seq: SequenceCache) -> None:
-        extend_page_hashes(seq.hashes, self.config.hash_seed, seq.tokens, self.config.page_size)
+        extend_page_hashes(seq.hashes, self._seed(seq), seq.tokens, self.config.page_size)
 
     def _missing_tail(self, seq: SequenceCache, hit: Hit) -> bytes | None:
         """The hash of the tail, if that is all that `hit` lacks of the prompt."""
@@ -448,5 +452,5 @@ class KVCache:
         full, rest = divmod(seq.prompt_length - 1, self.config.page_size)
         if not (rest and seq.has_siblings and self.config.share_tails and not self._states):
             return None
-        parent = seq.hashes[full - 1] if full else self.config.hash_seed
+        parent = seq.hashes[full - 1] if full else self._seed(seq)
         return hash_tokens(parent, seq.tokens[full * self.config.page_size : seq.prompt_length - 1])

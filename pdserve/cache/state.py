@@ -71,6 +71,7 @@ class StateCache:
         first_turn = min(
             (prompt.index(token, 1) for token in self._turn_ends.intersection(prompt[1:])), default=0
         )
+        shared = shared if shared > start + size else 0  # one more page is not worth a snapshot
         wanted: list[int] = []
         for position in sorted(min(each, end) // size * size for each in (first_turn + 1, shared, end)):
             # Of two snapshots in neighbouring pages, the earlier serves both purposes.
@@ -100,10 +101,10 @@ class StateCache:
         while state.planned and state.planned[0].position <= computed:
             position, pages = state.planned.pop(0)
             page_hash = hashes[position // self._page_size - 1]
-            for page, key in zip(pages, self.keys(page_hash), strict=True):
+            for page, key in zip(pages, keys := self.keys(page_hash), strict=True):
                 self._pool.publish(page, key)
-                if position <= prompt_length:
-                    self._host.save(page, key)
+            if position <= prompt_length:
+                self._host.save(pages, keys)
             self._pool.release(pages)
             if position > prompt_length:
                 self._pool.forget(self.keys(state.in_reply) if state.in_reply else [])
@@ -113,9 +114,9 @@ class StateCache:
         for pages in (state.pages, *(snapshot.pages for snapshot in state.planned)):
             self._pool.release(pages)
         # Only a reply's last snapshot is worth copying to the host.
-        for key in self.keys(state.in_reply) if state.in_reply and self._host.total else ():
-            if page := self._pool.find(key):
-                self._host.save(page, key)
+        keys = self.keys(state.in_reply) if state.in_reply else []
+        if len(cached := list(filter(None, map(self._pool.find, keys)))) == len(keys):
+            self._host.save(cached, keys)
 
     def _plan(self, state: SequenceState, position: int, spare: int) -> Snapshot | None:
         if not (pages := self._pool.take((), self.pages, spare)):

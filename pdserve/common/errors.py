@@ -10,8 +10,9 @@ class UsageError(Exception):
 class Refused(Exception):
     """A request that will not be served, with the HTTP status that says why."""
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, retry_after: int = 1) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
+        self.retry_after = retry_after  # seconds, for a 429 or a 503

@@ -14,6 +14,16 @@ def fingerprint_seed(fingerprint: Mapping[str, str]) -> bytes:
     return hashlib.sha256(repr(sorted(fingerprint.items())).encode()).digest()[:16]
 
 
+def cache_scope(*names: str | None) -> bytes:
+    """A digest of a tenant's name and a request's salts. It is empty if there are none."""
+    return hashlib.sha256(repr([name or "" for name in names]).encode()).digest()[:16] if any(names) else b""
+
+
+def scoped_seed(seed: bytes, scope: bytes) -> bytes:
+    """The start of a request's page hashes. No chain of tokens from another scope can give the same."""
+    return hashlib.sha256(b"scope" + seed + scope).digest()[:16] if scope else seed
+
+
 def snapshot_hash(page_hash: bytes) -> bytes:
     """Names the snapshot of recurrent state at the end of that page."""
     return page_hash + b"s"

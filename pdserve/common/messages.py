@@ -12,6 +12,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.peers import MAX_RANKS, PROBE_SLOTS, Role, WorkerInfo, WorkerRef
 from pdserve.common.request import Count, Limits, Logprob, PromptReport, Sampling, Timings
 from pdserve.common.stats import Counters, KVEventBatch, PageCounts, StepCost
+from pdserve.common.tenants import Flow
 
 MAX_MESSAGE_BYTES = 128 << 20  # a model card with the largest tokenizers is about 40 MiB
 
@@ -56,6 +57,7 @@ class Submit(Message):
     sampling: Sampling
     handoff: Export | Import | None = None  # None: complete it
     limits: Limits | None = None
+    flow: Flow = Flow()
 
 
 class Redirect(Message):
@@ -237,6 +239,7 @@ class Offer(Message):
     offer: int
     length: Count  # tokens whose KV will be sent
     transport: Name
+    scope: bytes = b""  # the sender's `cache_scope`, which has to be the receiver's
 
 
 class PageRun(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from pdserve.common.card import ModelCard
+from pdserve.common.tenants import Tenant
 
 MAX_TOP_LOGPROBS = 20
 
@@ -37,6 +38,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     score_prompt_from: Annotated[int, Meta(ge=1)] | None = None  # first prompt position to score
     priority: int = 0  # higher runs sooner
     has_siblings: bool = False  # other samples of this prompt follow: keep its last, partial page for them
+    cache_scope: Annotated[bytes, Meta(max_length=16)] = b""  # it shares KV only with requests of this scope
 
 
 class Limits(Struct, frozen=True):
@@ -78,6 +80,7 @@ class _Tokenized(Struct, frozen=True, kw_only=True):
 
     card: ModelCard | None = None  # the model that it was tokenised for; None: whichever is served
     aliases: tuple[str, ...] = ()  # the ids that its client knows it by, for /abort_request
+    tenant: Tenant | None = None
 
 
 class Job(_Tokenized, frozen=True):

@@ -227,6 +227,8 @@ class Importer:
         entry.sender, entry.offer, entry.heard_at = sender, offer, now
         if offer.transport not in self._one_sided or not len(seq.tokens) <= offer.length <= seq.kv_limit:
             self._fail(entry, f"the offer from {sender.id} does not fit the request", now)
+        elif offer.scope != seq.request.sampling.cache_scope:
+            self._fail(entry, f"the offer from {sender.id} is for another tenant or cache salt", now)
         elif problem := self.problem:
             self._fail(entry, problem, now)
         else:

@@ -203,7 +203,8 @@ class Exporter:
             export.route = export.route or route
         if export.route and now >= export.offer_due:
             export.offer_due = now + self._config.transfer_timeout / 10
-            offer = Offer(export.key, export.offer, export.length, export.route.endpoint.transport)
+            transport, scope = export.route.endpoint.transport, seq.request.sampling.cache_scope
+            offer = Offer(export.key, export.offer, export.length, transport, scope)
             self._outbox.send(export.route.peer, offer)
         if export.route and export.grant:
             self._send_pages(export, export.route, export.grant)

@@ -243,7 +243,8 @@ class WorkerCore:
     def _submit(self, id: AttemptId, submit: Submit, now: float) -> None:
         if id in self._by_id:
             return
-        request, handoff = Request(submit.prompt_length, submit.sampling, now, submit.limits), submit.handoff
+        request = Request(submit.prompt_length, submit.sampling, now, submit.limits, submit.flow)
+        handoff = submit.handoff
         self.pacer.has_limits |= submit.limits is not None
         side = self.importer if isinstance(handoff, Import) else self.exporter
         if problem := request.problem(submit.tokens, self.card.vocab_size, self.info.longest_request):

@@ -259,7 +259,7 @@ def user(*blocks):
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "clear_tool_uses"),
         ({"output_config": {"task_budget": {"total": 5}}}, "task_budget"),
         ({"thinking": {"type": "enabled"}}, "budget_tokens"),
-        ({"cache_salt": "a"}, "cache_salt"),
+        ({"lora_path": "a"}, "lora_path"),
         ({"n": 2}, "`n`"),
         ({"max_tokens": None}, "max_tokens"),
         ({"temperature": -1}, "temperature"),

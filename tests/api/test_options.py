@@ -21,9 +21,8 @@ def refused_param(response):
 @pytest.mark.parametrize("path", BODIES)
 def test_options_that_are_not_served_are_refused_by_name(api, path):
     for name, value in [
-        ("extra_key", "tenant"),
-        ("extra_key", [None, "tenant"]),
-        ("cache_salt", "tenant"),
+        ("skip_reading_prefix_cache", True),
+        ("lora_path", [None, "adapter"]),
         ("return_routed_experts", True),
         ("allowed_token_ids", [0]),
         ("beam_width", 2),

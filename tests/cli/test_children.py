@@ -6,9 +6,7 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 
-from pdserve.common.errors import Refused
 from pdserve.common.system.children import PARENT_VARIABLE
 from pdserve.router.server.multiprocess.board import STATS, Board, Topic
 from tests.support.cluster import wait_for
@@ -46,13 +44,11 @@ def test_a_child_dies_if_its_parent_exited_while_it_was_starting():
 def test_the_queue_limit_counts_every_living_process():
     first = Board(2)
     second = Board(2, 1, first.fd)
-    second.reserve(9, limit=4)  # an empty queue takes a request with any number of samples
+    assert second.reserve(9) == 0
     second.set_waiting(3)
-    first.reserve(1, limit=4)
-    with pytest.raises(Refused, match="4 requests are already waiting"):
-        second.reserve(1, limit=4)
+    assert (first.reserve(1), second.reserve(1)) == (3, 1)
     first.mark_exited(1)
-    first.reserve(3, limit=4)
+    assert first.reserve(3) == 0
 
 
 def test_a_reader_never_sees_part_of_a_message_even_if_the_writer_is_killed():

@@ -22,8 +22,9 @@ def _seen(context, count):
     return context[-count:] if count else context
 
 
-def _kv(before, token, window):
-    return hash((*_seen(before, window and window - 1), token))
+def _kv(before, token, window, sampling):
+    """It depends on the cache scope, so a page from another scope shows too."""
+    return hash((*_seen(before, window and window - 1), token + 2 * VOCAB_SIZE * len(sampling.cache_scope)))
 
 
 def _score(context, token, window):
@@ -46,7 +47,7 @@ class Expected:
         sampling, history = job.sampling, list(job.prompt)
         self.kv, self.tokens, self.logprobs, self.ending = [], [], [], None
         for token in job.prompt:
-            self.kv.append(_kv(self.kv, token, window))
+            self.kv.append(_kv(self.kv, token, window, sampling))
         first = sampling.score_prompt_from
         self.scores = first and [
             _score(self.kv[:at], history[at], window) for at in range(first, len(history))
@@ -61,7 +62,7 @@ class Expected:
             self.logprobs.append(_score(self.kv, token, window))
             self.tokens.append(token)
             history.append(token)
-            self.kv.append(_kv(self.kv, token, window))
+            self.kv.append(_kv(self.kv, token, window, sampling))
             if token in sampling.stop_token_ids:
                 self.ending = "stop"
             elif len(self.tokens) == sampling.max_tokens:
@@ -210,7 +211,8 @@ class Device:
                 for seen in range(max(0, at - window + 1) if window else 0, at)
             )
             damage += self._state_damage(slot, context, at) if has_state else 0
-            context.append((Drafted if self._follows else int)(_kv(context, token, self._window) + damage))
+            kv = _kv(context, token, self._window, self._starts[slot].sampling)
+            context.append((Drafted if self._follows else int)(kv + damage))
             self.memory[self._cell(0, slot, at)] = context[-1]
             for group, _ in self._more_windows:
                 self.memory[self._cell(group, slot, at)] = context[-1] + group

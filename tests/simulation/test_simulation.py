@@ -11,11 +11,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pdserve.cache.group import CacheGroup
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.manager import KVCache
 from pdserve.cache.state import StateCache
+from pdserve.common.messages import Import
 from pdserve.decode.importer import Importer
 from pdserve.prefill.exporter import Exporter
 from pdserve.router.dispatch.crashes import CrashBudget
@@ -35,7 +37,7 @@ MUST_HAPPEN = [
     *("role", "loaded", "paced", "cancel loading", "cancel withheld", "DEFERRED", "OVERDUE"),
     *("cached_prefix", "short_prompt", "decode_slack", "decode_full", "no_partner", "sibling"),
     *("accepted draft", "sent ahead", "missing nonce", "slow mask", "refused", "weights gone", "crashed"),
-    *("state sent", "snapshot hit", "snapshot in a round"),
+    *("state sent", "snapshot hit", "snapshot in a round", "shed"),
 ]
 
 
@@ -161,10 +163,10 @@ def no_check_of_the_weights(monkeypatch):
 def no_pin_on_a_page_being_saved(monkeypatch):
     save, saved = HostTier.save, HostTier._saved
 
-    def save_and_let_go(host, page, key):
+    def save_and_let_go(host, pages, keys):
         before = len(host._unsent)
-        save(host, page, key)
-        host._pool.release([page] * (len(host._unsent) - before))
+        save(host, pages, keys)
+        host._pool.release([page for _, page, _ in host._unsent[before:]])
 
     def take_back(host, saves, seconds):
         with monkeypatch.context() as patch:
@@ -198,6 +200,23 @@ def no_check_of_the_window_at_a_hit(monkeypatch):
         lambda host, keys, pages, done: host._loads.append(HostCopy(False, [], lambda _: done())),
     )
     monkeypatch.setattr(HostTier, "is_faster", lambda *_: False)
+
+
+def one_cache_for_all_scopes(monkeypatch):
+    monkeypatch.setattr(KVCache, "_seed", lambda cache, seq: cache.config.hash_seed)
+
+
+def test_a_receiver_turns_down_pages_of_another_scope(monkeypatch):
+    submit = WorkerCore._submit
+
+    def with_another_scope(core, id, message, now):
+        if isinstance(message.handoff, Import):
+            message.sampling = replace(message.sampling, cache_scope=b"other")
+        submit(core, id, message, now)
+
+    monkeypatch.setattr(WorkerCore, "_submit", with_another_scope)
+    world = run(find_seed(0, lambda seed: World(seed).weather == "calm"))
+    assert world.seen["length"] and not world.seen["bytes"]
 
 
 def a_snapshot_one_token_stale(monkeypatch):
@@ -244,6 +263,7 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
+        (one_cache_for_all_scopes, 3),
         (a_snapshot_one_token_stale, 7),
         (no_pin_on_the_snapshot_of_a_hit, 61),
         (state_sent_with_the_first_pages, 31),

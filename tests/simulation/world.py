@@ -12,10 +12,11 @@ from pdserve.common.config.handoff import HandoffConfig
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import Refused
-from pdserve.common.hashing import extend_page_hashes
+from pdserve.common.hashing import extend_page_hashes, scoped_seed
 from pdserve.common.layout import PoolLayout, StateLayout, request_pages
 from pdserve.common.peers import Endpoint, WorkerInfo
 from pdserve.common.request import Grammar, Job, Sampling
+from pdserve.common.tenants import Tenant
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from tests.simulation.model import CRASHING, POISON, STOP_TOKENS, UNSATISFIABLE, VOCAB_SIZE, Expected, Whims
@@ -45,6 +46,9 @@ class Reply:
         if delta.failure and "serve another model" in delta.failure.message:
             assert self.world.weights, f"{self.job.id} failed: {delta.failure}"
             self.world.note("client", f"{self.job.id} has lost its weights", "weights gone")
+        elif delta.failure and delta.failure.status == 429:
+            assert not self.tokens, f"{self.job.id} was shed in mid-reply"
+            self.world.note("client", f"{self.job.id} is shed", "shed")
         elif delta.failure and delta.failure.status == 502:
             assert self.world.may_give_up, f"{self.job.id} failed: {delta.failure}"
             self.world.note("client", f"{self.job.id} is given up", "given up")
@@ -71,6 +75,7 @@ class World:
         # A draft model needs a group that keeps every page.
         kinds = [(None, 5), (None, 2, 2), (None, None, 11), (None, 3) if self.algorithm else (6,)]
         self.windows = kinds[seed // 3 % 4] if seed % 3 == 2 else (None,)
+        self._has_tenants = seed % 8 == 3
         self.first_copies_nothing = seed % 23 == 5
 
         # With cancels alone, or with drains too, no request may need a second attempt.
@@ -305,7 +310,11 @@ class World:
             has_siblings=samples > 1,
             grammar=Grammar("regex", "slow") if random.random() < 0.1 else None,
         )
-        return [Job(f"{name}.{n}", prompt, replace(sampling, seed=n)) for n in range(samples)]
+        tenant = None
+        if self._has_tenants:
+            tenant = Tenant(name=f"tenant{size % 3}", share=1 + size % 3)
+            sampling = replace(sampling, cache_scope=b"s" * (size % 3))
+        return [Job(f"{name}.{n}", prompt, replace(sampling, seed=n), tenant=tenant) for n in range(samples)]
 
     def _arrive(self, name):
         self._start(self._design_jobs(name, self.random.choice([1, 1, 1, 1, 3])))
@@ -395,7 +404,7 @@ class World:
         for router in self.routers:
             dispatcher = router.dispatcher
             assert not (dispatcher.requests or dispatcher.queue or dispatcher.unanswered)
-            assert not dispatcher._withholding
+            assert not (dispatcher._withholding or any(dispatcher.open_by_tenant.values()))
             self.seen.update(request.urgency.name for request in router.ended)
             self.seen.update(request.placed_by for request in router.ended)
             for worker in dispatcher.membership.workers.values():
@@ -436,7 +445,8 @@ class World:
         size, tokens = self._page_size, reply.job.prompt + reply.expected.tokens
         for node in self.workers:
             hashes = []
-            extend_page_hashes(hashes, node.core.scheduler.config.cache.hash_seed, tokens, size)
+            seed = scoped_seed(node.core.scheduler.config.cache.hash_seed, reply.job.sampling.cache_scope)
+            extend_page_hashes(hashes, seed, tokens, size)
             for (index, each), group in itertools.product(
                 enumerate(hashes), node.core.scheduler.cache._groups
             ):

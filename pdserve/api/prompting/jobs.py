@@ -19,7 +19,9 @@ from pdserve.api.protocols.unsupported import refuse_unsupported
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.errors import Refused
 from pdserve.common.grammar import check_length, require_tokenizer
+from pdserve.common.hashing import cache_scope
 from pdserve.common.request import Grammar, Job, Sampling
+from pdserve.common.tenants import Tenant
 
 Prompt = str | list[int]
 LogitBias = tuple[tuple[int, float], ...]
@@ -84,6 +86,7 @@ class JobPlanner:
     config: ApiConfig
     longest_request: int
     request_id: str
+    tenant: Tenant | None = None
     rooms: Rooms | None = None
     # The grammars of the planned jobs, each with the field to blame. The caller checks that they compile.
     grammars: dict[Grammar, str | None] = field(default_factory=dict)
@@ -134,7 +137,7 @@ class JobPlanner:
                 job = Job(f"{stem}-{index}", prompt, own)
                 if self.rooms:
                     job = self.rooms.place(job, prompt_index, len(specs), number)
-                job = msgspec.structs.replace(job, card=self.model.card)
+                job = msgspec.structs.replace(job, card=self.model.card, tenant=self.tenant)
                 text = Detokenizer(vocabulary, hidden)
                 scanner = MarkerScanner(stops) if stops else None
                 samples.append(OutputSample(job, index, prompt_index, text, scanner, keep_stop, scores_only))
@@ -212,9 +215,22 @@ class JobPlanner:
             grammar=grammar,
             logprobs=spec.logprobs,
             score_prompt_from=score_from if score_from is not None and score_from < prompt_length else None,
-            priority=options.priority or 0,
+            priority=self._priority(options.priority),
             has_siblings=(options.n or 1) > 1,
+            cache_scope=cache_scope(
+                self.tenant.name if self.tenant else None, options.cache_salt, options.extra_key
+            ),
         )
+
+    def _priority(self, wanted: int | None) -> int:
+        if self.tenant is None:
+            return wanted or 0
+        most = self.tenant.max_priority
+        if wanted is not None and wanted > most:
+            raise Refused(
+                403, f"This key's highest priority is {most}, and the request has {wanted}.", "priority"
+            )
+        return min(0, most) if wanted is None else wanted
 
     def _logit_bias(self, options: Options) -> LogitBias:
         bias = options.logit_bias or {}

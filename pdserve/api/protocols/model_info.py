@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from pdserve.api.http.access import tenant_of
 from pdserve.api.routes import ApiProtocol, FrontEnd, front_end, json_response
 from pdserve.common.errors import Refused
 
@@ -25,7 +26,10 @@ def _listing(front: FrontEnd) -> dict[str, Any]:
 @PROTOCOL.route("GET", "/v1/models")
 async def models(request: Request) -> Response:
     """The served model, in a list."""
-    return json_response({"object": "list", "data": [_listing(front_end(request))]})
+    listing, tenant = _listing(front_end(request)), tenant_of(request)
+    return json_response(
+        {"object": "list", "data": [listing] if not tenant or tenant.may_use(listing["id"]) else []}
+    )
 
 
 @PROTOCOL.route("GET", "/v1/models/{name:path}")

@@ -26,6 +26,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Label = Annotated[str, Meta(max_length=256)]
+Salt = Annotated[str, Meta(max_length=1024)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 JsonObject = dict[str, Any]
 
@@ -64,6 +65,8 @@ class Options(Checked, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     priority: Priority | None = None
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None
 
 
 class NamedSchema(Struct):
@@ -243,7 +246,8 @@ class SamplingParams(Options, kw_only=True):
 
 
 # Sampling options that /generate would silently ignore if they were given outside `sampling_params`.
-MISPLACED = tuple(name for name in SamplingParams.__struct_fields__ if name not in {*UNSUPPORTED, "priority"})
+_TOP_LEVEL = {*UNSUPPORTED, "priority", "cache_salt", "extra_key"}
+MISPLACED = tuple(name for name in SamplingParams.__struct_fields__ if name not in _TOP_LEVEL)
 if TYPE_CHECKING:
     Placed = Checked
 else:
@@ -261,6 +265,8 @@ class GenerateRequest(Placed, kw_only=True):
     stream: bool | None = None
     rid: Label | list[Label] | None = None
     priority: Priority | None = None
+    cache_salt: Salt | list[Salt | None] | None = None
+    extra_key: Salt | list[Salt | None] | None = None
     return_logprob: bool | list[bool] | None = None
     logprob_start_len: Position | list[Position] | None = None
     top_logprobs_num: TopCount | list[TopCount] | None = None

@@ -9,7 +9,7 @@ from pdserve.common.errors import Refused
 
 _OFF: tuple[object, ...] = (False, "", {})
 
-_ISOLATION = ("cache_salt", "extra_key", "skip_reading_prefix_cache")
+_ISOLATION = ("skip_reading_prefix_cache",)
 _DECODING = (
     *("use_beam_search", "bad_words", "allowed_token_ids", "no_repeat_ngram_size", "repetition_detection"),
     *("stop_regex", "logits_processors", "custom_logit_processor", "custom_params", "vllm_xargs"),
@@ -56,7 +56,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 _REMEDIES = {
-    **dict.fromkeys(("cache_salt", "extra_key"), "all requests share one prefix cache"),
+    "skip_reading_prefix_cache": "give a `cache_salt` that no other request has",
     **dict.fromkeys(
         ("thinking", "reasoning", "thinking_token_budget", "max_thinking_tokens"),
         "use /v1/chat/completions",

@@ -51,7 +51,7 @@ def _example(url: str, card: "ModelCard", api: ApiConfig) -> str:
     else:
         prompt = "The sky is blue because" if card.tokenizer_json else [1, 2, 3]
         path, body = "completions", {"prompt": prompt}
-    key = ' -H "Authorization: Bearer $PDSERVE_API_KEY"' if api.api_key else ""
+    key = ' -H "Authorization: Bearer $PDSERVE_API_KEY"' if api.api_key or api.tenants_file else ""
     data = shlex.quote(json.dumps({"model": card.name, **body, "max_tokens": 64}))
     return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -H 'Content-Type: application/json' -d {data}"
 

@@ -1,20 +1,17 @@
-"""Reading a --config file, and the files that contain secrets.
+"""Reading a --config file.
 
 Values stay the text that was written, and are converted as flags are. So `revision: 1.10` is not 1.1,
 and no error quotes a line, which might contain a secret.
 """
 
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
+from pdserve.common.config.text_files import read_yaml
 from pdserve.common.errors import UsageError
-from pdserve.common.system.files import decode_text
 
-MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 2  # `bench:`, then `serve:`
 
 
@@ -26,38 +23,8 @@ class Entry(NamedTuple):
     place: str
 
 
-def read_small_file(path: str, option: str) -> str:
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path} ({error.strerror}): check {option}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB: check {option}")
-    text = decode_text(data)
-    if "\0" in text:
-        raise UsageError(f"{path} is not text: save it as UTF-8, or check {option}")
-    return text.removesuffix("\x1a")
-
-
-def _tidy(path: str, text: str) -> str:
-    """Pasting from a page brings fences and non-breaking spaces, and YAML forbids tabs as indentation."""
-    text = re.sub(r"(?m)^```.*", "", text).replace("\xa0", " ")
-    if (tab := re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)) and re.search(r"(?m)^ +[^\s#]", text):
-        line = text.count("\n", 0, tab.start()) + 1
-        raise UsageError(f"{path}, line {line} is indented with a tab, and others with spaces: use spaces")
-    return text.expandtabs()
-
-
 def read_entries(path: str) -> list[Entry]:
-    text = _tidy(path, read_small_file(path, "--config"))
-    try:
-        documents = list(yaml.compose_all(text, yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line} is not valid YAML ({error.problem}): fix it") from None
-    except (yaml.YAMLError, RecursionError):
-        raise UsageError(f"{path} is not valid YAML: write one `name: value` on each line") from None
+    documents = read_yaml(path, "--config")
     return [entry for node in documents if not _is_null(node) for entry in _entries(path, node, ())]
 
 

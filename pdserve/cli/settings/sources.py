@@ -140,7 +140,7 @@ def origin_of(context: typer.Context, name: str) -> str | None:
 
 
 def _read_secret(path: str, origin: str) -> str:
-    from pdserve.cli.settings.config_file import read_small_file
+    from pdserve.common.config.text_files import read_small_file
 
     secret = read_small_file(path, origin).strip()
     if not secret or "\n" in secret:

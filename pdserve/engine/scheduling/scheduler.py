@@ -21,6 +21,7 @@ from typing import NamedTuple
 from pdserve.cache.manager import CacheConfig, KVCache
 from pdserve.common.request import Logprob, PromptReport
 from pdserve.common.stats import Counters
+from pdserve.common.tenants import FairQueuing
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.sequence import Advance, QueueKey, Sequence, State
 from pdserve.engine.step import UNREAD, SlotStart, StateUpdate, Step, StepChunk, StepResult
@@ -64,7 +65,7 @@ class Scheduler:
         self.in_flight: deque[PlannedStep] = deque()  # oldest first
         self._has_mask = has_mask
         self._free_slots = list(range(config.max_running - 1, -1, -1))
-        self._arrivals = itertools.count()
+        self._arrivals, self._fair = itertools.count(), FairQueuing()
 
     @property
     def idle(self) -> bool:
@@ -73,7 +74,10 @@ class Scheduler:
     def add(self, seq: Sequence, incoming: int = 0) -> None:
         """Queue a sequence. With `incoming`, a peer sends the KV of that many tokens after admission."""
         request = seq.request
-        seq.order = QueueKey(not seq.generated, -request.sampling.priority, request.due, next(self._arrivals))
+        turn = self._fair.take_turn(request.flow, self._horizon(seq))
+        seq.order = QueueKey(
+            not seq.generated, -request.sampling.priority, request.due, turn, next(self._arrivals)
+        )
         seq.incoming, seq.owes_report = incoming, not incoming
         bisect.insort(self.waiting, seq, key=_order)
 
@@ -315,6 +319,7 @@ class Scheduler:
 
     def _start(self, seq: Sequence, cached: int, is_loading: bool) -> None:
         self.waiting.remove(seq)
+        self._fair.serve(seq.order.turn, is_last=not self.waiting)
         bisect.insort(self.running, seq, key=_order)
         seq.state = State.RECEIVING if seq.incoming or is_loading else State.RUNNING
         seq.slot, seq.planned, seq.computed = self._free_slots.pop(), cached, cached

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from pdserve.cache.manager import SequenceCache
 from pdserve.common.request import Limits, Logprob, PromptReport, Sampling
+from pdserve.common.tenants import Flow
 
 # "error" is the request's fault, such as a grammar that allows no token. "failed" is the model's.
 Finish = Literal["stop", "length", "error", "failed"]
@@ -17,6 +18,7 @@ class Request:
     sampling: Sampling
     arrived_at: float = 0.0
     limits: Limits | None = None
+    flow: Flow = Flow()  # noqa: RUF009
 
     @property
     def due(self) -> float:
@@ -57,6 +59,7 @@ class QueueKey(NamedTuple):
     is_new: bool  # False for a reply that has begun elsewhere, and for a request that has waited too long
     negated_priority: int
     due: float
+    turn: float  # in fair queuing
     arrival: int
 
 
@@ -70,7 +73,7 @@ class Sequence:
     kv_limit: int = field(init=False)  # no step computes KV beyond this many tokens
 
     state: State = State.WAITING
-    order: QueueKey = QueueKey(False, 0, 0.0, 0)  # noqa: RUF009
+    order: QueueKey = QueueKey(False, 0, 0.0, 0.0, 0)  # noqa: RUF009
     slot: int = -1  # its row in the runner's tables
     is_new_in_slot: bool = False  # the runner has not been told of it yet
     computed: int = 0  # tokens whose KV is in the pool
@@ -85,8 +88,9 @@ class Sequence:
     finish: Finish | None = None
 
     def __post_init__(self) -> None:
+        sampling = self.request.sampling
         self.cache = SequenceCache(
-            self.tokens, self.request.prompt_length, self.request.sampling.has_siblings
+            self.tokens, self.request.prompt_length, sampling.has_siblings, sampling.cache_scope
         )
         self.kv_limit = self.request.kv_length
 

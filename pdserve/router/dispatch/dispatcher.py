@@ -11,6 +11,7 @@ A request stays with the weights that it began with. If workers with other weigh
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from typing import Literal, Protocol
 
@@ -21,10 +22,12 @@ from pdserve.common.errors import Refused
 from pdserve.common.messages import AttemptOutput, Cancel, Export, Frame, Import, Redirect, Status, Submit
 from pdserve.common.peers import WorkerInfo, mismatch
 from pdserve.common.request import Delta, Failure, Job
+from pdserve.common.tenants import Flow
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.outbox import Note, Outbox
 from pdserve.router.dispatch.queue import RequestQueue
-from pdserve.router.dispatch.requests import Assignment, RoutedRequest
+from pdserve.router.dispatch.requests import Assignment, JobGroup, RoutedRequest
+from pdserve.router.dispatch.unanswered import Unanswered
 from pdserve.router.placement.placer import Placement, Placer, choose_drain_target, choose_target
 from pdserve.router.placement.roles import RolePlanner
 from pdserve.router.placement.slo import SloTargets
@@ -32,6 +35,10 @@ from pdserve.router.workers.membership import Membership
 from pdserve.router.workers.state import Worker
 
 MOVE_INTERVAL = 0.5  # between attempts to move one request
+SHED = (
+    "The queue is full, and this request gave way to one with a higher priority, or to a tenant with fewer "
+    "waiting: try again shortly."
+)
 
 
 class ExternalPairing(Protocol):
@@ -50,7 +57,8 @@ class Dispatcher:
     ) -> None:
         self.outbox = Outbox()
         self.requests: dict[str, RoutedRequest] = {}
-        self.unanswered = 0  # requests with no token yet
+        self.open_by_tenant: Counter[str] = Counter()
+        self._unanswered = Unanswered()
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config, self._pairing = config, pairing
         self._slo = targets = SloTargets.of(config, slo)
@@ -63,15 +71,20 @@ class Dispatcher:
         self._may_place = False  # the queue or the room for it has changed, which most tokens do not do
         self._numbers = itertools.count(1)
 
-    def start(self, jobs: Sequence[Job], now: float) -> None:
-        """Start all of one HTTP request's jobs, or raise Refused and start none."""
+    @property
+    def unanswered(self) -> int:
+        """Requests with no token yet."""
+        return self._unanswered.count
+
+    def start(self, jobs: Sequence[Job], now: float, waiting_elsewhere: int = 0) -> None:
+        """Start all of one HTTP request's jobs, or raise Refused and start none.
+
+        The requests that are `waiting_elsewhere` count against the queue's limit too.
+        """
         handoffs = [self._pairing.handoff_for(job) if self._pairing else None for job in jobs]
         if not self.membership.ready:
             raise Refused(503, "No worker is ready.")
-        if self.unanswered and self.unanswered + len(jobs) > self._config.max_queued_requests:
-            raise Refused(429, f"{self.unanswered} requests are already waiting: try again shortly.")
-        budget = CrashBudget(self._config.max_retries) if len(jobs) > 1 else None
-        requests = [RoutedRequest(job, next(self._numbers), now, budget=budget) for job in jobs]
+        requests = self._requests_of(jobs, now)
         longest = max(worker.info.longest_request for worker in self.membership.ready)
         for request in requests:
             if request.size > longest:
@@ -80,9 +93,12 @@ class Dispatcher:
                 )
             if request.job.id in self.requests:
                 raise Refused(400, f"A request with the id {request.job.id} is already running.")
+        self._make_room(requests, self.unanswered + waiting_elsewhere)
+        self.queue.assign_turns(requests)
         for request, handoff in zip(requests, handoffs, strict=True):
             self.requests[request.job.id] = request
-            self.unanswered += 1
+            self._unanswered.add(request)
+            self.open_by_tenant[request.flow.tenant] += 1
             if handoff:
                 self._submit_paired(request, handoff, now)
             else:
@@ -154,6 +170,28 @@ class Dispatcher:
         self._may_place |= self.queue.promote_overdue(now)
         self._placer.costs.learn(ready)
         self.membership.review_roles(now)
+
+    # Admitting requests
+
+    def _requests_of(self, jobs: Sequence[Job], now: float) -> list[RoutedRequest]:
+        requests = [RoutedRequest(job, next(self._numbers), now) for job in jobs]
+        flow = Flow(tenant.name, tenant.share) if (tenant := jobs[0].tenant) else Flow()
+        budget = group = None
+        if len(jobs) > 1:
+            budget, group = CrashBudget(self._config.max_retries), JobGroup()
+            flow = replace(flow, group=f"{self._name}/{requests[0].number}")
+        for request in requests:
+            request.flow, request.budget, request.group = flow, budget, group
+        return requests
+
+    def _make_room(self, newcomers: list[RoutedRequest], waiting: int) -> None:
+        """An empty queue takes a request of any size."""
+        if (excess := min(waiting, waiting + len(newcomers) - self._config.max_queued_requests)) <= 0:
+            return
+        if not (shed := self._unanswered.to_shed(newcomers, excess)):
+            raise Refused(429, f"{waiting} requests are already waiting: try again shortly.")
+        for request in shed:
+            self._fail(request, 429, SHED)
 
     # Taking requests off a worker
 
@@ -259,7 +297,14 @@ class Dispatcher:
         if request.generated:
             sampling, tokens = replace(sampling, score_prompt_from=None), tokens + request.generated
         submit = Submit(
-            job.id, attempt, tokens, len(job.prompt), sampling, handoff, self._slo.limits(request, now)
+            job.id,
+            attempt,
+            tokens,
+            len(job.prompt),
+            sampling,
+            handoff,
+            self._slo.limits(request, now),
+            request.flow,
         )
         self.outbox.messages.append((worker.id, submit))
         worker.requests.add(job.id)
@@ -362,7 +407,9 @@ class Dispatcher:
         request.advance_reply("first_token")
         delta.prompt, request.first_delta = output.prompt, delta
         request.cached_tokens = output.prompt.cached_tokens if output.prompt else 0
-        self.unanswered -= 1
+        self._unanswered.remove(request)
+        if request.group:
+            request.group.has_answer = True
         self._withholding[request] = None
         hides_handoff = "hold" in self._slo.uses and request.stage == "handing_off"
         if output.event or not hides_handoff or now >= self._slo.latest_release(request):
@@ -432,5 +479,6 @@ class Dispatcher:
         self._drop(request, request.target)
         self._withholding.pop(request, None)
         if request.reply == "unanswered":
-            self.unanswered -= 1
+            self._unanswered.remove(request)
+        self.open_by_tenant[request.flow.tenant] -= 1
         self.outbox.ended.append(self.requests.pop(request.job.id))

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator
 
+from pdserve.common.tenants import FairQueuing
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.requests import RoutedRequest, Urgency
 from pdserve.router.placement.placer import Placement, Placer
@@ -14,10 +15,17 @@ class RequestQueue:
         self._placer = placer
         self._max_retries = max_retries
         self._requests: list[RoutedRequest] = []  # sorted by `order`
+        self._fair = FairQueuing()
         self._stranded_since: dict[RoutedRequest, float] = {}
 
     def __len__(self) -> int:
         return len(self._requests)
+
+    def assign_turns(self, requests: list[RoutedRequest]) -> None:
+        """To the jobs of a new HTTP request. Samples of one prompt share a turn, so they stay together."""
+        for previous, request in zip([None, *requests], requests, strict=False):
+            turn = self._fair.take_turn(request.flow, request.footprint)
+            request.turn = previous.turn if previous and request.is_sibling_of(previous) else turn
 
     def add(self, request: RoutedRequest) -> None:
         bisect.insort(self._requests, request, key=lambda queued: queued.order)
@@ -55,6 +63,7 @@ class RequestQueue:
                 placement = None
                 continue
             previous = self._requests.pop(index)
+            self._fair.serve(request.turn, is_last=not self._requests)
             yield request, placement
 
     def promote_overdue(self, now: float) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from pdserve.common.request import Delta, Failure, Job, Timings
+from pdserve.common.tenants import Flow
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.states import REPLY_STATES, STAGES, ReplyEvent, ReplyState, Stage, StageEvent
 from pdserve.router.workers.state import Worker, fitting
@@ -43,6 +44,13 @@ class Assignment:
 
 
 @dataclass(eq=False)
+class JobGroup:
+    """What the jobs of one HTTP request share, if it has several."""
+
+    has_answer: bool = False  # one of them has had a token
+
+
+@dataclass(eq=False)
 class RoutedRequest:
     job: Job
     number: int
@@ -54,6 +62,9 @@ class RoutedRequest:
     target: Assignment | None = None  # will take it over after a hand-off
     retries: int = 0
     budget: CrashBudget | None = None  # shared with the other jobs of its HTTP request, if it has any
+    group: JobGroup | None = None
+    flow: Flow = Flow()  # noqa: RUF009
+    turn: float = 0.0  # in fair queuing
     move_due: float = 0.0  # when next to try moving it off a draining worker
     urgency: Urgency = Urgency.ON_TIME
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, until it is placed
@@ -84,11 +95,14 @@ class RoutedRequest:
             self.timings = replace(timings, queue_ms=(timings.queue_ms or 0) + waited_ms)
 
     @property
-    def order(self) -> tuple[int, int, int, int]:
+    def order(self) -> tuple[int, int, int, float, int]:
         """Lower is placed first. A reply that has begun goes before any that has not."""
-        if self.urgency is Urgency.OVERDUE and not self.generated:
-            return 1, 0, 0, self.number
-        return 0 if self.generated else 2, -self.job.sampling.priority, self.urgency, self.number
+        urgency = self.urgency
+        if urgency is Urgency.OVERDUE and not self.generated:
+            if not self.group:
+                return 1, 0, 0, 0, self.number
+            urgency = Urgency.ON_TIME  # a large batch is always overdue, and would hold up everyone
+        return 0 if self.generated else 2, -self.job.sampling.priority, urgency, self.turn, self.number
 
     @property
     def known(self) -> int:
@@ -120,4 +134,5 @@ class RoutedRequest:
     def is_sibling_of(self, other: "RoutedRequest") -> bool:
         fresh = self.job.sampling.has_siblings and not self.generated and not other.generated
         alike = self.budget is other.budget and self.size == other.size
+        alike = alike and self.job.sampling.cache_scope == other.job.sampling.cache_scope
         return fresh and alike and self.job.prompt == other.job.prompt

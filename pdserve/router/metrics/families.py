@@ -41,6 +41,13 @@ def request_families(total: Tally, queued: int, in_flight: int, slo: SloConfig) 
     yield counter("refusals", "Requests rejected before they started.", ["status"], refusals)
     tokens = _by(total.tokens, ("prompt", "cached", "output"))
     yield counter("tokens", "Tokens of ended requests; cached is a part of prompt.", ["kind"], tokens)
+    counts = sorted(total.by_tenant.items())
+    tenant_tokens = [([name, kind], count) for (name, kind), count in counts if kind != "requests"]
+    yield counter(
+        "tenant_tokens", "Tokens of each tenant's ended requests.", ["tenant", "kind"], tenant_tokens
+    )
+    tenant_requests = [([name], count) for (name, kind), count in counts if kind == "requests"]
+    yield counter("tenant_requests", "Each tenant's requests that have ended.", ["tenant"], tenant_requests)
     verdicts = _by(total.verdicts, ("met", "missed"))
     yield counter("slo_requests", "Requests by whether they met every SLO.", ["verdict"], verdicts)
     misses = _by(total.misses, (*slo.limits_ms, "failed", "refused"))

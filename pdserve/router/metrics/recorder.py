@@ -100,6 +100,9 @@ class Recorder:
             add_counts(tally.events, {"deferred": 1})
         if request.generated:
             add_counts(tally.tokens, tokens)
+        if tenant := request.job.tenant:
+            counts = {"requests": 1} | (tokens if request.generated else {})
+            add_counts(tally.by_tenant, {(tenant.name, kind): count for kind, count in counts.items()})
         if misses is not None:
             self._count_verdict(misses, tally)
         if timings.transfer_ms is not None and timings.decode_worker:
@@ -111,6 +114,7 @@ class Recorder:
         if self._log_requests:
             fields = {
                 "ending": request.ending,
+                "tenant": request.flow.tenant or None,
                 **{f"{kind}_tokens": count for kind, count in tokens.items()},
                 **{f"{name}_ms": round(seconds * 1000, 2) for name, seconds in latencies.items()},
                 **{f"{stage}_ms": ms for stage, ms in stages.items()},

@@ -29,6 +29,7 @@ class Tally(Struct, omit_defaults=True):
     verdicts: dict[str, int] = {}  # met or missed
     misses: dict[str, int] = {}  # by cause; one request can have several
     tokens: dict[str, int] = {}  # prompt, cached and output
+    by_tenant: dict[tuple[str, str], int] = {}  # by its name, and the kind of token or "requests"
     events: dict[str, int] = {}
     placements: dict[str, int] = {}  # by reason
     role_changes: dict[str, int] = {}

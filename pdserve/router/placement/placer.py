@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from pdserve.common.config.routing import RoutingConfig
-from pdserve.common.hashing import extend_page_hashes, fingerprint_seed
+from pdserve.common.hashing import extend_page_hashes, fingerprint_seed, scoped_seed
 from pdserve.common.reasons import PlacementReason
 from pdserve.router.dispatch.requests import RoutedRequest, Urgency
 from pdserve.router.placement.cost_model import CostModel
@@ -68,7 +68,8 @@ class Placer:
             return None
         if self.policy == "cache_aware" and not request.hashes:
             info, tokens = workers[0].info, request.job.prompt + request.generated
-            extend_page_hashes(request.hashes, fingerprint_seed(info.fingerprint), tokens, info.page_size)
+            seed = scoped_seed(fingerprint_seed(info.fingerprint), request.job.sampling.cache_scope)
+            extend_page_hashes(request.hashes, seed, tokens, info.page_size)
         choice = _Choice(self, request, workers, now)
         return choice.adaptive() if self.slo.is_adaptive else choice.fixed()
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from fastapi import Depends, FastAPI, Request, Response
 from msgspec import Meta, Struct
 
-from pdserve.api.http.access import require_admin
+from pdserve.api.http.access import for_admin, is_admin, owned, require_admin
 from pdserve.api.protocols.schemas import Label, parse
 from pdserve.api.routes import json_response
 from pdserve.common.errors import Refused
@@ -64,9 +64,11 @@ def add_control_routes(app: FastAPI, router: Router) -> None:
         body = await _read(request, AbortRequest)
         if body.abort_all:
             await require_admin(request)
-        elif not body.rid:
+            router.abort(None)
+        elif body.rid:
+            router.abort(for_admin(body.rid) if is_admin(request) else owned(request, body.rid))
+        else:
             raise Refused(400, "Give `rid`, or `abort_all: true`.", "rid")
-        router.abort(None if body.abort_all else body.rid)
         return json_response({"status": "ok"})
 
     @app.get("/start_profile", dependencies=[Depends(require_admin)])

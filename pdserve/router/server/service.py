@@ -36,6 +36,7 @@ from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.server.connection import WorkerSession
 from pdserve.router.server.multiprocess.aborts import SharedAborts
 from pdserve.router.server.multiprocess.board import Board
+from pdserve.router.server.quotas import Quotas
 from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
 from pdserve.router.workers.readiness import ClusterReadiness
@@ -57,7 +58,7 @@ class Router:
     ) -> None:
         """The queue limit and the first readiness are those of all the processes on the `board`."""
         self._board = board or Board()
-        self._max_waiting = spec.routing.max_queued_requests
+        self._quotas = Quotas(self._board)
         pairing = RoomPairing(spec.front) if spec.front else None
         self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo, pairing)
         self._driver = RouterDriver(self.dispatcher, self)
@@ -118,11 +119,14 @@ class Router:
         self._fetch_card()  # drops the card if other workers have taken over since the last tick
         if any(job.card and job.card not in self._valid_cards for job, _ in jobs):
             raise Refused(503, "The served model changed while the request was being read. Send it again.")
+        new = [job for job, _ in jobs]
+        self._quotas.set_open(self.dispatcher.open_by_tenant)
+        self._quotas.check(new)
         try:
-            self._board.reserve(len(jobs), self._max_waiting)
-            self.dispatcher.start([job for job, _ in jobs], self.clock())
+            self.dispatcher.start(new, self.clock(), self._board.reserve(len(new)))
         finally:
             self._board.set_waiting(self.dispatcher.unanswered)
+        self._quotas.started(new)
         self._listeners.update((job.id, listener) for job, listener in jobs)
         self._driver.flush_messages()
 
@@ -219,6 +223,8 @@ class Router:
     def send(self, messages: list[tuple[str, ToWorker]]) -> None:
         # Before a client can get a token, and send its next request to another process.
         self._board.set_waiting(self.dispatcher.unanswered)
+        if self._board.siblings:
+            self._quotas.set_open(self.dispatcher.open_by_tenant)
         for worker_id, message in messages:
             if session := self._sessions.get(worker_id):
                 session.send(message)
@@ -240,6 +246,7 @@ class Router:
     def record(self, ended: list[RoutedRequest], itls: list[float], notes: list[Note]) -> None:
         for note in notes:
             log.info("%s", note.text)
+        self._quotas.ended(ended)
         for observe in self.observers:
             observe(ended, itls, notes)
 

@@ -7,14 +7,14 @@ import msgspec
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.protocols.responses.items import complete_item, is_reference, item_id, place_of
 from pdserve.api.protocols.responses.schemas import ConversationItem, ResponsesRequest
-from pdserve.api.protocols.responses.store import ResponseStore
+from pdserve.api.protocols.responses.store import TenantStore
 from pdserve.common.errors import Refused
 
 MAX_REFERENCES = 4096
 _decode_item = msgspec.json.Decoder(ConversationItem).decode
 
 
-def not_stored(store: ResponseStore, what: str, name: str, param: str) -> Refused:
+def not_stored(store: TenantStore, what: str, name: str, param: str) -> Refused:
     reason = (
         "it has expired, was evicted or deleted, had `store: false`, or was made by another router"
         if store.is_enabled
@@ -26,7 +26,7 @@ def not_stored(store: ResponseStore, what: str, name: str, param: str) -> Refuse
 class ResponseHistory:
     """One request's. Call `load` on the event loop, and then `join` on any thread."""
 
-    def __init__(self, store: ResponseStore, most_bytes: int) -> None:
+    def __init__(self, store: TenantStore, most_bytes: int) -> None:
         self.store = store
         self.response_id = f"resp_{secrets.token_hex(16)}"
         self.encoded: list[bytes] = []  # the conversation so far, as it is stored
@@ -43,7 +43,7 @@ class ResponseHistory:
         if ids := [item.id or "" for item in given if is_reference(item)]:
             if len(ids) > MAX_REFERENCES:
                 raise Refused(400, f"`input` has more than {MAX_REFERENCES} item references.", "input")
-            self._referenced = await self.store.call("items", list(map(place_of, ids)), self._most_bytes)
+            self._referenced = await self.store.items(map(place_of, ids), self._most_bytes)
             for name, found in zip(ids, self._referenced, strict=False):
                 if found is None:
                     raise not_stored(self.store, "item", name, "input")

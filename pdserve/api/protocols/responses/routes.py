@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from fastapi import Query, Request, Response
 
+from pdserve.api.http.access import owned
 from pdserve.api.prompting.jobs import JobPlanner
 from pdserve.api.protocols.responses.decode import refuse_unserved
 from pdserve.api.protocols.responses.history import ResponseHistory, not_stored
@@ -19,7 +20,7 @@ from pdserve.api.protocols.responses.schemas import (
     ResponseObject,
     ResponsesRequest,
 )
-from pdserve.api.protocols.responses.store import ResponseStore
+from pdserve.api.protocols.responses.store import TenantStore
 from pdserve.api.routes import ApiProtocol, front_end, json_response
 from pdserve.common.errors import Refused
 
@@ -27,9 +28,8 @@ PROTOCOL = ApiProtocol()
 _OUR_NAMES = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tokens"}
 
 
-def _store(request: Request) -> ResponseStore:
-    store: ResponseStore = request.app.state.response_store
-    return store
+def _store(request: Request) -> TenantStore:
+    return TenantStore(request.app.state.response_store, partial(owned, request))
 
 
 def _plan(history: ResponseHistory, body: ResponsesRequest, planner: JobPlanner) -> ResponsesReply:

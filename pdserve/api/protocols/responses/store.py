@@ -7,7 +7,7 @@ nobody else. In every process the calls run on a thread, and the event loop only
 import asyncio
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -76,3 +76,17 @@ class ResponseStore:
     def _call_first_process(self, *call: object) -> Any:
         self._connection.send_bytes(msgpack.encode(call))
         return msgpack.decode(self._connection.recv_bytes())
+
+
+class TenantStore:
+    """The store as one tenant sees it: the ids of other tenants' responses name nothing."""
+
+    def __init__(self, store: ResponseStore, owned: Callable[[str], str]) -> None:
+        self.config, self.is_enabled = store.config, store.is_enabled
+        self._store, self._owned = store, owned
+
+    async def call(self, operation: Operation, key: str, *arguments: object) -> Any:
+        return await self._store.call(operation, self._owned(key), *arguments)
+
+    async def items(self, places: Iterable[tuple[str, int]], most_bytes: int) -> Any:
+        return await self._store.call("items", [(self._owned(key), at) for key, at in places], most_bytes)

@@ -10,12 +10,10 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from pdserve.common.errors import Refused
-
 T = TypeVar("T")
 
 # A row's columns. The column of a topic has the version of its message.
-HEARTBEATS, WAS_READY, WAITING, STATS, RENEWALS, READY_WORKERS, ABORTS = COLUMNS = range(7)
+HEARTBEATS, WAS_READY, WAITING, STATS, RENEWALS, READY_WORKERS, ABORTS, QUOTAS = COLUMNS = range(8)
 BUFFER_BYTES = 1 << 35  # the file is sparse: only what is written takes memory
 
 
@@ -51,12 +49,10 @@ class Board:
     def set_waiting(self, requests: int) -> None:
         self._own[WAITING] = requests
 
-    def reserve(self, requests: int, limit: int) -> None:
-        """Count more requests as waiting, until the next `set_waiting`. Raises if there is no room."""
+    def reserve(self, requests: int) -> int:
+        """Count more requests as waiting, until the next `set_waiting`. Returns how many wait elsewhere."""
         self._own[WAITING] += requests  # before counting, so that two processes cannot take the same room
-        waiting = sum(row[WAITING] for row in self.rows) - requests
-        if waiting and waiting + requests > limit:
-            raise Refused(429, f"{waiting} requests are already waiting: try again shortly.")
+        return sum(self.rows[index][WAITING] for index in self.siblings)
 
 
 class Topic(Generic[T]):
