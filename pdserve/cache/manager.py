@@ -17,7 +17,7 @@ from pdserve.cache.events import Key, KVEvents
 from pdserve.cache.group import CacheGroup, PageTable
 from pdserve.cache.host_tier import HostCopy, HostTier
 from pdserve.cache.pool import PagePool
-from pdserve.cache.state import SequenceState, Snapshot, StateCache
+from pdserve.cache.state import SequenceState, StateCache, StateSnapshot
 from pdserve.common.hashing import extend_page_hashes, hash_tokens, scoped_seed
 from pdserve.common.layout import Windows, pool_tokens
 from pdserve.common.stats import Counters, KVEventBatch, PageCounts
@@ -248,13 +248,15 @@ class KVCache:
         """Where a chunk that could run to `end` has to end."""
         return self._states.fit_chunk(seq.state, end) if self._states and seq.state else end
 
-    def snapshot_in_chunk(self, seq: SequenceCache, start: int, end: int, spare: int) -> Snapshot | None:
+    def snapshot_in_chunk(self, seq: SequenceCache, start: int, end: int, spare: int) -> StateSnapshot | None:
         """The snapshot that a chunk should write, leaving a page for each of `spare` sequences."""
         if not (self._states and seq.state and self.config.prefix_cache):
             return None
         return self._states.plan_chunk(seq.state, start, end, spare * len(self._groups))
 
-    def snapshot_in_decode(self, seq: SequenceCache, start: int, end: int, spare: int) -> Snapshot | None:
+    def snapshot_in_decode(
+        self, seq: SequenceCache, start: int, end: int, spare: int
+    ) -> StateSnapshot | None:
         position = end - end % self._reply_interval
         if position <= start or not (self._states and seq.state and self.config.prefix_cache):
             return None

@@ -25,7 +25,7 @@ PROMPT_MARGIN = 8
 KV_PER_SNAPSHOT = 2  # the periodic snapshots of a long prompt take at most half the memory of its KV
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     position: int  # the state is that after so many tokens
     pages: list[int]
 
@@ -35,7 +35,7 @@ class SequenceState:
     pages: list[int]
     latest: int  # the position of the snapshot that it started from, or last planned
     wanted: list[int]  # positions in the prompt whose snapshots are still to be planned, ascending
-    planned: list[Snapshot] = field(default_factory=list)  # steps in flight are writing these
+    planned: list[StateSnapshot] = field(default_factory=list)  # steps in flight are writing these
     in_reply: bytes | None = None  # the hash at the reply's snapshot, which its next one replaces
 
     @property
@@ -83,14 +83,14 @@ class StateCache:
         """Where a chunk that could run to `end` ends, since it takes at most one snapshot."""
         return state.wanted[0] if len(state.wanted) > 1 and state.wanted[1] <= end else end
 
-    def plan_chunk(self, state: SequenceState, start: int, end: int, spare: int) -> Snapshot | None:
+    def plan_chunk(self, state: SequenceState, start: int, end: int, spare: int) -> StateSnapshot | None:
         if state.wanted and state.wanted[0] <= end:
             return self._plan(state, state.wanted.pop(0), spare)
         position = end // self._page_size * self._page_size
         is_due = position - state.latest >= KV_PER_SNAPSHOT * self.pages * self._page_size
         return self._plan(state, position, spare) if is_due and position > start else None
 
-    def plan_decode(self, state: SequenceState, position: int, spare: int) -> Snapshot | None:
+    def plan_decode(self, state: SequenceState, position: int, spare: int) -> StateSnapshot | None:
         # After rejected drafts an earlier snapshot may still lie ahead, and the device knows only one.
         return None if state.planned or position <= state.latest else self._plan(state, position, spare)
 
@@ -118,9 +118,9 @@ class StateCache:
         if len(cached := list(filter(None, map(self._pool.find, keys)))) == len(keys):
             self._host.save(cached, keys)
 
-    def _plan(self, state: SequenceState, position: int, spare: int) -> Snapshot | None:
+    def _plan(self, state: SequenceState, position: int, spare: int) -> StateSnapshot | None:
         if not (pages := self._pool.take((), self.pages, spare)):
             return None
         state.latest = position
-        state.planned.append(Snapshot(position, pages))
-        return Snapshot(position, pages.copy())
+        state.planned.append(StateSnapshot(position, pages))
+        return StateSnapshot(position, pages.copy())

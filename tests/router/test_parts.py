@@ -60,7 +60,7 @@ def host_with(keys, pages, copy_seconds=1.0):
     pool = PagePool(40, KVEvents())
     host, held = HostTier(pages, pool, KVEvents(), Counters()), pool.take((), len(keys))
     for page, key in zip(held, keys, strict=True):
-        host.save(page, key)
+        host.save([page], [key])
     pool.release(held)
     assert pool.counts().used == min(len(keys), pages)
     (copy,) = host.take_copies()

@@ -215,7 +215,7 @@ def test_a_receiver_turns_down_pages_of_another_scope(monkeypatch):
         submit(core, id, message, now)
 
     monkeypatch.setattr(WorkerCore, "_submit", with_another_scope)
-    world = run(find_seed(0, lambda seed: World(seed).weather == "calm"))
+    world = run(find_seed(2, lambda seed: World(seed).weather == "calm"))
     assert world.seen["length"] and not world.seen["bytes"]
 
 
@@ -271,8 +271,8 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
         (no_quarantine, 197),
         (no_attempt_check_before_a_copy, 26),
         (no_error_taken_for_proof, 51),
-        (a_window_page_freed_one_token_early, 2),
-        (no_check_of_the_window_at_a_hit, 2),
+        (a_window_page_freed_one_token_early, 23),
+        (no_check_of_the_window_at_a_hit, 26),
         (no_check_of_the_weights, 4),
         (no_attempt_check_in_the_router, 138),
         (no_pin_on_a_page_being_saved, 173),
