@@ -76,7 +76,7 @@ class EnginePlan:
         spec, context_length = files.spec, files.card.context_length
         dtype = getattr(torch, serving_dtype(model, spec, on_gpu))
         kv_dtype = dtype if model.kv_cache_dtype == "auto" else FP8
-        self.precision = Precision(dtype, model.quantization, spec.quantization)
+        self.precision = Precision(dtype, model.quantization, spec.quantization, kv_dtype == FP8)
         # A draft model's KV lies in the first group's pages, so that group has to keep them all.
         keeps_all = draft and None not in spec.layer_windows.values()
         self.groups = spec.cache_groups(frees_windows=not keeps_all)

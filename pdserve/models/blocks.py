@@ -11,6 +11,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import select_outputs, stack
+from pdserve.models.formats.kv_scales import KVScales
 from pdserve.models.group import Group
 from pdserve.models.loading.fused_experts import FusedExperts
 from pdserve.models.loading.sources import TensorSlice
@@ -161,6 +162,8 @@ class GroupedQueryBlock(Block):
             soft_cap=spec.attention_soft_cap,
             sinks=sinks,
         )
+        # Keys and values that are both normalised lie well within fp8's range.
+        self._kv_scales = None if getattr(spec, "v_norm", 0) else KVScales.load(loader, name, self.attention)
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         qkv = self._kernels.norm_linear(hidden, self.norm, self.qkv)
@@ -172,7 +175,11 @@ class GroupedQueryBlock(Block):
         if self._query_scales is not None:
             queries = qkv[:, : self.attention.heads * self.attention.head_dim]
             queries *= self._query_scales.index_select(0, batch.positions)
+        if self._kv_scales:
+            self._kv_scales.scale_inputs(qkv)
         attended = self._kernels.attend(qkv, self.attention, cache, batch)
+        if self._kv_scales:
+            self._kv_scales.scale_output(attended)
         if gate is not None:
             attended = self._kernels.sigmoid_gate(attended, gate)
         self.add_projection(attended, self.output, hidden)

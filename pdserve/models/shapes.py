@@ -2,6 +2,27 @@
 
 from typing import Any
 
+_GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_experts_per_tok": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 150000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "8b": {  # Llama-3.1-8B
         "architectures": ["LlamaForCausalLM"],
@@ -96,5 +117,38 @@ SHAPES: dict[str, dict[str, Any]] = {
             "mscale_all_dim": 0.707,
             "original_max_position_embeddings": 4096,
         },
+    },
+    "20b-window": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},  # gpt-oss-20b
+    "120b-window": _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128},  # gpt-oss-120b
+    "671b": {  # DeepSeek-V3
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "vocab_size": 129280,
+        "max_position_embeddings": 163840,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 40.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 4096,
+        },
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     },
 }

@@ -86,7 +86,7 @@ def test_weights_are_counted_on_the_card_that_will_hold_them(driver):
     prepare(first)
     prepare(EngineConfig(tp_size=2))
     prepare(second, quantization="fp8")
-    with pytest.raises(UsageError, match=r"need 14.96 GiB on cuda:1, which has 10.00 GiB"):
+    with pytest.raises(UsageError, match=r"need 14.96 GiB on cuda:1, which has 10.00 GiB.*is --tp-size 2:"):
         prepare(second)
     with pytest.raises(UsageError, match=r"need 29.91 GiB on cuda:0"):
         prepare(first, first)

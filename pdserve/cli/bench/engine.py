@@ -20,7 +20,7 @@ def bench_engine(
     settings: EngineConfig,
     speculation: SpeculationConfig,
     shape: Annotated[
-        Literal["8b", "0.6b", "9b-hybrid", "30b-a3b", "16b-mla"] | None,
+        Literal["8b", "0.6b", "9b-hybrid", "30b-a3b", "16b-mla", "20b-window", "120b-window", "671b"] | None,
         typer.Option(help="The built-in shape to run. Default: --model-path, or else 8b."),
     ] = None,
     row: Annotated[

@@ -7,22 +7,30 @@ from pdserve.models.formats.stored import UNSCALED
 from pdserve.models.loading.sources import Source, TensorSlice
 from pdserve.models.spec import ExpertSpec
 
-# What follows a fused tensor's name, for each tensor of an expert. The last two are gpt-oss's, in MXFP4.
-SUFFIXES = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "weight_scale": "_scales"}
+# What follows a fused tensor's name, for each tensor of an expert.
+SUFFIXES = {
+    "weight": "",
+    "bias": "_bias",
+    "weight_scale_inv": "_scale_inv",  # block fp8
+    "weight_packed": "_blocks",  # MXFP4, in which gpt-oss has an axis for the bytes of each group
+    "weight_scale": "_scales",
+}
+GROUP_BYTES = 16
 
 
 class FusedExperts:
     """Serves `PREFIX.7.up_proj.weight` and the like as views of `PREFIX.gate_up_proj` and `down_proj`."""
 
     def __init__(self, source: Source, prefix: str, spec: ExpertSpec, hidden: int) -> None:
-        self._source, self._prefix, self._spec, self._hidden = source, prefix, spec, hidden
+        self._source, self._prefix, self._spec = source, prefix, spec
         self._transposed = False
         if source.has(f"{prefix}.gate_up_proj"):
             stored = source.read(f"{prefix}.gate_up_proj", None)
-            if stored.dtype not in UNSCALED:
+            has_blocks = source.has(f"{prefix}.gate_up_proj_scale_inv") and not spec.interleaved
+            if stored.dtype not in UNSCALED and not has_blocks:
                 raise UsageError(
                     f"{prefix}.gate_up_proj has quantised experts in one fused tensor, which is supported "
-                    "only in MXFP4: use the 16-bit checkpoint, with --quantization fp8 if it is too large"
+                    "only in MXFP4 and block fp8: use the 16-bit checkpoint, with --quantization fp8"
                 )
             # Checkpoints are [expert, in, out] or [expert, out, in]. At most one tensor is square.
             shapes = stored.shape[1:], source.read(f"{prefix}.down_proj", None).shape[1:]
@@ -40,13 +48,15 @@ class FusedExperts:
         expert, projection, kind = name.removeprefix(f"{self._prefix}.").split(".")
         gate, _, down = self._spec.projections
         fused, one = self._fused_name(projection, kind), TensorSlice(range(int(expert), int(expert) + 1))
-        if not part:  # only its dtype is wanted
+        if not shape or not part:  # only its dtype is wanted
             return self._source.read(fused, None)
-        tensor = self._source.read(fused, self._fused_shape(projection == down, kind), one)[0]
+        shape = shape if projection == down else (2 * shape[0], *shape[1:])
         if kind == "weight_packed":
-            tensor = tensor.flatten(1)
-        elif kind == "weight" and self._transposed:
-            tensor = tensor.mT
+            shape = shape[0], shape[1] // GROUP_BYTES, GROUP_BYTES
+        stored = self._spec.routing.experts, *(shape[::-1] if self._transposed else shape)
+        tensor = self._source.read(fused, stored, one)[0]
+        if tensor.ndim > 1:
+            tensor = tensor.mT if self._transposed else tensor.flatten(1)
         if projection != down:
             gates, ups = (tensor[::2], tensor[1::2]) if self._spec.interleaved else tensor.chunk(2)
             tensor = gates if projection == gate else ups
@@ -55,14 +65,3 @@ class FusedExperts:
     def _fused_name(self, projection: str, kind: str) -> str:
         fused = "down_proj" if projection == self._spec.projections[-1] else "gate_up_proj"
         return f"{self._prefix}.{fused}{SUFFIXES[kind]}"
-
-    def _fused_shape(self, is_down: bool, kind: str) -> tuple[int, ...]:
-        width = self._spec.intermediate
-        outputs, inputs = (self._hidden, width) if is_down else (2 * width, self._hidden)
-        shapes = {
-            "weight": (inputs, outputs) if self._transposed else (outputs, inputs),
-            "bias": (outputs,),
-            "weight_packed": (outputs, inputs // 32, 16),
-            "weight_scale": (outputs, inputs // 32),
-        }
-        return self._spec.routing.experts, *shapes[kind]

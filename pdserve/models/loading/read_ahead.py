@@ -1,4 +1,4 @@
-"""Reading a large checkpoint quickly: several threads read ahead of the loader, into the system's page cache."""
+"""Reading a large checkpoint quickly: several threads read ahead of the loader, into the page cache."""
 
 import logging
 import os
@@ -49,4 +49,6 @@ class LoadProgress:
         self._bytes += size
         if (now := self._clock()) - self._reported >= PROGRESS_SECONDS:
             self._reported, rate = now, int(self._bytes / (now - self._started))
-            log.info("loading layer %d of %d: %s at %s/s", layer + 1, self._layers, gib(self._bytes), gib(rate))
+            log.info(
+                "loading layer %d of %d: %s at %s/s", layer + 1, self._layers, gib(self._bytes), gib(rate)
+            )

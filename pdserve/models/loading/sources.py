@@ -6,8 +6,8 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Container
-from itertools import pairwise
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -121,7 +121,9 @@ def _read_entries(path: Path) -> dict[str, _Entry]:
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot read the weights in {path} ({error}): fetch them again") from None
     return {
-        _text_model_name(name): _Entry(path, data[slice(*each["data_offsets"])], each["dtype"], (*each["shape"],))
+        _text_model_name(name): _Entry(
+            path, data[slice(*each["data_offsets"])], each["dtype"], (*each["shape"],)
+        )
         for name, each in header.items()
         if name != "__metadata__"
     }
@@ -147,7 +149,9 @@ class Checkpoint:
             if found := LAYER_TENSOR.fullmatch(name):
                 by_kind[found[2]].append((int(found[1]), name))
         # In a hybrid model, the next layer that has such a tensor may be some layers on.
-        self._next = {name: after for kind in by_kind.values() for (_, name), (_, after) in pairwise(sorted(kind))}
+        self._next = {
+            name: after for kind in by_kind.values() for (_, name), (_, after) in pairwise(sorted(kind))
+        }
         layers = max((max(kind)[0] + 1 for kind in by_kind.values()), default=0)
         self._read_ahead, self._progress = ReadAhead(), LoadProgress(layers)
 
@@ -158,7 +162,9 @@ class Checkpoint:
         _require(name, self._entries, self._folder)
         entry = self._entries[name]
         if entry.dtype not in DTYPES:
-            raise UsageError(f"{name} is stored as {entry.dtype}, which is not supported: use the 16-bit checkpoint")
+            raise UsageError(
+                f"{name} is stored as {entry.dtype}, which is not supported: use the 16-bit checkpoint"
+            )
         try:
             tensor = entry.map()
         except (OSError, ValueError) as error:

@@ -37,6 +37,7 @@ class Precision:
     dtype: torch.dtype
     flag: str | None = None  # the value of --quantization
     stored: Quantization | None = None
+    fp8_kv: bool = False  # then the checkpoint's KV scales are applied
 
 
 class Loader:
@@ -48,7 +49,7 @@ class Loader:
         self.replicated = TensorSlice(in_checksum=shard.rank == 0)
         self.checksum = Checksum(device)
         self.source = source
-        self._precision = precision
+        self.precision = precision
         self._is_dummy = isinstance(source, DummyWeights)
 
     def reading(self, source: Source) -> "Loader":
@@ -60,7 +61,7 @@ class Loader:
     def tensor(
         self, name: str, *shape: int, part: TensorSlice | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        part, dtype = part or self.replicated, dtype or self._precision.dtype
+        part, dtype = part or self.replicated, dtype or self.precision.dtype
         if len(shape) == 2 and name.endswith(".weight") and not self._is_dummy:  # any matrix may be quantised
             matrix = self._matrix(name.removesuffix(".weight"), shape[0], shape[1], part)
             return self._dequantized(matrix, self._scheme(matrix), part).to(dtype)
@@ -72,7 +73,7 @@ class Loader:
     def linear(self, name: str, outputs: int, inputs: int, part: TensorSlice, bias: bool = False) -> Linear:
         matrix = self._matrix(name, outputs, inputs, part)
         stored = self._scheme(matrix)
-        served = in_memory(stored, self._precision.flag)
+        served = in_memory(stored, self.precision.flag)
         if stored and served == stored:
             if _whole_groups(matrix, stored) != matrix.columns:
                 raise UsageError(
@@ -84,7 +85,7 @@ class Loader:
             values, scale = quantize_rows(self._dequantized(matrix, stored, part))
             linear = Linear(values, scale=scale)
         else:
-            linear = Linear(self._dequantized(matrix, stored, part).to(self._precision.dtype).contiguous())
+            linear = Linear(self._dequantized(matrix, stored, part).to(self.precision.dtype).contiguous())
         # A row-parallel layer is all-reduced, so only one rank adds its bias.
         if bias and matrix.columns.start == 0:
             linear.bias = self.tensor(f"{name}.bias", outputs, part=replace(part, columns=None))
@@ -99,7 +100,7 @@ class Loader:
 
     def _scheme(self, matrix: StoredMatrix) -> Scheme | None:
         """How a matrix is stored. The files decide, as settings often leave out what was not quantised."""
-        settings = self._precision.stored
+        settings = self.precision.stored
         if self._is_dummy:
             return settings.scheme(matrix.name) if settings else None
         schemes = filter(None, (settings.rule(matrix.name) if settings else None, Scheme("fp8")))

@@ -1,0 +1,156 @@
+"""From its settings alone, a quantised model is sized as its published files are, or refused by name."""
+
+import json
+
+import pytest
+
+from pdserve.common.config.engine import EngineConfig
+from pdserve.common.config.model import ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
+from pdserve.common.errors import UsageError
+from pdserve.models.architectures import parse_spec
+from pdserve.models.formats.settings import read_quantization
+from pdserve.models.loading import prepare
+from pdserve.models.loading.files import describe_model
+from pdserve.models.shapes import SHAPES
+
+H100, H200 = 81559 << 20, 143771 << 20
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+
+
+def compressed(weights, **others):
+    group = {"targets": ["Linear"], "weights": weights}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}} | others
+
+
+def modelopt(algorithm, *excluded):
+    return {
+        "producer": {"name": "modelopt"},
+        "quantization": {"quant_algo": algorithm, "exclude_modules": excluded},
+    }
+
+
+def save(folder, shape, settings=None, modelopt_settings=None):
+    config = SHAPES[shape] | ({"quantization_config": settings} if settings else {})
+    (folder / "config.json").write_text(json.dumps(config))
+    if modelopt_settings:  # as an editor on Windows saves it
+        (folder / "hf_quant_config.json").write_text(json.dumps(modelopt_settings), encoding="utf-8-sig")
+    return str(folder)
+
+
+KIMI = compressed(
+    INT4, ignore=["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "modelopt_settings", "flag", "gigabytes"),
+    [
+        ("20b-window", None, None, None, 13.74),
+        ("120b-window", None, None, None, 65.16),
+        ("671b", None, None, None, 693.7),  # 669.1 billion weights, their scales, and the embeddings
+        ("671b", None, None, "fp8", 672.8),
+        ("671b", None, None, "none", 1341.8),
+        ("671b", KIMI, None, None, 401.8),  # only the 653.9 billion in routed experts take 4.5 bits
+        ("8b", None, modelopt("FP8", "lm_head"), None, 9.08),
+        ("8b", {"quant_algo": "FP8", "ignore": ["lm_head"]}, None, None, 9.08),
+        ("8b", None, modelopt("NVFP4", "lm_head"), None, 6.03),
+        ("8b", None, modelopt("NVFP4", "model.language_model.layers.*.self_attn*"), None, 7.96),
+        ("8b", None, modelopt(None), None, 16.06),
+        ("8b", GPTQ, None, None, 5.70),
+        ("8b", GPTQ | {"dynamic": {"-:.*attn.*": {}}}, None, None, 7.69),
+    ],
+)
+def test_sizes(tmp_path, shape, settings, modelopt_settings, flag, gigabytes):
+    model = ModelConfig(
+        save(tmp_path, shape, settings, modelopt_settings), load_format="dummy", quantization=flag
+    )
+    size = prepare.weight_bytes(model, describe_model(model).spec, None, on_gpu=True)
+    assert size / 1e9 == pytest.approx(gigabytes, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ignored", "kept"),
+    [
+        ("gate", "mlp.gate", "mlp.gate_proj"),
+        ("model.layers.1.mlp.gate", "mlp.gate", "mlp.gate_proj"),
+        ("model.layers.*.self_attn", "self_attn.o_proj", "mlp.down_proj"),
+        ("language_model.model.layers.1.mlp*", "mlp.experts.3.up_proj", "self_attn.q_proj"),
+        ("re:.*shared_expert.*", "mlp.shared_experts.up_proj", "mlp.experts.0.up_proj"),
+    ],
+)
+def test_ignore_lists_name_whole_modules(pattern, ignored, kept):
+    settings = read_quantization(BLOCK_FP8 | {"modules_to_not_convert": [pattern]})
+    assert not settings.scheme(f"model.layers.1.{ignored}") and settings.scheme(f"model.layers.1.{kept}")
+
+
+def test_a_group_that_names_its_targets_comes_first():
+    settings = compressed(INT4)
+    fp8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    settings["config_groups"]["group_1"] = {"targets": ["re:.*self_attn.*"], "weights": fp8}
+    schemes = map(
+        read_quantization(settings).scheme, ("model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj")
+    )
+    assert [scheme.format for scheme in schemes] == ["fp8", "int4"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes quantisation is not supported"),
+        ({"bits": 4}, "names no quant_method"),
+        (modelopt("W4A8_AWQ"), "ModelOpt W4A8_AWQ"),
+        (compressed({"type": "int", "num_bits": 8, "strategy": "channel"}), "int8 quantisation by channel"),
+        (compressed(INT4 | {"actorder": "group"}), "actorder: group"),
+        (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed(INT4, ignore=["re:("]), "bad value .*broken regular expression"),
+        (GPTQ | {"desc_act": True}, "desc_act"),
+        (GPTQ | {"bits": 8}, "8-bit GPTQ"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin layout"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "single modules"),
+        (GPTQ | {"group_size": 0}, "groups of 0"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv layout"),
+        (BLOCK_FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (BLOCK_FP8 | {"weight_block_size": [128, 0]}, "bad value .*128 by 0"),
+        ("fp8", "bad value"),
+    ],
+)
+def test_refusals(settings, named):
+    with pytest.raises(UsageError, match=named):
+        parse_spec(SHAPES["8b"] | {"quantization_config": settings})
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "card", "tp_size", "message"),
+    [
+        ("671b", None, H200, 1, "need 646.* GiB on cuda:0.*smallest layout that holds them is --tp-size 8:"),
+        ("671b", None, H100, 8, "smallest layout that holds them is --tp-size 16:"),
+        ("120b-window", None, 24 << 30, 2, "holds them is --tp-size 4 --ep-size 2:"),
+        ("671b", None, 1 << 30, 1, "no --tp-size holds all 646"),
+        (
+            "30b-a3b",
+            BLOCK_FP8,
+            H100,
+            4,
+            "192 inputs of .*groups of 128: use --tp-size 4 --ep-size 2, or .* none",
+        ),
+        ("0.6b", BLOCK_FP8, H100, 16, "192 inputs of .*down_proj.*use --tp-size 8, or"),
+    ],
+)
+def test_a_layout_that_cannot_work_names_one_that_can(
+    monkeypatch, tmp_path, shape, settings, card, tp_size, message
+):
+    monkeypatch.setattr(prepare, "gpu_memory", lambda: [card] * 16)
+
+    def check(**flags):
+        model = ModelConfig(save(tmp_path, shape, settings), load_format="dummy", **flags)
+        prepare.prepare_weights(
+            model, describe_model(model), [EngineConfig(tp_size=tp_size)], SpeculationConfig()
+        )
+
+    with pytest.raises(UsageError, match=message):
+        check()
+    if settings:
+        check(quantization="none")
