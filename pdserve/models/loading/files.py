@@ -155,7 +155,7 @@ def _choose_spec(config: ModelConfig, settings: dict[str, Any]) -> ModelSpec:
 
     with reading_config("model"):
         spec = describe(settings, config.context_length)
-    if config.quantization:
+    if config.quantization == "fp8":
         raise refusal(spec.model_type, "its weights cannot be quantised", "leave out --quantization")
     if unknown:
         log.warning(
