@@ -269,8 +269,8 @@ class Kernels(Protocol):
         `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the
         activations' dtype or in float8_e4m3fn (unscaled, saturating). Only finite values are stored,
         so stale data in a reused page cannot harm another request. A page that the sequence does not
-        have, such as one left in its table beyond its end, may hold any bytes. A token whose own q, k or v is
-        not finite gets a NaN in its output.
+        have, such as one left in its table beyond its end or behind its window, may hold any bytes. A token
+        whose own q, k or v is not finite gets a NaN in its output.
         """
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:

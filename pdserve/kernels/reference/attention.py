@@ -37,9 +37,13 @@ def _group(batch: Batch, rows: Tensor, page_size: int, window: int | None, first
     positions = batch.positions[rows]
     page_count = int(positions.max()) // page_size + 1
     pages = batch.page_table[batch.slots[rows[:, 0]], :page_count]
-    # Beyond a sequence's end its table is stale, and may name recurrent state, which can read as NaN.
-    beyond = torch.arange(page_count, device=rows.device) > positions[:, -1:] // page_size
-    pages = pages.masked_fill(beyond, SCRATCH_PAGE)
+    # Beyond a sequence's end and behind its window the table is stale. It may name recurrent state, which can
+    # read as NaN.
+    index = torch.arange(page_count, device=rows.device)
+    stale = index > positions[:, -1:] // page_size
+    if window:
+        stale |= index < (positions[:, :1] + 1 - window) // page_size
+    pages = pages.masked_fill(stale, SCRATCH_PAGE)
     distance = positions[:, None, :, None] - torch.arange(page_count * page_size, device=rows.device)
     mask = (distance >= 0) & (distance < window) if window else distance >= 0
     if first:

@@ -188,7 +188,18 @@ def _decode_kernel(
     acc = row_sum[:, None] * (new_value.to(tl.float32) + zero_or_nan(k + v))
 
     for start in range(begin, end, TILE):
-        keys, values = load_tile(cache, pages, kv_head, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
+        keys, values = load_tile(
+            cache,
+            pages,
+            kv_head,
+            start,
+            end,
+            DIM,
+            PAGE,
+            PAGE_STRIDE,
+            TILE,
+            None if WINDOW is None else oldest,
+        )
         scores = cap_scores(tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee"), CAP)
         key_pos = start + tl.arange(0, TILE)[None, :]
         scores = tl.where((key_pos >= oldest) & (key_pos < end), scores, float("-inf"))

@@ -49,15 +49,21 @@ def key_address(
 @triton.jit
 def load_tile(
     cache, pages, kv_head, start, end,
-    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TILE: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TILE: tl.constexpr, oldest=None,
 ):  # fmt: skip
-    """Keys and values of TILE positions from `start`, a multiple of TILE; zeros from `end` on."""
+    """Keys and values of TILE positions from `start`, a multiple of TILE; zeros from `end` on.
+
+    `oldest` is the first position in a window. The pages before its own may hold anything, and are not read.
+    """
     step = tl.arange(0, TILE)
     inside = start + step < end
     if TILE <= PAGE:
         rows = key_address(cache, pages, kv_head, start, DIM, PAGE, PAGE_STRIDE) + step * DIM
     else:
-        rows = key_address(cache, pages, kv_head, tl.minimum(start + step, end - 1), DIM, PAGE, PAGE_STRIDE)
+        position = tl.minimum(start + step, end - 1)
+        if oldest is not None:
+            position = tl.maximum(position, oldest)
+        rows = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE)
     keys = rows[:, None] + tl.arange(0, DIM)[None, :]
     k = tl.load(keys, mask=inside[:, None], other=0.0)
     return k, tl.load(keys + PAGE * DIM, mask=inside[:, None], other=0.0)

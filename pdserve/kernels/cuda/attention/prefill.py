@@ -156,7 +156,10 @@ def _prefill_kernel(
             # Prefetch the next page id, or Triton would spend pipeline stages on this load.
             page = tl.load(pages + tl.minimum(start + TILE, end - 1) // PAGE)
         else:
-            keys, values = load_tile(cache, pages, head // GROUP, start, end, DIM, PAGE, PAGE_STRIDE, TILE)
+            keys, values = load_tile(
+                cache, pages, head // GROUP, start, end, DIM, PAGE, PAGE_STRIDE, TILE,
+                None if WINDOW is None else position + 1 - WINDOW,
+            )  # fmt: skip
         scores = cap_scores(tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee"), CAP)
         if start >= mask_from:
             distance = (position - start + row)[:, None] - tl.arange(0, TILE)[None, :]
