@@ -144,6 +144,12 @@ def test_a_call_that_is_cut_anywhere_or_malformed_is_still_an_object(api):
     assert "Rome" in ask(api, tools=TOOLS).model_dump_json()
 
 
+def test_an_input_schema_that_is_no_object_becomes_one(api):
+    api.say(CALL.replace('{"city": "Zürich"}', '{"value": [1]}'))
+    (call,) = ask(api, tools=[{"name": "weather", "input_schema": {"type": "array"}}]).content
+    assert call.input == {"value": [1]} and '"properties": {"value": {"type": "array"}}' in prompt_of(api)
+
+
 def test_arguments_are_streamed_as_they_come_only_if_the_tool_asks(api):
     def deltas(events):
         return [event["delta"]["partial_json"] for event in events if event["type"] == "content_block_delta"]

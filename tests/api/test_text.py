@@ -117,11 +117,25 @@ def test_templates_render_as_in_transformers(tools, continue_final):
     assert ChatTemplates(card).render(messages, variables, continue_final) == expected
 
 
+def test_a_template_may_change_lists_but_never_the_requests():
+    template = (
+        "{% set queue = namespace(roles=[]) %}"
+        "{% for m in messages %}{% set _ = queue.roles.append(m.role) %}{% endfor %}"
+        "{{ queue.roles.pop(0) }} {{ messages.pop().role }} {{ tools[0].tags.pop() }}"
+        "{% set _ = dict.clear(messages[0]) %}"
+    )
+    templates = ChatTemplates(make_card(None, chat_templates={"default": template}))
+    messages, variables = [{"role": "user"}, {"role": "tool"}], {"tools": [{"tags": ["a", "b"]}]}
+    assert [templates.render(messages, variables, False) for _ in range(2)] == ["user tool b"] * 2
+
+
 @pytest.mark.parametrize(
     ("template", "says"),
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ [].append.__self__.__class__.mro() }}", "unsafe"),
+        ("{{ {}.update(a=1) }}", "unsafe"),
         ("{% for %}", "does not compile"),
     ],
 )

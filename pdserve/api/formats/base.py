@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pdserve.api.output.events import CallParser, ReasoningSplitter
 from pdserve.api.output.reasoning import ReasoningParser
-from pdserve.api.prompting.lark import SPACE, TEXT, LarkBuilder
+from pdserve.api.prompting.lark import SPACE, TEXT, LarkBuilder, arguments_schema
 from pdserve.api.protocols.schemas import Function
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
@@ -45,6 +45,13 @@ class ReplyRules:
     state: ReasoningState  # "closed" also if the reply is not to reason
     budget: int | None
 
+    def schema_of(self, function: Function) -> dict[str, Any]:
+        """What a grammar asks of a call's arguments: all of the schema, or only its type."""
+        schema = arguments_schema(function)
+        if self.forced or function.strict:
+            return schema
+        return {"type": "object"} if schema.get("type") == "object" else {}
+
 
 class ModelFormat(ABC):
     """Subclass it in a file of this folder, and list the instances in that file's `FORMATS`."""
@@ -57,6 +64,7 @@ class ModelFormat(ABC):
     stop_markers: tuple[str, ...] = ()  # tokens that end a reply, if the tokenizer has them
     call_openers: tuple[str, ...] = ()  # any of these starts calls
     fallback_template: str | None = None  # for a checkpoint that has none
+    translates_schemas = False  # its arguments are not JSON, so llguidance does not see their schema
     always_parsed = False  # the answer has framing, so the splitter runs even if there is no reasoning
 
     @abstractmethod

@@ -4,6 +4,7 @@
 <|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}<|call|>
 """
 
+import json
 import re
 from typing import Any
 
@@ -126,6 +127,7 @@ class HarmonyFormat(LayoutFormat):
     ) -> list[TemplateMessage]:
         for tool in tools:  # the template fails on a tool without a description
             tool["function"]["description"] = tool["function"].get("description") or ""
+            _defaults_as_text(tool["function"].get("parameters", {}).get("properties"))
         return super().history(
             [_for_template(message) for message in one_call_per_message(messages)], tools, model
         )
@@ -183,6 +185,14 @@ class HarmonyFormat(LayoutFormat):
                 header += f" | {recipient} {channel}"
             options.append(f"({header}) {kind} {arguments}")
         return f"{write.either(options)} {write.literal(CALL)}?"
+
+
+def _defaults_as_text(properties: object) -> None:
+    """The template joins the default of an `enum` or a `oneOf` to text, which fails if it is a number."""
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_joined = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if is_joined and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
 
 
 def _for_template(message: TemplateMessage) -> TemplateMessage:

@@ -7,7 +7,7 @@ from typing import Any
 from pdserve.api.formats.base import ModelClues, ModelFormat, ReplyRules, TemplateMessage
 from pdserve.api.output.events import CallParser
 from pdserve.api.output.tool_calls import CallSyntax, JsonCallParser
-from pdserve.api.prompting.lark import LarkBuilder, arguments_schema
+from pdserve.api.prompting.lark import LarkBuilder
 from pdserve.api.protocols.schemas import Function
 
 
@@ -29,8 +29,7 @@ class JsonFormat(ModelFormat):
             # In JSON's own lexemes: a longer one would shadow an answer in JSON that starts the same way.
             name = json.dumps(function.name, ensure_ascii=False)
             header = ("{", '"name"', ": ", name, ", ", f'"{self.arguments_key}"', ": ")
-            schema = arguments_schema(function) if rules.forced or function.strict else {"type": "object"}
-            calls.append(f'{" ".join(map(lark.literal, header))} {lark.json(schema)} "}}"')
+            calls.append(f'{" ".join(map(lark.literal, header))} {lark.json(rules.schema_of(function))} "}}"')
         return lark.rule(" | ".join(calls))
 
     def list_rule(self, lark: LarkBuilder, rules: ReplyRules) -> str:

@@ -1,6 +1,7 @@
 """Kimi-K2: <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}<|tool_call_end|>."""
 
-from itertools import count
+from itertools import groupby
+from math import inf
 from typing import Any
 
 from pdserve.api.formats.base import ModelClues, TemplateMessage
@@ -37,13 +38,20 @@ class KimiFormat(LayoutFormat):
     def history(
         self, messages: list[TemplateMessage], tools: list[dict[str, Any]], model: ModelClues
     ) -> list[TemplateMessage]:
-        """The template shows a call's id and not its name, so each id becomes functions.NAME:NUMBER."""
-        numbers, renamed = count(), []
+        """The template shows a call's id and not its name, so each id becomes functions.NAME:NUMBER.
+
+        Some of its versions number the results as they come, so those are put in the order of their calls.
+        """
+        renamed = []
+        order: dict[str | None, int] = {}  # of all calls, by their new ids
         unanswered: list[tuple[str | None, str]] = []
         for message in messages:
             changes: dict[str, Any] = {}
             if calls := message.get("tool_calls"):
-                ids = [f"functions.{call['function']['name']}:{next(numbers)}" for call in calls]
+                ids = [
+                    f"functions.{call['function']['name']}:{n}" for n, call in enumerate(calls, len(order))
+                ]
+                order.update({new: n for n, new in enumerate(ids, len(order))})
                 unanswered = [(call.get("id"), new) for call, new in zip(calls, ids, strict=True)]
                 changes["tool_calls"] = [{**call, "id": new} for call, new in zip(calls, ids, strict=True)]
             elif message["role"] == "tool" and unanswered:
@@ -53,7 +61,14 @@ class KimiFormat(LayoutFormat):
                 unanswered.remove(answered)
                 changes["tool_call_id"] = answered[1]
             renamed.append({**message, **changes})
-        return super().history(renamed, tools, model)
+        ordered = [
+            message
+            for is_result, group in groupby(renamed, lambda message: message["role"] == "tool")
+            for message in (
+                sorted(group, key=lambda m: order.get(m.get("tool_call_id"), inf)) if is_result else group
+            )
+        ]
+        return super().history(ordered, tools, model)
 
 
 FORMATS = [KimiFormat(LAYOUT)]

@@ -2,6 +2,8 @@
 [TOOL_CALLS]f[ARGS]{...}.
 """
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from pdserve.api.formats.base import ModelClues, ReplyRules, TemplateMessage
@@ -9,8 +11,10 @@ from pdserve.api.formats.calls.family import LayoutFormat
 from pdserve.api.formats.calls.json_arguments import JsonArguments
 from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.formats.json_calls import JsonFormat
+from pdserve.api.output.events import CallParser, Piece, TextDelta
 from pdserve.api.output.tool_calls import CallSyntax
 from pdserve.api.prompting.lark import SPACE, LarkBuilder
+from pdserve.api.protocols.schemas import Function
 
 CALLS, ARGS, CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 THINK, THINK_END = "[THINK]", "[/THINK]"
@@ -46,15 +50,52 @@ class CurrentMistralFormat(LayoutFormat):
     def reasons(self, model: ModelClues) -> bool:
         return super().reasons(model) or model.has_token(THINK)  # a system prompt may ask for reasoning
 
+    def call_parser(self, functions: Sequence[Function]) -> CallParser:
+        return _EitherForm(super().call_parser(functions), functions)
+
     def history(
         self, messages: list[TemplateMessage], tools: list[dict[str, Any]], model: ModelClues
     ) -> list[TemplateMessage]:
         return super().history(_accepted(messages, model), tools, model)
 
 
+class _EitherForm:
+    """Current models also write the older form, so that is looked for in the text between their calls."""
+
+    def __init__(self, current: CallParser, functions: Sequence[Function]) -> None:
+        self._current, self._functions = current, functions
+        self._older: CallParser | None = None
+
+    def feed(self, text: str, last: bool) -> list[Piece]:
+        pieces: list[Piece] = []
+        for piece in self._current.feed(text, last):
+            if type(piece) is TextDelta:
+                self._older = self._older or MISTRAL.call_parser(self._functions)
+                pieces += self._older.feed(piece.text, False)
+            else:
+                pieces += [*self._end_older(), piece]
+        return pieces + self._end_older() if last else pieces
+
+    def _end_older(self) -> list[Piece]:
+        older, self._older = self._older, None
+        return older.feed("", True) if older else []
+
+
+def _alternating(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Agents send several messages of one role in a row, which are joined."""
+    joined: list[TemplateMessage] = []
+    for _, group in groupby(
+        messages, lambda m: id(m) if m["role"] == "tool" or "tool_calls" in m else m["role"]
+    ):
+        run = list(group)
+        joined.append({**run[-1], "content": "\n\n".join(m["content"] for m in run if m["content"])})
+    return joined
+
+
 def _accepted(messages: list[TemplateMessage], model: ModelClues) -> list[TemplateMessage]:
     """The templates have no field for reasoning, and refuse an empty reply or an unanswered question."""
     accepted: list[TemplateMessage] = []
+    messages = _alternating(messages) if "must alternate" in model.template else messages
     for message in messages:
         if message["role"] == "assistant":
             reasoning = message.get("reasoning_content") if THINK in model.template else None

@@ -31,6 +31,12 @@ def plan_conversation(conversation: Conversation, planner: JobPlanner) -> list[O
         formats, rules, partial(LarkBuilder, vocabulary, [*calls.markers, *formats.framing.markers, *tags])
     )
 
+    if calls.translates_schemas and (rules.forced or rules.binds_calls):
+        # What llguidance would refuse as a response_format is refused here too, and not left unenforced.
+        lark = LarkBuilder(vocabulary, ())
+        schemas = [lark.json(rules.schema_of(function)) for function in rules.functions]
+        planner.grammars[lark.grammar(" | ".join(schemas))] = "tools"
+
     # A reply that a grammar keeps from reasoning is all answer, even if it starts like a tag.
     all_answer = rules.state == "closed" and (rules.forced or rules.output is not None)
     splitting = reasoning if conversation.separate_reasoning else None

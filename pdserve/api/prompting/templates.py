@@ -17,6 +17,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused, UsageError
 
 _CUT_HERE = "PDSERVE_CONTINUES_HERE "
+_LIST_METHODS = frozenset({"append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"})
 MAX_INDENTED_CHARS = 1 << 20
 MAX_PROMPT_CHARS = 1 << 25
 
@@ -29,6 +30,13 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Some templates keep a list as a queue. That is safe, as each render has its own copy of the data."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in _LIST_METHODS) or super().is_safe_attribute(obj, attr, value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -54,9 +62,7 @@ def _join(pieces: Iterable[str], limit: int, complaint: str) -> str:
 
 
 def _sandbox() -> jinja2.Environment:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.filters["from_json"] = json.loads
     sandbox.globals["raise_exception"] = _raise_exception
@@ -116,7 +122,7 @@ class ChatTemplates:
         defaults = {"tools": None, "documents": None, **self._special_tokens}
         context = {**defaults, **variables, "messages": messages}
         try:
-            pieces = self._compiled[name].generate(context)
+            pieces = self._compiled[name].generate(msgspec.to_builtins(context))  # a deep copy
             text = _join(pieces, MAX_PROMPT_CHARS, "they make a prompt of more than {} characters")
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise Refused(400, f"The chat template rejected the messages: {error}", "messages") from None

@@ -230,6 +230,17 @@ def test_a_json_string_may_have_markers_in_it(family):
         assert (said.text, said.values[0]) == ("", ("weather", {"city": city, "days": 3}))
 
 
+@pytest.mark.parametrize("family", BY_NAME[:-1])
+def test_a_string_inside_a_json_value_may_have_tags_in_it(family):
+    front, tools = front_end(family, False), [Function("f", None, closed(a={"type": "array"}, b=NUMBER))]
+    tags = front.format.layout.arguments
+    arguments = {"a": [{"code": f'"\\]{tags.value_close}{tags.opener}\\'}], "b": 5}
+    text = front.format.layout.write([{"name": "f", "arguments": arguments}])
+    assert front.accepts(text, tools=tools, tool_choice="required")
+    for chunks in ([text], text):
+        assert front.read_chunks(chunks, tools=tools).values == [("f", arguments)]
+
+
 @pytest.mark.parametrize("family", BY_NAME)
 def test_a_string_streams_and_stays_open_if_it_is_cut_off(family):
     calls = FAMILIES[family][2]
@@ -257,6 +268,19 @@ SCHEMAS = [
     {"type": "object", "additionalProperties": NUMBER, "minProperties": 1},
     {"patternProperties": {"^n[0-9]$": NUMBER}, "additionalProperties": False},
     {"const": {"a": [1, {"b": "c"}]}},
+    {"enum": [{"a": 1}, {"a": 7}, {}], "properties": {"a": NUMBER}, "required": ["a"]},
+    closed(
+        "abcd",
+        a={"allOf": [{"multipleOf": 2}, {"multipleOf": 3}], "type": "integer", "minimum": 1, "maximum": 9},
+        b={"allOf": [{"type": "array", "prefixItems": [NUMBER], "minItems": 1}, {"items": {"const": 7}}]},
+        c={"enum": [1, 7, [1], [7], "a", "bb"], "minimum": 5, "items": NUMBER, "pattern": "b"},
+        d={"enum": ["a", '</parameter></arg_value><|"|></｜DSML｜parameter>']},
+    ),
+    {"allOf": [{"patternProperties": {"^a": NUMBER}}, closed("a", a={"type": "integer"})]},
+    closed("a", a={"type": "array", "uniqueItems": True, "maxItems": 1}) | {"x-guidance": {"lenient": True}},
+    closed(["a>b", " c", ""], **dict.fromkeys(["a>b", " c", ""], NUMBER)),
+    {"type": "array", "items": {"anyOf": [NUMBER, {"$ref": "#"}]}, "maxItems": 1},
+    {"enum": ["a", 1, None]},
     closed("abc", a={"anyOf": [TEXT, NUMBER, closed()]}, b={"enum": ["x", "xy", 1, None]}, c={}),
     closed("ab", a={"type": "string", "pattern": "^a/b$|c", "minLength": 3}, b={"const": ""}),
     closed("a", a={"type": "array", "prefixItems": [TEXT, NUMBER], "items": False, "minItems": 1}),
@@ -279,15 +303,56 @@ def test_walks_are_valid_for_any_schema(family, special):
         front_end(family, special).check_walks(3, [Function("f", None, schema)], parallel_calls=False)
 
 
-@pytest.mark.parametrize("family", ["kimi_k2", "deepseekv3", "mistral", "gpt-oss"])
-def test_json_arguments_need_not_be_an_object(family):
+@every_family
+def test_arguments_need_not_be_an_object(family):
     front_end(family).check_walks(2, [Function("f", None, {"type": "array", "items": NUMBER})])
+
+
+@pytest.mark.parametrize("family", BY_NAME)
+def test_parameters_without_names_are_shown_and_sent_back_as_one_argument(family):
+    front, schema = front_end(family), {"type": "integer", "description": "How many."}
+    tools = [Function("f", None, schema)]
+    prompt = front.prompt([QUESTION, *Said(calls=[["f", "123"]]).as_history()], tools=tools)
+    assert json.dumps({"value": schema}) in prompt and '"arguments": {"value": 123}' in prompt
+    call = front.format.layout.write([{"name": "f", "arguments": {"value": 123}}])
+    assert front.read_chunks(call, tools=tools).values == [("f", 123)]
+    ((_, cut),) = front.read(call[: call.index("123") + 2], tools=tools).calls
+    assert cut == '{"value": 12'
+
+
+def test_a_choice_among_tools_does_not_force_an_object_on_other_parameters():
+    tools = [Function("f", None, {"type": "array"}), Function("g")]
+    assert front_end("mistral").accepts("[TOOL_CALLS]f[ARGS][1]", tools=tools, allowed_tools=["f"])
+
+
+def test_a_pattern_that_backtracks_does_not_stall_the_router():
+    schema = {"patternProperties": {"^(a+)+$": NUMBER}, "required": ["a" * 60 + "b"]}
+    front_end("glm47").sample(tools=[Function("f", None, schema)], tool_choice="required")
+
+
+def test_what_a_response_format_cannot_enforce_is_refused_as_parameters_too():
+    front = front_end("gemma4")
+    with serve(front.tokenizer, front.model.card) as api:
+
+        def ask(schema, strict=True):
+            function = {"name": "f", "parameters": closed(a=schema), "strict": strict}
+            tools = [{"type": "function", "function": function}]
+            return api.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], tools=tools)
+
+        overlapping = {"oneOf": [TEXT, {"type": "string", "maxLength": 3}]}
+        for schema, keyword in (
+            (overlapping, "oneOf"),
+            ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ):
+            assert keyword in ask(schema).json()["error"]["message"]
+            assert ask(schema, strict=False).status_code == 200
+        assert ask({"oneOf": [TEXT, NUMBER]}).status_code == 200
 
 
 @pytest.mark.parametrize(
     ("schema", "problem"),
     [
-        ({"type": "array"}, "must allow an object"),
+        (closed(a={"const": "</parameter>"}), "cannot write a string"),
         (closed(a={"$ref": "#/nowhere"}), "leads nowhere"),
         ({"$ref": "#"}, "only leads to itself"),
         ({"allOf": [{"anyOf": [{}] * 9}] * 9}, "too many alternatives"),
@@ -334,9 +399,27 @@ def test_harmony_history_has_one_call_in_a_message_and_text_as_thinking():
     assert (messages[0]["content"], messages[0]["thinking"]) == ("", "Hm.\n\nSure.")
 
 
+def test_harmony_gets_the_default_of_an_enum_as_text():
+    front = FrontEnd(
+        "{# <|channel|><|message|> #}{{ '=' + tools[0].function.parameters.properties.a.default }}"
+    )
+    tool = Function("f", None, closed(a={"enum": [1, 2], "default": 1}))
+    assert front.prompt([QUESTION], tools=[tool]) == "=1"
+    assert tool.parameters["properties"]["a"]["default"] == 1
+
+
+@either_tokenizer
+def test_a_current_mistral_may_write_the_older_list(special):
+    older = f'[TOOL_CALLS] [{{"name": "weather", "arguments": {JSON}}}, {{"name": "now", "arguments": {{}}}}]'
+    front, text = front_end("mistral", special), f"Sure. {older}{FAMILIES['mistral'][2]}{older}"
+    said = front.read(text)
+    assert (said.text, said.values) == ("Sure.", CALLS * 3)
+    assert front.read_chunks([text]) == front.read_chunks(text) == said
+
+
 def test_kimi_history_has_ids_that_name_the_tool():
     turn, *results = Said(calls=[["weather", JSON], ["now", "{}"]]).as_history()
-    call, second, first = history("kimi_k2", turn, *reversed(results))
+    call, first, second = history("kimi_k2", turn, *reversed(results))
     ids = ["functions.weather:0", "functions.now:1"]
     assert (
         [each["id"] for each in call["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]] == ids
@@ -348,11 +431,13 @@ def test_mistral_history_alternates_and_has_no_empty_reply():
     messages = history("mistral", Turn("assistant"), QUESTION, *called, QUESTION)
     contents = [message["content"] for message in messages if message["role"] == "assistant"]
     assert contents == [" ", "[THINK]Hm.[/THINK]", " "]
+    messages = history("mistral", Turn("assistant", "a"), Turn("assistant", "b"), *[Turn("user", "c")] * 2)
+    assert [message["content"] for message in messages] == ["a\n\nb", "c\n\nc"]
 
 
 def test_arguments_that_are_no_object_do_not_reach_a_template_that_needs_one():
     (message,) = history("glm47", Turn("assistant", calls=[PastCall("now", "[1]")]))
-    assert message["tool_calls"][0]["function"]["arguments"] == {}
+    assert message["tool_calls"][0]["function"]["arguments"] == {"value": [1]}
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,13 @@ def test_whitespace_around_calls_makes_no_message(api):
     assert kinds == ["reasoning", "function_call", "function_call"]
 
 
+def test_a_later_developer_message_is_shown_as_the_users(api):
+    roles = ("developer", "user", "assistant", "developer", "system")
+    api.post("/v1/responses", input=[{"role": role, "content": "Hi"} for role in roles])
+    prompt = api.tokenizer.decode(api.backend.jobs[-1].prompt)
+    assert prompt == "system\nHiuser\nHiassistant\nHiuser\nHiuser\nHiassistant\n"
+
+
 def test_a_failure(api):
     api.say("Hello", Failure(503, "No worker is left."))
     response = create(api, stream=True)

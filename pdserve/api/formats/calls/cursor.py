@@ -114,12 +114,11 @@ class Cursor:
                 return ""
             yield
 
-    def name_before(self, *ends: str, strip: bool = True) -> Reader[str | None]:
+    def name_before(self, *ends: str) -> Reader[str | None]:
         """A short name up to one of `ends`, which stays unread. None if there is no such name."""
         start = self.position
         if (yield from self.until(ends, limit=LONGEST_NAME)):
-            name = self.since(start)
-            return name.strip() if strip else name
+            return self.since(start).strip()
         return None
 
     def _slice(self, start: int, end: int) -> str:

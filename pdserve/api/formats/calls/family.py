@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdserve.api.formats.base import ModelClues, ModelFormat, ReplyRules, TemplateMessage
-from pdserve.api.formats.calls.json_arguments import JsonArguments
 from pdserve.api.formats.calls.parser import LayoutParser
 from pdserve.api.formats.calls.rules import CallRules, without
-from pdserve.api.formats.calls.schemas import ToolSchema, unusable
+from pdserve.api.formats.calls.schemas import MALFORMED, ToolSchema, malformed
 from pdserve.api.formats.calls.syntax import CallLayout
+from pdserve.api.formats.calls.wrapping import KEY, wrapper_of
 from pdserve.api.output.events import CallParser
-from pdserve.api.prompting.lark import LarkBuilder, arguments_schema
+from pdserve.api.prompting.lark import LarkBuilder
 from pdserve.api.protocols.schemas import Function
 
 
@@ -22,6 +22,7 @@ class LayoutFormat(ModelFormat):
     def __init__(self, layout: CallLayout) -> None:
         self.layout = layout
         self.call_openers = layout.openers
+        self.translates_schemas = not layout.has_json_arguments
 
     def template_variables(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
         switches = {} if thinking is None else dict.fromkeys(self.thinking_switches, thinking)
@@ -31,8 +32,13 @@ class LayoutFormat(ModelFormat):
         self, messages: list[TemplateMessage], tools: list[dict[str, Any]], model: ModelClues
     ) -> list[TemplateMessage]:
         """A template that would drop them gets the tools, earlier calls and their results as text."""
-        if not isinstance(self.layout.arguments, JsonArguments):
-            messages = [_with_object_arguments(message) for message in messages]
+        if not self.layout.has_json_arguments:
+            wrapped = set()
+            for shown in (tool["function"] for tool in tools):
+                if wrapper := wrapper_of(Function(**shown), self.layout):
+                    shown["parameters"] = wrapper.parameters
+                    wrapped.add(wrapper.name)
+            messages = [_with_object_arguments(message, wrapped) for message in messages]
         if model.knows_tools:
             return messages
         knows_results = re.search("""['"]tool['"]""", model.template)
@@ -61,11 +67,11 @@ class LayoutFormat(ModelFormat):
         return LayoutParser(self.layout, functions)
 
     def arguments_rule(self, write: CallRules, function: Function, rules: ReplyRules) -> str:
-        schema = arguments_schema(function) if rules.forced or function.strict else {"type": "object"}
+        schema = rules.schema_of(wrapper_of(function, self.layout) or function)
         try:
             return self.layout.arguments.rule(write, ToolSchema(schema))
-        except (TypeError, AttributeError, KeyError, RecursionError, re.error) as error:
-            raise unusable(f"the schema of {function.name[:128]!r} is malformed ({error})") from None
+        except MALFORMED as error:
+            raise malformed(function.name, error) from None
 
     def calls_rule(self, lark: LarkBuilder, rules: ReplyRules, opened: bool = False) -> str:
         layout, write = self.layout, CallRules(lark)
@@ -96,12 +102,12 @@ class LayoutFormat(ModelFormat):
         return f"({calls}){'*' if rules.parallel else '?'} {write.lexeme(text)}?"
 
 
-def _with_object_arguments(message: TemplateMessage) -> TemplateMessage:
+def _with_object_arguments(message: TemplateMessage, wrapped: set[str]) -> TemplateMessage:
     """Templates that write arguments by name fail on any other value."""
-    calls = [
-        call
-        if isinstance(call["function"]["arguments"], dict)
-        else {**call, "function": {**call["function"], "arguments": {}}}
-        for call in message.get("tool_calls", ())
-    ]
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        if function["name"] in wrapped or not isinstance(function["arguments"], dict):
+            call = {**call, "function": {**function, "arguments": {KEY: function["arguments"]}}}
+        calls.append(call)
     return {**message, "tool_calls": calls} if calls else message

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from pdserve.api.formats.calls.cursor import Cursor, Emit, Reader
+from pdserve.api.formats.calls.cursor import LONGEST_NAME, Cursor, Emit, Reader
 from pdserve.api.formats.calls.rules import CallRules, string_of, without
 from pdserve.api.formats.calls.schemas import Json, ToolSchema
 from pdserve.api.formats.calls.tag_arguments import as_json, typed
@@ -28,10 +28,15 @@ class GemmaArguments:
     def write(self, arguments: Any) -> str:
         return _written(arguments)
 
+    def can_name(self, key: str) -> bool:
+        return True  # an odd key is quoted
+
     def rule(self, lark: CallRules, parameters: ToolSchema) -> str:
         def value(schema: object) -> str:
             key = (parameters, json.dumps(schema))
-            return lark.recursive(key, lambda: lark.either(map(variant, parameters.variants(schema))))
+            return lark.recursive(
+                key, lambda: lark.either(map(variant, parameters.writable(schema, QUOTE, CALL_CLOSE)))
+            )
 
         def variant(schema: Json) -> str:
             if schema["type"] == "string":
@@ -57,8 +62,6 @@ class GemmaArguments:
         def items(schema: Json) -> str:
             least, most, rest = schema.get("minItems", 0), schema.get("maxItems"), schema.get("items", True)
             prefix = schema.get("prefixItems", [])
-            if isinstance(rest, list):
-                prefix, rest = rest, schema.get("additionalItems", True)
             prefix = prefix[:most]
             most = len(prefix) if rest is False else most
             if not prefix:
@@ -78,7 +81,9 @@ def _in_template_order(keys: Iterable[str]) -> list[str]:
 
 
 def _written_key(key: str) -> str:
-    is_bare = key and key == key.strip() and not any(mark in key for mark in _PUNCTUATION)
+    is_bare = (
+        0 < len(key) <= LONGEST_NAME and key == key.strip() and not any(mark in key for mark in _PUNCTUATION)
+    )
     return key if is_bare else QUOTE + key + QUOTE
 
 
@@ -122,7 +127,8 @@ def _read_items(cursor: Cursor, brackets: str, ends: tuple[str, ...], emit: Emit
 
 def _read_key(cursor: Cursor, ends: tuple[str, ...]) -> Reader[str | None]:
     if (yield from cursor.exactly(QUOTE)):
-        key = yield from cursor.name_before(QUOTE, *ends, strip=False)
+        start = cursor.position
+        key = cursor.since(start) if (yield from cursor.until((QUOTE, *ends))) else None
         yield from cursor.exactly(QUOTE)
     else:
         key = yield from cursor.name_before(*_PUNCTUATION, *ends)

@@ -70,5 +70,8 @@ class JsonArguments:
     def write(self, arguments: Any) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
+    def can_name(self, key: str) -> bool:
+        return True
+
     def rule(self, lark: CallRules, parameters: ToolSchema) -> str:
         return lark.json(parameters.root)

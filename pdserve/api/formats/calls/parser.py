@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from pdserve.api.formats.calls.cursor import Cursor, Reader, words
 from pdserve.api.formats.calls.schemas import ToolSchema
 from pdserve.api.formats.calls.syntax import CallLayout
+from pdserve.api.formats.calls.wrapping import read_wrapped, wrapper_of
 from pdserve.api.output.events import ArgumentsDelta, CallStart, Piece, TextDelta
 from pdserve.api.protocols.schemas import Function
 
@@ -13,7 +15,7 @@ from pdserve.api.protocols.schemas import Function
 class LayoutParser:
     def __init__(self, layout: CallLayout, functions: Sequence[Function]) -> None:
         self._layout = layout
-        self._schemas = {function.name: ToolSchema(function.parameters or {}) for function in functions}
+        self._functions = {function.name: function for function in functions}
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
         self._space = ""  # the text's trailing whitespace, which is dropped if a call follows
@@ -54,7 +56,10 @@ class LayoutParser:
             return False
         self._space = ""
         self._pieces.append(CallStart(name))
-        yield from layout.arguments.read(cursor, self._schemas[name], layout.ends, self._arguments)
+        function, read = self._functions[name], layout.arguments.read
+        if (wrapper := wrapper_of(function, layout)) is not None:
+            function, read = wrapper, partial(read_wrapped, layout.arguments)
+        yield from read(cursor, ToolSchema(function.parameters or {}), layout.ends, self._arguments)
         for closer in (layout.fence, layout.call_close, layout.section_close):
             yield from cursor.accept(closer)
         return True
@@ -64,7 +69,7 @@ class LayoutParser:
         close = words(layout.name_close)
         written = yield from cursor.name_before(*close[:1], layout.arguments.opener, *layout.ends)
         found = re.fullmatch(layout.name_pattern, written or "", re.DOTALL)
-        if not found or found[1] not in self._schemas:
+        if not found or found[1] not in self._functions:
             return None
         yield from cursor.accept(layout.name_close)
         return found[1]

@@ -136,9 +136,9 @@ class CallRules:
         required = dict.fromkeys(schema.get("required", ()))
         additional = schema.get("additionalProperties", True)
         patterns = schema.get("patternProperties", {})
-        declared = {**schema.get("properties", {})}
-        for key in [key for key in required if key not in declared]:
-            declared[key] = next((part for p, part in patterns.items() if re.search(p, key)), additional)
+        declared = {
+            key: parameters.property_of(schema, key) for key in [*schema.get("properties", ()), *required]
+        }
         optional = [key for key in declared if key not in required and parameters.variants(declared[key])]
         missing = max(0, schema.get("minProperties", 0) - len(required))
         required |= dict.fromkeys(optional[:missing])
@@ -146,7 +146,11 @@ class CallRules:
         optional, missing = optional[missing:][:room], max(0, missing - len(optional))
 
         new_key = " & ".join([_KEY, *(f"~{quoted(key)}" for key in declared)])
-        others = [other(f"{new_key} & {matching(pattern)}", part) for pattern, part in patterns.items()]
+        others = [
+            other(f"{new_key} & {matching(pattern)}", part)
+            for pattern, part in patterns.items()
+            if parameters.variants(part)
+        ]
         # A model that may invent arguments does, so they are allowed only where the schema asks for them.
         if additional is not False and (
             "additionalProperties" in schema or "properties" not in schema or missing

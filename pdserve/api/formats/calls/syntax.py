@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from pdserve.api.formats.calls.cursor import Cursor, Emit, Reader, words
+from pdserve.api.formats.calls.json_arguments import JsonArguments
 from pdserve.api.formats.calls.rules import CallRules
 from pdserve.api.formats.calls.schemas import ToolSchema
 
@@ -19,6 +20,9 @@ class ArgumentSyntax(Protocol):
 
     def write(self, arguments: Any) -> str:
         """The arguments as the model would write them."""
+
+    def can_name(self, key: str) -> bool:
+        """Whether an argument with this name can be written and read back."""
 
     def rule(self, lark: CallRules, parameters: ToolSchema) -> str:
         """The grammar of arguments that are valid."""
@@ -60,6 +64,10 @@ class CallLayout:
             for number, call in enumerate(calls)
         ]
         return self.section_open + self.between.join(written) + self.section_close
+
+    @property
+    def has_json_arguments(self) -> bool:
+        return isinstance(self.arguments, JsonArguments)
 
     @property
     def between(self) -> str:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from pdserve.api.formats.calls.cursor import Cursor, Emit, Reader, words
+from pdserve.api.formats.calls.cursor import LONGEST_NAME, Cursor, Emit, Reader, words
 from pdserve.api.formats.calls.rules import CallRules, regex, string_of, without
 from pdserve.api.formats.calls.schemas import TYPES, ToolSchema, type_of
 
@@ -36,6 +37,25 @@ def typed(text: str, types: set[str]) -> str:
         return as_json(text)
     is_allowed = found != "string" and (found in types or (found == "integer" and "number" in types))
     return written if is_allowed or "string" not in types else as_json(text)
+
+
+def _json_container(cursor: Cursor, markers: tuple[str, ...]) -> Reader[str]:
+    """Read an array or an object if one comes next and is JSON. A marker in one of its strings is data."""
+    start, depth, in_string = cursor.position, 0, False
+    if (yield from cursor.sees("[", "{")):
+        while mark := (yield from cursor.until((*'[]{}"', '\\"', "\\\\", *markers))):
+            cursor.position += len(mark)
+            if mark == '"':
+                in_string = not in_string
+            elif not in_string:
+                depth += 1 if mark in ("[", "{") else -1
+                if not depth or len(mark) > 1:
+                    break
+        with suppress(ValueError, RecursionError):
+            msgspec.json.decode(cursor.since(start), type=msgspec.Raw)
+            return cursor.since(start)
+    cursor.position = start
+    return ""
 
 
 @dataclass(frozen=True)
@@ -81,7 +101,11 @@ class TagArguments:
             complete = yield from self._text(cursor, ends, lambda text: emit(as_json(text)[1:-1]))
             emit('"' if complete else "")
             return complete
-        pieces: list[str] = []
+        pieces = (
+            []
+            if "string" in types
+            else [(yield from _json_container(cursor, (self.value_close, self.opener, *ends)))]
+        )
         complete = yield from self._text(cursor, ends, pieces.append)
         text = "".join(pieces)
         emit(typed(text, types) if complete else as_json(text)[:-1] if "string" in types else text)
@@ -121,9 +145,13 @@ class TagArguments:
             written += self.separator
         return written
 
+    def can_name(self, key: str) -> bool:
+        is_plain = "<" not in key and words(self.key_close)[0] not in key
+        return is_plain and key == key.strip() and 0 < len(key) <= LONGEST_NAME
+
     def rule(self, lark: CallRules, parameters: ToolSchema) -> str:
         def member(key: Callable[[str], str], schema: object) -> str:
-            variants = parameters.variants(schema)
+            variants = parameters.writable(schema, self.value_close, self.opener)
             strings = [variant for variant in variants if variant["type"] == "string"]
             others = [variant for variant in variants if variant["type"] != "string"]
             options, end = [], self.padding + self.value_close
@@ -135,7 +163,8 @@ class TagArguments:
                     text += " & ~" + regex(rf"\s*({_LOOKS_LIKE[name]})\s*([<\n](?s:.*))?")
                 options.append(f"{key(self.key_close)} {lark.text_until(text, end)}")
             if others:
-                values = [lark.json(parameters.standalone({"anyOf": others} if strings else schema))]
+                rest = {"allOf": [schema, {"type": sorted({variant["type"] for variant in others})}]}
+                values = [lark.json(parameters.standalone(rest))]
                 for word, written in PYTHON_WORDS.items() if self.python_words else ():
                     value = json.loads(written)
                     if any(v["type"] == type_of(value) and v.get("const", value) is value for v in others):

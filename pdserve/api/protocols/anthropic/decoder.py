@@ -7,7 +7,9 @@ from typing import Any
 import msgspec
 
 from pdserve.api.conversation import Conversation, PastCall, Turn
+from pdserve.api.formats.calls.wrapping import needs_wrapping, wrapped
 from pdserve.api.prompting.jobs import json_grammar
+from pdserve.api.prompting.lark import arguments_schema
 from pdserve.api.protocols.anthropic.schemas import (
     AnthropicBlock,
     AnthropicOutputConfig,
@@ -88,7 +90,13 @@ def _function(tool: AnthropicTool) -> Function:
         raise Refused(400, f"The `allowed_callers` of the tool {tool.name!r} must include `direct`.")
     examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples or ()]
     description = "\n".join(filter(None, [tool.description, *examples]))
-    return Function(tool.name, description, tool.input_schema, tool.strict)
+    function = Function(tool.name, description, tool.input_schema, tool.strict)
+    # A call's `input` can only be an object.
+    if needs_wrapping(function, lambda _: True):
+        return wrapped(function)
+    if arguments_schema(function).get("type") != "object":
+        function.parameters = {**tool.input_schema, "type": "object"}
+    return function
 
 
 def _tool_choice(choice: AnthropicToolChoice) -> dict[str, Any]:

@@ -115,6 +115,10 @@ def to_turns(instructions: str | None, items: Sequence[ConversationItem]) -> lis
             turns.append(Turn(item.role or "user", _text(item.content)))
     # Many templates take only one system message, and agents send `instructions` and a developer's too.
     count = next((n for n, turn in enumerate(turns) if turn.role not in ("system", "developer")), len(turns))
+    # They refuse a later one, or drop it without a word.
+    turns[count:] = [
+        replace(t, role="user") if t.role in ("system", "developer") else t for t in turns[count:]
+    ]
     if count > 1:
         turns[:count] = [Turn("system", "\n\n".join(turn.content for turn in turns[:count]))]
     return turns
