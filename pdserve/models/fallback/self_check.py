@@ -68,8 +68,8 @@ def check_against_own_forward(module: Any, spec: FallbackSpec) -> None:
     if not distance < TOLERANCE:
         raise refusal(
             name,
-            f"its logits on the paged cache differ from its own by {distance:.1%}, so its layers mix or number "
-            "tokens outside the attention interface",
+            f"its logits on the paged cache differ from its own by {distance:.1%}, so its layers mix or "
+            "number tokens outside the attention interface",
         )
 
 
