@@ -59,9 +59,10 @@ def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_s
         return CpuKernels()
     from pdserve.kernels.cuda.backend import CudaKernels
 
-    CudaKernels.check_supported(spec.head_dim, page_size)
+    for _, head_dim in spec.head_shapes:
+        CudaKernels.check_supported(head_dim, page_size)
     if spec.latent:
-        CudaKernels.check_latent_rank(spec.latent.rank)
+        CudaKernels.check_latent(spec.latent.rank, spec.head_dim)
     return CudaKernels(limits, device)
 
 

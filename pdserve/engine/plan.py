@@ -95,6 +95,8 @@ class EnginePlan:
         spec, tokenizer = self.files.spec, self.files.card.tokenizer_json
         pool, kv_dtype = self.pools[KV_REGION]
         layout = pool.groups[0]
+        shapes = [(spec.kv_heads, layout.head_dim)] if spec.latent else spec.head_shapes
+        heads = " or ".join(f"{count} heads of {size}" for count, size in shapes)
         return {
             "weights": weights,
             "expert routing": "none",  # unless the spec has experts
@@ -105,6 +107,6 @@ class EnginePlan:
             "KV dtype": str(kv_dtype).removeprefix("torch."),
             "quantization": served_name(spec, self.precision.flag),
             "page size": str(layout.page_size),
-            "KV shape": f"{spec.layers} layers of {spec.kv_heads} heads of {layout.head_dim}",
+            "KV shape": f"{spec.layers} layers of {heads}",
             "draft model": drafter,
         }

@@ -86,6 +86,7 @@ class Attention:
     scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     sinks: Tensor | None = None  # [head] float32: one more score in each softmax, whose value is zero
+    v_norm_eps: float | None = None  # selects an RMS norm of each head's values, with no weight
 
     @property
     def softmax_scale(self) -> float:
@@ -263,7 +264,7 @@ class Kernels(Protocol):
         """Called once a step before the first layer, inside the graph if there is one."""
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
-        """Norm and rotate q and k, store k and v, and attend causally. May overwrite `qkv`.
+        """Norm and rotate q and k, store k and v, and attend causally. May overwrite the q of `qkv`.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and the result [tokens, heads * head_dim].
         `cache` is one layer's strided view of the pool, [page, kv_head, k|v, token, dim], in the

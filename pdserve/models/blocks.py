@@ -42,6 +42,8 @@ class BuildContext:
     group: Group
     context_length: int
     ep_size: int
+    # What one block leaves for later ones, until the forward pass ends.
+    carried: dict[object, Tensor] = field(default_factory=dict)
     _rope_tables: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
     def cos_sin(self, rope: dict[str, Any], head_dim: int) -> Tensor:
@@ -128,7 +130,9 @@ class GroupedQueryBlock(Block):
         if self._is_gated:  # each head's query is followed by its gate
             rows = torch.arange(2 * len(heads) * dim).view(-1, 2, dim)
             q, gates = select_outputs(q, rows[:, 0]), [select_outputs(q, rows[:, 1])]
-        k, v = (loader.linear(f"{name}.{x}_proj", kv_width, inputs, keys, spec.qkv_bias) for x in "kv")
+        k = v = loader.linear(f"{name}.k_proj", kv_width, inputs, keys, spec.qkv_bias)
+        if not mixer.keys_as_values:
+            v = loader.linear(f"{name}.v_proj", kv_width, inputs, keys, spec.qkv_bias)
         self.output = loader.linear(
             f"{name}.o_proj", spec.hidden, q_width, TensorSlice(columns=queries.rows), spec.output_bias
         )
@@ -161,9 +165,11 @@ class GroupedQueryBlock(Block):
             scale=spec.attention_scale,
             soft_cap=spec.attention_soft_cap,
             sinks=sinks,
+            v_norm_eps=spec.norm_eps if spec.v_norm else None,
         )
         # Keys and values that are both normalised lie well within fp8's range.
-        self._kv_scales = None if getattr(spec, "v_norm", 0) else KVScales.load(loader, name, self.attention)
+        self._kv_scales = None if spec.v_norm else KVScales.load(loader, name, self.attention)
+        self.shares_kv, self._carried = False, context.carried  # set by a later layer that reads this KV
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         qkv = self._kernels.norm_linear(hidden, self.norm, self.qkv)
@@ -177,6 +183,8 @@ class GroupedQueryBlock(Block):
             queries *= self._query_scales.index_select(0, batch.positions)
         if self._kv_scales:
             self._kv_scales.scale_inputs(qkv)
+        if self.shares_kv:
+            self._carried[self] = qkv[:, self.attention.heads * self.attention.head_dim :]
         attended = self._kernels.attend(qkv, self.attention, cache, batch)
         if self._kv_scales:
             self._kv_scales.scale_output(attended)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,11 +10,13 @@ from torch import Tensor
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
+from pdserve.models.gemma4 import Gemma4FeedForward, PerLayerEmbedding, SharedKvBlock
 from pdserve.models.interface import LayerCallback
 from pdserve.models.recurrent import BLOCKS, RecurrentBlock
 from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
 
-Mixer = GroupedQueryBlock | LatentBlock | RecurrentBlock
+Mixer = GroupedQueryBlock | LatentBlock | RecurrentBlock | SharedKvBlock
+FeedForward = Callable[[Tensor], None]
 
 
 class Decoder:
@@ -24,7 +27,11 @@ class Decoder:
         self.kernels, self.group = context.kernels, context.group
         self._vocabulary = self.group.shard.part(spec.vocab_size)
         self.embedding = context.vocab_shard(f"model.{spec.names.embedding}.weight", spec.vocab_size)
-        self.layers = [self._layer(context, index) for index in range(spec.layers)]
+        self._per_layer_embedding = PerLayerEmbedding(context) if spec.per_layer_input else None
+        self._carried = context.carried
+        self.layers: list[tuple[Mixer | None, FeedForward | None]] = []
+        for index in range(spec.layers):  # a layer may refer to an earlier one
+            self.layers.append(self._layer(context, index))
         self._final_norm = context.norm(f"model.{spec.names.final_norm}", spec.hidden)
         tied = spec.tied_embeddings or (
             spec.head_is_optional and not context.loader.source.has("lm_head.weight")
@@ -44,6 +51,10 @@ class Decoder:
             for layer, mixer in enumerate(mixers)
             if isinstance(mixer, GroupedQueryBlock | LatentBlock)
         }
+        self._kv_sources = {
+            layer: source for layer in range(spec.layers) if (source := spec.kv_source(layer)) is not None
+        }
+        self._kinds |= {layer: self._kinds[source] for layer, source in self._kv_sources.items()}
         self._recurrences = {
             layer: mixer.core for layer, mixer in enumerate(mixers) if isinstance(mixer, RecurrentBlock)
         }
@@ -62,6 +73,8 @@ class Decoder:
         self.embed(tokens, hidden)
         if self.spec.embedding_scale:
             hidden *= self._embedding_scale
+        if self._per_layer_embedding:
+            self._per_layer_embedding(tokens, hidden)
         tables, batches = (batch.page_table, *batch.window_tables), {}
         for kind, attention in self._attentions.items():
             batches[kind] = replace(batch, page_table=tables[kind[0]], plan=None)
@@ -76,6 +89,7 @@ class Decoder:
                 feed_forward(hidden)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
                 on_layer(index + 1)
+        self._carried.clear()
         if tap := self.taps.get(len(self.layers)):
             tap(hidden)
 
@@ -108,6 +122,7 @@ class Decoder:
             flat[:, : each.page_bytes // pool.itemsize].view(each.shape(len(pool))) for each in layout.groups
         ]
         views = {layer: groups[group][:, index] for layer, (group, index) in self.groups.places.items()}
+        views |= {layer: views[source] for layer, source in self._kv_sources.items()}
         views |= {layer: flat.view(torch.float32) for layer in self._recurrences}
         return [views.get(layer, flat) for layer in range(self.spec.layers)]
 
@@ -119,10 +134,12 @@ class Decoder:
         clamped = rows.clamp(0, len(self.embedding) - 1)
         self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
 
-    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer | None, MlpBlock | ExpertBlock | None]:
+    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer | None, FeedForward | None]:
         name, layer = f"model.layers.{index}", self.spec.layer(index)
         mixer: Mixer | None = None
         match layer.mixer:
+            case GroupedQuerySpec() if (source := self.spec.kv_source(index)) is not None:
+                mixer = SharedKvBlock(context, name, cast(GroupedQueryBlock, self.layers[source][0]))
             case GroupedQuerySpec():
                 mixer = GroupedQueryBlock(context, name, layer.mixer)
             case LatentSpec():
@@ -132,4 +149,6 @@ class Decoder:
                 mixer = block(context, name, layer.mixer, sorted(layer.mixer.layers).index(index))
         if not layer.has_mlp:
             return mixer, None
+        if self.spec.layer_scalars:
+            return mixer, Gemma4FeedForward(context, name, index)
         return mixer, ExpertBlock(context, name, layer.experts) if layer.experts else MlpBlock(context, name)

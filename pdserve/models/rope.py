@@ -1,4 +1,4 @@
-"""Rotary position tables, with linear, Llama 3 and YaRN scaling."""
+"""Rotary position tables, with linear, proportional, Llama 3 and YaRN scaling."""
 
 import math
 from typing import Any
@@ -52,6 +52,9 @@ def cos_sin_table(
     gain = 1.0
     if rope["rope_type"] == "linear":
         frequencies = frequencies / rope["factor"]
+    elif rope["rope_type"] == "proportional":  # a whole head's frequencies, of which only the highest turn
+        frequencies = frequencies / rope["factor"]
+        frequencies[int(rope["partial_rotary_factor"] * rotary_dim // 2) :] = 0
     elif rope["rope_type"] == "llama3":
         frequencies = _llama3(frequencies, rope)
     elif rope["rope_type"] == "yarn":

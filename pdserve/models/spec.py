@@ -42,6 +42,7 @@ class ExpertSpec:
     interleaved: bool = False  # in a fused tensor, gate and up alternate instead of being its halves
     swiglu_limit: float | None = None  # as in the kernels' `Experts`
     latent: int = 0  # if set, tokens are projected to this width for the routed experts, and back
+    beside_mlp: bool = False  # their layers have the plain MLP too
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class GroupedQuerySpec:
     head_dim: int
     window: int | None
     rope: dict[str, Any]
+    keys_as_values: bool = False  # there is no v_proj: k_proj gives the values too
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ class ModelSpec:
     recurrent: RecurrentSpec | None = None
     full_layers: frozenset[int] = frozenset()  # these attend to every token, whatever `window` says
     window_rope: dict[str, Any] | None = None  # replaces `rope` in layers with a window
+    full_attention: GroupedQuerySpec | None = None  # of the layers without a window, if their heads differ
     rotary_dim: int | None = None  # rope turns only this many of a head's first dimensions
     qk_norm_across_heads: bool = False  # one norm over all of q, and one over all of k
     attention_scale: float | None = None  # None is 1 / sqrt(head_dim)
@@ -147,30 +150,53 @@ class ModelSpec:
     head_is_optional: bool = False  # the embeddings are tied if the checkpoint stores no LM head
     mlp_layers: frozenset[int] | None = None  # if set, these have only an MLP, and the others only a mixer
     names: TensorNames = TensorNames()
+    v_norm: bool = False  # each head's values get an RMS norm with no weight
+    layer_scalars: bool = False  # this and the next three are Gemma 4's: see models/gemma4.py
+    per_layer_input: int = 0  # the size of each layer's own embedding of a token
+    shared_kv_layers: int = 0  # the last so many layers have no KV, and read an earlier layer's
+    double_wide_mlp: bool = False  # in those layers
 
     def layer(self, index: int) -> LayerSpec:
         window = None if index in self.full_layers else self.window
         rope = self.window_rope if window and self.window_rope else self.rope
         attention = self.latent or GroupedQuerySpec(self.heads, self.kv_heads, self.head_dim, window, rope)
+        if self.full_attention and not window:
+            attention = self.full_attention
         mixer = self.recurrent if self.recurrent and index in self.recurrent.layers else attention
         experts = self.experts if self.experts and index in self.experts.layers else None
         if self.mlp_layers is None:
             return LayerSpec(mixer, experts)
         return LayerSpec(None, experts) if index in self.mlp_layers else LayerSpec(mixer, None, has_mlp=False)
 
+    def kv_source(self, index: int) -> int | None:
+        """The layer whose KV this one reads, if it has none of its own: the last of its kind that has."""
+        own = self.layers - self.shared_kv_layers
+        earlier = range(own if index >= own else 0)
+        return max((each for each in earlier if self.layer(each) == self.layer(index)), default=None)
+
+    def mlp_width(self, index: int) -> int:
+        """Of the layer's plain MLP, or 0 if it has none."""
+        layer = self.layer(index)
+        if not layer.has_mlp or (layer.experts and not layer.experts.beside_mlp):
+            return 0
+        return self.intermediate * (2 if self.double_wide_mlp and self.kv_source(index) is not None else 1)
+
     @property
     def mlp_matrices(self) -> int:
         return 2 if self.activation == "relu2" else 3
 
     @property
-    def dense_layers(self) -> int:
-        """How many have a plain MLP."""
-        return sum(layer.has_mlp and not layer.experts for layer in map(self.layer, range(self.layers)))
+    def head_shapes(self) -> list[tuple[int, int]]:
+        """Each different (KV heads, head size) among the layers."""
+        shapes = {(self.kv_heads, self.head_dim)} if self.window or not self.full_attention else set()
+        if full := self.full_attention:
+            shapes.add((full.kv_heads, full.head_dim))
+        return sorted(shapes)
 
     @property
     def layer_windows(self) -> dict[int, int | None]:
         """The window of each layer that has KV."""
-        mixers = {index: self.layer(index).mixer for index in range(self.layers)}
+        mixers = {index: self.layer(index).mixer for index in range(self.layers - self.shared_kv_layers)}
         return {
             index: mixer.window if isinstance(mixer, GroupedQuerySpec) else None
             for index, mixer in mixers.items()
@@ -181,6 +207,7 @@ class ModelSpec:
         """Without `frees_windows`, a page has every layer and none is given back."""
         windows = self.layer_windows
         if not frees_windows:
+            assert len(self.head_shapes) == 1, "layers of different shapes cannot share a page"
             return LayerGroups.of(dict.fromkeys(windows))
         widths = {window: self._layer_layout(index, 1, 1, 1).page_bytes for index, window in windows.items()}
         return LayerGroups.of(windows, widths)
@@ -196,29 +223,15 @@ class ModelSpec:
     @property
     def layer_parameters(self) -> int:
         """The parameters of all layers' weight matrices."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden
-        if self.attention_gate:
-            attention += self.heads * self.head_dim * self.hidden
-        if latent := self.latent:
-            queries = self.heads * (latent.key_dim + self.head_dim)
-            attention = (
-                (self.hidden + queries) * latent.query_rank if latent.query_rank else self.hidden * queries
-            )
-            attention += self.hidden * (latent.rank + self.head_dim + self.heads * latent.value_dim)
-            attention += latent.rank * self.heads * (latent.key_dim + latent.value_dim)
-        mlps = self.dense_layers * self.mlp_matrices * self.hidden * self.intermediate
-        if experts := self.experts:
-            routed = experts.routing.experts * experts.intermediate * (experts.latent or self.hidden)
-            sparse = self.mlp_matrices * (routed + self.hidden * experts.shared_intermediate)
-            mlps += len(experts.layers) * (sparse + 2 * self.hidden * experts.latent)
-        mixers = len(self.layer_windows) * attention
-        if recurrent := self.recurrent:
-            mixers += len(recurrent.layers) * recurrent.parameters(self.hidden)
-        return mixers + mlps
+        return sum(
+            self._mixer_parameters(index) + self._mlp_parameters(index) for index in range(self.layers)
+        )
 
     @property
     def embedding_parameters(self) -> int:
-        return self.vocab_size * self.hidden * (1 if self.tied_embeddings else 2)
+        """With the per-layer embeddings and their projections, which are never quantised either."""
+        per_layer = self.layers * self.per_layer_input * (self.vocab_size + 3 * self.hidden)
+        return self.vocab_size * self.hidden * (1 if self.tied_embeddings else 2) + per_layer
 
     def kv_layout(self, page_size: int, element_bytes: int) -> KVLayout:
         """A page with every attention layer, for a model in which they are all of one shape."""
@@ -241,6 +254,29 @@ class ModelSpec:
                 f"{', '.join(map(str, sizes))}"
             )
 
+    def _mixer_parameters(self, index: int) -> int:
+        mixer = self.layer(index).mixer
+        if mixer is None:
+            return 0
+        if isinstance(mixer, RecurrentSpec):
+            return mixer.parameters(self.hidden)
+        if isinstance(mixer, GroupedQuerySpec):
+            kv = 0 if self.kv_source(index) is not None else 1 if mixer.keys_as_values else 2
+            heads = (2 + self.attention_gate) * mixer.heads + kv * mixer.kv_heads
+            return heads * mixer.head_dim * self.hidden
+        queries = self.heads * (mixer.key_dim + self.head_dim)
+        count = (self.hidden + queries) * mixer.query_rank if mixer.query_rank else self.hidden * queries
+        count += self.hidden * (mixer.rank + self.head_dim + self.heads * mixer.value_dim)
+        return count + mixer.rank * self.heads * (mixer.key_dim + mixer.value_dim)
+
+    def _mlp_parameters(self, index: int) -> int:
+        count = self.mlp_matrices * self.hidden * self.mlp_width(index)
+        if experts := self.layer(index).experts:
+            routed = experts.routing.experts * experts.intermediate * (experts.latent or self.hidden)
+            count += self.mlp_matrices * (routed + self.hidden * experts.shared_intermediate)
+            count += 2 * self.hidden * experts.latent
+        return count
+
     def _layer_layout(self, index: int, layers: int, page_size: int, element_bytes: int) -> KVLayout:
         """Of a page with so many layers like this one."""
         mixer = self.layer(index).mixer
@@ -252,11 +288,14 @@ class ModelSpec:
     def _indivisible(self, size: int, ep_size: int) -> str | None:
         if self.heads % size:
             return f"{self.heads} attention heads"
-        if self.kv_heads % size and size % self.kv_heads:
-            return f"{self.kv_heads} KV heads"
+        for kv_heads, _ in self.head_shapes:
+            if kv_heads % size and size % kv_heads:
+                return f"{kv_heads} KV heads"
+        if self.layers * self.per_layer_input % size:
+            return "per-layer embeddings"
         if self.recurrent and self.recurrent.key_heads % size:
             return f"{self.recurrent.key_heads} key heads in its recurrent layers"
-        widths = [(self.intermediate, size)] if self.dense_layers else []
+        widths = [(self.mlp_width(index), size) for index in range(self.layers)]
         if experts := self.experts:
             widths += [(experts.shared_intermediate, size), (experts.intermediate, size // ep_size)]
         return next((f"MLP width of {width}" for width, parts in widths if width % parts), None)

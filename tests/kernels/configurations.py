@@ -64,10 +64,13 @@ class GroupedQuery:
     kv_heads: int = 2
     sinks: bool = False
     soft_cap: float | None = None
+    v_norm: bool = False
 
     @property
     def allows_cudnn(self):
-        return self.dtype != FP32 and self.head_dim <= 128 and self.window is None and not self.soft_cap
+        return (
+            self.dtype != FP32 and self.head_dim in (16, 32, 64, 128) and not (self.window or self.soft_cap)
+        )
 
     def run(self, kernels):
         CudaKernels.check_supported(self.head_dim, self.page)
@@ -77,7 +80,7 @@ class GroupedQuery:
             self.kv_heads * self.group, self.kv_heads, self.head_dim, cos_sin, norm, norm, self.window
         )
         attention.sinks = empty(FP32, attention.heads) if self.sinks else None
-        attention.soft_cap = self.soft_cap
+        attention.soft_cap, attention.v_norm_eps = self.soft_cap, 1e-6 if self.v_norm else None
         pool = empty(FP8 if self.fp8 else self.dtype, 100, 4, self.kv_heads, 2, self.page, self.head_dim)
         kernels.warm_up(attention, pool[:, 0], self.dtype)
 
@@ -95,7 +98,7 @@ class Latent:
     def run(self, kernels):
         dtype, heads, rank, rope = self.dtype, self.heads, self.rank, self.rope
         CudaKernels.check_supported(rope, self.page)
-        CudaKernels.check_latent_rank(rank)
+        CudaKernels.check_latent(rank, rope)
         ups = empty(dtype, heads, 128, rank), empty(dtype, heads, rank, 128)
         attention = LatentAttention(*ups, Norm(empty(dtype, rank), 1e-6), empty(FP32, 1024, rope), 0.1)
         pool = empty(FP8 if self.fp8 else dtype, 100, 4, 1, 1, self.page, rank + rope)

@@ -42,6 +42,26 @@ GEMMA3 = GEMMA | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
     },
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+    "sliding_window": 21,
+    "final_logit_softcapping": 6.0,
+    "global_head_dim": 48,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 48}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 4,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 512,
+    "num_kv_shared_layers": 5,
+    "use_double_wide_mlp": True,
+}
 MINISTRAL = {
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
     "max_position_embeddings": 256,
@@ -133,6 +153,15 @@ VARIANTS = {
         GEMMA3
         | {"final_logit_softcapping": None, "tower": {"vision_config": VISION, "mm_tokens_per_image": 4}},
     ),
+    "gemma 4": ("Gemma4Text", GEMMA4),
+    "gemma 4 moe with a tower": (
+        "Gemma4",
+        GEMMA4
+        | GEMMA4_EXPERTS
+        | {"use_bidirectional_attention": "vision", "pad_token_id": 0}
+        | {"tower": {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}}},
+    ),
+    "gemma 4 small": ("Gemma4Text", GEMMA4_SMALL),
     "ministral 3 with a tower": (
         "Mistral3",
         MINISTRAL
@@ -154,7 +183,7 @@ VARIANTS = {
     ),
 }
 # These differ little from a variant that `make test` runs.
-SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
+SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "gemma 4", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
 SLOW += ("qwen3.5 with a tower", "qwen3.5 moe", "qwen3.5 moe with a tower")
 SLOW += ("nemotron-h", "nemotron 3, latent experts and biases")
 

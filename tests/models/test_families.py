@@ -49,16 +49,16 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
         loader = Loader(
             source, cpu, Precision(torch.float32, "fp8" if fp8 else None, spec.quantization), group.shard
         )
-        model = Decoder(BuildContext(spec, loader, CpuKernels(), group, count, ep_size))
-        layout = spec.pool_layout(model.groups, count, 4).of(group.shard)
-        pool, hidden = (
-            torch.zeros(1 + layout.state_pages, layout.page_bytes // 4),
-            torch.empty(count, spec.hidden),
-        )
+        groups = spec.cache_groups()  # each has one page, for the whole prompt
+        model = Decoder(BuildContext(spec, loader, CpuKernels(), group, count, ep_size), groups)
+        layout, kv_pages = spec.pool_layout(groups, count, 4).of(group.shard), len(groups.sizes)
+        pool = torch.zeros(kv_pages + layout.state_pages, layout.page_bytes // 4)
+        hidden = torch.empty(count, spec.hidden)
         batch = Batch(
             ints(range(count)), ints([0] * count), ints([[0]]), ints([0]), 0, ints([[0, count, 0, 0]]), None
         )
-        state_pages = ints([range(1, len(pool))])
+        batch.window_tables = [ints([[page]]) for page in range(1, kv_pages)]
+        state_pages = ints([range(kv_pages, len(pool))])
         batch.states = StateTables(state_pages, state_pages, ints([0]))
         model.forward(torch.tensor(PROMPT), hidden, batch, model.caches(pool, count))
         return model.logits(hidden), group
@@ -73,7 +73,7 @@ def sharded_logits(folder, size, ep_size=1, fp8=False, dummy=False):
     "variant",
     [
         *("kimi k2", "qwen2 moe", "glm4 moe", "minimax m2", "gpt-oss", "gemma 2", "gemma 3"),
-        *("ministral 3 with a tower", "qwen3 vl moe"),
+        *("ministral 3 with a tower", "qwen3 vl moe", "gemma 4 moe with a tower", "gemma 4 small"),
         *("qwen3.5 with a tower", "qwen3.5 moe", "qwen3 next", "nemotron 3", NEMOTRON_LATENT),
     ],
 )
@@ -102,12 +102,14 @@ def test_sharded_and_in_fp8(tmp_path, variant):
         "qwen3 next",
         "nemotron 3",
         NEMOTRON_LATENT,
+        "gemma 4 moe with a tower",
+        "gemma 4 small",
     ],
 )
 def test_only_the_text_models_weights_are_counted(tmp_path, variant):
     stored = weights_of(make_variant(tmp_path, variant))
     spec = parse_spec(read_json(tmp_path / "config.json"))
-    uncounted = ("vision", "visual", "multi_modal", "bias", "gate.weight", "router")
+    uncounted = ("vision", "visual", "multi_modal", "bias", ".gate.weight", "expert_gate", "router")
     matrices = [t for name, t in stored.items() if t.ndim > 1 and not any(word in name for word in uncounted)]
     assert spec.layer_parameters + spec.embedding_parameters == sum(t.numel() for t in matrices)
 
@@ -182,7 +184,7 @@ def test_gemma_3s_config_may_leave_out_its_defaults():
     ("changes", "named"),
     [
         ({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "quark"}}, "quark"),
-        ({"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}, "head sizes"),
+        ({"architectures": ["Gemma4AssistantForCausalLM"], "model_type": "gemma4_assistant"}, "drafters"),
         ({"architectures": ["Tower"], "text_config": {"model_type": "unknown"}}, "architecture Tower"),
         ({"text_config": "llama"}, "bad value"),
         ({"architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 2}, "cannot turn 256"),

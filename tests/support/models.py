@@ -63,6 +63,10 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
         parameter.data = 1 + 0.2 * noise if "norm" in name else 1.6 * noise / config.hidden_size**0.5
         if name.endswith("sinks"):
             parameter.data = 2 + noise
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            parameter.data = (1 + 0.2 * noise) * (config.hidden_size**0.5 if "router.scale" in name else 1)
+        elif name.endswith("k_norm.weight") and kind.startswith("Gemma4"):  # it has no other softmax scale
+            parameter.data *= 1.5 / len(noise) ** 0.5
         elif name.endswith("A_log"):  # so that a head remembers tens of tokens
             parameter.data = -3.5 + 0.5 * noise
         elif name.endswith(("conv1d.weight", "dt_bias", ".D")):
@@ -72,6 +76,8 @@ def make_model(folder, kind="Llama", seed=0, tokenizer=False, shard_size="1GB", 
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.2, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2, generator=generator)
     is_cut = tokenizer and config.vocab_size < SMOL_TOKENS
     if is_cut:  # among so few tokens, replies would often end by chance
         model.get_output_embeddings().weight.data[config.eos_token_id] = 0

@@ -33,7 +33,7 @@ from pdserve.kernels.interface import (
 )
 from pdserve.kernels.routing import Activation
 
-_HEAD_DIMS = (16, 32, 64, 128, 256)
+_POWERS_OF_TWO = (16, 32, 64, 128, 256)
 
 
 @dataclass
@@ -67,17 +67,22 @@ class CudaKernels:
 
     @staticmethod
     def check_supported(head_dim: int, page_size: int) -> None:
-        if head_dim not in _HEAD_DIMS:
+        if head_dim not in range(16, 513, 8):
             raise UsageError(
-                f"the GPU kernels take head sizes {', '.join(map(str, _HEAD_DIMS))}, "
+                "the GPU kernels take head sizes that are multiples of 8 from 16 to 512, "
                 f"and this model's is {head_dim}; use --device cpu"
             )
         if page_size < 16 or page_size & (page_size - 1):
             raise UsageError(f"on a GPU --page-size must be a power of two from 16, not {page_size}; try 64")
 
     @staticmethod
-    def check_latent_rank(rank: int) -> None:
-        if rank not in (*_HEAD_DIMS, 512):
+    def check_latent(rank: int, rope_dim: int) -> None:
+        if rope_dim not in _POWERS_OF_TWO:
+            raise UsageError(
+                f"the GPU kernels take a qk_rope_head_dim that is a power of two from 16 to 256, "
+                f"not {rope_dim}; use --device cpu"
+            )
+        if rank not in (*_POWERS_OF_TWO, 512):
             raise UsageError(
                 f"the GPU kernels take a kv_lora_rank that is a power of two from 16 to 512, "
                 f"not {rank}; use --device cpu"
@@ -185,7 +190,7 @@ class CudaKernels:
         self, batch: Batch, attention: AnyAttention
     ) -> tuple[list[Chunk], Tensor, list[Chunk]]:
         """The chunks for cuDNN, and the others: on the device and, if any go to cuDNN, on the host."""
-        if batch.host_chunks and self._cudnn_threshold is not None and not self._has_window(attention):
+        if batch.host_chunks and self._cudnn_threshold is not None and not self._beyond_cudnn(attention):
             long, short = cudnn_prefill.assign_chunks(batch.host_chunks, attention, self._cudnn_threshold)
             if long:
                 host = torch.tensor(short, dtype=torch.int32, pin_memory=batch.chunks.is_cuda)
@@ -245,6 +250,14 @@ class CudaKernels:
     def _cudnn_unsupported(self, attention: AnyAttention, dtype: torch.dtype) -> str | None:
         if dtype == torch.float32:
             return "needs a 16-bit --dtype"
+        if reason := self._beyond_cudnn(attention):
+            return reason
+        if self._gpu.capability < (8, 0) or not torch.backends.cudnn.is_available():
+            return "is not available on this GPU or in this build of torch"
+        return None
+
+    def _beyond_cudnn(self, attention: AnyAttention) -> str | None:
+        """It is asked of each layer, because a model's layers and its drafter's may differ."""
         if isinstance(attention, LatentAttention):
             if (attention.head_dim, attention.value_up.shape[2]) != (192, 128):
                 return "takes latent attention with keys of 192 and values of 128"
@@ -252,10 +265,8 @@ class CudaKernels:
             return "has no sliding window"
         elif attention.soft_cap:
             return "has no soft cap on its scores"
-        elif attention.head_dim > 128:
-            return "takes head sizes up to 128"
-        if self._gpu.capability < (8, 0) or not torch.backends.cudnn.is_available():
-            return "is not available on this GPU or in this build of torch"
+        elif attention.head_dim not in (16, 32, 64, 128):
+            return "takes head sizes that are powers of two up to 128"
         return None
 
     def _require_fp8(self, subject: str, remedy: str) -> None:

@@ -82,6 +82,11 @@ def _rotate(x: Tensor, plan: AttentionPlan) -> Tensor:
     return (x * plan.cos + x.roll(x.shape[-1] // 2, -1) * plan.sin).to(x.dtype)
 
 
+def _values(v: Tensor, attention: Attention) -> Tensor:
+    eps = attention.v_norm_eps
+    return v if eps is None else F.rms_norm(v.float(), v.shape[-1:], eps=eps).to(v.dtype)
+
+
 def _store(cache: Tensor, parts: list[Tensor], plan: AttentionPlan) -> Tensor:
     """Stores finite values only. Returns [token, 1]: NaN if the token's KV was not finite, else 0."""
     largest, values = torch.finfo(cache.dtype).max, torch.stack(parts, 2)
@@ -123,7 +128,7 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan
     if attention.q_norm and attention.k_norm:
         q, k = rms_norm(q, attention.q_norm), rms_norm(k, attention.k_norm)
     q = _rotate(q, plan)
-    faults = _store(cache, [_rotate(k, plan), v], plan)
+    faults = _store(cache, [_rotate(k, plan), _values(v, attention)], plan)
     out, q = torch.zeros_like(q), q.float()
     for group in plan.groups:
         out[group.rows] = _attend_group(q, attention, cache, group).to(out.dtype)
@@ -133,7 +138,8 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan
 def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
     plan = _place(batch, attention.cos_sin, cache.shape[3], [])
     k, v = kv.view(len(kv), -1, attention.head_dim).chunk(2, 1)
-    _store(cache, [_rotate(rms_norm(k, attention.k_norm) if attention.k_norm else k, plan), v], plan)
+    k = rms_norm(k, attention.k_norm) if attention.k_norm else k
+    _store(cache, [_rotate(k, plan), _values(v, attention)], plan)
 
 
 def attend_latent(

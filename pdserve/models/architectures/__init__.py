@@ -8,10 +8,12 @@ from typing import Any
 from pdserve.common.errors import UsageError
 from pdserve.models.spec import ModelSpec, reading_config
 
+_ASSISTANTS = "Gemma 4's assistant drafters, which read their target's KV"
 # What pdserve lacks for some well-known families, by the start of their model_type.
 MISSING = {
     "deepseek_v32": "sparse attention with an indexer",
-    "gemma4": "layers with different head sizes, up to 512",
+    "gemma4_assistant": _ASSISTANTS,
+    "gemma4_unified_assistant": _ASSISTANTS,
     "glm_moe_dsa": "sparse attention with an indexer",
     "paligemma": "bidirectional attention over the prompt",
 }

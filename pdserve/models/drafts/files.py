@@ -166,6 +166,11 @@ def describe_drafter(
             _check_vocabulary(small, target)
             if small.spec.recurrent:
                 raise UsageError("a draft model cannot have recurrent layers: use NGRAM, or an EAGLE3 head")
+            if len(small.spec.head_shapes) > 1:
+                raise UsageError(
+                    "a draft model cannot have layers with different head sizes or KV heads, as Gemma 4 has: "
+                    "use NGRAM, or an EAGLE3 head"
+                )
             files = DraftFiles(small.spec, small.source)
         for size in tp_sizes:
             files.spec.check_sizes(size, 1)

@@ -222,7 +222,7 @@ class DummyWeights:
 
     def read(self, name: str, shape: tuple[int, ...] | None, part: TensorSlice | None = None) -> Tensor:
         assert shape, "dummy weights take their shape from the model"
-        if name.endswith(("norm.weight", "norm_f.weight")):
+        if name.endswith(("norm.weight", "norm_f.weight", "norm_1.weight", "norm_2.weight", "layer_scalar")):
             return self._values.new_ones(shape)[(part or TensorSlice()).slices(1)]
         first, stride = zlib.crc32(name.encode()), zlib.crc32(name[::-1].encode()) % (self.STARTS - 1) + 1
         windows, wanted = self._values.unfold(0, shape[-1], 1), (part or TensorSlice()).slices(len(shape))

@@ -18,15 +18,18 @@ from pdserve.kernels.cuda.attention.paged import (
     cache_sizes,
     cap_scores,
     cast_query,
+    head_lanes,
     is_last_to_arrive,
     key_address,
     load_rotated,
     load_tile,
     norm_arguments,
+    normalize_values,
     score_cap,
     score_scale,
     softmax_step,
     to_cache,
+    unpadded,
     zero_or_nan,
 )
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
@@ -117,10 +120,11 @@ def _merge(
     partials, lses, out, first, splits, kv_head,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    UNROLL: tl.constexpr = 32 // ROWS if ROWS < 32 else 1
-    q_row, dim = tl.arange(0, ROWS), tl.arange(0, DIM)
+    AT_ONCE: tl.constexpr = 32 if DIM <= 256 else 16  # heads in registers
+    UNROLL: tl.constexpr = AT_ONCE // ROWS if ROWS < AT_ONCE else 1
+    q_row, dim = tl.arange(0, ROWS), head_lanes(DIM)
     head = kv_head * GROUP + tl.minimum(q_row, GROUP - 1)
-    acc = tl.zeros([ROWS, DIM], tl.float32)
+    acc = tl.zeros([ROWS, dim.shape[0]], tl.float32)
     row_max, row_sum = tl.full([ROWS], MIN_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     for base in tl.range(0, splits, UNROLL, num_stages=1):
         split = base + tl.arange(0, UNROLL)[:, None]
@@ -129,7 +133,7 @@ def _merge(
         lse = tl.load(lses + row, mask=split < splits, other=float("-inf"), cache_modifier=".cg")
         pieces = tl.load(
             partials + row[:, :, None] * DIM + dim,
-            mask=(split < splits)[:, :, None],
+            mask=unpadded((split < splits)[:, :, None], dim, DIM),
             other=0.0,
             cache_modifier=".cg",
         )
@@ -137,13 +141,14 @@ def _merge(
         weights, alpha = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
         acc = acc * alpha[:, None] + tl.sum(pieces * weights[:, :, None], 0)
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 0)
-    tl.store(out + head[:, None] * DIM + dim[None, :], acc / row_sum[:, None], mask=q_row[:, None] < GROUP)
+    valid = unpadded(q_row[:, None] < GROUP, dim, DIM)
+    tl.store(out + head[:, None] * DIM + dim[None, :], acc / row_sum[:, None], mask=valid)
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride"])
 def _decode_kernel(
     qkv, cache, out, items, arrivals, partials, lses, page_table, table_stride, cos_sin,
-    q_norm_w, q_eps, k_norm_w, k_eps, sinks, CAP: tl.constexpr,
+    q_norm_w, q_eps, k_norm_w, k_eps, V_EPS: tl.constexpr, sinks, CAP: tl.constexpr,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     TILE: tl.constexpr, FIRST: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -165,20 +170,20 @@ def _decode_kernel(
     begin = (oldest // TILE + tiles * split // splits) * TILE
     end = tl.minimum((oldest // TILE + tiles * (split + 1) // splits) * TILE, position)
 
-    q_row, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)[None, :]
+    q_row, dim = tl.arange(0, ROWS)[:, None], head_lanes(DIM)[None, :]
     head = kv_head * GROUP + q_row
     source = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM)
     angles = cos_sin + position.to(tl.int64) * DIM
     q = load_rotated(source + head * DIM, q_row < GROUP, q_norm_w, q_eps, angles, DIM)
     new = source + (HEADS + kv_head + tl.zeros([1, 1], tl.int32)) * DIM
-    k, v = (
-        load_rotated(new, True, k_norm_w, k_eps, angles, DIM),
-        tl.load(new + KV_HEADS * DIM + dim).to(tl.float32),
-    )
+    k = load_rotated(new, True, k_norm_w, k_eps, angles, DIM)
+    v = tl.load(new + KV_HEADS * DIM + dim, mask=unpadded(True, dim, DIM), other=0.0).to(tl.float32)
+    v = normalize_values(v, V_EPS, DIM)
     new_key, new_value = to_cache(k, cache.dtype.element_ty), to_cache(v, cache.dtype.element_ty)
     # Split 0 stores the new KV and starts its softmax from it, so no program has to read it back.
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
-    is_first = tl.full([1, DIM], split, tl.int32) == 0  # newer interpreters refuse a scalar mask
+    is_first = tl.full(dim.shape, split, tl.int32) == 0  # newer interpreters refuse a scalar mask
+    is_first = unpadded(is_first, dim, DIM)
     tl.store(target, new_key, mask=is_first)
     tl.store(target + PAGE * DIM, new_value, mask=is_first)
     q = cast_query(q, qkv.dtype.element_ty, cache.dtype.element_ty)
@@ -212,9 +217,9 @@ def _decode_kernel(
     acc /= row_sum[:, None]
     out += token.to(tl.int64) * (HEADS * DIM)
     if splits == 1:
-        tl.store(out + head * DIM + dim, acc, mask=q_row < GROUP)
+        tl.store(out + head * DIM + dim, acc, mask=unpadded(q_row < GROUP, dim, DIM))
     else:
-        tl.store(partials + (index * HEADS + head) * DIM + dim, acc, mask=q_row < GROUP)
+        tl.store(partials + (index * HEADS + head) * DIM + dim, acc, mask=unpadded(q_row < GROUP, dim, DIM))
         tl.store(lses + index * HEADS + head, (row_max + tl.log2(row_sum))[:, None], mask=q_row < GROUP)
         if is_last_to_arrive(arrivals + token * KV_HEADS + kv_head, splits):
             _merge(partials, lses, out, index - split, splits, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK)
@@ -222,11 +227,13 @@ def _decode_kernel(
 
 def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
     """The most query heads per KV head. Their queries stay in shared memory, beside the keys and values."""
-    fitting = int(0.6 * gpu.shared_memory) // (head_dim * dtype.itemsize)
+    fitting = int(0.6 * gpu.shared_memory) // (power_of_two(head_dim) * dtype.itemsize)
     return min(128, 1 << (fitting.bit_length() - 1))
 
 
 def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> DecodeTile:
+    if attention.head_dim > 256:
+        return DecodeTile(16, 8, 1 if cache_dtype == torch.float32 else 2, per_sm=2)
     if cache_dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
         return DecodeTile(16, 4, 2, per_sm=2)
     if cache_dtype == torch.float32 or attention.head_dim > 128:
@@ -273,7 +280,7 @@ def attend_decodes(
     _decode_kernel[(attention.kv_heads, plan.items.shape[0])](
         qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,
         *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
-        attention.sinks, score_cap(attention),
+        attention.v_norm_eps, attention.sinks, score_cap(attention),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
         attention.first_position,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,

@@ -1,4 +1,8 @@
-"""Pieces that the attention kernels share: page addresses, RoPE, and online softmax."""
+"""Pieces that the attention kernels share: page addresses, RoPE, and online softmax.
+
+Triton's tensors have sizes that are powers of two. So a head of another size is padded with zeros in
+registers, and never in memory.
+"""
 
 import math
 
@@ -38,6 +42,21 @@ def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
 
 
 @triton.jit
+def head_lanes(DIM: tl.constexpr):
+    """A head's dimensions, and any padding after them."""
+    return tl.arange(0, triton.next_power_of_2(DIM))
+
+
+@triton.jit
+def unpadded(mask, lanes, DIM: tl.constexpr):
+    """`mask`, without the padding among a head's `lanes`."""
+    if triton.next_power_of_2(DIM) != DIM:
+        return (lanes < DIM) & mask
+    else:
+        return mask
+
+
+@triton.jit
 def key_address(
     cache, pages, kv_head, position, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr
 ):
@@ -64,14 +83,22 @@ def load_tile(
         if oldest is not None:
             position = tl.maximum(position, oldest)
         rows = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE)
-    keys = rows[:, None] + tl.arange(0, DIM)[None, :]
-    k = tl.load(keys, mask=inside[:, None], other=0.0)
-    return k, tl.load(keys + PAGE * DIM, mask=inside[:, None], other=0.0)
+    keys = rows[:, None] + head_lanes(DIM)[None, :]
+    mask = unpadded(inside[:, None], head_lanes(DIM)[None, :], DIM)
+    return tl.load(keys, mask=mask, other=0.0), tl.load(keys + PAGE * DIM, mask=mask, other=0.0)
 
 
 @triton.jit
 def load_rotated(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
     """Loads the heads that start at `heads` [n, 1], applies their norm if any, and rotates them."""
+    if triton.next_power_of_2(DIM) == DIM:
+        return _rotate_halves(heads, mask, norm_w, eps, cos_sin, DIM)
+    else:
+        return _rotate_padded(heads, mask, norm_w, eps, cos_sin, DIM)
+
+
+@triton.jit
+def _rotate_halves(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
     HALF: tl.constexpr = DIM // 2
     dim = tl.arange(0, HALF)[None, :]
     low = tl.load(heads + dim, mask=mask, other=0.0).to(tl.float32)
@@ -83,6 +110,32 @@ def load_rotated(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
         high *= inverse * tl.load(norm_w + HALF + dim).to(tl.float32)
     halves = tl.join(low * cos - high * sin, high * cos + low * sin)
     return tl.reshape(tl.permute(halves, 0, 2, 1), [heads.shape[0], DIM])
+
+
+@triton.jit
+def _rotate_padded(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
+    """Padded halves cannot be joined, so each dimension loads the other one of its pair as well."""
+    HALF: tl.constexpr = DIM // 2
+    dim = head_lanes(DIM)[None, :]
+    inside, is_low = dim < DIM, dim < HALF
+    other, pair = tl.where(is_low, dim + HALF, dim - HALF), tl.where(is_low, dim, dim - HALF)
+    own = tl.load(heads + dim, mask=inside & mask, other=0.0).to(tl.float32)
+    partner = tl.load(heads + other, mask=inside & mask, other=0.0).to(tl.float32)
+    cos = tl.load(cos_sin + pair, mask=inside, other=0.0)
+    sin = tl.load(cos_sin + HALF + pair, mask=inside, other=0.0)
+    if norm_w is not None:
+        inverse = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own *= inverse * tl.load(norm_w + dim, mask=inside, other=0.0).to(tl.float32)
+        partner *= inverse * tl.load(norm_w + other, mask=inside, other=0.0).to(tl.float32)
+    return own * cos + tl.where(is_low, -partner, partner) * sin
+
+
+@triton.jit
+def normalize_values(v, EPS: tl.constexpr, DIM: tl.constexpr):
+    """An RMS norm of each row with no weight, or the values themselves if EPS is None."""
+    if EPS is not None:
+        v *= tl.rsqrt(tl.sum(v * v, 1) / DIM + EPS)[:, None]
+    return v
 
 
 @triton.jit

@@ -26,12 +26,12 @@ from pdserve.kernels.cuda.attention.paged import (
     score_cap,
     score_scale,
     softmax_step,
+    unpadded,
 )
-from pdserve.kernels.cuda.launch import Gpu, await_inputs
+from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
 from pdserve.kernels.interface import Attention
 
 _FIELDS = tl.constexpr(8)  # a work item: a Chunk's fields (length 0 if unused), split, splits, padding
-_QUERIES = 64  # in a block
 _MIN_SPLIT = tl.constexpr(512)
 
 
@@ -45,7 +45,7 @@ class PrefillTile(NamedTuple):
 class PrefillPlan(NamedTuple):
     items: Tensor  # [item, _FIELDS]
     arrivals: Tensor  # [item, head]: splits finished; zero between launches
-    partials: Tensor  # [item, head, query, dim]
+    partials: Tensor  # [item, head, query, dim], with the head's padding
     lses: Tensor  # [item, head, query]
 
 
@@ -95,14 +95,14 @@ def _plan_kernel(
 
 
 @triton.jit
-def _merge(partials, lses, first, splits, HEADS: tl.constexpr, QUERIES: tl.constexpr, DIM: tl.constexpr):
-    acc = tl.zeros([QUERIES, DIM], tl.float32)
+def _merge(partials, lses, first, splits, HEADS: tl.constexpr, QUERIES: tl.constexpr, LANES: tl.constexpr):
+    acc = tl.zeros([QUERIES, LANES], tl.float32)
     row_max, row_sum = tl.full([QUERIES], MIN_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
     for split in tl.range(0, splits, num_stages=1):
         row = (first + split * HEADS) * QUERIES + tl.arange(0, QUERIES)
         # Other SMs wrote these during this launch, so the loads bypass the L1 cache.
         lse = tl.load(lses + row, cache_modifier=".cg")
-        piece = tl.load(partials + row[:, None] * DIM + tl.arange(0, DIM)[None, :], cache_modifier=".cg")
+        piece = tl.load(partials + row[:, None] * LANES + tl.arange(0, LANES)[None, :], cache_modifier=".cg")
         new_max = tl.maximum(row_max, lse)
         weight, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
         acc = acc * alpha[:, None] + piece.to(tl.float32) * weight[:, None]
@@ -120,6 +120,7 @@ def _prefill_kernel(
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    LANES: tl.constexpr = triton.next_power_of_2(DIM)
     head, index = tl.program_id(0), tl.program_id(1)
     item = items + index * _FIELDS
     offset, length, slot = tl.load(item).to(tl.int64), tl.load(item + 1), tl.load(item + 2)
@@ -136,8 +137,8 @@ def _prefill_kernel(
     begin, stop = (oldest + tiles * split // splits) * TILE, (oldest + tiles * (split + 1) // splits) * TILE
     page = tl.load(pages + begin // PAGE)
 
-    row, dim = tl.arange(0, QUERIES), tl.arange(0, DIM)[None, :]
-    valid = row[:, None] < length
+    row, dim = tl.arange(0, QUERIES), tl.arange(0, LANES)[None, :]
+    valid = unpadded(row[:, None] < length, dim, DIM)
     angles = cos_sin + position.to(tl.int64) * DIM + tl.minimum(row, length - 1)[:, None] * DIM
     q = load_rotated(
         qkv + offset * WIDTH + head * DIM + row[:, None] * WIDTH, valid, norm_w, eps, angles, DIM
@@ -146,7 +147,7 @@ def _prefill_kernel(
     # assembler of Triton 3.6 then overwrites it with the softmax weights.
     q = cast_query(q, qkv.dtype.element_ty, cache.dtype.element_ty)
 
-    acc = tl.zeros([QUERIES, DIM], tl.float32)
+    acc = tl.zeros([QUERIES, LANES], tl.float32)
     row_max, row_sum = tl.full([QUERIES], MIN_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
     for start in range(begin, stop, TILE):
         if descriptor is not None:
@@ -178,18 +179,27 @@ def _prefill_kernel(
         tl.store(target, normalized, mask=valid)
     else:
         own, first = (index * HEADS + head) * QUERIES + row, (index - split) * HEADS + head
-        tl.store(partials + own[:, None] * DIM + dim, normalized)
+        tl.store(partials + own[:, None] * LANES + dim, normalized)
         tl.store(lses + own, row_max + tl.log2(row_sum))
         if is_last_to_arrive(arrivals + first, splits):
-            tl.store(target, _merge(partials, lses, first, splits, HEADS, QUERIES, DIM), mask=valid)
+            tl.store(target, _merge(partials, lses, first, splits, HEADS, QUERIES, LANES), mask=valid)
+
+
+def _block_queries(gpu: Gpu, head_dim: int) -> int:
+    """A block's queries stay in shared memory, and its results in registers."""
+    if head_dim <= 256:
+        return 64
+    return 16 if gpu.needs_small_tiles else 32
 
 
 def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtype) -> PrefillTile:
+    if attention.head_dim > 256:
+        return PrefillTile(16, 8, 1 if dtype == torch.float32 else 2, descriptors=False)
     if dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
         return PrefillTile(16, 4, 1, descriptors=False)
     if dtype == torch.float32 or attention.head_dim > 128:
         return PrefillTile(32, 4, 2, descriptors=False)
-    if not gpu.is_hopper:
+    if not gpu.is_hopper or attention.head_dim != power_of_two(attention.head_dim):
         return PrefillTile(64, 4, 3, descriptors=False)
     return (
         PrefillTile(64, 4, 3, descriptors=True)
@@ -200,17 +210,18 @@ def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtyp
 
 def plan_chunks(gpu: Gpu, chunks: Tensor, tokens: int, attention: Attention) -> PrefillPlan:
     count, heads = chunks.shape[0], attention.heads
+    queries, lanes = _block_queries(gpu, attention.head_dim), power_of_two(attention.head_dim)
     wave = max(1, 2 * gpu.num_sms // heads)  # items that the GPU runs at once
-    max_splits = wave * (4 if tokens > 2 * _QUERIES else 1)
-    capacity = max(tokens // _QUERIES + count, max_splits)
+    max_splits = wave * (4 if tokens > 2 * queries else 1)
+    capacity = max(tokens // queries + count, max_splits)
     plan = PrefillPlan(
         chunks.new_empty((capacity, _FIELDS.value)),
         chunks.new_empty((max_splits, heads)),
-        chunks.new_empty((max_splits, heads, _QUERIES, attention.head_dim), dtype=torch.float32),
-        chunks.new_empty((max_splits, heads, _QUERIES), dtype=torch.float32),
+        chunks.new_empty((max_splits, heads, queries, lanes), dtype=torch.float32),
+        chunks.new_empty((max_splits, heads, queries), dtype=torch.float32),
     )
     _plan_kernel[(count,)](
-        chunks, count, plan.items, capacity, plan.arrivals, max_splits, wave, heads, _QUERIES, 128
+        chunks, count, plan.items, capacity, plan.arrivals, max_splits, wave, heads, queries, 128
     )
     return plan
 
@@ -234,6 +245,7 @@ def attend_chunks(
     _prefill_kernel[(attention.heads, plan.items.shape[0])](
         qkv, cache, descriptor, out, *plan, page_table, page_table.stride(0),
         attention.cos_sin, *norm_arguments(attention.q_norm), attention.sinks, score_cap(attention),
-        attention.heads // attention.kv_heads, attention.window, score_scale(attention), _QUERIES, tile.keys,
+        attention.heads // attention.kv_heads, attention.window, score_scale(attention),
+        _block_queries(gpu, attention.head_dim), tile.keys,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip

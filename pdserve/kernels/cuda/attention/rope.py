@@ -6,10 +6,13 @@ from torch import Tensor
 
 from pdserve.kernels.cuda.attention.paged import (
     cache_sizes,
+    head_lanes,
     key_address,
     load_rotated,
     norm_arguments,
+    normalize_values,
     to_cache,
+    unpadded,
     zero_or_nan,
 )
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
@@ -19,7 +22,7 @@ from pdserve.kernels.interface import Attention, Batch
 @triton.jit(do_not_specialize=["positions", "slots", "num_decodes", "page_table", "table_stride"])
 def _store_kernel(
     qkv, cache, positions, slots, num_decodes, page_table, table_stride, cos_sin, norm_w, eps,
-    HEADS: tl.constexpr, KV_BLOCK: tl.constexpr, KV_HEADS: tl.constexpr,
+    V_EPS: tl.constexpr, HEADS: tl.constexpr, KV_BLOCK: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -27,12 +30,13 @@ def _store_kernel(
     await_inputs(OVERLAP)
     if token < decodes:
         return
-    kv_head, dim = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, DIM)[None, :]
-    valid = kv_head < KV_HEADS
+    kv_head, dim = tl.arange(0, KV_BLOCK)[:, None], head_lanes(DIM)[None, :]
+    valid = unpadded(kv_head < KV_HEADS, dim, DIM)
     keys = qkv + (token * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
     pages = page_table + slot.to(tl.int64) * table_stride
     target = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + dim
     v = tl.load(keys + KV_HEADS * DIM + dim, mask=valid, other=0.0).to(tl.float32)
+    v = normalize_values(v, V_EPS, DIM)
     k = load_rotated(keys, valid, norm_w, eps, cos_sin + position.to(tl.int64) * DIM, DIM)
     tl.store(target, to_cache(k, cache.dtype.element_ty), mask=valid)
     tl.store(target + PAGE * DIM, to_cache(v, cache.dtype.element_ty), mask=valid)
@@ -57,7 +61,7 @@ def store_kv(gpu: Gpu, qkv: Tensor, attention: Attention, cache: Tensor, batch: 
     _store_kernel[(qkv.shape[0],)](
         qkv, cache, batch.positions, batch.slots, batch.num_decodes,
         batch.page_table, batch.page_table.stride(0), attention.cos_sin, *norm_arguments(attention.k_norm),
-        attention.heads, power_of_two(attention.kv_heads),
+        attention.v_norm_eps, attention.heads, power_of_two(attention.kv_heads),
         num_warps=2, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip
 

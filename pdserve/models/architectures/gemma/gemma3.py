@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pdserve.models.architectures import gemma2
+from pdserve.models.architectures.gemma import gemma2
 from pdserve.models.spec import ModelSpec, read_rope
 
 NAMES = ("Gemma3ForCausalLM", "gemma3_text")

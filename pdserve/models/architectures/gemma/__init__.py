@@ -1,0 +1,1 @@
+"""Google's Gemma families. Each builds on Gemma 2."""
