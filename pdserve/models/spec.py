@@ -223,9 +223,22 @@ class ModelSpec:
     @property
     def layer_parameters(self) -> int:
         """The parameters of all layers' weight matrices."""
-        return sum(
-            self._mixer_parameters(index) + self._mlp_parameters(index) for index in range(self.layers)
-        )
+        return sum(self.mixer_parameters(index) + self._mlp_parameters(index) for index in range(self.layers))
+
+    def mixer_parameters(self, index: int) -> int:
+        mixer = self.layer(index).mixer
+        if mixer is None:
+            return 0
+        if isinstance(mixer, RecurrentSpec):
+            return mixer.parameters(self.hidden)
+        if isinstance(mixer, GroupedQuerySpec):
+            kv = 0 if self.kv_source(index) is not None else 1 if mixer.keys_as_values else 2
+            heads = (2 + self.attention_gate) * mixer.heads + kv * mixer.kv_heads
+            return heads * mixer.head_dim * self.hidden
+        queries = self.heads * (mixer.key_dim + self.head_dim)
+        count = (self.hidden + queries) * mixer.query_rank if mixer.query_rank else self.hidden * queries
+        count += self.hidden * (mixer.rank + self.head_dim + self.heads * mixer.value_dim)
+        return count + mixer.rank * self.heads * (mixer.key_dim + mixer.value_dim)
 
     @property
     def embedding_parameters(self) -> int:
@@ -253,21 +266,6 @@ class ModelSpec:
                 f"a tensor-parallel size of {tp_size} does not divide this model's {problem}: use one of "
                 f"{', '.join(map(str, sizes))}"
             )
-
-    def _mixer_parameters(self, index: int) -> int:
-        mixer = self.layer(index).mixer
-        if mixer is None:
-            return 0
-        if isinstance(mixer, RecurrentSpec):
-            return mixer.parameters(self.hidden)
-        if isinstance(mixer, GroupedQuerySpec):
-            kv = 0 if self.kv_source(index) is not None else 1 if mixer.keys_as_values else 2
-            heads = (2 + self.attention_gate) * mixer.heads + kv * mixer.kv_heads
-            return heads * mixer.head_dim * self.hidden
-        queries = self.heads * (mixer.key_dim + self.head_dim)
-        count = (self.hidden + queries) * mixer.query_rank if mixer.query_rank else self.hidden * queries
-        count += self.hidden * (mixer.rank + self.head_dim + self.heads * mixer.value_dim)
-        return count + mixer.rank * self.heads * (mixer.key_dim + mixer.value_dim)
 
     def _mlp_parameters(self, index: int) -> int:
         count = self.mlp_matrices * self.hidden * self.mlp_width(index)

@@ -64,6 +64,7 @@ class Shape:
     sinks: bool = False
     scale: float | None = None
     soft_cap: float | None = None
+    v_norm_eps: float | None = None
 
     def __str__(self):
         return "-".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items() if value)
@@ -80,7 +81,12 @@ class Shape:
         sinks = (
             5 + 2 * randn(heads, dtype=torch.float32) if self.sinks else None
         )  # as large as the best scores
-        scoring = {"scale": self.scale, "soft_cap": self.soft_cap, "sinks": sinks}
+        scoring = {
+            "scale": self.scale,
+            "soft_cap": self.soft_cap,
+            "sinks": sinks,
+            "v_norm_eps": self.v_norm_eps,
+        }
         return Attention(heads, self.kv_heads, self.dim, cos_sin, q_norm, k_norm, self.window, **scoring)
 
     def pool(self, pages):

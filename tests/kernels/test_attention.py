@@ -42,6 +42,15 @@ GPU_SHAPES = [
     Shape(8, 64, BF16, sinks=True),
     Shape(8, 64, BF16, window=128, sinks=True),
     Shape(2, 256, BF16, window=1024, norms=True, scale=0.07, soft_cap=5.0),
+    Shape(2, 256, BF16, window=1024, norms=True, v_norm_eps=1e-6),  # Gemma 4's two kinds of layer
+    Shape(8, 512, BF16, norms=True, v_norm_eps=1e-6),
+    Shape(8, 512, BF16, kv_heads=1, page=16, fp8=True),
+    Shape(2, 512, FP32, kv_heads=1),
+    Shape(1, 80, FP16, kv_heads=3, norms=True),
+    Shape(4, 96, BF16, fp8=True),
+    Shape(4, 120, BF16, page=16, fp8=True, window=300),
+    Shape(16, 192, BF16, window=128, sinks=True),
+    Shape(3, 320, BF16, kv_heads=1),
 ]
 
 
@@ -65,6 +74,25 @@ def check(shape, decodes, chunks, backend=None, padding=None):
 @pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
 def test_a_small_mixed_step(shape):
     check(shape, [0, 64, 530], [(0, 70), (131, 9)], padding=(85, 5, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "decodes", "chunks"),
+    [
+        (Shape(3, 24, FP32, kv_heads=1, norms=True, v_norm_eps=0.5), [0, 200], [(1030, 3)]),  # both are split
+        (Shape(1, 80, FP16, page=16, window=20), [40], [(30, 3)]),
+        (Shape(2, 320, FP16, kv_heads=1), [70], [(3, 18)]),
+        pytest.param(
+            Shape(8, 512, FP32, kv_heads=1, norms=True, v_norm_eps=0.5),
+            [70],
+            [(3, 2)],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=str,
+)
+def test_heads_that_are_large_or_not_a_power_of_two(shape, decodes, chunks):
+    check(shape, decodes, chunks)
 
 
 def test_sinks_with_a_scale_and_a_soft_cap():
@@ -221,9 +249,9 @@ def test_only_finite_values_are_stored(shape):
     assert pool.float().max() == torch.finfo(pool.dtype).max
 
 
-@pytest.mark.parametrize(("head_dim", "page_size"), [(80, 64), (128, 8), (128, 48)])
+@pytest.mark.parametrize(("head_dim", "page_size"), [(100, 64), (520, 64), (128, 8), (128, 48)])
 def test_unsupported_sizes_are_named(head_dim, page_size):
-    with pytest.raises(UsageError, match=str(head_dim if head_dim == 80 else page_size)):
+    with pytest.raises(UsageError, match=str(head_dim if page_size == 64 else page_size)):
         CudaKernels.check_supported(head_dim, page_size)
 
 
@@ -237,6 +265,18 @@ def test_window_layers_stay_on_triton_when_cudnn_serves_the_others(monkeypatch):
     for window in (None, 70):
         backend.warm_up(replace(shape, window=window).attention(1), shape.pool(1)[:, 1], shape.dtype)
     assert planned == [None]
+
+
+@pytest.mark.parametrize("changes", [{"dim": 96}, {"dim": 512}, {"soft_cap": 5.0}], ids=str)
+def test_a_layer_beyond_cudnn_stays_on_triton_when_a_drafters_does_not(monkeypatch, changes):
+    backend, shape = kernels("cudnn"), Shape(1, 16, FP16, kv_heads=1)
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+    monkeypatch.setattr(cudnn_prefill, "warm_up", lambda *_: None)
+    backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
+    batch = make_batch(shape, [], [(0, 1024)], 17)
+    for layer, long in ((shape, batch.host_chunks), (replace(shape, **changes), [])):
+        backend.prepare(batch, layer.attention(1))
+        assert batch.plan.long == long
 
 
 def test_cudnn_is_refused_where_it_cannot_work():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdserve.common.errors import UsageError
 from pdserve.models.formats.settings import Scheme
-from pdserve.models.spec import ExpertSpec, ModelSpec, RecurrentSpec
+from pdserve.models.spec import GroupedQuerySpec, LatentSpec, ModelSpec, RecurrentSpec
 
 
 class Part(NamedTuple):
@@ -31,32 +31,33 @@ def served_name(spec: ModelSpec, flag: str | None) -> str:
     return " and ".join(sorted(served)) or "none"
 
 
-def _mlp_parts(spec: ModelSpec, layer: str, experts: ExpertSpec | None) -> Iterator[Part]:
+def _mlp_parts(spec: ModelSpec, layer: str, index: int) -> Iterator[Part]:
     each = spec.mlp_matrices * spec.hidden  # parameters for each unit of an MLP's width
-    if not experts:
-        yield Part(f"{layer}.{spec.names.mlp}.down_proj", spec.intermediate, each * spec.intermediate)
+    if width := spec.mlp_width(index):
+        yield Part(f"{layer}.{spec.names.mlp}.down_proj", width, each * width)
+    if not (experts := spec.layer(index).experts):
         return
-    block, down, width = f"{layer}.{experts.block}", experts.projections[-1], experts.intermediate
+    block = layer if experts.beside_mlp else f"{layer}.{experts.block}"
+    down, width = experts.projections[-1], experts.intermediate
     routed = spec.mlp_matrices * (experts.latent or spec.hidden) * width * experts.routing.experts
     yield Part(f"{block}.experts.0.{down}", width, routed, is_routed=True)
+    if experts.latent:  # each rank has all of both projections, so no size divides their inputs
+        yield Part(f"{block}.fc2_latent_proj", 0, 2 * spec.hidden * experts.latent)
     if width := experts.shared_intermediate:
         yield Part(f"{block}.{experts.shared}.{down}", width, each * width)
 
 
 def _parts(spec: ModelSpec) -> Iterator[Part]:
-    others: list[Part] = []
     for index in range(spec.layers):
-        name, layer = f"model.layers.{index}", spec.layer(index)
-        if layer.has_mlp:
-            others += _mlp_parts(spec, name, layer.experts)
-        if isinstance(mixer := layer.mixer, RecurrentSpec):
-            output = f"{name}.{spec.names.recurrent}.out_proj"
-            others.append(Part(output, mixer.heads * mixer.value_dim, mixer.parameters(spec.hidden)))
-    yield from others
-    attention = (spec.layer_parameters - sum(part.parameters for part in others)) // len(spec.layer_windows)
-    inputs = spec.heads * (spec.latent.value_dim if spec.latent else spec.head_dim)
-    for index in spec.layer_windows:
-        yield Part(f"model.layers.{index}.{spec.names.attention}.o_proj", inputs, attention)
+        name, mixer = f"model.layers.{index}", spec.layer(index).mixer
+        yield from _mlp_parts(spec, name, index)
+        if mixer is None:
+            continue
+        is_recurrent = isinstance(mixer, RecurrentSpec)
+        output = f"{spec.names.recurrent}.out_proj" if is_recurrent else f"{spec.names.attention}.o_proj"
+        heads = spec.heads if isinstance(mixer, LatentSpec) else mixer.heads
+        size = mixer.head_dim if isinstance(mixer, GroupedQuerySpec) else mixer.value_dim
+        yield Part(f"{name}.{output}", heads * size, spec.mixer_parameters(index))
 
 
 def _served(spec: ModelSpec, flag: str | None) -> list[tuple[Part, Scheme | None]]:

@@ -233,7 +233,8 @@ def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
 
 def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> DecodeTile:
     if attention.head_dim > 256:
-        return DecodeTile(16, 8, 1 if cache_dtype == torch.float32 else 2, per_sm=2)
+        keys, stages = (16, 1) if cache_dtype == torch.float32 else (32, 3)
+        return DecodeTile(keys, 8, stages, per_sm=2)
     if cache_dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
         return DecodeTile(16, 4, 2, per_sm=2)
     if cache_dtype == torch.float32 or attention.head_dim > 128:

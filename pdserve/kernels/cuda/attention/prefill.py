@@ -194,7 +194,8 @@ def _block_queries(gpu: Gpu, head_dim: int) -> int:
 
 def choose_tile(gpu: Gpu, attention: Attention, cache: Tensor, dtype: torch.dtype) -> PrefillTile:
     if attention.head_dim > 256:
-        return PrefillTile(16, 8, 1 if dtype == torch.float32 else 2, descriptors=False)
+        keys, stages = (16, 1) if dtype == torch.float32 else (32, 3)
+        return PrefillTile(keys, 8, stages, descriptors=False)
     if dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
         return PrefillTile(16, 4, 1, descriptors=False)
     if dtype == torch.float32 or attention.head_dim > 128:
