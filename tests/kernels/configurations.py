@@ -184,6 +184,7 @@ class Moe:
     inner: int = 768
     grouped: bool = False  # DeepSeek-V3's routing
     clamped: bool = False  # gpt-oss's biases and SwiGLU
+    gelu: bool = False  # with Gemma 4's output scales
 
     def run(self, kernels):
         routing = Routing(256, 8, True, 2.5, 8, 4, biased=True) if self.grouped else Routing(128, 8, True)
@@ -192,6 +193,7 @@ class Moe:
         down = make_linear(self.dtype, count, self.hidden, self.inner, fp8=self.fp8, bias=self.clamped)
         router, bias = empty(self.dtype, count, self.hidden), empty(FP32, count) if self.grouped else None
         options = {"router_bias": empty(FP32, count), "swiglu_limit": 7.0} if self.clamped else {}
+        options |= {"activation": "gelu", "output_scales": empty(FP32, count)} if self.gelu else {}
         kernels.experts_add(x, Experts(routing, router, bias, range(count), gate_up, down, **options), x)
 
 
@@ -265,6 +267,8 @@ def option_cases():
         Moe(BF16, hidden=2880, inner=2880, clamped=True),
         MXFP4,
         GroupedQuery(BF16, 256, group=2, window=4096, soft_cap=50.0),  # Gemma 2
+        GroupedQuery(BF16, 96, norms=True, v_norm=True),  # a padded head
+        Moe(BF16, hidden=2816, inner=704, gelu=True),  # Gemma 4
         Mlp(BF16, hidden=2304, inner=9216, activation="gelu"),
     ]
 
@@ -279,6 +283,8 @@ def worst_cases(gpu):
         return GroupedQuery(dtype, head_dim, max_group_size(gpu, head_dim, dtype), **options)
 
     return [
+        widest(BF16, 512, norms=True, v_norm=True),
+        widest(FP32, 512),
         widest(BF16, 256, norms=True),
         widest(BF16, 128, norms=True),
         widest(FP16, 128, page=16, window=1000),
@@ -304,7 +310,9 @@ def worst_cases(gpu):
 def all_cases(gpu):
     """A sweep, to confirm after a change of tiles or of Triton that `worst_cases` are still the worst."""
     for dtype, fp8 in itertools.product((BF16, FP16, FP32), (False, True)):
-        for head_dim, page in itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 256)):
+        for head_dim, page in itertools.product(
+            (16, 32, 64, 80, 120, 128, 192, 256, 320, 512), (16, 32, 64, 256)
+        ):
             yield GroupedQuery(dtype, head_dim, 1, page, fp8, kv_heads=64)
             yield GroupedQuery(dtype, head_dim, max_group_size(gpu, head_dim, dtype), page, fp8, 1000, True)
         for heads, rank, rope, page in itertools.product((16, 128), (16, 128, 512), (16, 64, 256), (16, 64)):

@@ -96,6 +96,12 @@ def test_latent_attention_with_each_cards_tiles(act_as, capability, heads, rank,
     [
         (Shape(2, 256, FP32, kv_heads=1, window=90), [0, 150], [(20, 30)]),
         on_gpu(Shape(8, 256, FP32, norms=True), [0, 63, 9000], [(0, 200), (3000, 70)]),
+        (
+            Shape(2, 320, FP16, kv_heads=1),
+            [],
+            [(3, 18)],
+        ),  # two blocks of queries, where a larger card has one
+        on_gpu(Shape(8, 512, BF16, norms=True), [0, 63, 9000], [(0, 200), (3000, 70)]),
         on_gpu(Shape(4, 128, BF16), [0, 63, 9000], [(0, 200), (3000, 70)]),
     ],
     ids=str,
@@ -117,6 +123,8 @@ def test_experts_with_a_small_cards_tiles(act_as, fp8):
     [
         (A100, Shape(1, 16, FP16, fp8=True), "fp8 KV cache needs a GPU of compute capability 8.9"),
         (L4, Shape(33, 256, FP32), "fits 32 query heads per KV head at head size 256 .* has 33"),
+        (H100, Shape(17, 320, FP16), "fits 16 query heads per KV head at head size 320"),
+        (L4, Shape(33, 192, FP32), "fits 32 query heads per KV head at head size 192"),
         (H100, Shape(129, 16, FP16), "fits 128 query heads per KV head"),
     ],
     ids=str,

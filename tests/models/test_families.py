@@ -226,6 +226,12 @@ MAMBA2_WIDTHS = {
     "moe_intermediate_size": 1856,
     "moe_shared_expert_intermediate_size": 3712,
 }
+GEMMA4_WIDTHS = {
+    "global_head_dim": 512,
+    "sliding_window": 1024,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+
 # The widths of a real member, with fewer layers, experts and tokens, so that each is quick to make.
 REAL_WIDTHS = {
     "qwen2 moe": widths(
@@ -251,6 +257,11 @@ REAL_WIDTHS = {
     "gemma 2": widths(2304, 9216, 8, 4, 256, sliding_window=1024, query_pre_attn_scalar=256),
     "gemma 3": widths(5376, 21504, 32, 16, 128, sliding_window=1024, query_pre_attn_scalar=168)
     | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma 4": widths(5376, 21504, 32, 16, 256, num_global_key_value_heads=4, **GEMMA4_WIDTHS),
+    "gemma 4 moe with a tower": widths(2816, 2112, 16, 8, 256, num_global_key_value_heads=2, **GEMMA4_WIDTHS)
+    | {"moe_intermediate_size": 704},
+    "gemma 4 small": widths(2560, 10240, 8, 2, 256, hidden_size_per_layer_input=256, **GEMMA4_WIDTHS)
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": GEMMA4_WIDTHS["layer_types"] * 2},
     "qwen3.5": widths(4096, 12288, 16, 4, 256, **DELTA_WIDTHS),
     "qwen3.5 moe": widths(2048, 512, 16, 2, 256, **DELTA_WIDTHS, **DELTA_EXPERTS),
     "qwen3 next": widths(2048, 5120, 16, 2, 256, **DELTA_WIDTHS, **DELTA_EXPERTS),
@@ -264,7 +275,7 @@ REAL_WIDTHS = {
 @pytest.mark.parametrize("variant", REAL_WIDTHS)
 def test_real_widths_in_bfloat16(tmp_path, variant):
     """Our error against Transformers in float32 must be about that of Transformers' own bfloat16."""
-    sizes = REAL_WIDTHS[variant] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    sizes = {"num_hidden_layers": 2, "max_position_embeddings": 8192} | REAL_WIDTHS[variant]
     folder, prompt = make_variant(tmp_path, variant, **sizes), random_prompt(variant, 4300)
     limits = {"page_size": 64, "chunked_prefill_size": 2048, "max_total_tokens": 8192}
     backend = "auto" if sizes["head_dim"] > 128 else "cudnn"  # for the two long chunks

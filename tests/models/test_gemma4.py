@@ -16,7 +16,7 @@ from pdserve.models.loading.fingerprint import describe_spec
 from tests.conftest import SMALL_PAGES
 from tests.models.test_architectures import GEMMA4, GEMMA4_EXPERTS, GEMMA4_SMALL, TOLERANCE
 from tests.models.test_families import PROMPT, sharded_logits
-from tests.support.cluster import Cluster, generate_body
+from tests.support.cluster import Cluster, generate_body, wait_for
 from tests.support.models import Reference, make_model, random_prompt
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -128,8 +128,12 @@ def test_the_unified_family_with_biases_and_a_scaled_rope(tmp_path):
 
 @pytest.mark.slow
 def test_through_the_split_between_unequal_ranks(tmp_path):
-    """With every option at once. Two ranks divide the window layers' heads, and replicate the others'."""
-    folder = make_model(tmp_path, "Gemma4Text", **GEMMA4_SMALL | GEMMA4_EXPERTS | {"attention_k_eq_v": True})
+    """With every option at once. Two ranks divide the window layers' heads, and replicate the others'.
+
+    So the window's pages are the larger ones in one pool, and the smaller ones in the other.
+    """
+    full_heads = {"attention_k_eq_v": True, "global_head_dim": 24}
+    folder = make_model(tmp_path, "Gemma4Text", **GEMMA4_SMALL | GEMMA4_EXPERTS | full_heads)
     reference = Reference(folder)
     flags = (
         "--prefill-tp-size",
@@ -141,13 +145,15 @@ def test_through_the_split_between_unequal_ranks(tmp_path):
         "--speculative-algorithm",
         "NGRAM",
     )
-    with Cluster.up(folder, "--skip-tokenizer-init", *SMALL_PAGES, *flags) as cluster:
+    pool = ("--max-total-tokens", 384, "--enable-hierarchical-cache", "--hicache-ratio", 8)
+    with Cluster.up(folder, "--skip-tokenizer-init", *SMALL_PAGES, *pool, *flags) as cluster:
         long = random_prompt("gemma 4", 200)
-        for prompt in (long, long[:5], long + long[:30]):
+        for prompt in (long, long[:5], random_prompt("evicts", 340), long + long[:30]):
             reply = cluster.call("/generate", generate_body(prompt, 30) | {"return_logprob": True})[1]
             tokens, scored = reply["output_ids"], reply["meta_info"]["output_token_logprobs"]
             best = reference.logits(prompt + tokens[:-1])[-30:].log_softmax(-1).max(-1)
             assert tokens == best.indices.tolist()
             assert [value for value, _, _ in scored] == pytest.approx(best.values.tolist(), abs=1e-3)
         assert cluster.counter("decode", "kv_bytes_received")
+        wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()

@@ -219,7 +219,7 @@ class CudaKernels:
         limit = max_group_size(self._gpu, attention.head_dim, dtype)
         if group > limit:
             raise UsageError(
-                f"this GPU's shared memory fits {limit} query heads per KV head at head size "
+                f"the decode kernel on this GPU fits {limit} query heads per KV head at head size "
                 f"{attention.head_dim} in {dtype}, and this model has {group}; "
                 "use a larger --tp-size, or --device cpu"
             )

@@ -194,17 +194,9 @@ def _decode_kernel(
 
     for start in range(begin, end, TILE):
         keys, values = load_tile(
-            cache,
-            pages,
-            kv_head,
-            start,
-            end,
-            DIM,
-            PAGE,
-            PAGE_STRIDE,
-            TILE,
+            cache, pages, kv_head, start, end, DIM, PAGE, PAGE_STRIDE, TILE,
             None if WINDOW is None else oldest,
-        )
+        )  # fmt: skip
         scores = cap_scores(tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee"), CAP)
         key_pos = start + tl.arange(0, TILE)[None, :]
         scores = tl.where((key_pos >= oldest) & (key_pos < end), scores, float("-inf"))
@@ -227,14 +219,16 @@ def _decode_kernel(
 
 def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
     """The most query heads per KV head. Their queries stay in shared memory, beside the keys and values."""
+    if head_dim > 256:  # in float32, more would not fit a small card
+        return 16
     fitting = int(0.6 * gpu.shared_memory) // (power_of_two(head_dim) * dtype.itemsize)
     return min(128, 1 << (fitting.bit_length() - 1))
 
 
 def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> DecodeTile:
     if attention.head_dim > 256:
-        keys, stages = (16, 1) if cache_dtype == torch.float32 else (32, 3)
-        return DecodeTile(keys, 8, stages, per_sm=2)
+        keys = 32 if cache_dtype.itemsize == 2 else 16  # fp8 is converted, perhaps to float32
+        return DecodeTile(keys, 8, 1 if cache_dtype == torch.float32 else 3, per_sm=2)
     if cache_dtype == torch.float32 and attention.head_dim > 128 and gpu.needs_small_tiles:
         return DecodeTile(16, 4, 2, per_sm=2)
     if cache_dtype == torch.float32 or attention.head_dim > 128:
