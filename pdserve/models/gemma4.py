@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pdserve.kernels.interface import Batch, Norm
 from pdserve.models.blocks import Block, BuildContext, GroupedQueryBlock, MlpBlock, load_experts
-from pdserve.models.loading.weights import TensorSlice
+from pdserve.models.loading.sources import TensorSlice
 from pdserve.models.spec import ExpertSpec
 
 PER_LAYER_INPUTS = "per-layer inputs"  # their key in `BuildContext.carried`

@@ -13,6 +13,8 @@ from pdserve.models.architectures import parse_spec
 from pdserve.models.drafts.files import describe_drafter
 from pdserve.models.loading.files import describe_model
 from pdserve.models.loading.fingerprint import describe_spec
+from pdserve.sim.matching import profile_for
+from pdserve.sim.profile import load_profile
 from tests.conftest import SMALL_PAGES
 from tests.models.test_architectures import GEMMA4, GEMMA4_EXPERTS, GEMMA4_SMALL, TOLERANCE
 from tests.models.test_families import PROMPT, sharded_logits
@@ -157,3 +159,9 @@ def test_through_the_split_between_unequal_ranks(tmp_path):
         assert cluster.counter("decode", "kv_bytes_received")
         wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()
+
+
+def test_no_profile_matches_it(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(sizes(32, 4096, 14336, 32, 8, 8)))
+    with pytest.raises(UsageError, match=r"differs \(layers with different head sizes"):
+        profile_for(str(tmp_path), load_profile("h100-8b"), "h100-8b")

@@ -27,7 +27,7 @@ UNIFIED_DEFAULTS = {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
-ROPES = {
+ROPES: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
