@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 
 def bench_kernels(
     shape: Annotated[
-        Literal["8b", "0.6b", "30b-a3b", "16b-mla"],
-        typer.Option(help="The model shape whose attention is timed. For 30b-a3b, its MoE layer is."),
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla", "9b-hybrid"],
+        typer.Option(
+            help="The model shape whose attention is timed. For 30b-a3b its MoE layer is, "
+            "and for 9b-hybrid a recurrent layer."
+        ),
     ] = "8b",
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
     flashinfer: Annotated[
@@ -37,12 +40,15 @@ def bench_kernels(
 
     from pdserve.bench.micro.kernels.attention import KernelBench
     from pdserve.bench.micro.kernels.moe_and_mla import ExpertBench, LatentBench
+    from pdserve.bench.micro.kernels.recurrent import RecurrentBench
 
     try:
         with plain_console(stderr=True).status("Compiling kernels") as status:
-            bench: KernelBench | ExpertBench | LatentBench
+            bench: KernelBench | ExpertBench | LatentBench | RecurrentBench
             if shape in ("8b", "0.6b"):
                 bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
+            elif shape == "9b-hybrid":
+                bench = RecurrentBench(shape)
             else:
                 bench = ExpertBench(shape) if shape == "30b-a3b" else LatentBench(shape)
             for index, step in enumerate(bench.steps, 1):
@@ -60,6 +66,8 @@ def _print(report: "Report", note: str) -> None:
     for kind, heading, ceiling, digits in (
         ("decode", "Decode, TB/s, and share of the peak memory bandwidth,", report.memory_tb_s, 2),
         ("prefill", "Prefill, TFLOP/s, and share of the peak GEMM rate,", report.matmul_tflop_s, 0),
+        ("round", "Drafts, TB/s, and share of the peak memory bandwidth,", report.memory_tb_s, 2),
+        ("scan", "Prefill, TB/s, and share of the peak memory bandwidth,", report.memory_tb_s, 2),
     ):
         rows = [row for row in report.rows if row.kind == kind]
         if not rows:

@@ -18,6 +18,7 @@ from pdserve.kernels.cuda.linear import output_gates, rowwise
 from pdserve.kernels.cuda.linear.projections import Projections
 from pdserve.kernels.cuda.moe.experts import ExpertLayers
 from pdserve.kernels.cuda.recurrent.layer import recur
+from pdserve.kernels.cuda.recurrent.tiles import choose_tiles
 from pdserve.kernels.interface import (
     Attention,
     Batch,
@@ -159,7 +160,8 @@ class CudaKernels:
         store_kv(self._gpu, kv.contiguous(), replace(attention, heads=0), cache, as_chunks)
 
     def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
-        return recur(self._gpu, qkv, gates, recurrence, pool, batch)
+        tiles = choose_tiles(self._gpu, qkv.dtype, recurrence.layout.value_dim)
+        return recur(self._gpu, tiles, qkv, gates, recurrence, pool, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable) -> Tensor:
         return sampling.sample(self._gpu, logits, slots, positions, table)

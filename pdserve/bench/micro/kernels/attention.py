@@ -52,13 +52,13 @@ STEPS = (*(StepSize(batch, 1, context - 1) for batch, context in DECODES), *map(
 
 
 class KernelTiming(Struct):
-    kind: str  # decode or prefill
+    kind: str  # decode or prefill; for a recurrent layer decode, round or scan
     sequences: int
     tokens: int
     cached: int
     kernel: str
     microseconds: float
-    rate: float  # TB/s of KV for decode, TFLOP/s for prefill
+    rate: float  # TFLOP/s for prefill, and otherwise TB/s
     share_of_ceiling: float
     error: float  # the norm of the difference from the reference, over the reference's norm
 
