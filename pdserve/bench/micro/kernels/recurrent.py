@@ -116,7 +116,7 @@ class RecurrentBench:
         passes = bool(step.cached) + (not batch.is_tentative)  # over the state: a read, a write, or both
         state_bytes = passes * step.sequences * layout.total_bytes // layout.layers
         served = choose_tiles(self._gpu, _DTYPE, layout.value_dim)
-        for changes in ({}, *(_STEP_VARIANTS if step.cached else _SCAN_VARIANTS)):
+        for changes in (dict[str, int](), *(_STEP_VARIANTS if step.cached else _SCAN_VARIANTS)):
             name = " ".join(f"{field}={value}" for field, value in changes.items()) or "pdserve"
             expected = reference(qkv, gates, layers[0], pool, replace(batch, is_tentative=True))
             work = qkv.nbytes + gates.nbytes + expected.nbytes + state_bytes

@@ -101,7 +101,8 @@ def _starts_kernel(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
     tile = tl.program_id(0)
     channel = tile * KEY + tl.arange(0, KEY)
-    exists, weights, kept = channel < CHANNELS, (), ()
+    exists = channel < CHANNELS
+    weights, kept = (), ()  # type: tuple[Tensor, ...], tuple[Tensor, ...]
     for tap in tl.static_range(TAPS + 1):
         weights += (tl.load(weight + channel * (TAPS + 1) + tap, mask=exists, other=0.0).to(tl.float32),)
     await_inputs(OVERLAP)
