@@ -4,6 +4,7 @@ import importlib.util
 import json
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -190,6 +191,16 @@ def test_dummy_weights_in_16_bits_are_equal_on_every_worker(olmo, device, tmp_pa
 def test_what_cannot_work_is_named_before_weights_are_fetched(tmp_path, kind, settings, named):
     with pytest.raises(UsageError, match=f"cannot be served with --model-impl transformers, .*{named}"):
         describe(tmp_path, kind, **settings)
+
+
+def test_a_mask_that_is_not_causal_only_in_long_sequences_is_refused(olmo, monkeypatch):
+    module = transformers.models.olmo3.modeling_olmo3
+    in_chunks = partial(
+        module.create_causal_mask, and_mask_function=lambda b, h, q, k: q // 2048 == k // 2048
+    )
+    monkeypatch.setattr(module, "create_causal_mask", in_chunks)
+    with pytest.raises(UsageError, match="chunked or sparse attention"):
+        describe_model(ModelConfig(olmo))
 
 
 def test_settings_that_cannot_work_are_named(olmo):

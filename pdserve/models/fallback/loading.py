@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from pdserve.common.errors import UsageError
@@ -35,6 +36,7 @@ def load_module(
 
 def _read(model_class: Any, config: Any, folder: Path, dtype: torch.dtype) -> Any:
     Checkpoint(folder)  # it names a missing or damaged file
+    transformers.logging.disable_progress_bar()  # it would be drawn into the worker's log
     try:
         module, report = model_class.from_pretrained(
             folder,
