@@ -154,7 +154,7 @@ def test_a_model_that_cannot_be_served_costs_no_download(hub, tmp_path):
     hub.publish(NAME, folder)
     with pytest.raises(UsageError, match="--speculative-draft-model-path"):
         start_engine(NAME, speculative_algorithm="STANDALONE", speculative_draft_model_path="no/drafter")
-    edit_config(folder, num_hidden_layers=10**8)
+    edit_config(folder, intermediate_size=10**11)
     hub.publish(NAME, folder)
     with pytest.raises(UsageError, match="the weights need"):
         start_engine(NAME)

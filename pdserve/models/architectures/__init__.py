@@ -9,6 +9,7 @@ from pdserve.common.errors import UsageError
 from pdserve.models.spec import ModelSpec, reading_config
 
 _ASSISTANTS = "Gemma 4's assistant drafters, which read their target's KV"
+MOST_LAYERS = 1024  # layers are described one by one, so a mistaken count would take hours
 # What pdserve lacks for some well-known families, by the start of their model_type.
 MISSING = {
     "deepseek_v32": "sparse attention with an indexer",
@@ -47,6 +48,8 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
                     f"the architecture {wanted} is not supported, because pdserve has no support for "
                     f"{missing}: use a family that docs/models.md lists"
                 )
+        if int(text.get("num_hidden_layers") or 0) > MOST_LAYERS:
+            raise ValueError(f"more than {MOST_LAYERS} layers")
         for module in modules:
             if _name(text) in module.NAMES:
                 spec = module.describe(text)

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_init_weights
 
 from pdserve.common.errors import UsageError
+from pdserve.models.architectures import MOST_LAYERS
 from pdserve.models.fallback.config import longest_context, resolve
 from pdserve.models.fallback.hooks import MaskRule, route_attention, run_flat
 from pdserve.models.fallback.spec import AttentionCall, FallbackSpec, one_line, refusal
@@ -24,8 +25,7 @@ from pdserve.models.fallback.spec import AttentionCall, FallbackSpec, one_line, 
 log = logging.getLogger(__name__)
 
 PROBE_TOKENS = 3
-MOST_LAYERS = 1024  # a mistaken count would otherwise take hours to build
-SMALLEST_HEAD = 16  # of the GPU kernels, which also need a power of two
+SMALLEST_HEAD, HEAD_STEP = 16, 8  # of the head sizes that the GPU kernels take
 MATMULS = (F.linear, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul)
 CONVOLUTIONS = (F.conv1d, F.conv2d)
 KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")  # among the options of an attention call
@@ -65,7 +65,7 @@ def describe(settings: dict[str, Any], context_length: int | None = None) -> Fal
         intermediate=0,
         heads=max(call.heads for call in calls),
         kv_heads=kv_heads,
-        head_dim=1 << (widest - 1).bit_length(),
+        head_dim=-(-widest // HEAD_STEP) * HEAD_STEP,
         vocab_size=vocab_size,
         max_positions=positions,
         norm_eps=0.0,
