@@ -18,12 +18,7 @@ class CpuKernels(ReferenceKernels):
     def project(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
         is_native = x.dtype == torch.bfloat16 and self._has_bf16
-        if (
-            linear.scale is not None
-            or linear.packing
-            or is_native
-            or len(x) <= (1 if x.dtype == torch.float32 else NARROW_ROWS)
-        ):
+        if linear.is_quantized or is_native or len(x) <= (1 if x.dtype == torch.float32 else NARROW_ROWS):
             return super().project(x, linear)
         # With the weight on the left, BLAS streams it instead of repacking it.
         out = weight @ x.t() if x.dtype == torch.float32 else self._float32_matmul(weight, x.float().t())

@@ -36,6 +36,10 @@ class Linear:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
+    def is_quantized(self) -> bool:
+        return self.packing is not None or self.scale is not None
+
+    @property
     def precision(self) -> tuple[object, ...]:
         """Projections can be joined only if this is equal."""
         return self.packing, *((name, each.dtype) for name, each in self.tensors.items() if name != "bias")

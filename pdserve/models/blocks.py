@@ -11,6 +11,7 @@ from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import select_outputs, stack
+from pdserve.kernels.reference.packed import dequantize
 from pdserve.models.formats.kv_scales import KVScales
 from pdserve.models.group import Group
 from pdserve.models.loading.fused_experts import FusedExperts
@@ -23,11 +24,16 @@ LATENT_NORM_EPS = 1e-6  # whatever the config says of the other norms
 
 
 def _same_precision(name: str, *linears: Linear) -> tuple[Linear, ...]:
-    """Check that projections which are about to be fused have the same precision."""
+    """Projections that are about to be fused. If the checkpoint has some in 16 bits, all become so."""
+    if plain := next((each for each in linears if not each.is_quantized), None):
+        dtype = plain.weight.dtype
+        return tuple(
+            Linear(dequantize(each).to(dtype), each.bias) if each.is_quantized else each for each in linears
+        )
     if len({linear.precision for linear in linears}) > 1:
         raise UsageError(
             f"{name} stores projections in different formats, but they are computed together: add "
-            "--quantization none (or fp8, for an fp8 checkpoint), or use the 16-bit checkpoint"
+            "--quantization none, or use the 16-bit checkpoint"
         )
     return linears
 

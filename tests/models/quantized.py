@@ -157,7 +157,7 @@ def writers(group, block):
 
 
 def is_projection(name):
-    return "_proj" in name
+    return "_proj" in name and "per_layer" not in name
 
 
 def quantize_model(folder, target, writer, wanted=is_projection):

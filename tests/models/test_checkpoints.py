@@ -192,8 +192,6 @@ def test_an_fp8_head_embedding_or_router_is_scaled(tmp_path, name, scales):
         (f"{Q}_scale", lambda t: None, "lacks its scale"),
         (f"{Q}_scale", lambda t: t.T, r"scales of shape \[1, 64\]"),
         (f"{Q}_scale", lambda t: t.to(torch.uint8), "weight_scale is stored as uint8"),
-        (Q, lambda t: t.float(), "self_attn stores projections in different formats"),
-        ("model.layers.1.mlp.up_proj.weight", lambda t: t.float(), "1.mlp stores projections in different"),
     ],
 )
 def test_what_would_be_read_wrongly_is_refused(llama, tmp_path, name, change, message):

@@ -180,11 +180,41 @@ def test_a_model_equals_transformers_in_any_layout(tmp_path, variant, name, layo
         slow("qwen3 next", "block fp8"),
         slow("qwen3.5", "int4 with zero points"),
         slow("nemotron 3", "modelopt nvfp4"),
+        slow("gemma 4 small", "nvfp4"),
+        slow("gemma 4 moe with a tower", "int4"),
     ],
 )
 def test_newer_families_take_packed_weights(tmp_path, variant, name):
     folder, reference = quantized_pair(tmp_path, variant, name)
     assert logit_error(start_engine(folder), reference, PROMPT) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_fused_projections_may_be_partly_quantised(tmp_path):
+    """AWQ copies of DeepSeek leave out kv_a_proj_with_mqa."""
+    kind, overrides = VARIANTS["deepseek v3"]
+    folder, kept = make_model(tmp_path / "model", kind, **overrides), ("kv_a_proj", "experts.1.up_proj")
+    restored = quantize_model(
+        folder,
+        tmp_path / "awq",
+        WRITERS["awq"],
+        lambda name: "_proj" in name and not any(x in name for x in kept),
+    )
+    expected = Reference(with_tensors(folder, tmp_path / "restored", restored)).logits(PROMPT)
+    assert_shards_alike(tmp_path / "awq", expected, (2, 2))
+
+
+def test_fused_projections_in_two_formats_are_refused(tmp_path):
+    folder = make_model(tmp_path / "model")
+    quantize_model(folder, tmp_path / "half", WRITERS["fp8 by channel"], lambda name: "q_proj" in name)
+    quantize_model(
+        tmp_path / "half",
+        tmp_path / "both",
+        WRITERS["int4"],
+        lambda name: "_proj" in name and "q_" not in name,
+    )
+    with pytest.raises(UsageError, match="self_attn stores projections in different formats"):
+        start_engine(tmp_path / "both")
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,12 @@ FIGURES = {
     ("30b-a3b", "bf16"): (215, 6445, 3170, 941, 60765, 29614),
     ("9b-hybrid", "bf16"): (149, 13768, 5893, 1708, 39026, 35304),
     ("16b-mla", "bf16"): (262, 13710, 8197, 2262, 84029, 56481),
+    ("20b-window", "MXFP4"): (312, 17225, 7705, 2766, 74880, 52246),
 }
 PRECISIONS = {  # by a fingerprint's dtype, quantization and KV dtype
     ("bfloat16", "none", "bfloat16"): "bf16",
     ("bfloat16", "fp8", "float8_e4m3fn"): "fp8 weights and KV",
+    ("bfloat16", "mxfp4", "bfloat16"): "MXFP4",
 }
 
 

@@ -266,7 +266,7 @@ def _grouped(
     (local, height, width), pairs = linear.weight.shape, assigned.weights.shape[0]
     out = x.new_empty((pairs, height // 2 if activation else height))
     tiles = min(pairs, local + pairs // tile.rows)
-    if type(tile) is PackedTile and (linear.packing or linear.scale is not None):
+    if type(tile) is PackedTile and linear.is_quantized:
         _grouped_packed_kernel[(tiles * ceil_div(height, tile.columns),)](
             *product_arguments(gpu, x, linear, tile), out, assigned.counts, assigned.members,
             assigned.members.shape[1], local, power_of_two(local), height, pairs // x.shape[0], activation,
