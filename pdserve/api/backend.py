@@ -1,7 +1,7 @@
 """What the HTTP layer needs from whatever produces tokens."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from pdserve.common.card import ModelCard
 from pdserve.common.request import Delta, Job, Timings
@@ -26,11 +26,16 @@ class JobRunner(Protocol):
         """A job's stages so far. Valid until it is cancelled or its last listener call returns."""
 
 
-class Backend(JobRunner, Protocol):
-    @property
-    def card(self) -> ModelCard:
-        """The served model. Raises Refused(503) until a worker has joined."""
+class Served(NamedTuple):
+    """One version of a model."""
 
-    @property
-    def longest_request(self) -> int:
-        """Maximum prompt plus output tokens: the context length, or the KV pool if that is smaller."""
+    card: ModelCard
+    longest_request: int  # prompt plus output tokens: the context length, or the KV pool if that is smaller
+
+
+class Backend(JobRunner, Protocol):
+    def resolve(self, name: str | None) -> Served:
+        """What a request that names this model should be tokenised for. Raises Refused."""
+
+    def served(self) -> list[Served]:
+        """Every version of every model."""

@@ -44,20 +44,23 @@ class Model:
         return self.card.tokenizer_json is not None and bool(self.vocabulary.ids_of([name]))
 
 
-class CurrentModel:
-    """The `Model` of the backend's card, which is unknown until a worker joins and may change later."""
+class Models:
+    """The `Model` of each card that is served. Cards come and go with the workers."""
 
     def __init__(self, backend: Backend, config: ApiConfig) -> None:
         self._config = config
         self._backend = backend
         self._lock = asyncio.Lock()
-        self._model: Model | None = None
+        self._models: list[Model] = []
 
-    async def get(self) -> Model:
-        if self._model is None or self._model.card is not self._backend.card:
-            async with self._lock:
-                card = self._backend.card
-                if self._model is None or self._model.card != card:
-                    self._model = await asyncio.to_thread(Model, card, self._config)
-                self._model.card = card
-        return self._model
+    async def get(self, card: ModelCard) -> Model:
+        for model in self._models:
+            if model.card is card:
+                return model
+        async with self._lock:
+            served = [each.card for each in self._backend.served()]
+            self._models = [model for model in self._models if model.card in served]
+            if (equal := next((model for model in self._models if model.card == card), None)) is None:
+                self._models.append(equal := await asyncio.to_thread(Model, card, self._config))
+            equal.card = card
+            return equal

@@ -1,5 +1,6 @@
 """How a protocol declares its routes and its errors, and what its handlers get from the server."""
 
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,13 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Request, Response
 
-from pdserve.api.backend import Backend
+from pdserve.api.backend import Backend, Served
 from pdserve.api.config import ApiConfig
 from pdserve.api.http.access import for_admin, owned, tenant_of
 from pdserve.api.http.bodies import Bodies, ParseThreads
 from pdserve.api.http.json_size import check_json_size
 from pdserve.api.http.streaming import Flusher, ReplyResponse
-from pdserve.api.model import CurrentModel
+from pdserve.api.model import Models
 from pdserve.api.prompting.jobs import JobPlanner
 from pdserve.api.protocols import schemas
 from pdserve.api.protocols.reply_types import Error
@@ -65,15 +66,25 @@ class FrontEnd:
         self.backend = backend
         self.config = config
         self.created = int(time.time())
-        self.model = CurrentModel(backend, config)
+        self.models = Models(backend, config)
         self._side = side
         self._bodies, self._threads, self._flusher = Bodies(config), ParseThreads(), Flusher()
 
-    async def planner(self, request: Request) -> JobPlanner:
-        model = await self.model.get()
-        if (tenant := tenant_of(request)) and not tenant.may_use(model.card.name):
-            raise Refused(403, f"This key may not use the model {model.card.name}.", "model")
-        return JobPlanner(model, self.config, self.backend.longest_request, request.state.request_id, tenant)
+    def default_name(self) -> str | None:
+        """For routes that describe or probe a model, and whose clients know of only one."""
+        return next((each.card.name for each in self.backend.served()), None)
+
+    def resolve(self, request: Request, name: str | None) -> Served:
+        served = self.backend.resolve(name)
+        if (tenant := tenant_of(request)) and not tenant.may_use(served.card.name):
+            raise Refused(403, f"This key may not use the model {served.card.name}.", "model")
+        request.state.weight_version = served.card.weight_version
+        return served
+
+    async def planner(self, request: Request, name: str | None) -> JobPlanner:
+        card, longest = self.resolve(request, name)
+        model = await self.models.get(card)
+        return JobPlanner(model, self.config, longest, request.state.request_id, tenant_of(request))
 
     async def handle(
         self,
@@ -87,15 +98,15 @@ class FrontEnd:
         `load` runs between the two. It fetches what the body refers to, and returns that size in bytes.
         """
         async with self._bodies.receive(request) as received:
-            data, planner = received.data, await self.planner(request)
+            data, abandoned = received.data, threading.Event()
 
             def parse() -> Body:
                 check_json_size(data, self.config.max_request_tokens if kind in TAKE_TOKEN_IDS else 0)
                 return schemas.parse(data, kind)
 
-            def plan(body: Body) -> T:
+            def plan() -> T:
                 try:
-                    return work(body, replace(planner, rooms=Rooms.of(data, self._side)))
+                    return work(body, replace(planner, rooms=Rooms.of(data, self._side), abandoned=abandoned))
                 except RecursionError:
                     raise Refused(400, "The body is nested too deeply.") from None
 
@@ -103,14 +114,12 @@ class FrontEnd:
                 if size <= INLINE_BYTES:
                     return step()
                 received.watch_client()
-                return await self._threads.run(size, step, planner.abandoned)
+                return await self._threads.run(size, step, abandoned)
 
-            result: T
-            if load is None:
-                result = await run(len(data), lambda: plan(parse()))
-            else:
-                parsed = await run(len(data), parse)
-                result = await run(len(data) + await load(parsed), lambda: plan(parsed))
+            body = await run(len(data), parse)
+            loaded = await load(body) if load else 0
+            planner = await self.planner(request, body.model)
+            result: T = await run(len(data) + loaded, plan)
             for grammar, param in planner.grammars.items():
                 received.watch_client()
                 try:

@@ -16,3 +16,4 @@ class ModelCard(Struct, frozen=True):
     tokenizer_json: str | None  # None when only token ids are served
     chat_templates: dict[str, str]  # by name; the usual one is "default"
     special_tokens: dict[str, str]  # bos_token, eos_token and so on, for templates
+    weight_version: str = ""  # its --weight-version, if it has one

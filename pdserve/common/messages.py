@@ -91,6 +91,13 @@ class SetRole(Message):
     by_hand: bool = False  # otherwise only the lease's holder is obeyed
 
 
+class TrafficShares(Message):
+    """How a model's requests are divided among its versions. Its workers keep this, so all routers agree."""
+
+    edition: tuple[Count, Name]  # a count and a router's name; the highest edition holds
+    by_version: dict[Name, Annotated[float, Meta(ge=0)]]
+
+
 class Drain(Message):
     """Take nothing new, and exit once every request has moved or ended."""
 
@@ -178,6 +185,7 @@ class Status(Message):
     news: KVEventBatch | None = None
     host_pages: tuple[int, int] | None = None  # used and total
     used_pages: dict[str, int] = {}  # of running requests, by kind of layer: full, window or state
+    traffic: TrafficShares | None = None
 
 
 class Card(Message):
@@ -313,6 +321,7 @@ ToWorker = (
     | Ping
     | Refuse
     | SetRole
+    | TrafficShares
     | Drain
     | GetCard
     | Flush

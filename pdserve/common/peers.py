@@ -48,6 +48,9 @@ class WorkerInfo(Struct, frozen=True):
     protocol: int = PROTOCOL_VERSION
     windows: Windows = (None,)
     state_pages: int = 0  # of one request's recurrent state
+    model: str = ""  # the name that clients see
+    is_named: bool = False  # by --served-model-name, and not just by its path
+    weight_version: str = ""
 
     @property
     def ref(self) -> WorkerRef:

@@ -81,6 +81,7 @@ class _Tokenized(Struct, frozen=True, kw_only=True):
     card: ModelCard | None = None  # the model that it was tokenised for; None: whichever is served
     aliases: tuple[str, ...] = ()  # the ids that its client knows it by, for /abort_request
     tenant: Tenant | None = None
+    is_probe: bool = False  # a health check, which must not displace a real request
 
 
 class Job(_Tokenized, frozen=True):

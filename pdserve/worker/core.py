@@ -37,6 +37,7 @@ from pdserve.common.messages import (
     Status,
     Submit,
     ToWorker,
+    TrafficShares,
     Want,
 )
 from pdserve.common.peers import WorkerInfo
@@ -80,6 +81,7 @@ class WorkerCore:
         self.on_ended: Callable[[Attempt], None] = lambda attempt: None  # for metrics; called once for each
         self._unaware: set[bytes] = set()  # routers that may still submit to a draining worker
         self._role = RoleKeeper()
+        self._traffic: TrafficShares | None = None
         self._by_id: dict[AttemptId, Attempt] = {}
         self._by_seq: dict[Sequence, Attempt] = {}
         self._sessions: dict[bytes, float] = {}  # when each router was last heard
@@ -135,6 +137,10 @@ class WorkerCore:
                     self.info = replace(self.info, role=role)
                     self.outbox.log_lines.append(f"its role is now {role}")
                 self.outbox.replies += [(each, self.status()) for each in self._sessions]
+            case TrafficShares():
+                if self._traffic is None or message.edition > self._traffic.edition:
+                    self._traffic = message
+                    self.outbox.replies += [(each, self.status()) for each in self._sessions]
             case Drain():
                 self.drain()
             case GetCard():
@@ -222,6 +228,7 @@ class WorkerCore:
             decode_context=sum(decoding),
             cost=self.pacer.times.cost,
             used_pages=scheduler.cache.used_by_kind(seq.cache for seq in scheduler.running),
+            traffic=self._traffic,
             host_pages=scheduler.cache.host_counts(),
         )
 

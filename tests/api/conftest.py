@@ -18,7 +18,7 @@ def scripted_server(small_tokenizer):
 def api(scripted_server):
     served, card = scripted_server
     served.backend.reset()
-    served.backend.served = card
+    served.backend.card = card
     return served
 
 

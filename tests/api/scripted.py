@@ -15,6 +15,7 @@ import uvloop
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pdserve.api.app import create_app
+from pdserve.api.backend import Served as Resolved
 from pdserve.api.config import ApiConfig
 from pdserve.api.http.uvicorn_server import HttpServer
 from pdserve.common.card import ModelCard
@@ -76,22 +77,20 @@ class ScriptedBackend:
     """Every job gets `script`: token ids, and perhaps a Failure. Past its end, a job hangs."""
 
     def __init__(self, card):
-        self.served = card
+        self.card, self.longest_request = card, None
         self.reset()
 
     def reset(self):
         self.script, self.tokens_a_delta, self.refusal = [EOS], 1, None
         self.jobs, self.cancelled, self.running = [], [], {}
 
-    @property
-    def card(self):
-        if self.served is None:
+    def resolve(self, name):
+        if self.card is None:
             raise Refused(503, "No worker has joined.")
-        return self.served
+        return self.served()[0]
 
-    @property
-    def longest_request(self):
-        return self.card.context_length
+    def served(self):
+        return [Resolved(self.card, self.longest_request or self.card.context_length)] if self.card else []
 
     def start(self, jobs):
         if self.refusal:
@@ -160,7 +159,7 @@ class Served:
         self.backend.script = [*self.ids(text), *(then or [EOS])]
 
     def change_card(self, **changes):
-        self.backend.served = msgspec.structs.replace(self.backend.served, **changes)
+        self.backend.card = msgspec.structs.replace(self.backend.card, **changes)
 
     def post(self, path, headers=None, **body):
         return self.http.post(path, json=body, headers=headers)

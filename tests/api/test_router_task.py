@@ -34,7 +34,8 @@ def before_tick(router, number):
             pass
     if number >= 5:  # one more descriptor for each try, so that every step of opening a session fails once
         router._directory.renew(WorkerInfo("w", "127.0.0.1:%d", "decode", 1, "", {}, 64, 16, 4, 4))
-        router._driver._connect_at = 0
+        for version in router.fleet.versions:
+            version.driver._connect_at = 0
         os.close(held.pop())
     if router.workers:
         os._exit(0)

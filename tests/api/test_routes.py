@@ -359,9 +359,9 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(api):
 
 
 def test_the_card_arrives_late_and_may_be_replaced(api):
-    card, api.backend.served = api.backend.served, None
+    card, api.backend.card = api.backend.card, None
     assert api.http.get("/v1/models").status_code == api.post("/generate", text="a").status_code == 503
-    api.backend.served = card
+    api.backend.card = card
     api.change_card(name="org/new", chat_templates={"default": "fox"})
     assert (chat(api).model, prompt_text(api)) == ("org/new", "fox")
     assert api.client.models.retrieve("org/new") == api.client.models.list().data[0]
@@ -369,7 +369,7 @@ def test_the_card_arrives_late_and_may_be_replaced(api):
 
 
 def test_every_route_gives_the_length_that_a_small_pool_allows(api, monkeypatch):
-    monkeypatch.setattr(type(api.backend), "longest_request", 96)
+    monkeypatch.setattr(api.backend, "longest_request", 96)
     assert api.client.models.list().data[0].max_model_len == 96
     assert api.post("/tokenize", prompt="a").json()["max_model_len"] == 96
     assert api.http.get("/tokenizer_info").json()["model_max_length"] == 96

@@ -44,11 +44,11 @@ def test_a_child_dies_if_its_parent_exited_while_it_was_starting():
 def test_the_queue_limit_counts_every_living_process():
     first = Board(2)
     second = Board(2, 1, first.fd)
-    assert second.reserve(9) == 0
-    second.set_waiting(3)
-    assert (first.reserve(1), second.reserve(1)) == (3, 1)
+    assert second.reserve("a", 9) == 0
+    second.set_waiting("a", 3)
+    assert (first.reserve("a", 1), second.reserve("a", 1), first.reserve("b", 1)) == (3, 1, 0)
     first.mark_exited(1)
-    assert first.reserve(3) == 0
+    assert first.reserve("a", 3) == 0
 
 
 def test_a_reader_never_sees_part_of_a_message_even_if_the_writer_is_killed():

@@ -54,23 +54,23 @@ async def swap_models_under_a_planned_request():
     try:
         join("old")
         describe("old")
-        stale = plan()
+        stale, version = plan(), router.fleet.version_of("old")
         router._broken("old", "it was killed")
         join("new")
         for _ in ("before the new card has come", "and after"):
             with pytest.raises(Refused) as refusal:
                 router.start(stale)
-            assert (refusal.value.status, router.dispatcher.requests) == (503, {})
+            assert (refusal.value.status, version.dispatcher.requests) == (503, {})
             describe("new")
         assert "model changed" in refusal.value.message
         router.start(plan())
-        assert len(router.dispatcher.requests) == 2
+        assert len(version.dispatcher.requests) == 2
 
         planned = plan()
         join("updated", weights="new")
         router._broken("new", "it was drained")
         router.tick()
-        assert (router.card.name, router.obstacle, router._card_asked) == ("new", None, "updated")
+        assert (router.card.name, router.obstacle, version._card_asked) == ("new", None, "updated")
         describe("updated")
         assert router.card.name == "updated"
         for job, _ in planned:

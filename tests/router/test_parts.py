@@ -71,7 +71,7 @@ def host_with(keys, pages, copy_seconds=1.0):
 
 def test_the_host_drops_the_end_of_a_prompt_first_and_never_a_page_being_read():
     pool, host = host_with(KEYS[:3], pages=3)
-    host.save(pool.take((), 1)[0], b"new")
+    host.save(pool.take((), 1), [b"new"])
     assert [key in host.cached for key in KEYS[:3]] == [True, True, False]
     host.load(KEYS[:2], pool.take((), 2), lambda: None)
     host.save(pool.take((), 1)[0], b"newer")

@@ -1,7 +1,5 @@
 """Limits of rate and concurrency, counted over two processes' rows of one board."""
 
-from collections import Counter
-
 import pytest
 
 from pdserve.common.errors import Refused
@@ -56,7 +54,7 @@ def test_concurrency_counts_the_samples_in_every_living_process():
     pair = Pair(max_concurrency=3)
     assert pair.refusal(0, 1, 4)[0] == 400
     pair.start(1, 1, 2)
-    pair.quotas[1].set_open(Counter(t=2))
+    pair.quotas[1].set_open(lambda tenant: 2)
     assert pair.refusal(0, 1, 2)[0] == 429
     pair.boards[0].mark_exited(1)
     pair.start(0, 1, 3)

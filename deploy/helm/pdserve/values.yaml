@@ -1,5 +1,8 @@
 # A hub name, or a folder on a volume (see worker.volumes). Required.
 model: ""
+# Workers of different versions serve side by side, so a new one rolls out with no outage.
+# Default: a hash of `model` and `settings.revision`. Change it with the dtype or the page size too.
+weightVersion: ""
 
 image:
   repository: "" # required: where you pushed the image that deploy/Dockerfile builds

@@ -113,6 +113,8 @@ class AccessMiddleware:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *id_headers]
+                if version := scope["state"].get("weight_version"):
+                    message["headers"].append((b"x-pdserve-weight-version", version.encode()))
             await send(message)
 
         is_open = f"{scope['path']}/".startswith(self._open_prefixes)

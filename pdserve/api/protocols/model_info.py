@@ -1,62 +1,73 @@
-"""The routes that describe the served model."""
+"""The routes that describe the served models."""
 
 from typing import Any
 
 from fastapi import Request, Response
 
+from pdserve.api.backend import Served
 from pdserve.api.http.access import tenant_of
-from pdserve.api.routes import ApiProtocol, FrontEnd, front_end, json_response
+from pdserve.api.routes import ApiProtocol, front_end, json_response
 from pdserve.common.errors import Refused
 
 MODEL_INFO = ("model_path", "tokenizer_path", "model_type", "architectures", "vocab_size", "context_length")
 PROTOCOL = ApiProtocol()
 
 
-def _listing(front: FrontEnd) -> dict[str, Any]:
-    return {
-        "id": front.backend.card.name,
-        "object": "model",
-        "created": front.created,
-        "owned_by": "pdserve",
-        "root": front.backend.card.model_path,
-        "max_model_len": front.backend.longest_request,
-    }
+def _listings(request: Request) -> dict[str, dict[str, Any]]:
+    """By name, of the models that the request's key may use."""
+    front, tenant, listings = front_end(request), tenant_of(request), {}
+    if not (served := front.backend.served()):
+        front.backend.resolve(None)  # it says why there is none
+    for card, longest in served:
+        if tenant is None or tenant.may_use(card.name):
+            listings[card.name] = {
+                "id": card.name,
+                "object": "model",
+                "created": front.created,
+                "owned_by": "pdserve",
+                "root": card.model_path,
+                "max_model_len": longest,
+            }
+    return listings
+
+
+def _named(request: Request, name: str | None) -> Served:
+    front = front_end(request)
+    return front.resolve(request, name or front.default_name())
 
 
 @PROTOCOL.route("GET", "/v1/models")
 async def models(request: Request) -> Response:
-    """The served model, in a list."""
-    listing, tenant = _listing(front_end(request)), tenant_of(request)
-    return json_response(
-        {"object": "list", "data": [listing] if not tenant or tenant.may_use(listing["id"]) else []}
-    )
+    """The served models."""
+    return json_response({"object": "list", "data": list(_listings(request).values())})
 
 
 @PROTOCOL.route("GET", "/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    """The served model, by name."""
-    front = front_end(request)
-    if name != front.backend.card.name:
-        raise Refused(404, f"The model served here is {front.backend.card.name}.", "model")
-    return json_response(_listing(front))
+    """A served model, by name."""
+    if name not in (listings := _listings(request)):
+        raise Refused(404, f"Served here: {', '.join(listings) or 'nothing that this key may use'}.", "model")
+    return json_response(listings[name])
 
 
 @PROTOCOL.route("GET", "/get_model_info")
 @PROTOCOL.route("GET", "/model_info")
-async def model_info(request: Request) -> Response:
+async def model_info(request: Request, model: str | None = None) -> Response:
     """Where the model came from, and its architecture."""
-    card = front_end(request).backend.card
+    card = _named(request, model).card
     named = {field: getattr(card, field) for field in MODEL_INFO}
-    return json_response({**named, "served_model_name": card.name, "is_generation": True})
+    version = card.weight_version or "default"
+    return json_response(
+        {**named, "served_model_name": card.name, "weight_version": version, "is_generation": True}
+    )
 
 
 @PROTOCOL.route("GET", "/tokenizer_info")
-async def tokenizer_info(request: Request) -> Response:
+async def tokenizer_info(request: Request, model: str | None = None) -> Response:
     """The special tokens and the chat template."""
-    front = front_end(request)
-    card = front.backend.card
+    card, longest = _named(request, model)
     if card.tokenizer_json is None:
         raise Refused(404, "This model is served without a tokenizer.")
-    template = (await front.model.get()).templates.source(with_tools=False) or None
-    sizes = {"model_max_length": front.backend.longest_request, "vocab_size": card.vocab_size}
+    template = (await front_end(request).models.get(card)).templates.source(with_tools=False) or None
+    sizes = {"model_max_length": longest, "vocab_size": card.vocab_size}
     return json_response({**card.special_tokens, "chat_template": template, **sizes})

@@ -80,6 +80,8 @@ class OpenAIReply(HttpReply):
             "created": int(time.time()),
             "model": planner.model.card.name,
         }
+        if version := planner.model.card.weight_version:
+            self._envelope["system_fingerprint"] = version
         self.first_fields: dict[str, Any] = {}  # fields of an unstreamed body, or of a stream's first chunk
         self._prompt_tokens = sum({s.prompt_index: len(s.job.prompt) for s in samples}.values())
         self._streamed_tokens = 0

@@ -51,6 +51,7 @@ class _Envelope(Struct, kw_only=True):
     id: str
     created: int
     model: str
+    system_fingerprint: str | UnsetType = UNSET  # the workers' --weight-version
     usage: Usage
     timings: Timings | UnsetType = UNSET
 
@@ -117,6 +118,7 @@ class MetaInfo(Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    weight_version: str
     e2e_latency: float
     input_token_logprobs: list[Scored] | UnsetType = UNSET
     output_token_logprobs: list[Scored] | UnsetType = UNSET

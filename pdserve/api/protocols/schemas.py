@@ -259,6 +259,7 @@ else:
 class GenerateRequest(Placed, kw_only=True):
     """In a batch, a list gives each prompt its own value."""
 
+    model: str | None = None
     text: str | list[str] | None = None
     input_ids: list[TokenId | list[TokenId]] | None = None
     sampling_params: SamplingParams | list[SamplingParams] | None = None
@@ -278,6 +279,7 @@ class TokenizeRequest(Checked, kw_only=True):
 
     served: ClassVar[tuple[str, ...]] = ("thinking", "reasoning")
 
+    model: str | None = None
     prompt: str | list[str] | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
@@ -295,6 +297,7 @@ class TokenizeRequest(Checked, kw_only=True):
 
 class DetokenizeRequest(Struct):
     tokens: list[TokenId | list[TokenId]]
+    model: str | None = None
     skip_special_tokens: bool | None = None
 
 

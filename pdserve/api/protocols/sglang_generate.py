@@ -110,6 +110,7 @@ class GenerateReply(HttpReply):
         self._is_batch = is_batch or len(self.samples) > 1
         self._vocabulary = planner.model.vocabulary
         self._rooms = planner.rooms
+        self._weight_version = planner.model.card.weight_version or "default"
         self._with_text = bool(body.return_text_in_logprobs)
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
         self._encode = msgspec.json.Encoder().encode
@@ -156,6 +157,7 @@ class GenerateReply(HttpReply):
             "prompt_tokens": len(sample.job.prompt),
             "completion_tokens": len(sample.tokens),
             "cached_tokens": sample.report.cached_tokens,
+            "weight_version": self._weight_version,
         }
         if sample.job.sampling.logprobs is not None:
             meta |= self._logprob_fields(sample, written)
@@ -221,12 +223,13 @@ async def generate(request: Request) -> Response:
 
 
 @PROTOCOL.route("GET", "/health_generate")
-async def health_generate(request: Request) -> Response:
+async def health_generate(request: Request, model: str | None = None) -> Response:
     """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
     front = front_end(request)
-    planner = await front.planner(request)
+    planner = await front.planner(request, model or front.default_name())
     params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=1 << 30)
     probe = GenerateReply(GenerateRequest(input_ids=[0], sampling_params=params), planner)
+    probe.samples[0].job = msgspec.structs.replace(probe.samples[0].job, is_probe=True)
     ended = asyncio.Event()
     generation = Generation(front.backend, probe.samples, False, None, ended.set)
     try:

@@ -1,9 +1,13 @@
 """Settings that say which model is served, and in what precision. Names follow SGLang's flags."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.common.config.field import setting
+from pdserve.common.errors import UsageError
+
+VERSION_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z"
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,13 @@ class ModelConfig:
 
     model_path: str = setting("", "A hub name, a folder, or a built-in shape such as 8b or 0.6b.", "--model")
     tokenizer_path: str | None = setting(None, "Take the tokenizer from this hub name or folder instead.")
-    served_model_name: str | None = setting(None, "The name that clients see. Default: the model path.")
+    served_model_name: str | None = setting(
+        None, "The name that clients see. Default: the model path. Workers with other names are other models."
+    )
+    weight_version: str | None = setting(
+        None,
+        "A label for these weights. Versions of one model can serve side by side, as in a rolling update.",
+    )
     revision: str | None = setting(None, "The hub branch, tag or commit.")
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto", "dummy gives seeded random weights, equal on every worker."
@@ -34,3 +44,9 @@ class ModelConfig:
         None, "Maximum prompt plus output tokens. Default: the model's.", minimum=2
     )
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer: prompts and outputs are token ids.")
+
+    def __post_init__(self) -> None:
+        if self.weight_version and not re.match(VERSION_PATTERN, self.weight_version):
+            raise UsageError(
+                "--weight-version takes up to 64 letters, digits and the marks ._-: write one like v2"
+            )

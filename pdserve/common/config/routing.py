@@ -1,6 +1,7 @@
 """Settings of the router: where it listens, how it queues and places requests, and the SLOs to keep."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pdserve.common.config.field import port_setting, setting
@@ -47,9 +48,34 @@ class RoutingConfig:
         20.0, "Seconds past its TTFT SLO for which a request may be deferred in favour of others.", minimum=0
     )
 
+    models: str = setting(
+        "",
+        "The served names of the models, such as 'chat:ttft=500:itl=25,coder', each with any SLOs of "
+        "its own in ms. The first is the default. Without it, models are learnt from the workers.",
+    )
+
     def __post_init__(self) -> None:
+        self.slo_by_model(SloConfig())
         if unknown := sorted(self.mechanisms_off - set(MECHANISMS)):
             raise UsageError(f"--adaptive-without has no part {unknown[0]!r}: give {', '.join(MECHANISMS)}")
+
+    def slo_by_model(self, common: "SloConfig") -> dict[str, "SloConfig"]:
+        found = {}
+        for entry in filter(None, map(str.strip, self.models.split(","))):
+            name, *limits = re.split(r"\s*:\s*(?=\w+=)", entry)  # a name may have a colon, as in llama:8b
+            own: dict[str, float] = {}
+            for limit in limits:
+                if not (match := re.fullmatch(r"(ttft|tpot|itl)=(\d+\.?\d*)", limit)):
+                    raise UsageError(
+                        f"--models cannot read {limit!r}: give ttft, tpot or itl in ms, as in ttft=500"
+                    )
+                own[f"slo_{match[1]}_ms"] = float(match[2])
+            if not name or name in found:
+                raise UsageError(
+                    f"--models has {entry!r}, whose name is missing or repeated: name each model once"
+                )
+            found[name] = replace(common, **own)
+        return found
 
     @property
     def mechanisms_off(self) -> set[str]:

@@ -214,5 +214,6 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         tokenizer_json=tokenizer_json,
         chat_templates=templates,
         special_tokens=special,
+        weight_version=config.weight_version or "",
     )
     return ModelFiles(spec, card, None if dummy else source)

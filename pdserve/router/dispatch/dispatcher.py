@@ -82,10 +82,10 @@ class Dispatcher:
         The requests that are `waiting_elsewhere` count against the queue's limit too.
         """
         handoffs = [self._pairing.handoff_for(job) if self._pairing else None for job in jobs]
-        if not self.membership.ready:
+        if not (workers := self.membership.serving):
             raise Refused(503, "No worker is ready.")
         requests = self._requests_of(jobs, now)
-        longest = max(worker.info.longest_request for worker in self.membership.ready)
+        longest = max(worker.info.longest_request for worker in workers)
         for request in requests:
             if request.size > longest:
                 raise Refused(
@@ -165,7 +165,7 @@ class Dispatcher:
 
     def _review(self, now: float) -> None:
         ready = self.membership.ready
-        for request in self.queue.stranded(ready, self._config.failover_timeout, now):
+        for request in self.queue.stranded(self.membership.serving, self._config.failover_timeout, now):
             self._fail(request, 503, "No worker is left that can continue the request.")
         self._may_place |= self.queue.promote_overdue(now)
         self._placer.costs.learn(ready)
@@ -188,7 +188,7 @@ class Dispatcher:
         """An empty queue takes a request of any size."""
         if (excess := min(waiting, waiting + len(newcomers) - self._config.max_queued_requests)) <= 0:
             return
-        if not (shed := self._unanswered.to_shed(newcomers, excess)):
+        if newcomers[0].job.is_probe or not (shed := self._unanswered.to_shed(newcomers, excess)):
             raise Refused(429, f"{waiting} requests are already waiting: try again shortly.")
         for request in shed:
             self._fail(request, 429, SHED)
@@ -253,7 +253,7 @@ class Dispatcher:
 
     def _dispatch(self, now: float) -> None:
         if self._may_place:
-            for request, placement in self.queue.place(self.membership.ready, now):
+            for request, placement in self.queue.place(self.membership.serving, now):
                 self._submit(request, placement, now)
             self._may_place = False
 

@@ -61,8 +61,9 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
             return ""
 
     def own_stats() -> ProcessStats:
-        stats, dispatcher = recorder.stats, router.dispatcher
-        stats.queued, stats.in_flight = len(dispatcher.queue), len(dispatcher.requests)
+        stats, dispatchers = recorder.stats, [version.dispatcher for version in router.fleet.versions]
+        stats.queued = sum(len(dispatcher.queue) for dispatcher in dispatchers)
+        stats.in_flight = sum(len(dispatcher.requests) for dispatcher in dispatchers)
         return stats
 
     def all_stats() -> list[ProcessStats]:

@@ -1,4 +1,4 @@
-"""SGLang's routes that abort requests and run the profiler."""
+"""SGLang's routes that abort requests and run the profiler, and ours that divide traffic."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -8,8 +8,10 @@ from msgspec import Meta, Struct
 from pdserve.api.http.access import for_admin, is_admin, owned, require_admin
 from pdserve.api.protocols.schemas import Label, parse
 from pdserve.api.routes import json_response
+from pdserve.common.config.model import VERSION_PATTERN
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Profiled, StartProfile, StopProfile
+from pdserve.router.fleet.model import ServedModel
 from pdserve.router.server.service import Router
 
 T = TypeVar("T")
@@ -24,6 +26,14 @@ FileName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]
 class AbortRequest(Struct):
     rid: Label | None = None
     abort_all: bool | None = None
+
+
+class TrafficRequest(Struct, forbid_unknown_fields=True):
+    shares: Annotated[
+        dict[Annotated[str, Meta(pattern=VERSION_PATTERN)], Annotated[float, Meta(ge=0, le=1e9)]],
+        Meta(max_length=64),
+    ]
+    model: Label | None = None
 
 
 class ProfileRequest(Struct):
@@ -57,7 +67,38 @@ def _traces(answers: dict[str, Profiled], verb: str) -> Response:
     return json_response({"status": "ok", "traces": traces})
 
 
+def _traffic(model: ServedModel) -> dict[str, Any]:
+    weights = model.weights()
+    versions = {
+        label: {
+            "ready_workers": len(version.membership.ready),
+            "requests": len(version.dispatcher.requests),
+            "traffic": weights[version] / sum(weights.values()) if version in weights else 0,
+            "problem": version.obstacle,
+        }
+        for label, version in model.versions.items()
+    }
+    return {
+        "model": model.name,
+        "shares": model.traffic.by_version if model.traffic else {},
+        "versions": versions,
+    }
+
+
 def add_control_routes(app: FastAPI, router: Router) -> None:
+    @app.get("/traffic", dependencies=[Depends(require_admin)])
+    async def traffic() -> Response:
+        """Each model's versions, and the part of its new requests that each gets now."""
+        return json_response([_traffic(model) for model in router.fleet.models])
+
+    @app.post("/traffic", dependencies=[Depends(require_admin)])
+    async def set_traffic(request: Request) -> Response:
+        """Set the `shares` of a model's versions, for every router. `{}` lets traffic follow the workers."""
+        body = await _read(request, TrafficRequest)
+        model, _ = router.fleet.find(body.model)
+        model.set_traffic(body.shares, router.fleet.name)
+        return json_response(_traffic(model))
+
     @app.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         """End the request whose reply id or X-Request-Id is `rid`; or with the admin key, `abort_all`."""

@@ -6,7 +6,7 @@ lie up to a minute ahead. So a tenant can use a minute's allowance at once, and 
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 
@@ -77,11 +77,11 @@ class Quotas:
                 self._charge(tenant, {"tokens": tokens})
             self._topic.publish(self._own)
 
-    def set_open(self, jobs: Mapping[str, int]) -> None:
+    def set_open(self, jobs: Callable[[str], int]) -> None:
         """Tell the other processes of this one's open jobs, by tenant."""
-        if changed := [name for name, use in self._own.items() if use.open != jobs[name]]:
+        if changed := [name for name, use in self._own.items() if use.open != jobs(name)]:
             for name in changed:
-                self._own[name].open = jobs[name]
+                self._own[name].open = jobs(name)
             self._topic.publish(self._own)
 
     def _uses(self, tenant: Tenant, siblings: list[int]) -> list[TenantUse]:

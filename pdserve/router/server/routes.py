@@ -32,10 +32,12 @@ def _status(worker: Worker) -> Status:
     return worker.status or Status(worker.id, PageCounts(worker.info.total_pages), Counters(), 0, 0, 0)
 
 
-def describe(worker: Worker) -> dict[str, Any]:
+def describe(router: Router, worker: Worker) -> dict[str, Any]:
     info, status = worker.info, _status(worker)
     return {
         "id": info.id,
+        "model": router.fleet.model_of(worker.id).name,
+        "weight_version": router.fleet.version_of(worker.id).label,
         "role": info.role,
         "role_is_pinned": status.role_is_pinned,
         "state": worker.state,
@@ -74,7 +76,7 @@ def _internal_state(worker: Worker) -> dict[str, Any]:
 
 
 def server_info(router: Router, worker: Worker) -> dict[str, Any]:
-    card, info = router.card, worker.info
+    card, info = router.fleet.version_of(worker.id).card or router.card, worker.info
     return {
         "served_model_name": card.name,
         "model_path": card.model_path,
@@ -113,7 +115,7 @@ def add_routes(
     @app.get("/workers")
     async def workers() -> Response:
         """Every worker's role, state, pages, counters and links."""
-        return json_response([describe(worker) for worker in router.workers.values()])
+        return json_response([describe(router, worker) for worker in router.workers.values()])
 
     @app.post("/workers/{worker_id}/drain", dependencies=[Depends(require_admin)])
     async def drain(worker_id: str) -> Response:

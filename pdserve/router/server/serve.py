@@ -132,8 +132,9 @@ def serve_router(
     listeners: Sequence[socket.socket], spec: RouterSpec, companion: Companion | None = None
 ) -> None:
     """Serve, in one process for each listener, until a signal comes or `companion` ends."""
-    if spec.slo.limits_ms or spec.routing.adaptive_without:
-        log.info("%s", SloTargets.of(spec.routing, spec.slo).describe())
+    for name, slo in (spec.routing.slo_by_model(spec.slo) or {"": spec.slo}).items():
+        if slo.limits_ms or spec.routing.adaptive_without:
+            log.info("%s%s", name and f"for {name}, ", SloTargets.of(spec.routing, slo).describe())
     board, store = Board(len(listeners)), ResponseStore(spec.responses)
     with contextlib.closing(Supervisor(spec, listeners, board, store)) as supervisor:
         uvloop.run(_run_process(spec, board, store, listeners[0], supervisor=supervisor, companion=companion))

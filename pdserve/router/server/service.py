@@ -1,4 +1,4 @@
-"""Joins the dispatcher to the registry, the workers' sockets and the API, all on one event loop."""
+"""Joins the dispatchers to the registry, the workers' sockets and the API, all on one event loop."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import zmq.asyncio
 from msgspec.structs import replace
 
-from pdserve.api.backend import Listener
+from pdserve.api.backend import Listener, Served
 from pdserve.common.card import ModelCard
 from pdserve.common.errors import Refused
 from pdserve.common.messages import (
@@ -19,27 +19,25 @@ from pdserve.common.messages import (
     Drain,
     Flush,
     Flushed,
-    GetCard,
     Profiled,
     StartProfile,
     StopProfile,
     ToRouter,
     ToWorker,
 )
-from pdserve.common.peers import Role, WorkerInfo, mismatch
+from pdserve.common.peers import Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
 from pdserve.registry.directory import Directory
-from pdserve.router.dispatch.dispatcher import Dispatcher
-from pdserve.router.dispatch.driver import RouterDriver
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.fleet.fleet import Fleet
+from pdserve.router.fleet.version import ModelVersion
 from pdserve.router.server.connection import WorkerSession
 from pdserve.router.server.multiprocess.aborts import SharedAborts
 from pdserve.router.server.multiprocess.board import Board
 from pdserve.router.server.quotas import Quotas
 from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
-from pdserve.router.workers.readiness import ClusterReadiness
 from pdserve.router.workers.state import Worker
 
 log = logging.getLogger(__name__)
@@ -60,25 +58,19 @@ class Router:
         self._board = board or Board()
         self._quotas = Quotas(self._board)
         pairing = RoomPairing(spec.front) if spec.front else None
-        self.dispatcher = Dispatcher(secrets.token_hex(6), spec.routing, spec.slo, pairing)
-        self._driver = RouterDriver(self.dispatcher, self)
+        self.fleet = Fleet(secrets.token_hex(6), spec.routing, spec.slo, self, spec.expected_workers, pairing)
         self.observers: list[Observer] = []
         self._access = spec.access
         self._directory = directory
         self.clock = clock
-        self._readiness = ClusterReadiness(spec.expected_workers)
-        self._obstacle: str | None = "the router is starting"
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         # The first socket starts ZeroMQ's threads, which abort the process if no descriptor is free by then.
         self._context.socket(zmq.PAIR).close()
         self._sessions: dict[str, WorkerSession] = {}
         self._listeners: dict[str, Listener] = {}
+        self._running_on: dict[str, ModelVersion] = {}  # by job
         self._timings: dict[str, Timings] = {}
-        self._card: ModelCard | None = None
-        self._valid_cards: list[ModelCard] = []  # all that workers with this fingerprint have sent
-        self._card_from: WorkerInfo | None = None
-        self._card_asked: str | None = None
         # By number: the worker that was asked, and its answer, which is None if it leaves first.
         self._questions: dict[int, tuple[str, asyncio.Future[Flushed | Profiled | None]]] = {}
         self._question_numbers = itertools.count()
@@ -88,52 +80,59 @@ class Router:
     def obstacle(self) -> str | None:
         """Why no request can be served now, or None."""
         siblings = None if self._board.all_were_ready else "the router's other processes are starting"
-        return self._obstacle or siblings
+        return self.fleet.obstacle or siblings
 
     @property
     def workers(self) -> dict[str, Worker]:
-        return self.dispatcher.membership.workers
+        return {id: worker for each in self.fleet.versions for id, worker in each.membership.workers.items()}
 
     @property
     def ready(self) -> list[Worker]:
-        return self.dispatcher.membership.ready
+        return [worker for version in self.fleet.versions for worker in version.membership.ready]
 
     @property
     def card(self) -> ModelCard:
-        if self._card is None:
-            raise self._not_ready()
-        return self._card
+        """That of the first model."""
+        if not (served := self.served()):
+            raise Refused(503, f"The cluster is not ready: {self.fleet.obstacle}.")
+        return served[0].card
 
-    @property
-    def longest_request(self) -> int:
-        sizes = (worker.info.longest_request for worker in self.ready)
-        return max(sizes, default=self.card.context_length)
+    def served(self) -> list[Served]:
+        return [Served(each.card, each.longest_request) for each in self.fleet.versions if each.card]
+
+    def resolve(self, name: str | None) -> Served:
+        version = self.fleet.choose(name, self.clock())
+        assert version.card
+        return Served(version.card, version.longest_request)
 
     def check_ready(self) -> None:
-        if self._obstacle:
-            raise self._not_ready()
+        if obstacle := self.fleet.obstacle:
+            raise Refused(503, f"The cluster is not ready: {obstacle}.")
 
     def start(self, jobs: Sequence[tuple[Job, Listener]]) -> None:
-        self.check_ready()
-        self._abort(self._aborts.take())  # first, so that an earlier abort cannot end these jobs
-        self._fetch_card()  # drops the card if other workers have taken over since the last tick
-        if any(job.card and job.card not in self._valid_cards for job, _ in jobs):
-            raise Refused(503, "The served model changed while the request was being read. Send it again.")
         new = [job for job, _ in jobs]
-        self._quotas.set_open(self.dispatcher.open_by_tenant)
+        self._abort(self._aborts.take())  # first, so that an earlier abort cannot end these jobs
+        model, version = self.fleet.owner(new[0].card or self.card)
+        model.check_open(version)
+        self._quotas.set_open(self._open_jobs)
         self._quotas.check(new)
+        elsewhere = (
+            self._board.reserve(model.given_name, len(new)) + model.unanswered - version.dispatcher.unanswered
+        )
         try:
-            self.dispatcher.start(new, self.clock(), self._board.reserve(len(new)))
+            version.dispatcher.start(new, self.clock(), elsewhere)
         finally:
-            self._board.set_waiting(self.dispatcher.unanswered)
+            self._board.set_waiting(model.given_name, model.unanswered)
         self._quotas.started(new)
         self._listeners.update((job.id, listener) for job, listener in jobs)
-        self._driver.flush_messages()
+        self._running_on.update((job.id, version) for job in new)
+        version.driver.flush_messages()
 
     def cancel(self, job_id: str, ending: Literal["cancelled", "stop"] = "cancelled") -> None:
-        self._forget(job_id)
-        self.dispatcher.cancel(job_id, ending)
-        self._driver.flush_messages()
+        if version := self._running_on.get(job_id):
+            self._forget(job_id)
+            version.dispatcher.cancel(job_id, ending)
+            version.driver.flush_messages()
 
     def timings(self, job_id: str) -> Timings:
         return self._timings.get(job_id) or Timings()
@@ -147,8 +146,9 @@ class Router:
         worker = self.workers[worker_id]
         if worker.state != "ready":
             raise Refused(409, f"Worker {worker_id} is {worker.state}, so its role cannot change.")
-        self.dispatcher.membership.set_role(worker, role)
-        self._driver.flush_messages()
+        version = self.fleet.version_of(worker_id)
+        version.membership.set_role(worker, role)
+        version.driver.flush_messages()
 
     def abort(self, rid: str | None) -> None:
         """End the request with this id, or with None all, in whichever of the router's processes it runs."""
@@ -194,13 +194,11 @@ class Router:
             self._context.destroy(linger=0)  # `term` would wait for ever for a socket left open
 
     def tick(self) -> None:
-        now = self.clock()
         self._abort(self._aborts.take())
-        self._driver.tick(self._directory.listing(), now)
-        self._fetch_card()
-        obstacle = self._readiness.obstacle(self.workers.values(), now)
-        self._obstacle = obstacle or (None if self._card else "the model's description is on its way")
-        self._board.heartbeat(is_ready=self._obstacle is None)
+        self.fleet.tick(self._directory.listing(), self.clock())
+        if not any(self.fleet.versions):
+            self.record([], [], [])  # refusals are counted before any worker has joined, too
+        self._board.heartbeat(is_ready=self.fleet.obstacle is None)
 
     # The driver's platform
 
@@ -222,9 +220,10 @@ class Router:
 
     def send(self, messages: list[tuple[str, ToWorker]]) -> None:
         # Before a client can get a token, and send its next request to another process.
-        self._board.set_waiting(self.dispatcher.unanswered)
         if self._board.siblings:
-            self._quotas.set_open(self.dispatcher.open_by_tenant)
+            for model in self.fleet.models:
+                self._board.set_waiting(model.given_name, model.unanswered)
+            self._quotas.set_open(self._open_jobs)
         for worker_id, message in messages:
             if session := self._sessions.get(worker_id):
                 session.send(message)
@@ -251,48 +250,36 @@ class Router:
             observe(ended, itls, notes)
 
     def _abort(self, rids: set[str | None]) -> None:
-        if rids:
-            self.dispatcher.abort(rids)
-            self._driver.flush()
+        for version in list(self.fleet.versions) if rids else ():
+            version.dispatcher.abort(rids)
+            version.driver.flush()
+
+    def _open_jobs(self, tenant: str) -> int:
+        return sum(version.dispatcher.open_by_tenant[tenant] for version in self.fleet.versions)
 
     def _check_known(self, worker_id: str) -> None:
         if worker_id not in self._sessions:
             known = ", ".join(self._sessions) or "none"
             raise Refused(404, f"No worker has the id {worker_id!r}. Those here are: {known}.")
 
-    def _fetch_card(self) -> None:
-        ready = self.ready
-        if not ready or any(worker.id == self._card_asked for worker in ready):
-            return
-        if self._card_from and mismatch(self._card_from, ready[0].info):
-            self._card = self._card_from = None  # every worker was replaced, by those of another model
-            self._valid_cards.clear()
-        # A rolling update may change the chat template or the served name, and keep the fingerprint.
-        if self._card_from is None or self._card_from.id not in self.workers:
-            self._card_asked = ready[0].id
-            self._sessions[ready[0].id].send(GetCard())
-
     def _heard(self, worker_id: str, message: ToRouter) -> None:
+        version = self.fleet.version_of(worker_id)
         if isinstance(message, Card):
-            self._card, self._card_from = message.card, self.workers[worker_id].info
-            self._card_asked = None
-            if message.card not in self._valid_cards:
-                self._valid_cards.append(message.card)
+            version.take_card(worker_id, message.card)
         elif isinstance(message, Flushed | Profiled):
             if (question := self._questions.get(message.number)) and not question[1].done():
                 question[1].set_result(message)
         else:
-            self.dispatcher.handle(worker_id, message, self.clock())
-            self._driver.flush()
+            version.dispatcher.handle(worker_id, message, self.clock())
+            version.driver.flush()
 
     def _broken(self, worker_id: str, reason: str) -> None:
         self._directory.mark_unreachable(worker_id)
-        self.dispatcher.leave(worker_id, reason, self.clock())
-        self._driver.flush()
+        version = self.fleet.version_of(worker_id)
+        version.dispatcher.leave(worker_id, reason, self.clock())
+        version.driver.flush()
 
     def _forget(self, job_id: str) -> None:
         self._listeners.pop(job_id, None)
+        self._running_on.pop(job_id, None)
         self._timings.pop(job_id, None)
-
-    def _not_ready(self) -> Refused:
-        return Refused(503, f"The cluster is not ready: {self._obstacle}.")

@@ -38,4 +38,5 @@ class RouterSpec:
     responses: ResponseStoreConfig = field(default_factory=ResponseStoreConfig)
 
     def __post_init__(self) -> None:
-        SloTargets.of(self.routing, self.slo)  # flags that disagree are refused before any process starts
+        for slo in self.routing.slo_by_model(self.slo).values() or [self.slo]:
+            SloTargets.of(self.routing, slo)  # flags that disagree are refused before any process starts

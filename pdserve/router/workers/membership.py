@@ -18,11 +18,16 @@ from pdserve.router.workers.state import Worker, WorkerState
 PING_INTERVAL = 0.25
 RECONNECT_SECONDS = 60.0  # a connection that stays silent this long is made afresh, which empties its queue
 MAJORITY_SECONDS = 30.0  # for this long, a new router switches to the model that most workers have
+REMEDY = (
+    "give every worker the same model and settings, or give new weights a --weight-version, or another model "
+    "a --served-model-name"
+)
 
 
 class Membership:
     def __init__(self, config: RoutingConfig, roles: RolePlanner | None, outbox: Outbox) -> None:
         self.workers: dict[str, Worker] = {}
+        self.holds_last_workers = False  # if none is ready, those that are draining must not exit yet
         self._config = config
         self._roles = roles
         self._outbox = outbox
@@ -33,6 +38,15 @@ class Membership:
     @property
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.state == "ready"]
+
+    @property
+    def serving(self) -> list[Worker]:
+        """The workers that may be given requests."""
+        if (ready := self.ready) or not self.holds_last_workers:
+            return ready
+        return [
+            worker for worker in self.workers.values() if worker.state == "draining" and not worker.may_exit
+        ]
 
     @property
     def _admitted(self) -> list[Worker]:
@@ -62,7 +76,7 @@ class Membership:
     def add(self, info: WorkerInfo, now: float) -> Worker:
         """The worker is refused if its fingerprint differs from that of the admitted workers."""
         differs = next((found for other in self._admitted if (found := mismatch(other.info, info))), None)
-        problem = differs and f"{differs}: give every worker the same model and settings"
+        problem = differs and f"{differs}: {REMEDY}"
         worker = self.workers[info.id] = Worker(info, now, "refused" if problem else "connecting", problem)
         if problem:
             self._outbox.notes.append(Note("refused", f"worker {info.id} is refused: {problem}", info.id))
@@ -132,7 +146,8 @@ class Membership:
         others = self.ready if worker.info.role == "prefill" else []
         partners = [other.info.ref for other in others if other.info.role == "decode"]
         changes = worker.index.changes if self._config.policy == "cache_aware" else None
-        ping = Ping(partners, worker.state == "draining", changes, self._roles.name if self._roles else None)
+        worker.may_exit = worker.state == "draining" and worker not in self.serving
+        ping = Ping(partners, worker.may_exit, changes, self._roles.name if self._roles else None)
         self._outbox.messages.append((worker.id, ping))
 
     # Roles

@@ -20,7 +20,7 @@ class ClusterReadiness:
 
     def __init__(self, expected: int | None) -> None:
         self._expected = expected  # how many workers `pdserve up` starts
-        self._opened = False
+        self.has_opened = False
         self._first_ready_at: float | None = None
 
     def obstacle(self, workers: Collection[Worker], now: float) -> str | None:
@@ -29,12 +29,12 @@ class ClusterReadiness:
         problems = "; ".join(f"worker {w.id} is {w.state}: {w.problem}" for w in workers if w.problem)
         if not ready:
             return problems or "no worker has joined"
-        if self._opened:
+        if self.has_opened:
             return None
         if self._first_ready_at is None:
             self._first_ready_at = now
         obstacle = self._missing(ready, problems, now - self._first_ready_at)
-        self._opened = obstacle is None
+        self.has_opened = obstacle is None
         return obstacle
 
     def _missing(self, ready: list[Worker], problems: str, waited: float) -> str | None:

@@ -19,6 +19,7 @@ class Worker:
     state: WorkerState = "connecting"
     problem: str | None = None
     status: Status | None = None
+    may_exit: bool = False  # it is draining, and has been told that nothing more will be submitted
     index: CacheIndex = field(init=False)
     # This router's own share of the load, which is exact and immediate.
     requests: set[str] = field(default_factory=set)

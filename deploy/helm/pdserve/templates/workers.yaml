@@ -10,7 +10,7 @@
       "metrics-port" 9400
       "crash-dump-folder" "/cache/crashes" }}
 {{- /* A worker that cannot use the GPU that it was given must stop, instead of becoming ready on the CPU. */}}
-{{- $defaults := dict }}
+{{- $defaults := dict "weight-version" ($.Values.weightVersion | default (printf "%s@%v" $.Values.model ($.Values.settings.revision | default "") | sha256sum | trunc 8) | toString) }}
 {{- if and $pool.gpu.resource $pool.gpu.count }}{{ $_ := set $defaults "device" "cuda" }}{{ end }}
 {{- $settings := include "pdserve.settings" (list $ $pool.settings $fixed $defaults) }}
 {{- $devices := dict }}

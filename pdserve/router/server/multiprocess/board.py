@@ -6,6 +6,7 @@ and no calls, so a process that is frozen or killed cannot block the others. A r
 
 import mmap
 import os
+import zlib
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -13,7 +14,9 @@ import msgspec
 T = TypeVar("T")
 
 # A row's columns. The column of a topic has the version of its message.
-HEARTBEATS, WAS_READY, WAITING, STATS, RENEWALS, READY_WORKERS, ABORTS, QUOTAS = COLUMNS = range(8)
+HEARTBEATS, WAS_READY, STATS, RENEWALS, READY_WORKERS, ABORTS, QUOTAS, WAITING = range(8)
+QUEUES = 251  # columns from WAITING on. Two models whose names hash alike would share one limit
+COLUMNS = range(WAITING + QUEUES)
 BUFFER_BYTES = 1 << 35  # the file is sparse: only what is written takes memory
 
 
@@ -44,15 +47,22 @@ class Board:
             self._own[WAS_READY] = 1
 
     def mark_exited(self, index: int) -> None:
-        self.rows[index][HEARTBEATS] = self.rows[index][WAITING] = 0
+        for column in (HEARTBEATS, *COLUMNS[WAITING:]):
+            self.rows[index][column] = 0
 
-    def set_waiting(self, requests: int) -> None:
-        self._own[WAITING] = requests
+    def set_waiting(self, model: str, requests: int) -> None:
+        self._own[_queue(model)] = requests
 
-    def reserve(self, requests: int) -> int:
+    def reserve(self, model: str, requests: int) -> int:
         """Count more requests as waiting, until the next `set_waiting`. Returns how many wait elsewhere."""
-        self._own[WAITING] += requests  # before counting, so that two processes cannot take the same room
-        return sum(self.rows[index][WAITING] for index in self.siblings)
+        self._own[_queue(model)] += (
+            requests  # before counting, so that two processes cannot take the same room
+        )
+        return sum(self.rows[index][_queue(model)] for index in self.siblings)
+
+
+def _queue(model: str) -> int:
+    return WAITING + zlib.crc32(model.encode()) % QUEUES
 
 
 class Topic(Generic[T]):
@@ -90,4 +100,4 @@ class Topic(Generic[T]):
         return self._board.rows[index][self._column]
 
     def _offset(self, index: int, version: int) -> int:
-        return (2 * (index * len(COLUMNS) + self._column) + version % 2) * BUFFER_BYTES
+        return (2 * (index * WAITING + self._column) + version % 2) * BUFFER_BYTES

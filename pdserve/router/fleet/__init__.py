@@ -1,0 +1,1 @@
+"""Several models, and several versions of each, behind one router."""

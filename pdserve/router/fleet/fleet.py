@@ -1,0 +1,140 @@
+"""Which model and version each worker belongs to, and which one a request goes to. No sockets or clock."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from random import Random
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config.routing import RoutingConfig, SloConfig
+from pdserve.common.errors import Refused
+from pdserve.common.peers import WorkerInfo
+from pdserve.router.dispatch.dispatcher import Dispatcher, ExternalPairing
+from pdserve.router.dispatch.driver import RouterPlatform
+from pdserve.router.fleet.model import UNLABELLED, ServedModel
+from pdserve.router.fleet.version import ModelVersion
+
+
+class Fleet:
+    def __init__(
+        self,
+        name: str,
+        routing: RoutingConfig,
+        slo: SloConfig,
+        platform: RouterPlatform,
+        expected_workers: int | None = None,
+        pairing: ExternalPairing | None = None,
+    ) -> None:
+        """The first version waits for `expected_workers`."""
+        self.name = name
+        self._routing, self._slo, self._platform = routing, slo, platform
+        self._expected, self._pairing = expected_workers, pairing
+        self._declared = routing.slo_by_model(slo)
+        # A model stays when its workers are gone, so that its requests get 503 and not another model's reply.
+        self.models = [ServedModel(each) for each in self._declared]
+        self._homes: dict[str, ModelVersion] = {}  # by worker
+        self._random = Random(name)
+        self._versions_made = 0
+
+    @property
+    def versions(self) -> Iterator[ModelVersion]:
+        return (version for model in self.models for version in model.versions.values())
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no model can serve now, or None."""
+        reasons = [model.obstacle for model in self.models]
+        if len(reasons) < 2:
+            return reasons[0] if reasons else "no worker has joined"
+        named = (f"{model.name}: {reason}" for model, reason in zip(self.models, reasons, strict=True))
+        return "; ".join(named) if all(reasons) else None
+
+    def version_of(self, worker_id: str) -> ModelVersion:
+        return self._homes[worker_id]
+
+    def model_of(self, worker_id: str) -> ServedModel:
+        return next(model for model in self.models if self._homes[worker_id] in model.versions.values())
+
+    def find(self, name: str | None) -> tuple[ServedModel, str | None]:
+        """The model that a request names, and the version if it is written as NAME@VERSION."""
+        if not self.models:
+            raise Refused(503, f"The cluster is not ready: {self.obstacle}.")
+        stem, at, label = (name or "").rpartition("@")
+        for model in self.models:
+            if name in model.names:
+                return model, None
+        for model in self.models:
+            if at and stem in model.names:
+                if label not in model.versions:
+                    known = ", ".join(model.versions) or "none"
+                    raise Refused(
+                        404, f"{stem} has no version {label[:100]!r}. Its versions are: {known}.", "model"
+                    )
+                return model, label
+        if len(self.models) == 1 or (self._declared and not name):
+            return self.models[0], None
+        known = ", ".join(model.name for model in self.models)
+        if not name:
+            raise Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
+        raise Refused(404, f"The model {name[:100]!r} is not served here. Those that are: {known}.", "model")
+
+    def choose(self, name: str | None, now: float) -> ModelVersion:
+        model, label = self.find(name)
+        return model.choose(self._random, now, label)
+
+    def owner(self, card: ModelCard) -> tuple[ServedModel, ModelVersion]:
+        """Of the card that a request was tokenised for."""
+        for model in self.models:
+            if version := model.versions.get(card.weight_version or UNLABELLED):
+                version.refresh_card()  # other workers may have taken over since the last tick
+                if card in version.cards:
+                    return model, version
+        raise Refused(503, "The served model changed while the request was being read. Send it again.")
+
+    def tick(self, listing: Mapping[str, WorkerInfo], now: float) -> None:
+        for version in self.versions:
+            version.listing = {id: info for id, info in listing.items() if self._homes.get(id) is version}
+        self._homes = {info.id: version for version in self.versions for info in version.infos}
+        # Named workers first, so that routers which see the same listing make the same models of it.
+        for info in sorted(
+            (each for each in listing.values() if each.id not in self._homes),
+            key=lambda each: not each.is_named,
+        ):
+            self._homes[info.id] = version = self._version_for(info)
+            version.listing[info.id] = info
+        for model in self.models:
+            model.tick(now)
+
+    def _model_for(self, info: WorkerInfo) -> ServedModel:
+        for model in self.models:
+            if info.model in model.names:
+                return model
+        # Without a name on both sides, only the weights can say that it is the same model.
+        for model in self.models:
+            prints = (other.fingerprint for version in model.versions.values() for other in version.infos)
+            if not (info.is_named and model.given_name) and info.fingerprint in prints:
+                return model
+        is_renamed = len(self.models) == 1 and not self.models[0].has_workers
+        if self.models and not self._declared and (is_renamed or not info.is_named):
+            return self.models[0]  # if its fingerprint differs from that of the workers there, it is refused
+        self.models.append(ServedModel(info.model if self._declared else ""))
+        return self.models[-1]
+
+    def _version_for(self, info: WorkerInfo) -> ModelVersion:
+        model, label = self._model_for(info), info.weight_version or UNLABELLED
+        if info.is_named or not (self._declared or model.has_workers or len(self.models) > 1):
+            model.given_name = info.model if info.is_named else ""
+        if label not in model.versions:
+            if self._routing.placement == "adaptive" and not self.slo_of(model).limits_ms:
+                routing = replace(self._routing, placement="fixed")  # a model that --models does not list
+            else:
+                routing = self._routing
+            dispatcher = Dispatcher(
+                f"{self.name}.{self._versions_made}", routing, self.slo_of(model), self._pairing
+            )
+            expected = None if self._versions_made else self._expected
+            model.versions[label] = ModelVersion(label, dispatcher, self._platform, expected)
+            self._versions_made += 1
+        return model.versions[label]
+
+    def slo_of(self, model: ServedModel) -> SloConfig:
+        return self._declared.get(model.given_name, self._slo)

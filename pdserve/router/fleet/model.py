@@ -1,0 +1,127 @@
+"""One served model: its versions, and how its requests are divided among them."""
+
+from collections.abc import Mapping
+from random import Random
+
+from pdserve.common.errors import Refused
+from pdserve.common.messages import TrafficShares
+from pdserve.router.fleet.version import ModelVersion
+
+UNLABELLED = "default"  # the name of the version whose workers have no --weight-version
+
+
+class ServedModel:
+    def __init__(self, given_name: str) -> None:
+        self.given_name = given_name  # by --models or --served-model-name; otherwise its cards name it
+        self.versions: dict[str, ModelVersion] = {}
+        self.traffic: TrafficShares | None = None
+        self._has_opened = False
+
+    @property
+    def names(self) -> list[str]:
+        """Without a given name each version is named by its path, and any of those will do."""
+        cards = [version.card.name for version in self.versions.values() if version.card]
+        return list(dict.fromkeys(filter(None, [self.given_name, *cards])))
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.names), "")
+
+    @property
+    def has_workers(self) -> bool:
+        return any(version.infos for version in self.versions.values())
+
+    @property
+    def unanswered(self) -> int:
+        return sum(version.dispatcher.unanswered for version in self.versions.values())
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no request for it can be served now, or None."""
+        if self.weights():
+            return None
+        reasons = {
+            label: version.obstacle or "its share of traffic is 0" for label, version in self.versions.items()
+        }
+        if len(reasons) > 1:
+            return "; ".join(f"version {label}: {reason}" for label, reason in reasons.items())
+        return next(iter(reasons.values()), "no worker has joined")
+
+    def weights(self) -> dict[ModelVersion, float]:
+        """The versions that get new requests now, each with its weight.
+
+        Those with a share come first, and those that have been complete before those that have not. So an
+        incomplete version serves only when nothing else can, as late in a rolling update.
+        """
+        shares = self.traffic.by_version if self.traffic else {}
+        able = [
+            each
+            for each in self.versions.values()
+            if each.card and shares.get(each.label) != 0 and each.membership.ready
+        ]
+        complete = [each for each in able if each.has_opened]
+        if not (usable := complete or (able if self._has_opened else [])):
+            return {}
+        listed = {each: shares[each.label] for each in usable if each.label in shares}
+        return listed or {each: len(each.membership.ready) for each in usable}
+
+    def choose(self, random: Random, now: float, label: str | None = None) -> ModelVersion:
+        """The version for a new request: the one with this label, or else one by weight."""
+        if label is not None:
+            version = self.versions[label]
+            if not (version.card and version.membership.ready):
+                raise Refused(503, f"Version {label} is not ready: {version.obstacle}.")
+        elif len(weights := self.weights()) > 1:
+            (version,) = random.choices(list(weights), list(weights.values()))
+        elif weights:
+            (version,) = weights
+        else:
+            return self._without_workers()
+        version.chosen_at = now
+        return version
+
+    def check_open(self, version: ModelVersion) -> None:
+        """Raise unless a request that was planned for this version may start."""
+        if not (self._has_opened and version.membership.serving):
+            raise Refused(503, f"The cluster is not ready: {version.obstacle}.")
+
+    def set_traffic(self, shares: Mapping[str, float], router_name: str) -> None:
+        ready = [label for label, version in self.versions.items() if version.membership.ready]
+        if not ready:
+            raise Refused(503, "The shares are kept by the model's workers, and none is ready.")
+        if shares and not any(shares.get(label) for label in ready):
+            raise Refused(
+                400, f"Give a share above 0 to a version that has workers: {', '.join(ready)}.", "shares"
+            )
+        count = self.traffic.edition[0] + 1 if self.traffic else 1
+        self.traffic = TrafficShares((count, router_name), dict(shares))
+        self._spread_traffic()
+
+    def tick(self, now: float) -> None:
+        for label, version in list(self.versions.items()):
+            version.tick(now, has_successor=len(self.versions) > 1)
+            self._has_opened |= version.has_opened
+            if len(self.versions) > 1 and not (version.infos or version.dispatcher.requests):
+                del self.versions[label]
+        self._spread_traffic()
+
+    def _without_workers(self) -> ModelVersion:
+        """Tokenising and describing a model need only its card. `check_open` refuses the rest."""
+        shares = self.traffic.by_version if self.traffic else {}
+        known = [each for each in self.versions.values() if each.card and shares.get(each.label) != 0]
+        if not known:
+            raise Refused(503, f"The cluster is not ready: {self.obstacle}.")
+        return max(known, key=lambda each: len(each.membership.serving))
+
+    def _spread_traffic(self) -> None:
+        """Adopt the latest shares that any worker has, and give them to the workers that lack them."""
+        workers = [
+            (version, worker) for version in self.versions.values() for worker in version.membership.ready
+        ]
+        known = [self.traffic, *(worker.status.traffic for _, worker in workers if worker.status)]
+        self.traffic = max(filter(None, known), key=lambda shares: shares.edition, default=None)
+        for version, worker in workers:
+            if self.traffic and worker.status and worker.status.traffic != self.traffic:
+                worker.status.traffic = self.traffic  # if that is lost, the worker's next status shows it
+                version.dispatcher.outbox.messages.append((worker.id, self.traffic))
+                version.driver.flush_messages()

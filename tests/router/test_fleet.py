@@ -1,0 +1,153 @@
+"""Which model and version a worker joins, and which one a request gets."""
+
+from collections import Counter
+
+import pytest
+
+from pdserve.common.card import ModelCard
+from pdserve.common.config.routing import RoutingConfig, SloConfig
+from pdserve.common.errors import Refused, UsageError
+from pdserve.common.messages import GetCard, Status, TrafficShares
+from pdserve.common.peers import WorkerInfo
+from pdserve.common.stats import Counters, PageCounts
+from pdserve.router.fleet.fleet import Fleet
+
+
+class Front:
+    """A fleet whose workers answer at once. Several may share their `workers`."""
+
+    def __init__(self, models="", workers=None, name="router"):
+        self.fleet = Fleet(name, RoutingConfig(models=models), SloConfig(), self)
+        self.workers = {} if workers is None else workers  # by id: its info, and its shares of traffic
+        self._sent = []
+
+    def join(self, id, name=None, weights="w", version="", path="/path"):
+        info = WorkerInfo(
+            id,
+            id,
+            "colocated",
+            0,
+            "",
+            {"weights": weights},
+            64,
+            16,
+            8,
+            8,
+            model=name or path,
+            is_named=bool(name),
+            weight_version=version,
+        )
+        self.workers[id] = [info, None]
+        self.settle()
+
+    def leave(self, id):
+        del self.workers[id]
+        self.fleet.version_of(id).dispatcher.leave(id, "it was killed", 0)
+        self.settle()
+
+    def settle(self):
+        for _ in range(4):
+            self.fleet.tick({id: info for id, (info, _) in self.workers.items()}, 0)
+            sent, self._sent = self._sent, []
+            for id, message in sent:
+                if isinstance(message, TrafficShares):
+                    self.workers[id][1] = message
+                elif isinstance(message, GetCard):
+                    info = self.workers[id][0]
+                    card = ModelCard(
+                        info.model, "", None, "", [], 9, 64, [], {}, None, {}, {}, info.weight_version
+                    )
+                    self.fleet.version_of(id).take_card(id, card)
+            for id, (_, traffic) in self.workers.items():
+                status = Status(id, PageCounts(8), Counters(), 0, 0, 0, traffic=traffic)
+                self.fleet.version_of(id).dispatcher.handle(id, status, 0)
+
+    def serves(self, name):
+        """The workers that a request for this name may get, or the status of its refusal."""
+        try:
+            version = self.fleet.choose(name, 0)
+            self.fleet.owner(version.card)[0].check_open(version)
+        except Refused as refused:
+            return refused.status
+        return " ".join(worker.id for worker in version.membership.ready)
+
+    def traffic(self):
+        counts = Counter(self.fleet.choose("m", 0).label for _ in range(2000))
+        return {label: round(count / 2000, 1) for label, count in counts.items()}
+
+    def send(self, messages):
+        self._sent += messages
+
+    connect = disconnect = deliver = record = lambda *_: None
+
+
+def test_one_model_answers_to_any_name_and_several_only_to_their_own():
+    front = Front()
+    assert front.serves("a") == 503
+    front.join("a1", "a")
+    assert [front.serves(name) for name in ("a", "gpt-4", None)] == ["a1"] * 3
+    front.join("b1", "b")  # the same weights under another name
+    assert [front.serves(name) for name in ("a", "b", "gpt-4", None)] == ["a1", "b1", 404, 400]
+    front.leave("b1")
+    assert [front.serves(name) for name in ("a", "b", "gpt-4")] == ["a1", 503, 404]
+    assert front.fleet.obstacle is None
+
+
+def test_a_declared_model_is_never_answered_by_another():
+    front = Front("org/a:ttft=500, llama:8b : itl=25.5")
+    front.join("b1", "llama:8b", "b")
+    assert [front.serves(name) for name in ("org/a", None, "llama:8b")] == [503, 503, "b1"]
+    front.join("a1", path="org/a")
+    assert [front.serves(name) for name in ("org/a", None)] == ["a1", "a1"]
+    assert [front.fleet.slo_of(model).limits_ms for model in front.fleet.models] == [
+        {"ttft": 500},
+        {"itl": 25.5},
+    ]
+
+
+@pytest.mark.parametrize("models", ["a:ttft=fast", "a:e2e=5", "a,a", ":ttft=5"])
+def test_a_bad_list_of_models_is_refused(models):
+    with pytest.raises(UsageError, match="--models"):
+        RoutingConfig(models=models)
+
+
+def test_without_names_equal_weights_are_one_model_and_others_are_refused():
+    front = Front()
+    front.join("first", path="/mnt/one")
+    front.join("elsewhere", path="/data/one")
+    front.join("named", "chat")
+    front.join("wrong", weights="other", path="/mnt/two")
+    assert (front.serves("anything"), len(front.fleet.models)) == ("first elsewhere named", 1)
+    assert "--weight-version" in front.fleet.version_of("wrong").membership.workers["wrong"].problem
+
+
+def test_a_model_that_restarts_under_another_name_is_still_the_only_one():
+    front = Front()
+    front.join("old", "a")
+    front.leave("old")
+    front.join("new", "b", "other")
+    assert [front.serves(name) for name in ("a", "b")] == ["new", "new"]
+
+
+def test_every_router_divides_traffic_by_the_shares_that_one_was_given():
+    first = Front()
+    for id, version in [("a", "v1"), ("b", "v2"), ("c", "v2"), ("d", "v2"), ("e", "v2")]:
+        first.join(id, "m", version, version)
+    second = Front(workers=first.workers, name="second")
+    second.settle()
+    assert first.traffic() == second.traffic() == {"v1": 0.2, "v2": 0.8}
+    for setter, shares, traffic in [
+        (second, {"v1": 90, "v2": 10}, {"v1": 0.9, "v2": 0.1}),
+        (first, {"v1": 1}, {"v1": 1}),
+        (first, {"v1": 1, "v2": 0}, {"v1": 1}),
+    ]:
+        setter.fleet.models[0].set_traffic(shares, setter.fleet.name)
+        late = Front(workers=first.workers, name="late")
+        for front in (setter, first, second, late):
+            front.settle()
+        assert first.traffic() == second.traffic() == late.traffic() == traffic
+    assert [first.serves(name) for name in ("m@v2", "m@v3")] == ["b c d e", 404]
+    with pytest.raises(Refused, match="Give a share above 0 to a version that has workers: v1, v2"):
+        first.fleet.models[0].set_traffic({"V1": 1}, "")
+    first.leave("a")
+    assert first.serves("m") == 503
