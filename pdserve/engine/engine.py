@@ -185,7 +185,15 @@ class Engine:
             # cuDNN would take seconds more to plan, for a small share of a prompt's work.
             paged = replace(limits, prefill_attention="triton")
             kernels = _kernels(paged, self.device, draft.spec, page_size)
-            drafter, described = load_drafter(draft, decoder, kernels, sizes, limits.context_length)
+            drafter, described = load_drafter(
+                draft,
+                decoder,
+                kernels,
+                sizes,
+                limits.context_length,
+                self._plan.precision.flag,
+                self._config.ep_size,
+            )
         return Runner(decoder, limits, page_size, self._state_pages, self.masks, sizes, drafter), described
 
     def _make_host_pool(self) -> HostPool:
@@ -206,8 +214,8 @@ class Engine:
             page_size=config.page_size,
             prefix_cache=not config.disable_radix_cache,
             hash_seed=fingerprint_seed(self.fingerprint),
-            # A page stores EAGLE's hidden state for its last token only, and decoding overwrites it.
-            share_tails=not (plan.draft and plan.draft.eagle),
+            # A page stores a head's feature for its last token only, and decoding overwrites it.
+            share_tails=not (plan.draft and plan.draft.is_head),
             host_pages=self.host_pool.pages if self.host_pool else 0,
         )
         sizes = tuple(mixed_sizes(plan.limits.max_tokens)) if self._has_graphs else ()

@@ -106,6 +106,7 @@ class LatentAttention:
     norm: Norm  # of the latent
     cos_sin: Tensor  # as in Attention, for the RoPE part
     scale: float
+    first_position: int = 0  # as in Attention
 
     @property
     def heads(self) -> int:
@@ -263,6 +264,11 @@ class Kernels(Protocol):
 
         `compressed` is [tokens, rank + RoPE dim], and `cache` [page, 1, 1, token, rank + RoPE dim].
         """
+
+    def store_latent(
+        self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> None:
+        """Only the KV write of `attend_latent`. May overwrite `compressed`."""
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Called once a step before the first layer, inside the graph if there is one."""

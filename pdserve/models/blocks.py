@@ -198,6 +198,13 @@ class GroupedQueryBlock(Block):
             attended = self._kernels.sigmoid_gate(attended, gate)
         self.add_projection(attended, self.output, hidden)
 
+    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Only write the tokens' KV. It suits blocks that change k and v nowhere but in the kernel."""
+        attention = self.attention
+        start, width = attention.heads * attention.head_dim, 2 * attention.kv_heads * attention.head_dim
+        kv = self._kernels.norm_linear(hidden, self.norm, self.qkv.rows(slice(start, start + width)))
+        self._kernels.store(kv, attention, cache, batch)
+
     def _normalize_across_heads(self, qkv: Tensor) -> None:
         """RMS norms of q and of k, in place. Each rank has only its own heads, so the ranks average."""
         q_norm, k_norm = self._norms_across_heads
@@ -259,6 +266,11 @@ class LatentBlock(Block):
         q = q.unflatten(1, (-1, self._head_width))
         attended = self._kernels.attend_latent(q, compressed, self.attention, cache, batch)
         self.add_projection(attended, self._output, hidden)
+
+    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        """Only write the tokens' KV."""
+        compressed = self._kernels.norm_linear(hidden, self.norm, self._down.rows(slice(self._cached)))
+        self._kernels.store_latent(compressed, self.attention, cache, batch)
 
 
 class MlpBlock(Block):

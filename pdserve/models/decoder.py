@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pdserve.common.layout import LayerGroups
-from pdserve.kernels.interface import Attention, Batch, Linear
+from pdserve.kernels.interface import Attention, Batch, Linear, Norm
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
 from pdserve.models.gemma4 import Gemma4FeedForward, PerLayerEmbedding, SharedKvBlock
 from pdserve.models.interface import LayerCallback
@@ -32,7 +32,7 @@ class Decoder:
         self.layers: list[tuple[Mixer | None, FeedForward | None]] = []
         for index in range(spec.layers):  # a layer may refer to an earlier one
             self.layers.append(self._layer(context, index))
-        self._final_norm = context.norm(f"model.{spec.names.final_norm}", spec.hidden)
+        self.final_norm = context.norm(f"model.{spec.names.final_norm}", spec.hidden)
         tied = spec.tied_embeddings or (
             spec.head_is_optional and not context.loader.source.has("lm_head.weight")
         )
@@ -93,8 +93,9 @@ class Decoder:
         if tap := self.taps.get(len(self.layers)):
             tap(hidden)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        ours = self.kernels.norm_linear(hidden, self._final_norm, self._head)
+    def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        """A multi-token head shares the LM head, and brings its own final norm."""
+        ours = self.kernels.norm_linear(hidden, norm or self.final_norm, self._head)
         if cap := self.spec.logit_soft_cap:
             ours.div_(cap).tanh_().mul_(cap)
         return self.group.all_gather(ours)[:, : self.spec.vocab_size].contiguous()

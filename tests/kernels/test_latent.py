@@ -65,6 +65,27 @@ def test_latent_attention_equals_the_reference(heads, rank, page, dtype, fp8, ro
     assert worst_row_error(pool[1:], expected_pool[1:]) < tolerance
 
 
+def test_a_head_stores_latents_alone_and_attends_from_position_1():
+    torch.manual_seed(0)
+    shape, rows, dtype = Shape(2, 16, torch.float32, 16), ([0, 1, 40], []), torch.float32
+    pages = sum(shape.pages_for(*rows)) + 1
+    pool, batch = randn(pages, 1, 1, 16, 48, dtype=dtype), make_batch(shape, *rows, pages)
+    ups = randn(2, 32, 32, dtype=dtype) / 6, randn(2, 32, 16, dtype=dtype) / 6
+    whole = LatentAttention(*ups, make_norm(32, dtype), shape.attention(64).cos_sin, 0.15)
+    late = dataclasses.replace(whole, first_position=1)
+    q, compressed = randn(3, 2, 48, dtype=dtype), randn(3, 48, dtype=dtype)
+
+    def attend(backend, attention, cache):
+        return backend.attend_latent(q, compressed, attention, cache, dataclasses.replace(batch, plan=None))
+
+    expected_pool, stored = pool.clone(), pool.clone()
+    expected = attend(ReferenceKernels(), late, expected_pool)
+    assert worst_row_error(attend(kernels(), late, pool.clone()), expected) < TOLERANCE[dtype]
+    assert worst_row_error(attend(ReferenceKernels(), whole, pool), expected) > 0.1
+    kernels().store_latent(compressed, late, stored, batch)
+    assert worst_row_error(stored, expected_pool) < TOLERANCE[dtype]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "page", "fp8"), [(16, 64, False), (128, 16, False), (20, 64, True)])
 @pytest.mark.parametrize(

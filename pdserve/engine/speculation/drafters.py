@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,11 +16,29 @@ from torch import Tensor
 from pdserve.common.system.memory import SCRATCH_PAGE
 from pdserve.kernels.interface import Batch
 from pdserve.models.decoder import Decoder
-from pdserve.models.drafts.eagle import EagleHead
 from pdserve.models.interface import LanguageModel
 
 # Samples the draft at an index of the chain, from logits in the target's vocabulary and the target's noise.
 Choose = Callable[[int, Tensor], Tensor]
+
+
+class Head(Protocol):
+    """One layer that reads a token, and a *feature* made of the target's hidden states for the one before."""
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        """The target's id for each of its logits, if their vocabularies differ."""
+
+    def taps(self, features: Tensor) -> dict[int, Callable[[Tensor], None]]:
+        """Hooks for the target, which write its tokens' features to the first rows of `features`."""
+
+    def forward(self, tokens: Tensor, features: Tensor, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """For decodes: what stands in for these tokens' features, and logits. May overwrite `features`."""
+
+    def store(self, tokens: Tensor, features: Tensor, batch: Batch, cache: Tensor) -> None:
+        """Only the KV write of `forward`, for any batch."""
+
+    def warm_up(self, cache: Tensor) -> None: ...
 
 
 class ModelDrafter(ABC):
@@ -78,20 +97,21 @@ class SmallModel(ModelDrafter):
         return hidden
 
 
-class Eagle(ModelDrafter):
-    """The head's entry at a position is made from that token and the target's feature of the one before.
+class HeadDrafter(ModelDrafter):
+    """Drafts with an EAGLE-3 head, or with the checkpoint's multi-token head.
 
+    The head's entry at a position is made from that token and the target's feature of the one before.
     Beside its KV, each page therefore keeps the feature of its last computed token. That is all that a
     prefix hit or a hand-off needs to go on. The head has one layer, so following needs no attention.
     """
 
     follows_plain_steps = True
 
-    def __init__(self, head: EagleHead, target: Decoder, rows: int, max_tokens: int) -> None:
+    def __init__(self, head: Head, target: Decoder, rows: int, max_tokens: int) -> None:
         super().__init__(target, rows)
         self._head = head
         # A spare first row lets each token's predecessor be a view.
-        self._features = target.embedding.new_zeros(max_tokens + 1, head.spec.hidden)
+        self._features = target.embedding.new_zeros(max_tokens + 1, target.spec.hidden)
         target.taps = head.taps(self._features[1:])
 
     def attach(self, pools: list[Tensor]) -> None:
@@ -102,11 +122,12 @@ class Eagle(ModelDrafter):
         self._head.warm_up(self._caches[0])
 
     def draft(self, tokens: Tensor, batches: list[Batch], choose: Choose) -> list[Tensor]:
-        head, drafts, logits = self._head, [tokens], self._logits[: len(tokens)]
-        hidden = self._feature_before(batches[0])
+        head, drafts, features = self._head, [tokens], self._feature_before(batches[0])
         for index, batch in enumerate(batches):
-            hidden = head.forward(drafts[-1], hidden, batch, self._caches[0])
-            drafts.append(choose(index, logits.index_copy_(1, head.token_ids, head.logits(hidden))))
+            features, logits = head.forward(drafts[-1], features, batch, self._caches[0])
+            if head.token_ids is not None:
+                logits = self._logits[: len(tokens)].index_copy_(1, head.token_ids, logits)
+            drafts.append(choose(index, logits))
         return drafts[1:]
 
     def follow(self, tokens: Tensor, batch: Batch) -> None:

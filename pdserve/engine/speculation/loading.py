@@ -4,12 +4,13 @@ import torch
 
 from pdserve.common.layout import KVLayout, PoolLayout
 from pdserve.engine.scheduling.draft_policy import RoundSizes
-from pdserve.engine.speculation.drafters import Eagle, ModelDrafter, SmallModel
+from pdserve.engine.speculation.drafters import HeadDrafter, ModelDrafter, SmallModel
 from pdserve.kernels.interface import Kernels
 from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.eagle import EagleHead
 from pdserve.models.drafts.files import DraftFiles
+from pdserve.models.drafts.mtp import MtpHead
 from pdserve.models.interface import LanguageModel
 from pdserve.models.loading.fingerprint import describe_spec
 from pdserve.models.loading.weights import Loader, Precision, open_weights
@@ -21,23 +22,38 @@ def draft_pools(
     files: DraftFiles, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype
 ) -> dict[str, tuple[PoolLayout, torch.dtype]]:
     pools = {DRAFT_REGION: (files.spec.kv_layout(page_size, kv_dtype.itemsize), kv_dtype)}
-    if files.eagle:  # as one head of one token, so that it is replicated on every rank
+    if files.is_head:  # as one head of one token, so that it is replicated on every rank
         pools[FEATURE_REGION] = (KVLayout(1, 1, 1, files.spec.hidden, dtype.itemsize, parts=1), dtype)
     return {name: (PoolLayout((layout,)), kind) for name, (layout, kind) in pools.items()}
 
 
 def load_drafter(
-    files: DraftFiles, target: LanguageModel, kernels: Kernels, sizes: RoundSizes, context_length: int
+    files: DraftFiles,
+    target: LanguageModel,
+    kernels: Kernels,
+    sizes: RoundSizes,
+    context_length: int,
+    quantization: str | None,
+    ep_size: int,
 ) -> tuple[ModelDrafter, str]:
     """The drafter, and what another worker's must be for the two to share pages."""
     spec, group, device = files.spec, target.group, target.embedding.device
     source = open_weights(files.weights, device)
-    loader = Loader(source, device, Precision(target.embedding.dtype, None, spec.quantization), group.shard)
-    context, rows = BuildContext(spec, loader, kernels, group, context_length, 1), sizes.rows[-1]
+    if not files.mtp:  # these are the target's settings, and only its own head shares them
+        quantization, ep_size = None, 1
+    elif files.source and not source.has(files.mtp.marker):
+        raise files.mtp.missing()
+    precision = Precision(target.embedding.dtype, quantization, spec.quantization)
+    loader = Loader(source, device, precision, group.shard)
+    context, rows = BuildContext(spec, loader, kernels, group, context_length, ep_size), sizes.rows[-1]
     drafter: ModelDrafter
+    if files.mtp:
+        assert isinstance(target, Decoder), "only native layers have taps"
+        drafter = HeadDrafter(MtpHead(context, files.mtp.names, target), target, rows, sizes.max_tokens)
+        return drafter, f"NEXTN (weights {context.checksum()})"  # its shape follows from the target's
     if files.eagle:
         assert isinstance(target, Decoder), "only native layers have taps"
-        drafter = Eagle(EagleHead(context, files.eagle, source, target), target, rows, sizes.max_tokens)
+        drafter = HeadDrafter(EagleHead(context, files.eagle, source, target), target, rows, sizes.max_tokens)
         kind = f"EAGLE3 on layers {', '.join(map(str, files.eagle.taps))}"
     else:
         drafter, kind = SmallModel(Decoder(context), target, rows), "STANDALONE"

@@ -10,7 +10,7 @@ from pdserve.kernels.cuda import sampling
 from pdserve.kernels.cuda.attention import cudnn_prefill
 from pdserve.kernels.cuda.attention.cudnn_prefill import AnyAttention
 from pdserve.kernels.cuda.attention.decode import DecodePlan, attend_decodes, max_group_size, plan_decodes
-from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent
+from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent, store_latent
 from pdserve.kernels.cuda.attention.prefill import PrefillPlan, attend_chunks, plan_chunks
 from pdserve.kernels.cuda.attention.rope import store_kv
 from pdserve.kernels.cuda.launch import Gpu
@@ -133,6 +133,11 @@ class CudaKernels:
             plan = batch.plan = _LatentPlan(decodes, long, replace(batch, chunks=chunks), rows)
         out = attend_latent(gpu, q, compressed, attention, cache, plan.rest, plan.decodes, plan.rows)
         return self._attend_long(q, attention, cache, batch, plan.long, out)
+
+    def store_latent(
+        self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> None:
+        store_latent(compressed, compressed, attention, cache, batch)  # there are no queries to mark
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         plan = batch.plan = _AttentionPlan()

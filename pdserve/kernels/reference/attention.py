@@ -142,12 +142,23 @@ def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None
     _store(cache, [_rotate(k, plan), _values(v, attention)], plan)
 
 
+def _store_latent(
+    compressed: Tensor, attention: LatentAttention, cache: Tensor, plan: AttentionPlan
+) -> Tensor:
+    rank = attention.key_up.shape[2]
+    parts = [rms_norm(compressed[:, None, :rank], attention.norm), _rotate(compressed[:, None, rank:], plan)]
+    return _store(cache, [torch.cat(parts, -1)], plan)
+
+
+def store_latent(compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> None:
+    _store_latent(compressed, attention, cache, _place(batch, attention.cos_sin, cache.shape[3], []))
+
+
 def attend_latent(
     q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, plan: AttentionPlan
 ) -> Tensor:
     _, key_dim, rank = attention.key_up.shape
-    parts = [rms_norm(compressed[:, None, :rank], attention.norm), _rotate(compressed[:, None, rank:], plan)]
-    faults = _store(cache, [torch.cat(parts, -1)], plan)
+    faults = _store_latent(compressed, attention, cache, plan)
     # Absorbing the key up-projection into the query avoids expanding the cached latents.
     absorbed = torch.einsum("thk,hkr->thr", q[..., :key_dim], attention.key_up)
     queries = torch.cat([absorbed, _rotate(q[..., key_dim:], plan)], -1).float()

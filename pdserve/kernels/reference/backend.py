@@ -62,8 +62,15 @@ class ReferenceKernels:
         self, q: Tensor, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
     ) -> Tensor:
         if batch.plan is None:
-            batch.plan = paged.make_plan(batch, attention.cos_sin, None, cache.shape[3])
+            batch.plan = paged.make_plan(
+                batch, attention.cos_sin, None, cache.shape[3], attention.first_position
+            )
         return paged.attend_latent(q, compressed, attention, cache, batch.plan)
+
+    def store_latent(
+        self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    ) -> None:
+        paged.store_latent(compressed, attention, cache, batch)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         batch.plan = None  # built in `attend`, because it needs the cache's page size

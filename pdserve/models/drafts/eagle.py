@@ -85,22 +85,16 @@ class EagleHead:
             )
 
     def taps(self, features: Tensor) -> dict[int, Callable[[Tensor], None]]:
-        """Hooks for the target, which write its tokens' features to the first rows of `features`."""
         return {layer: partial(self._fuse, layer, features) for layer in self._taps}
 
-    def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        """For a batch of decodes. The result stands in for these tokens' features. May overwrite `hidden`."""
-        hidden = self._attention.attend(self._embed(tokens), hidden, cache, batch)
+    def forward(self, tokens: Tensor, features: Tensor, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self._attention.attend(self._embed(tokens), features, cache, batch)
         self._feed_forward(hidden)
-        return hidden
+        ours = self._kernels.norm_linear(hidden, self._norm, self._head)
+        return hidden, self._group.all_gather(ours)[:, : self.spec.vocab_size]
 
     def store(self, tokens: Tensor, features: Tensor, batch: Batch, cache: Tensor) -> None:
         self._attention.store(self._embed(tokens), features, cache, batch)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """In the order of `token_ids`."""
-        ours = self._kernels.norm_linear(hidden, self._norm, self._head)
-        return self._group.all_gather(ours)[:, : self.spec.vocab_size]
 
     def warm_up(self, cache: Tensor) -> None:
         self._kernels.warm_up(

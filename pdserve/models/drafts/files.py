@@ -14,6 +14,7 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.net.downloads import Folder, locate
 from pdserve.models.architectures import llama
+from pdserve.models.drafts.mtp_files import MtpSpec, describe_mtp
 from pdserve.models.fallback.spec import FallbackSpec, refusal
 from pdserve.models.loading.files import ModelFiles, describe_model, fetch_weights, read_json
 from pdserve.models.shapes import SHAPES
@@ -122,19 +123,40 @@ class DraftFiles:
     spec: ModelSpec
     source: Folder | None  # of the weights; None for dummy ones
     eagle: EagleSpec | None = None
+    mtp: MtpSpec | None = None
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it reads the target's hidden states."""
+        return bool(self.eagle or self.mtp)
 
     @property
     def weights(self) -> Path | None:
         if not self.source:
             return None
+        if self.mtp:
+            return self.mtp.weights(self.source.path)
         return _head_weights(self.source.path) if self.eagle else self.source.path
 
-    @property
-    def parameters(self) -> int:
-        """Roughly, for the memory budget."""
+    def weight_bytes(self, flag: str | None, value_bytes: int) -> int:
+        """Roughly, for the memory budget. `--quantization` applies only to the target's own head."""
+        if self.mtp:
+            return self.mtp.weight_bytes(flag, value_bytes)
         if self.eagle:
-            return self.eagle.parameters
-        return self.spec.layer_parameters + self.spec.embedding_parameters
+            return self.eagle.parameters * value_bytes
+        return (self.spec.layer_parameters + self.spec.embedding_parameters) * value_bytes
+
+
+def _describe_own_head(config: SpeculationConfig, model: ModelConfig, target: ModelFiles) -> DraftFiles:
+    name, revision = config.speculative_draft_model_path, config.speculative_draft_model_revision
+    # SGLang's users often repeat the model's own name here.
+    if (name and Path(name) != Path(target.card.model_path)) or revision not in (None, model.revision):
+        raise UsageError(
+            f"{config.speculative_algorithm} drafts with the head inside the model's own checkpoint: leave "
+            "out --speculative-draft-model-path and its revision, or use EAGLE3 for a separate EAGLE-3 head"
+        )
+    mtp = describe_mtp(target.card.model_path, target.spec)
+    return DraftFiles(mtp.layer, target.source, mtp=mtp)
 
 
 def describe_drafter(
@@ -144,9 +166,11 @@ def describe_drafter(
     if config.speculative_algorithm in (None, "NGRAM"):
         return None
     name, revision = config.speculative_draft_model_path, config.speculative_draft_model_revision
-    if config.speculative_algorithm == "EAGLE3" and isinstance(target.spec, FallbackSpec):
-        cause = "its layers do not give an EAGLE3 head their hidden states"
+    if config.speculative_algorithm != "STANDALONE" and isinstance(target.spec, FallbackSpec):
+        cause = f"its layers do not give the {config.speculative_algorithm} head their hidden states"
         raise refusal(target.spec.model_type, cause, "use --speculative-algorithm NGRAM or STANDALONE")
+    if config.uses_own_head:
+        return _describe_own_head(config, model, target)
     if not name and target.weights:
         raise UsageError(
             "EAGLE3 needs a head trained for this model: name it in --speculative-draft-model-path"
@@ -180,7 +204,9 @@ def describe_drafter(
 
 
 def fetch_drafter(files: DraftFiles) -> None:
-    if files.source:
+    if files.source and files.mtp:
+        files.mtp.fetch(files.source)
+    elif files.source:
         (_fetch_head if files.eagle else fetch_weights)(files.source)
 
 

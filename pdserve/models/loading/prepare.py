@@ -27,8 +27,8 @@ def serving_dtype(model: ModelConfig, spec: ModelSpec, on_gpu: bool) -> str:
 def weight_bytes(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, on_gpu: bool) -> int:
     """Roughly, summed over one worker's ranks."""
     wide = 4 if serving_dtype(model, spec, on_gpu) == "float32" else 2
-    others = spec.embedding_parameters + (draft.parameters if draft else 0)
-    return layer_bytes(spec, model.quantization, wide) + others * wide
+    drafter = draft.weight_bytes(model.quantization, wide) if draft else 0
+    return layer_bytes(spec, model.quantization, wide) + spec.embedding_parameters * wide + drafter
 
 
 def prepare_weights(

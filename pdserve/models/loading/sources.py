@@ -136,9 +136,10 @@ class Checkpoint:
     are read ahead. That keeps several reads in flight, and at most one layer ahead of the loader.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: list[str] | None = None) -> None:
+        """Without `names`, the files are those of the folder's index, or else all of them."""
         self._folder = folder
-        paths = [folder / name for name in shard_names(folder)] or list(folder.glob("*.safetensors"))
+        paths = [folder / name for name in names or shard_names(folder)] or list(folder.glob("*.safetensors"))
         if not paths:
             raise UsageError(
                 f"{folder} has no safetensors weights: convert the checkpoint, or use --load-format dummy"

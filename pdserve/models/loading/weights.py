@@ -155,7 +155,9 @@ def _whole_groups(matrix: StoredMatrix, scheme: Scheme) -> range:
 
 
 def open_weights(path: Path | None, device: torch.device) -> Source:
-    """A folder of safetensors, a state dict, or dummy weights for None."""
+    """A folder or a file of safetensors, a state dict, or dummy weights for None."""
     if path is None:
         return DummyWeights(device)
-    return StateDict(path) if path.is_file() else Checkpoint(path)
+    if not path.is_file():
+        return Checkpoint(path)
+    return Checkpoint(path.parent, [path.name]) if path.suffix == ".safetensors" else StateDict(path)

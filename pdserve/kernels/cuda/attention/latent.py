@@ -52,6 +52,7 @@ def _store_kernel(
 def _attend(
     absorbed, rotated, cache, pages, begin, end, q_pos,
     SCALE: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    FIRST: tl.constexpr = 0,
 ):  # fmt: skip
     """Causal attention over the keys from `begin` to `end`, for queries at the positions `q_pos`."""
     ROWS: tl.constexpr = absorbed.shape[0]
@@ -69,6 +70,8 @@ def _attend(
         scores = tl.dot(absorbed, tl.trans(stored), input_precision="ieee")
         scores = tl.dot(rotated, tl.trans(keys), scores, input_precision="ieee")
         scores = tl.where(start + step[None, :] <= q_pos, scores, float("-inf"))
+        if FIRST > 0:
+            scores = tl.where(start + step[None, :] >= tl.minimum(q_pos, FIRST), scores, float("-inf"))
         acc, row_max, row_sum = softmax_step(acc, row_max, row_sum, scores, stored, SCALE)
     row_sum = tl.maximum(row_sum, 1e-30)  # a split may be empty
     return acc / row_sum[:, None], row_max + tl.log2(row_sum)
@@ -91,6 +94,7 @@ def _decode_kernel(
     items, partials, lses, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr,
     TILE: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, SCALE: tl.constexpr,
     RANK: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16
     group, index = tl.program_id(0), tl.program_id(1)
@@ -108,7 +112,7 @@ def _decode_kernel(
     acc, lse = _attend(
         q_latent, rotated, cache, page_table + slot.to(tl.int64) * table_stride,
         tiles * split // splits * TILE, tiles * (split + 1) // splits * TILE, position,
-        SCALE, TILE, PAGE, PAGE_STRIDE,
+        SCALE, TILE, PAGE, PAGE_STRIDE, FIRST,
     )  # fmt: skip
     out += token * (HEADS * RANK)
     if splits == 1:
@@ -213,7 +217,8 @@ def attend_absorbed(
         tile, group = tiles.decode, _heads_per_program(heads, tiles)
         _decode_kernel[(heads // group, plan.items.shape[0])](
             *common, plan.items, plan.partials, plan.lses, group, power_of_two(group),
-            min(tile.keys, page), *sizes, num_warps=tile.warps, num_stages=tile.stages,
+            min(tile.keys, page), *sizes, attention.first_position,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         _merge_kernel[(plan.items.shape[0], heads)](
             plan.items, plan.partials, plan.lses, out, heads, rank, 16
@@ -225,6 +230,18 @@ def attend_absorbed(
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out
+
+
+def store_latent(
+    compressed: Tensor, q: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+) -> None:
+    """A token whose latent is not finite gets a NaN in its row of `q`."""
+    rank = attention.key_up.shape[2]
+    _store_kernel[(q.shape[0],)](
+        compressed, compressed.stride(0), q, q.stride(0), attention.norm.weight, attention.norm.eps,
+        attention.cos_sin, cache, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
+        rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
+    )  # fmt: skip
 
 
 def attend_latent(
@@ -239,11 +256,7 @@ def attend_latent(
 ) -> Tensor:
     """Stores every token, and attends for the first `rows`. The caller fills the rest of the result."""
     (heads, key_dim, rank), tokens = attention.key_up.shape, q.shape[0]
-    _store_kernel[(tokens,)](
-        compressed, compressed.stride(0), q, q.stride(0), attention.norm.weight, attention.norm.eps,
-        attention.cos_sin, cache, batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0),
-        rank, cache.shape[4] - rank, cache.shape[3], cache.stride(0),
-    )  # fmt: skip
+    store_latent(compressed, q, attention, cache, batch)
     out = q.new_empty((tokens, heads, attention.value_up.shape[2]))
     if rows:
         absorbed = q.new_empty((rows, heads, rank))
