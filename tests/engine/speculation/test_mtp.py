@@ -96,7 +96,7 @@ def test_output_is_unchanged_with_every_sampling_option(made, family, device):
 @slow
 def test_a_trained_head_is_accepted_well_above_chance(tmp_path):
     size, generator = 64, torch.Generator().manual_seed(0)
-    model = model_with_head(tmp_path, "qwen3.5", size, embedding_gain=12)
+    model = model_with_head(tmp_path, "qwen3.5", size, embedding_gain=60)
     requests = [(random_prompt(seed, 12, size), Sampling(24)) for seed in range(8)]
 
     def serve():
@@ -107,6 +107,8 @@ def test_a_trained_head_is_accepted_well_above_chance(tmp_path):
     tokens = torch.randint(size, (256, 24), generator=generator)
     features = model.head.features(tokens)
     wanted = (2 * model.reference.model.lm_head(features)).softmax(-1)
+    for name, parameter in model.head.named_parameters():
+        parameter.data *= 0.1 if "_proj" in name else 1  # the layer starts close to the identity
     optimizer = torch.optim.Adam(model.head.parameters(), 1e-2)
     for rows in torch.randint(len(tokens), (100, 16), generator=generator):
         _, logits = model.head(features[rows, :-1], tokens[rows, 1:])
