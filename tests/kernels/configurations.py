@@ -93,6 +93,7 @@ class Latent:
     rope: int = 64
     page: int = 64
     fp8: bool = False
+    first_position: int = 0
     allows_cudnn = True
 
     def run(self, kernels):
@@ -101,6 +102,7 @@ class Latent:
         CudaKernels.check_latent(rank, rope)
         ups = empty(dtype, heads, 128, rank), empty(dtype, heads, rank, 128)
         attention = LatentAttention(*ups, Norm(empty(dtype, rank), 1e-6), empty(FP32, 1024, rope), 0.1)
+        attention.first_position = self.first_position
         pool = empty(FP8 if self.fp8 else dtype, 100, 4, 1, 1, self.page, rank + rope)
         q, compressed = empty(dtype, TOKENS, heads, 128 + rope), empty(dtype, TOKENS, rank + rope)
         kernels.attend_latent(q, compressed, attention, pool[:, 0], mixed_batch())
@@ -294,6 +296,7 @@ def worst_cases(gpu):
         widest(FP32, 256, fp8=True),
         *(Latent(dtype, heads=128, rope=256) for dtype in (BF16, FP32)),
         Latent(BF16, heads=128, rope=256, fp8=True),
+        Latent(BF16, heads=128, first_position=1),
         LatentExpansion(BF16),
         *([replace(BLOCK_FP8, width=7168)] if gpu.capability == (8, 9) else []),  # tiles are alike on all
         # The other cards have 8.9's tiles and no less memory. Mamba2 needs less than the delta rule.

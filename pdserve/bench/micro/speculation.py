@@ -5,6 +5,7 @@ import inspect
 import pydoc_data.topics
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
@@ -65,7 +66,13 @@ class _Turn:
         self.replies: dict[str, list[int]] = {job.id: [] for job in jobs}
         self.tokens = 0
         self.waits: list[float] = []  # seconds, for each delta
-        self._deltas = generate(engine, jobs)
+        self._waits_by_step: dict[int, list[float]] = defaultdict(list)
+        self._deltas, self._counters = generate(engine, jobs), engine.scheduler.counters
+
+    @property
+    def full_steps(self) -> list[float]:
+        """The seconds of each step that gave every request a token."""
+        return [sum(waits) for waits in self._waits_by_step.values() if len(waits) == len(self.replies)]
 
     def advance(self) -> bool:
         """Take one delta, if there is another."""
@@ -73,6 +80,7 @@ class _Turn:
         item = next(self._deltas, None)
         self.waits.append(time.perf_counter() - start)
         if item:
+            self._waits_by_step[self._counters.steps].append(self.waits[-1])
             self.replies[item[0]] += item[1].tokens
             self.tokens += len(item[1].tokens)
         return item is not None
@@ -87,11 +95,13 @@ class SpeculationBench:
         self._random = np.random.default_rng(0)
 
     @frozen_heap()
-    def run(self, workload: str) -> Comparison:
+    def run(self, workload: str, round_rows: int = 1) -> Comparison:
         if workload == "round":
             policy, self._drafts.policy = self._drafts.policy, None  # so that every step drafts
             try:
-                return self._compare(workload, [self._random_jobs(1, 0.0) for _ in range(self._repeats)])
+                return self._compare(
+                    workload, [self._random_jobs(round_rows, 0.0) for _ in range(self._repeats)]
+                )
             finally:
                 self._drafts.policy = policy
         if workload in ("edit", "chat"):
@@ -153,7 +163,9 @@ class SpeculationBench:
 
 
 def _step_ms(turns: list[_Turn]) -> float:
-    return 1000 * statistics.median(wait for turn in turns for wait in turn.waits)
+    if not (steps := [seconds for turn in turns for seconds in turn.full_steps]):
+        raise UsageError("the requests never all decoded in one step: lower --batch-size, or raise --tokens")
+    return 1000 * statistics.median(steps)
 
 
 def _tokens_per_second(turns: list[_Turn]) -> float:

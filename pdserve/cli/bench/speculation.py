@@ -12,6 +12,7 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
+from pdserve.engine.scheduling.draft_policy import ROUND_ROWS
 
 GPU_SHARE = 0.46  # for each of the two engines
 
@@ -39,6 +40,7 @@ def bench_speculation(
     workload: Annotated[list[Scenario] | None, typer.Option(help=WORKLOAD_HELP)] = None,
     tokens: Annotated[int, typer.Option(min=4, help="Maximum output tokens per request.")] = 256,
     repeats: Annotated[int, typer.Option(min=1, help="Times to run each workload.")] = 3,
+    batch_size: Annotated[int, typer.Option(min=1, help="Requests in a step of the round workload.")] = 1,
     json_file: JsonFile = None,
 ) -> None:
     """Compare an engine that speculates with one that does not."""
@@ -47,6 +49,8 @@ def bench_speculation(
     is_ngram = speculation.speculative_algorithm == "NGRAM"
     if is_ngram and Scenario.ROUND in (workload or []):
         raise UsageError("--workload round needs a draft in every step, which NGRAM may lack: leave it out")
+    if batch_size > (most := min(ROUND_ROWS[-1], settings.max_running_requests)):
+        raise UsageError(f"a round has at most {most} requests here: lower --batch-size")
 
     import torch
 
@@ -69,7 +73,7 @@ def bench_speculation(
     bench, results = SpeculationBench(plain, speculative, tokens, repeats), []
     for each in workload or usual:
         with progress.status(f"Running {each}"):
-            results.append(bench.run(each.value))
+            results.append(bench.run(each.value, batch_size))
 
     name = f"{speculation.speculative_algorithm} with up to {speculation.most_drafts} drafts"
     print(f"{model.model_path}, {name}, measured on {card}")
@@ -84,6 +88,7 @@ def bench_speculation(
         "version": FORMAT_VERSION,
         "device": card,
         "setup": {**speculative.fingerprint, **asdict(speculation), "torch": str(torch.__version__)},
+        "round_batch_size": batch_size,
         "rows": results,
     }
     save_json(json_file, document)

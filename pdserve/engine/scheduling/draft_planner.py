@@ -1,7 +1,7 @@
 """Chooses how many draft tokens each decode verifies. A step that verifies any is a *round*.
 
 A small draft model costs too much to run in plain steps, so it falls behind in them, and catches up in the
-sequence's next round.
+sequence's next round. Under an ITL limit that may take several rounds, in which the sequence has no drafts.
 """
 
 from collections import deque
@@ -12,6 +12,7 @@ from pdserve.cache.manager import KVCache
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.engine.scheduling.draft_policy import AcceptanceRate, DraftPolicy, RoundSizes
 from pdserve.engine.scheduling.ngram import LONGEST_MATCH, NgramIndex
+from pdserve.engine.scheduling.round_times import Load, RoundTimes
 from pdserve.engine.scheduling.sequence import Sequence, State
 from pdserve.engine.step import NgramDraft, Round, StepChunk, StepResult
 
@@ -37,7 +38,9 @@ class _Candidate:
 class _Plan:
     decodes: set[Sequence]
     skips_drafter: bool
-    is_timed: bool = False
+    load: Load | None = None  # set if the step could have been a round
+    caught_up: int = 0  # tokens
+    still_behind: dict[Sequence, range] = field(default_factory=dict)  # these catch up on only a part
     is_probe: bool = False
     width: int = 0
     drafting: dict[Sequence, _Candidate] = field(default_factory=dict)
@@ -52,6 +55,7 @@ class _History:
 class DraftPlanner:
     def __init__(self, config: SpeculationConfig, chunk_tokens: int, max_running: int) -> None:
         self.policy = None if config.disable_adaptive_speculation else DraftPolicy()
+        self.times = RoundTimes()
         self.uses_ngrams = config.speculative_algorithm == "NGRAM"
         self._falls_behind = config.speculative_algorithm == "STANDALONE"
         self._most_drafts, self._catch_up_tokens = config.most_drafts, chunk_tokens
@@ -66,12 +70,16 @@ class DraftPlanner:
         """Call it for every step, once the decodes are planned."""
         plan, made = _Plan(set(decodes), skips_drafter=self._falls_behind and not has_chunks), None
         if not has_chunks and (widths := self._widths.get(len(decodes))):
-            candidates = [each for seq in decodes if (each := self._consider(seq, widths[-1]))]
-            self._choose(plan, candidates, widths, reserve)
-            if plan.drafting:
-                plan.width = next(w for w in widths if w >= max(c.count for c in plan.drafting.values()))
+            plan.load = Load(len(decodes), sum(seq.planned for seq in decodes))
+            in_flight = self._in_flight[-1].width if self._in_flight else 0
+            if widths := self.times.widths(plan.load, widths, in_flight):
+                candidates = [each for seq in decodes if (each := self._consider(seq, widths[-1]))]
+                self._choose(plan, plan.load, candidates, widths, reserve)
+            if plan.drafting or plan.still_behind:
+                most = max((candidate.count for candidate in plan.drafting.values()), default=0)
+                plan.width = next(width for width in widths if width >= most)
                 plan.skips_drafter, made = False, self._make_round(plan, decodes)
-            plan.is_timed = not (made and made.catch_up)
+                plan.caught_up = sum(len(chunk.tokens) for chunk in made.catch_up)
             if self.policy:
                 self.policy.planned(len(decodes), plan.width)
         self._in_flight.append(plan)
@@ -83,6 +91,9 @@ class DraftPlanner:
         for seq in plan.decodes if plan.skips_drafter else ():
             if seq.state is not State.ENDED and seq.cache.undrafted_from is None:
                 cache.set_undrafted(seq.cache, seq.computed)
+        for seq, part in plan.still_behind.items():
+            if seq.state is not State.ENDED:
+                cache.set_undrafted(seq.cache, part.stop)
         for seq, candidate in plan.drafting.items():
             if seq.state is not State.ENDED:
                 cache.set_undrafted(seq.cache, None)
@@ -90,7 +101,9 @@ class DraftPlanner:
                 for index, rate in enumerate(candidate.rates[: min(accepted + 1, candidate.count)]):
                     rate.record(index < accepted)
                     self._rate.record(index < accepted)
-        if self.policy and plan.is_timed:
+        if plan.load:
+            self.times.timed(plan.load, plan.width, plan.caught_up, result.seconds)
+        if self.policy and plan.load and not plan.caught_up:
             self.policy.timed(len(plan.decodes), plan.width, result.seconds)
         if self.policy and plan.is_probe:
             self.policy.credit_accepted(
@@ -123,28 +136,48 @@ class DraftPlanner:
         if self._in_flight and seq in (plan := self._in_flight[-1]).decodes:
             if seq in plan.drafting:
                 return None
+            if seq in plan.still_behind:
+                return plan.still_behind[seq].stop
             if plan.skips_drafter and seq.cache.undrafted_from is None:
                 return seq.computed
         return seq.cache.undrafted_from
 
-    def _choose(self, plan: _Plan, candidates: list[_Candidate], widths: list[int], reserve: Reserve) -> None:
+    def _choose(
+        self, plan: _Plan, load: Load, candidates: list[_Candidate], widths: list[int], reserve: Reserve
+    ) -> None:
         rows, width = len(plan.decodes), widths[-1]
         if self.policy and not (width := self.policy.choose(rows, widths, [c.probs for c in candidates])):
             candidates = [c for c in candidates if c.behind is None or c.seq.planned - c.behind <= PROBE_LAG]
             catches_up = any(c.behind is not None for c in candidates)
             plan.is_probe = bool(candidates) and self.policy.probe(rows, widths[0], catches_up)
             width = widths[0] if plan.is_probe else 0
-        budget = self._catch_up_tokens
-        for candidate in candidates if width else ():
-            if candidate.behind is None or budget > 0:
+        if not width:
+            return
+        lags = [0 if c.behind is None else c.seq.planned - c.behind for c in candidates]
+        if any(lags):  # a round that left no time to catch up would leave them behind for good
+            fits = [w for w in widths if w <= width and self.times.catch_up_tokens(load, w) >= sum(lags)]
+            width = max(fits, default=widths[0])
+        budget, in_time = self._catch_up_tokens, self.times.catch_up_tokens(load, width)
+        for candidate, lag in zip(candidates, lags, strict=True):
+            if lag > in_time:
+                assert candidate.behind is not None
+                stop = min(candidate.behind + min(in_time, budget), candidate.seq.computed)
+                if part := range(candidate.behind, stop):
+                    plan.still_behind[candidate.seq] = part
+                    budget, in_time = budget - len(part), in_time - len(part)
+            elif not lag or budget > 0:
                 candidate.count = reserve(candidate.seq, min(width, len(candidate.probs)))
             if candidate.count:
                 plan.drafting[candidate.seq] = candidate
-                budget -= 0 if candidate.behind is None else candidate.seq.planned - candidate.behind
+                budget, in_time = budget - lag, in_time - lag
 
     def _make_round(self, plan: _Plan, decodes: list[Sequence]) -> Round:
         made = Round(plan.width, [0] * len(decodes))
         for row, seq in enumerate(decodes):
+            if part := plan.still_behind.get(seq):
+                made.catch_up.append(
+                    StepChunk(seq.slot, part.start, seq.tokens[part.start : part.stop], False, 0, [])
+                )
             if not (candidate := plan.drafting.get(seq)):
                 continue
             if candidate.ngram:

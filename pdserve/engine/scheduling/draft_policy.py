@@ -75,7 +75,7 @@ class _Cost:
     timed_at: int = 0
 
 
-def _size_class(rows: int) -> int:
+def size_class(rows: int) -> int:
     return next(size for size in ROUND_ROWS if size >= rows)
 
 
@@ -92,7 +92,7 @@ class DraftPolicy:
 
     def choose(self, rows: int, widths: list[int], probs: list[list[float]]) -> int:
         """`probs[row][i]` is the probability of draft i being accepted, given that those before it are."""
-        size, longest = _size_class(rows), max(map(len, probs), default=0)
+        size, longest = size_class(rows), max(map(len, probs), default=0)
         gains = [0.0] * longest
         for row in probs:
             for index, prob in enumerate(itertools.accumulate(row, lambda a, b: a * b)):
@@ -114,7 +114,7 @@ class DraftPolicy:
 
     def probe(self, rows: int, width: int, catches_up: bool) -> bool:
         """Whether there is credit for a probe of this width. If so, it is spent."""
-        loss = max(self._cost(_size_class(rows), width) - 1, MIN_PROBE_COST) * (2 if catches_up else 1)
+        loss = max(self._cost(size_class(rows), width) - 1, MIN_PROBE_COST) * (2 if catches_up else 1)
         if self._planned_since_plain[1] >= TIMED_ROUNDS or self._credit < min(loss, MAX_PROBE_CREDIT):
             return False
         self._credit -= loss
@@ -126,7 +126,7 @@ class DraftPolicy:
 
     def planned(self, rows: int, width: int) -> None:
         size, rounds = self._planned_since_plain
-        self._planned_since_plain = (size, rounds + 1) if width else (_size_class(rows), 0)
+        self._planned_since_plain = (size, rounds + 1) if width else (size_class(rows), 0)
         self._credit = min(self._credit + PROBE_SHARE, MAX_PROBE_CREDIT)
         self._steps += 1
         if self._steps % (TIMING_TTL // 64) == 0:
@@ -134,7 +134,7 @@ class DraftPolicy:
             self._costs = {key: cost for key, cost in self._costs.items() if cost.timed_at > oldest}
 
     def timed(self, rows: int, width: int, seconds: float) -> None:
-        size, (timed_size, rounds) = _size_class(rows), self._completed_since_plain
+        size, (timed_size, rounds) = size_class(rows), self._completed_since_plain
         if not width:
             if rounds or size != timed_size:
                 self._plain.clear()

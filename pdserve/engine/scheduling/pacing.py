@@ -2,6 +2,7 @@
 
 A step's duration is the ITL of every decode in it. So the pacer predicts durations with `StepTimes`, and
 allows the most prompt tokens that fit the tightest ITL limit, less a margin for recent prediction errors.
+It also passes that limit to the draft planner, whose rounds must fit it too.
 """
 
 import math
@@ -60,9 +61,9 @@ class Pacer:
     def completed(self, now: float) -> None:
         at, rows, context, chunks, verifies_drafts, allowed = self._launched.popleft()
         seconds, is_repeat = now - max(at, self._completed_at), rows == self._last_decode_rows
-        self._completed_at, self._last_decode_rows = now, None if chunks else rows
+        self._completed_at, self._last_decode_rows = now, None if chunks or verifies_drafts else rows
         if verifies_drafts or (is_repeat and not chunks):
-            return  # rounds are not modelled, and repeats of one decode step would crowd out other samples
+            return  # `RoundTimes` has the rounds, and repeats of one step would crowd out other samples
         expected = self.times.predict(rows, context, chunks) if chunks else None
         error = min(seconds / expected, MAX_SLOWDOWN) - 1 if expected else 0.0
         is_outlier = error > max(self._overrun, 0.02) or error < -0.2
@@ -111,6 +112,8 @@ class Pacer:
                 context += seq.planned
                 if seq.request.limits and seq.request.limits.gap < itl:
                     itl = seq.request.limits.gap
+        if drafts := self._scheduler.drafts:
+            drafts.times.limit = itl
         if not prompts:
             return max_tokens
         fixed = self.times.cost.least if self.times.cost else 0.0

@@ -1,5 +1,7 @@
 """Output never changes, and the drafts are those that the drafter would make from scratch."""
 
+import itertools
+
 import pytest
 
 from pdserve.common.request import Grammar, Sampling
@@ -95,6 +97,20 @@ def test_drafts_are_right_after_prefix_hits_plain_steps_and_preemption(
         checked += len(made)
     counters = engine.scheduler.counters
     assert checked > 30 and counters.preemptions and counters.prompt_tokens_cached > 100
+
+
+def test_drafts_are_right_after_a_small_model_has_caught_up_in_parts(models, monkeypatch):
+    made, prompts = [], [prompt_of(0, 20), prompt_of(1, 7)]
+    on_drafts(monkeypatch.setattr, lambda *row: made.append(row))
+    engine = drafting(models, "STANDALONE")
+    planner, steps = engine.scheduler.drafts, itertools.count()
+    planner.times.widths = lambda load, widths, in_flight: widths if next(steps) > 14 else []
+    planner.times.catch_up_tokens = lambda load, width: 6  # as under a tight ITL limit
+    replies = complete(engine, [(prompt, Sampling(40, seed)) for seed, prompt in enumerate(prompts)])
+    assert {seed for seed, _, _ in made} == {0, 1}
+    for seed, position, drafts in made:
+        tokens = (prompts[seed] + replies[seed][0])[:position]
+        assert drafts == expected_drafts(models, "STANDALONE", tokens, len(drafts))
 
 
 @pytest.mark.parametrize("temperature", [0, 1.3])

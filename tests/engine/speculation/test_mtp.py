@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
+from pdserve.cli.main import build_app
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
@@ -213,6 +215,18 @@ def test_what_has_no_head_is_refused_by_name(made, tiny_model, tmp_path):
         start_engine(
             made("qwen3.5").target, speculative_algorithm="EAGLE", speculative_draft_model_path="head"
         )
+
+
+def test_the_benchmark_times_rounds_of_a_batch_with_dummy_weights(made, device, tmp_path):
+    line = (
+        f"bench speculation --model {made('qwen3.5').target} --load-format dummy --dtype float32 "
+        "--speculative-algorithm NEXTN --speculative-num-draft-tokens 1 --workload round --batch-size 3 "
+        f"--device {device} --tokens 8 --repeats 1 --max-total-tokens 2048 --json {tmp_path}/r.json"
+    )
+    assert CliRunner().invoke(build_app(), line.split(), catch_exceptions=False).exit_code == 0
+    (row,) = json.loads((tmp_path / "r.json").read_text())["rows"]
+    # Most of a batch's deltas take microseconds, as they come from a step that has already completed.
+    assert row["identical"] and row["accept_length"] and min(row["plain"], row["speculative"]) > 0.1
 
 
 def own_head(shape):

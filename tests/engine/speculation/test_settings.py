@@ -106,6 +106,7 @@ def test_only_dummy_weights_come_with_a_head(models):
             "drafts with no model",
         ),
         ("bench speculation --model 8b", "nothing to compare"),
+        ("bench speculation --speculative-algorithm NEXTN --batch-size 65", "at most 64 requests"),
     ],
 )
 def test_flags_that_cannot_work_together(line, message):
