@@ -74,7 +74,7 @@ def test_the_host_drops_the_end_of_a_prompt_first_and_never_a_page_being_read():
     host.save(pool.take((), 1), [b"new"])
     assert [key in host.cached for key in KEYS[:3]] == [True, True, False]
     host.load(KEYS[:2], pool.take((), 2), lambda: None)
-    host.save(pool.take((), 1)[0], b"newer")
+    host.save(pool.take((), 1), [b"newer"])
     assert [key in host.cached for key in KEYS[:3]] == [True, True, False]
 
 

@@ -75,6 +75,17 @@ def test_a_worker_with_a_gpu_must_use_it():
     assert devices({"prefill": {"settings": {"device": "cpu"}}}) == [None, "cpu", "cuda"]
 
 
+def test_another_checkpoint_is_another_version_in_both_pools():
+    def version(values):
+        objects = render_chart(values)
+        maps = (objects["ConfigMap", f"demo-{role}"] for role in ("prefill", "decode"))
+        (only,) = {yaml.safe_load(each["data"]["pdserve.yaml"])["weight-version"] for each in maps}
+        return only
+
+    assert len({version(each) for each in ({}, {"model": "other"}, {"settings": {"revision": "b"}})}) == 3
+    assert version({"weightVersion": 2}) == "2"
+
+
 def test_your_own_etcd_and_secret_replace_the_charts():
     own = {"etcd": {"url": "etcd://a:2379,b:2379"}, "secrets": {"existingSecret": "mine"}}
     objects = render_chart(own | {"podMonitor": {"enabled": True, "labels": {"release": "p"}}})
