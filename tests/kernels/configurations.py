@@ -250,7 +250,7 @@ def small_cases(gpu):
     return [
         GroupedQuery(BF16, 32, fp8=fp8, norms=True),
         Latent(BF16, heads=16, rank=32, fp8=fp8),
-        *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8], (12, 0): [INT4]}.get(gpu.capability, []),
+        *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8], (10, 0): [INT4]}.get(gpu.capability, []),
         *([Recurrent(BF16, key_dim=16, value_dim=64)] if gpu.capability in ((8, 0), (9, 0)) else []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
         Mlp(BF16, hidden=256, inner=256),
@@ -302,7 +302,7 @@ def worst_cases(gpu):
         # The other cards have 8.9's tiles and no less memory. Mamba2 needs less than the delta rule.
         *([Recurrent(BF16)] if gpu.capability in ((8, 9), (9, 0), (10, 0)) else []),
         Mlp(BF16, hidden=16384, inner=53248),  # Llama-3.1-405B
-        Mlp(BF16, hidden=16384, inner=53248, fp8=True),
+        *([Mlp(BF16, hidden=16384, inner=53248, fp8=True)] if gpu.has_fp8 else []),  # otherwise as packed
         Moe(BF16),
         Moe(FP32, fp8=gpu.has_fp8),
         Mlp(BF16, hidden=16384, inner=53248, activation="relu2"),

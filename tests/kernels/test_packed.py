@@ -85,7 +85,7 @@ def cases(sizes):
         ("odd blocks", True, 1, FP32),
         ("mxfp4", True, 5, FP32),
         ("nvfp4", False, 2, FP32),
-        ("nvfp4", True, 20, FP16),
+        pytest.param("nvfp4", True, 20, FP16, marks=pytest.mark.slow),
         ("int4", True, 2, FP32),
         ("int4 with zero points", True, 2, FP32),
         *cases([1, 40, 700]),
@@ -150,7 +150,7 @@ def make_experts(backend, name, hidden, inner, dtype, convert=lambda linear: lin
     ("name", "has_fp8", "tokens", "dtype"),
     [
         ("fp8 by channel", False, 3, FP32),
-        ("block fp8", True, 36, FP16),
+        pytest.param("block fp8", True, 36, FP16, marks=pytest.mark.slow),
         ("mxfp4", True, 40, FP32),
         *cases([1, 60, 900]),
     ],

@@ -22,10 +22,12 @@ from pdserve.models.group import Group, connect
 from pdserve.models.loading.files import describe_model
 from pdserve.models.loading.sources import TensorSlice
 from pdserve.models.loading.weights import Loader, Precision, open_weights
+from tests.conftest import SMALL_PAGES
 from tests.engine.driving import start_engine
 from tests.models.quantized import AutoAWQConverter, quantize_model, writers
 from tests.models.test_architectures import TOLERANCE, VARIANTS, logit_error
 from tests.models.test_checkpoints import first_logits, weights_of, with_tensors
+from tests.support.cluster import Cluster, generate_body, wait_for
 from tests.support.models import Reference, edit_config, make_model, random_prompt
 
 WRITERS, CPU, PROMPT = writers(16, 16), torch.device("cpu"), random_prompt("formats", 24)
@@ -219,9 +221,14 @@ def test_fused_projections_in_two_formats_are_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
-    """As it is published: fused experts in `_blocks` and `_scales`, and all else in 16 bits."""
+    """As it is published: fused experts in `_blocks` and `_scales`, and all else in 16 bits.
+
+    The second folder has Transformers' dequantisation of it.
+    """
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
     root, (kind, overrides) = tmp_path_factory.mktemp("gpt-oss"), VARIANTS["gpt-oss"]
-    folder, changes = make_model(root / "wide", kind, **overrides), {}
+    folder, changes, restored = make_model(root / "wide", kind, **overrides), {}, {}
     for name, fused in weights_of(folder).items():
         if fused.ndim == 3:
             tensors, rows = WRITERS["mxfp4"].quantize(fused.mT.flatten(0, 1))[0], fused.mT.shape[:2]
@@ -230,20 +237,13 @@ def gpt_oss(tmp_path_factory):
                 tensors["weight_scale"].view(*rows, -1),
             )
             changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
-    return with_tensors(folder, root / "packed", changes, quantization_config=MXFP4), folder
+            restored[name] = convert_moe_packed_tensors(blocks, scales)
+    packed = with_tensors(folder, root / "packed", changes, quantization_config=MXFP4)
+    return packed, with_tensors(folder, root / "restored", restored)
 
 
-def test_gpt_oss_equals_transformers_dequantisation(gpt_oss, tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    packed, wide = gpt_oss
-    stored = weights_of(packed)
-    fused = [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]
-    restored = {
-        name: convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"]) for name in fused
-    }
-    reference = Reference(with_tensors(wide, tmp_path / "restored", restored))
-    assert_shards_alike(packed, reference.logits(PROMPT), (2, 1), (4, 4))
+def test_gpt_oss_equals_transformers_dequantisation(gpt_oss):
+    assert_shards_alike(gpt_oss[0], Reference(gpt_oss[1]).logits(PROMPT), (2, 1), (4, 4))
 
 
 @pytest.mark.parametrize("transposed", [False, slow(True)])
@@ -260,6 +260,17 @@ def test_fused_experts_in_block_fp8(tmp_path, transposed):
             restored[name] = weights.view(fused.shape)
     packed = with_tensors(folder, tmp_path / "fp8", packed, quantization_config=WRITERS["block fp8"].settings)
     assert_shards_alike(packed, run_ranks(with_tensors(folder, tmp_path / "restored", restored))[0], (2, 2))
+
+
+@pytest.mark.slow
+def test_gpt_oss_through_a_split_of_unequal_sizes(gpt_oss):
+    sizes = ("--prefill-tp-size", 2, "--decode-tp-size", 1)
+    with Cluster.up(gpt_oss[0], "--skip-tokenizer-init", *SMALL_PAGES, *sizes) as cluster:
+        meta = cluster.call("/generate", generate_body(PROMPT, 8) | {"return_logprob": True})[1]["meta_info"]
+        wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
+    values, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
+    expected = Reference(gpt_oss[1]).logits([*PROMPT, *tokens[:-1]]).log_softmax(-1)[len(PROMPT) - 1 :]
+    assert list(values) == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=TOLERANCE)
 
 
 def test_a_layout_that_splits_a_group_is_refused_with_one_that_works(gpt_oss):
@@ -284,7 +295,7 @@ def held_bytes(model):
     return sum(found.values())
 
 
-@pytest.mark.parametrize("name", ["block fp8", "mxfp4", slow("modelopt nvfp4"), slow("awq")])
+@pytest.mark.parametrize("name", [slow("block fp8"), "mxfp4", slow("modelopt nvfp4"), slow("awq")])
 def test_dummy_weights_are_packed_and_take_what_was_estimated(tmp_path, name):
     kind, overrides = VARIANTS["qwen3 moe"]
     folder = make_model(tmp_path, kind, **overrides | {"moe_intermediate_size": 64})
