@@ -19,6 +19,7 @@ from pdserve.cache.manager import KVCache
 from pdserve.cache.state import StateCache
 from pdserve.common.messages import Import
 from pdserve.decode.importer import Importer
+from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.prefill.exporter import Exporter
 from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.dispatcher import Dispatcher
@@ -97,6 +98,18 @@ def test_a_seed_replays_in_another_process():
         text=True,
     )
     assert replay.splitlines() == run(seed).log
+
+
+def test_a_partial_catch_up_taken_for_a_whole_one_is_noticed(monkeypatch):
+    complete = DraftPlanner.complete
+
+    def overrating(planner, result, cache):
+        partial = planner._in_flight[0].still_behind
+        partial |= {seq: range(seq.planned) for seq in partial}
+        complete(planner, result, cache)
+
+    monkeypatch.setattr(DraftPlanner, "complete", overrating)
+    find_seed(21, fails_with("the drafter lacks some of its KV"))
 
 
 def no_quarantine(monkeypatch):

@@ -218,6 +218,8 @@ class World:
             speculation = SpeculationConfig(self.algorithm, "a drafter")
             drafts = DraftPlanner(speculation, config.chunk_tokens, config.max_running)
             drafts.policy = Whims(self.random.random(), plain=self.random.choice([0, 0.4, 0.8]))
+            if config.max_running > 3:  # as under an ITL limit, a small model catches up in parts
+                drafts.times.catch_up_tokens = lambda load, width: 4
         return Scheduler(config, drafts, has_mask)
 
     def _add_worker(self, info, *design):
