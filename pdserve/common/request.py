@@ -48,6 +48,7 @@ class Limits(Struct, frozen=True):
     latest: Seconds  # until it goes before all others, whatever its priority
     gap: Seconds  # its ITL limit: the longest step while it decodes
     step: Seconds  # the longest step while its prompt is computed
+    round: Seconds = float("inf")  # the longest round of drafts. Unlike `gap`, a TPOT limit does not lower it
 
 
 class Logprob(Struct, array_like=True):

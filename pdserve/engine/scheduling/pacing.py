@@ -102,7 +102,7 @@ class Pacer:
         if not self.has_limits:
             return max_tokens
         rows = context = 0
-        itl = math.inf
+        itl = longest_round = math.inf
         prompts: list[Sequence] = []
         for seq in self._scheduler.running:
             if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
@@ -110,10 +110,10 @@ class Pacer:
             elif seq.incoming or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
                 rows += 1  # it decodes, or will as soon as its KV arrives
                 context += seq.planned
-                if seq.request.limits and seq.request.limits.gap < itl:
-                    itl = seq.request.limits.gap
+                if limits := seq.request.limits:
+                    itl, longest_round = min(itl, limits.gap), min(longest_round, limits.round)
         if drafts := self._scheduler.drafts:
-            drafts.times.limit = itl
+            drafts.times.limit = longest_round
         if not prompts:
             return max_tokens
         fixed = self.times.cost.least if self.times.cost else 0.0

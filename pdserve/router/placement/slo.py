@@ -21,6 +21,7 @@ class SloTargets:
     deferral: float = math.inf
     is_adaptive: bool = False
     uses: frozenset[str] = frozenset()  # of MECHANISMS
+    round: float = math.inf  # the ITL limit alone: a round of drafts is a longer step, but lowers TPOT
 
     @classmethod
     def of(cls, config: RoutingConfig, slo: SloConfig) -> "SloTargets":
@@ -35,7 +36,9 @@ class SloTargets:
         uses = frozenset(MECHANISMS) - config.mechanisms_off
         if not {"ttft", "itl"} <= limits.keys():  # withholding a first token trades TTFT for ITL
             uses -= {"hold"}
-        return cls(limits.get("ttft", math.inf), itl, config.max_deferral, True, uses)
+        return cls(
+            limits.get("ttft", math.inf), itl, config.max_deferral, True, uses, limits.get("itl", math.inf)
+        )
 
     @property
     def step(self) -> float:
@@ -62,6 +65,6 @@ class SloTargets:
             return None
         latest = max(0.0, self.overdue_at(request) - now)
         if request.generated or self.ttft == math.inf:
-            return Limits(0.0, latest, self.itl, self.step)
+            return Limits(0.0, latest, self.itl, self.step, self.round)
         due = max(0.0, self.deadline(request) - now) if request.urgency is Urgency.ON_TIME else latest
-        return Limits(due, latest, self.itl, self.step)
+        return Limits(due, latest, self.itl, self.step, self.round)

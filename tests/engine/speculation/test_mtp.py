@@ -89,9 +89,11 @@ def test_the_heads_logits_after_prefix_hits_plain_steps_and_rejected_drafts(made
 @pytest.mark.parametrize("family", ["glm4 moe", *(pytest.param(each, marks=slow) for each in QUICK)])
 def test_output_is_unchanged_with_every_sampling_option(made, family, device):
     target, requests = made(family).target, REQUESTS[:9]
-    engine = start_engine(target, device, **NEXTN | {"speculative_algorithm": "EAGLE"})
+    tight = {"max_total_tokens": 160, "num_reserved_decode_tokens": 0} if family == "glm4 moe" else {}
+    engine = start_engine(target, device, **NEXTN | {"speculative_algorithm": "EAGLE"} | tight)
     engine.depth = 2
     assert_same(complete(engine, requests), complete(start_engine(target), requests))
+    assert engine.scheduler.counters.preemptions or not tight
     assert 10 < engine.scheduler.counters.draft_tokens_accepted < engine.scheduler.counters.draft_tokens
 
 
@@ -173,6 +175,13 @@ def test_a_packed_head_gives_the_logits_of_its_dequantised_weights(made, family,
         chains.clear()
         assert (folder == wide) != is_packed(engine)
     torch.testing.assert_close(*firsts, atol=2e-3, rtol=0)
+
+
+def test_the_head_follows_the_quantization_flag(made):
+    engine = start_engine(made("qwen3.5").target, quantization="fp8", **NEXTN)
+    assert engine.runner._drafter._head._mixer.qkv.weight.dtype == torch.float8_e4m3fn
+    complete(engine, [(prompt_of(0, 20), Sampling(5))])
+    assert engine.scheduler.counters.draft_rounds
 
 
 def is_packed(engine):

@@ -2,17 +2,20 @@
 
 from collections import deque
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from pdserve.cache.manager import CacheConfig
+from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.config.speculation import SpeculationConfig
-from pdserve.common.request import Limits, Sampling
+from pdserve.common.request import Sampling
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
 from pdserve.engine.scheduling.pacing import Pacer
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence
 from pdserve.engine.step import AcceptedDrafts, StepResult
+from pdserve.router.placement.slo import SloTargets
 
 
 class Worker:
@@ -25,8 +28,10 @@ class Worker:
         self.plain, self._draft_cost = 10.0, draft_cost
         self._pacer, self._random, self._launched, self._now = Pacer(self.scheduler), Random(0), deque(), 0.0
 
-    def add(self, limit_ms=None, tokens=30_000):
-        limits = limit_ms and Limits(5, 25, limit_ms / 1000, 0.5)
+    def add(self, limit_ms=None, tokens=30_000, tpot_ms=None):
+        slo = SloConfig(slo_ttft_ms=5000, slo_tpot_ms=tpot_ms, slo_itl_ms=limit_ms)
+        request = SimpleNamespace(arrived_at=self._now, generated=1)
+        limits = SloTargets.of(RoutingConfig(), slo).limits(request, self._now)
         self._pacer.has_limits |= bool(limits)
         self.scheduler.add(Sequence(Request(2, Sampling(tokens), self._now, limits), [1, 2]))
 
@@ -111,6 +116,12 @@ def test_one_stalled_round_does_not_end_drafting():
     worker.run(1)
     worker.plain = 10
     assert usual_width(worker.run(1500)[-100:]) == 2
+
+
+def test_a_tpot_limit_does_not_hold_back_rounds_which_lower_tpot():
+    worker = Worker()
+    worker.add(100, tpot_ms=11)
+    assert usual_width(worker.run(300)) == 4
 
 
 def test_a_limit_that_plain_steps_miss_too_does_not_stop_rounds():
