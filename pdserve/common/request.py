@@ -58,6 +58,10 @@ class Logprob(Struct, array_like=True):
     top: list[tuple[int, float]]
 
 
+# A comment in a stream. It tells a client that asked for timings of a token that made no event.
+SILENT_TOKEN = b": token\n\n"
+
+
 class Timings(Struct, omit_defaults=True):
     """Where the time before steady decoding went. A stage that did not happen is None."""
 
@@ -67,6 +71,7 @@ class Timings(Struct, omit_defaults=True):
     first_decode_ms: float | None = None
     prefill_worker: str | None = None
     decode_worker: str | None = None
+    workers: list[str] | None = None  # after a failover or a drain: all that produced its tokens, in order
 
 
 class PromptReport(Struct, omit_defaults=True):

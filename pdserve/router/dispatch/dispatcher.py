@@ -379,7 +379,9 @@ class Dispatcher:
             request.advance("target_took_over")
             self._drop(request, request.source, cancel=False)
             request.source, request.target = assignment, None
+            request.add_server(assignment.worker)
         elif assignment.prompt_tokens:  # its prefill is complete
+            request.add_server(assignment.worker)
             assignment.charge(0, assignment.decode_tokens)
             self._may_place = True
         repeated = request.known - output.position

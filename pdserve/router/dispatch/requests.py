@@ -78,6 +78,7 @@ class RoutedRequest:
     max_itl: float = 0.0
     cached_tokens: int = 0
     timings: Timings = field(default_factory=Timings)
+    served_by: list[str] = field(default_factory=list)
     ending: Literal["stop", "length", "failed", "cancelled"] | None = None
     failure: Failure | None = None
 
@@ -92,7 +93,14 @@ class RoutedRequest:
         """Take a worker's timings, plus the wait in the router. Those of the first decode step are final."""
         if self.timings.first_decode_ms is None:
             waited_ms = ((self.placed_at or now) - self.arrived_at) * 1000
-            self.timings = replace(timings, queue_ms=(timings.queue_ms or 0) + waited_ms)
+            queue_ms = (timings.queue_ms or 0) + waited_ms
+            self.timings = replace(timings, queue_ms=queue_ms, workers=self.timings.workers)
+
+    def add_server(self, worker: Worker) -> None:
+        """The timings list its workers only once the prefill and the decode worker do not tell it all."""
+        self.served_by.append(worker.id)
+        if self.retries or self.timings.first_decode_ms is not None or len(self.served_by) > 2:
+            self.timings = replace(self.timings, workers=list(self.served_by))
 
     @property
     def order(self) -> tuple[int, int, int, float, int]:

@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 from pdserve.common.config.routing import SloConfig
 from pdserve.common.reasons import PlacementReason, RoleReason
 from pdserve.observe.metrics import STAGE_HELP, STAGES, Rows, counter, gauge
-from pdserve.router.metrics.pools import PoolSize
+from pdserve.router.metrics.sizing import PoolSize
 from pdserve.router.metrics.tally import Tally
 
 STATES = ("connecting", "ready", "draining", "unresponsive", "refused")

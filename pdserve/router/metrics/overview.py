@@ -7,8 +7,10 @@ from msgspec import Struct, structs
 from pdserve.common.messages import LinkState
 from pdserve.common.stats import PageCounts
 from pdserve.observe.metrics import STAGES
+from pdserve.router.metrics.departures import Death
 from pdserve.router.metrics.histogram import Histogram
-from pdserve.router.metrics.pools import WINDOW_SECONDS, PoolMeter, PoolSize
+from pdserve.router.metrics.pools import WINDOW_SECONDS, PoolMeter
+from pdserve.router.metrics.sizing import PoolSize, Sizing
 from pdserve.router.metrics.tally import HISTORY_SLICES, SLICE_SECONDS, Event, ProcessStats, Tally, slice_at
 from pdserve.router.workers.state import Worker
 
@@ -58,6 +60,15 @@ class WorkerView(Struct):
     handoffs: dict[str, int] = {}  # of recently ended requests, by receiver
 
 
+class DeadWorker(Struct):
+    id: str
+    role: str
+    address: str
+    reason: str
+    seconds_ago: int
+    is_replaced: bool  # another worker has joined since
+
+
 class ClusterStatus(Struct):
     version: int
     time: float
@@ -73,6 +84,19 @@ class ClusterStatus(Struct):
     events: list[Event]  # newest first
     history_step_seconds: int
     history: list[Period]  # oldest first
+    bottleneck: str | None = None
+    dead_workers: list[DeadWorker] = []  # of the last few minutes
+
+
+def recent_slices(now: float) -> range:
+    return range(slice_at(now - WINDOW_SECONDS + SLICE_SECONDS / 2), slice_at(now) + 1)
+
+
+def _dead(death: Death, now: float) -> DeadWorker:
+    info = death.worker.info
+    return DeadWorker(
+        info.id, info.role, info.address, death.reason, round(now - death.at), death.is_replaced
+    )
 
 
 def _percentiles(histogram: Histogram) -> Percentiles:
@@ -105,7 +129,7 @@ def _recent(tally: Tally, meter: PoolMeter, numbers: range, seconds: float) -> R
     )
 
 
-def _view(worker: Worker, meter: PoolMeter, recent: Tally) -> WorkerView:
+def _view(worker: Worker, load: float, meter: PoolMeter, recent: Tally) -> WorkerView:
     view = WorkerView(
         id=worker.id,
         role=worker.info.role,
@@ -113,7 +137,7 @@ def _view(worker: Worker, meter: PoolMeter, recent: Tally) -> WorkerView:
         state=worker.state,
         address=worker.info.address,
         problem=worker.problem,
-        load=meter.load(worker.id),
+        load=load,
         prompt_tokens_per_s=meter.rate(worker.id, "prompt_tokens_computed"),
         output_tokens_per_s=meter.rate(worker.id, "tokens_generated"),
     )
@@ -144,15 +168,17 @@ class StatusBuilder:
         stats: list[ProcessStats],
         workers: list[Worker],
         events: list[Event],
+        deaths: list[Death],
     ) -> ClusterStatus:
         meter, now = self._meter, time.monotonic()
-        window = range(slice_at(now - WINDOW_SECONDS + SLICE_SECONDS / 2), slice_at(now) + 1)
+        window = recent_slices(now)
         seconds = max(1, now - max(self._started_at, window.start * SLICE_SECONDS))
         recent = Tally.sum(each.during(window) for each in stats)
         total = Tally.sum(each.total for each in stats)
         finished = range(slice_at(self._started_at), slice_at(now))[-HISTORY_SLICES:]
         self._history = {n: self._history.get(n) or self._summarise(n, stats) for n in finished}
         events = events + [event for each in stats for event in each.events]
+        sizing = Sizing(meter, workers, recent)
         return ClusterStatus(
             version=STATUS_VERSION,
             time=time.time(),
@@ -168,11 +194,15 @@ class StatusBuilder:
                 "failovers": total.events.get("failover", 0),
             },
             recent=_recent(recent, meter, window, seconds),
-            pools=meter.pools(workers),
-            workers=[_view(worker, meter, recent) for worker in sorted(workers, key=lambda w: w.id)],
+            pools=sizing.pools,
+            workers=[
+                _view(w, sizing.loads[w.id], meter, recent) for w in sorted(workers, key=lambda w: w.id)
+            ],
             events=sorted(events, key=lambda event: event.time, reverse=True),
             history_step_seconds=SLICE_SECONDS,
             history=list(self._history.values()),
+            bottleneck=None if obstacle else sizing.bottleneck,
+            dead_workers=[_dead(death, now) for death in deaths],
         )
 
     def _summarise(self, number: int, stats: list[ProcessStats]) -> Period:

@@ -1,4 +1,4 @@
-"""How hard each worker is working, from its recent reports, and how many workers each pool needs.
+"""How hard each worker is working, from its recent reports.
 
 Every router process hears every worker, and a report covers the work of all routers. So these figures
 cover the entire cluster, and are never added across processes.
@@ -8,27 +8,27 @@ import math
 from collections import deque
 from collections.abc import Collection
 from statistics import fmean
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from pdserve.common.messages import Status
-from pdserve.common.peers import Role, WorkerInfo
+from pdserve.common.peers import WorkerInfo
 from pdserve.router.metrics.histogram import add_counts
 from pdserve.router.metrics.tally import HISTORY_SLICES, slice_at
 from pdserve.router.workers.load import itl_share, worker_load
 from pdserve.router.workers.state import Worker
 
 WINDOW_SECONDS = 30
-TARGET_LOAD = 0.7  # queues grow steeply above this
-ROLES: tuple[Role, ...] = ("prefill", "decode", "colocated")
 FLOWS = ("prompt_tokens_computed", "tokens_generated", "kv_bytes_sent", "kv_bytes_received")
 
 
-class PoolSize(Struct):
-    role: Role
-    ready: int
-    load: float  # in workers: 1.5 is one full worker and one half full
-    needed: int
+class Usage(NamedTuple):
+    """A worker's means over the window. The first three are from 0 to 1."""
+
+    computing: float = 0.0  # the share of the time in which it had a prompt to compute
+    decoding: float = 0.0  # its load from the requests that it decodes
+    room_used: float = 0.0  # the same, leaving the SLOs aside: KV pages and --max-running-requests
+    batch: float = 0.0  # its requests, while it had any
+    seconds: float = 0.0  # for which it has reported
 
 
 class _Reports:
@@ -41,18 +41,33 @@ class _Reports:
         grown = getattr(last.counters, counter) - getattr(first.counters, counter)
         return grown / (end - start) if end > start else 0.0
 
-    def load(self, tpot_limit_ms: float | None, itl_limit_ms: float | None) -> float:
+    def usage(self, tpot_limit_ms: float | None, itl_limit_ms: float | None) -> Usage:
         statuses = [status for _, status in self.samples]
         computing = fmean(status.prompt_backlog > 0 for status in statuses)
-        if self.info.role == "prefill":
-            return computing
-        running, speed = fmean(status.running for status in statuses), self.rate("tokens_generated")
-        if tpot_limit_ms and running > 1 and 1000 * running > tpot_limit_ms * speed:
-            return 1.0  # too slow for the SLO, and a smaller batch would be faster
-        pages = fmean((status.pages.used + status.pages.quarantined) for status in statuses)
-        context, cost = fmean(status.decode_context for status in statuses), statuses[-1].cost
-        itl_used = min(1, itl_share(cost, itl_limit_ms / 1000, context)) if cost and itl_limit_ms else 0.0
-        return max(computing, worker_load(self.info, pages * self.info.page_size, running, itl_used))
+        rows, context = fmean(s.decodes for s in statuses), fmean(s.decode_context for s in statuses)
+        if self.info.role == "prefill":  # it counts as decoding only the requests that stayed with it
+            running, kv_tokens = rows, float(self.info.pool_usage(round(context), round(rows)))
+        else:
+            running = fmean(status.running for status in statuses)
+            kv_tokens = self.info.page_size * fmean(s.pages.used + s.pages.quarantined for s in statuses)
+        cost = statuses[-1].cost
+        itl_used = (
+            itl_share(cost, itl_limit_ms / 1000, context, round(rows)) if cost and itl_limit_ms else 0.0
+        )
+        limit_ms = min(tpot_limit_ms or math.inf, itl_limit_ms or math.inf)
+        # Too slow for the SLO, and a smaller batch would be faster.
+        is_slow = running > 1 and self.span > 0 and 1000 * running > limit_ms * self.rate("tokens_generated")
+        return Usage(
+            computing,
+            1.0 if is_slow else min(1.0, worker_load(self.info, kv_tokens, running, itl_used)),
+            min(1.0, worker_load(self.info, kv_tokens, running)),
+            fmean([count for s in statuses if (count := s.running + s.waiting)] or [0]),
+            self.span,
+        )
+
+    @property
+    def span(self) -> float:
+        return self.samples[-1][0] - self.samples[0][0]
 
 
 class PoolMeter:
@@ -75,27 +90,13 @@ class PoolMeter:
             while samples[0][0] < now - WINDOW_SECONDS:
                 samples.popleft()
 
-    def load(self, worker_id: str) -> float:
-        """From 0 to 1, over the window."""
+    def usage(self, worker_id: str) -> Usage:
         reports = self._reports.get(worker_id)
-        return reports.load(*self._limits_ms) if reports else 0.0
+        return reports.usage(*self._limits_ms) if reports else Usage()
 
     def rate(self, worker_id: str, counter: str) -> float:
         reports = self._reports.get(worker_id)
         return reports.rate(counter) if reports else 0.0
-
-    def pools(self, workers: Collection[Worker]) -> list[PoolSize]:
-        """A split cluster always has both of its pools, even if one has lost every worker."""
-        roles = {worker.info.role for worker in workers}
-        if roles != {"colocated"}:
-            roles |= {"prefill", "decode"}
-        pools = []
-        for role in (role for role in ROLES if role in roles):
-            members = [worker for worker in workers if worker.info.role == role]
-            load = sum(self.load(worker.id) for worker in members)
-            needed = max(1, math.ceil(round(load / TARGET_LOAD, 6)))
-            pools.append(PoolSize(role, sum(worker.state == "ready" for worker in members), load, needed))
-        return pools
 
     def _count_flows(self, before: Status, after: Status, number: int) -> None:
         if number not in self.flows:

@@ -31,6 +31,20 @@ def _latencies(request: RoutedRequest) -> dict[str, float]:
     return found
 
 
+def _slow_stages(request: RoutedRequest, latencies: dict[str, float], misses: list[str]) -> list[str]:
+    """Where it lost the time by which it missed. A failover says nothing about the size of a pool."""
+    if request.retries:
+        return []
+    timings, stages = request.timings, []
+    if "ttft" in misses:
+        has_queued = timings.prefill_ms is None or (timings.queue_ms or 0) > timings.prefill_ms
+        stages.append("queue" if has_queued else "prefill")
+    if "itl" in misses or "tpot" in misses:
+        late = request.max_itl if "itl" in misses else latencies["tpot"] * (len(request.generated) - 1)
+        stages.append("transfer" if (timings.transfer_ms or 0) / 1000 > late / 2 else "decode")
+    return stages
+
+
 def _reason(request: RoutedRequest) -> str | None:
     if request.failure and request.failure.status == 400:  # a worker's message may quote the request
         return "A worker could not run the request as it is; the client was told why."
@@ -105,6 +119,7 @@ class Recorder:
             add_counts(tally.by_tenant, {(tenant.name, kind): count for kind, count in counts.items()})
         if misses is not None:
             self._count_verdict(misses, tally)
+            add_counts(tally.delays, dict.fromkeys(_slow_stages(request, latencies, misses), 1))
         if timings.transfer_ms is not None and timings.decode_worker:
             add_counts(tally.handoffs, {f"{timings.prefill_worker} {timings.decode_worker}": 1})
         if request.ending == "failed":

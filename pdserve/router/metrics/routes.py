@@ -15,10 +15,12 @@ from pdserve.observe.config import ObserveConfig
 from pdserve.observe.metrics import CONTENT_TYPE, gateway_families, render, worker_families
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.metrics.departures import Departures
 from pdserve.router.metrics.families import pool_families, request_families
-from pdserve.router.metrics.overview import StatusBuilder
+from pdserve.router.metrics.overview import StatusBuilder, recent_slices
 from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.recorder import Recorder
+from pdserve.router.metrics.sizing import Sizing
 from pdserve.router.metrics.tally import ProcessStats, Tally
 from pdserve.router.server.multiprocess.board import STATS, Board, Topic
 from pdserve.router.server.service import Router
@@ -52,6 +54,7 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
     recorder = Recorder(slo, not config.disable_request_log, router.clock, inherited)
     meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms)
     overview = StatusBuilder(meter, slo.limits_ms)
+    departures = Departures()
     page = files(__package__).joinpath("dashboard.html").read_bytes()
 
     def model_name() -> str:
@@ -80,6 +83,7 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
         recorder.observe(ended, itls, notes)
         topic.publish(own_stats())
         meter.sample(router.workers.values(), time.monotonic())
+        departures.observe(router.workers, notes, time.monotonic())
 
     @app.get("/dashboard")
     async def dashboard() -> Response:
@@ -93,9 +97,10 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
         queued, in_flight = sum(each.queued for each in stats), sum(each.in_flight for each in stats)
         ready = [(worker.info, worker.status) for worker in router.ready if worker.status]
         states = [(worker.info.role, worker.state) for worker in workers]
+        recent = Tally.sum(each.during(recent_slices(time.monotonic())) for each in stats)
         body = render(
             request_families(Tally.sum(each.total for each in stats), queued, in_flight, slo),
-            pool_families(router.obstacle is None, meter.pools(workers), states),
+            pool_families(router.obstacle is None, Sizing(meter, workers, recent).pools, states),
             worker_families([(worker.info, worker.status) for worker in workers if worker.status]),
             gateway_families(ready, model_name(), queued),
         )
@@ -105,7 +110,10 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
     async def status() -> Response:
         """The pools, the workers, and the last minutes' throughput, latency and events."""
         workers, events = list(router.workers.values()), list(recorder.worker_events)
-        return json_response(overview.build(model_name(), router.obstacle, all_stats(), workers, events))
+        deaths = departures.deaths(time.monotonic())
+        return json_response(
+            overview.build(model_name(), router.obstacle, all_stats(), workers, events, deaths)
+        )
 
     router.observers.append(observe)
     app.add_middleware(_ErrorWatch, recorder)

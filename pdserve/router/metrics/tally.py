@@ -28,6 +28,7 @@ class Tally(Struct, omit_defaults=True):
     refusals: dict[int, int] = {}  # by HTTP status
     verdicts: dict[str, int] = {}  # met or missed
     misses: dict[str, int] = {}  # by cause; one request can have several
+    delays: dict[str, int] = {}  # requests that missed a latency SLO, by the stage that was too slow
     tokens: dict[str, int] = {}  # prompt, cached and output
     by_tenant: dict[tuple[str, str], int] = {}  # by its name, and the kind of token or "requests"
     events: dict[str, int] = {}

@@ -67,6 +67,9 @@ def _workers(overview: ClusterStatus) -> Iterator[RenderableType]:
         if worker.pages and worker.pages.quarantined:
             problems.append(f"{worker.pages.quarantined} pages are quarantined")
         yield from (_text(f"{worker.id}: {problem}", "red") for problem in problems if problem)
+    for dead in overview.dead_workers:
+        line = f"{dead.id} died {dead.seconds_ago} s ago: {dead.reason}"
+        yield _text(f"{line}; it has been replaced") if dead.is_replaced else _text(line, "red")
 
 
 def _figures(overview: ClusterStatus) -> Table:
@@ -108,7 +111,8 @@ def render(overview: ClusterStatus) -> Group:
         headline = _text(f"Not ready: {overview.obstacle}", "bold red")
     else:
         headline = _text(f"Serving {overview.model}", "bold")
-    parts: list[RenderableType] = [headline, "", *_workers(overview), "", _figures(overview)]
+    advice = [_text(overview.bottleneck, "yellow")] if overview.bottleneck else []
+    parts: list[RenderableType] = [headline, *advice, "", *_workers(overview), "", _figures(overview)]
     parts += ["", _latencies(overview)]
     if overview.events:
         parts.append("")

@@ -4,6 +4,9 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
+# Flags for Chromium.
+QUIET = ("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update")
+
 
 class Metrics:
     def __init__(self, text):

@@ -10,7 +10,7 @@ import pytest
 from pdserve.common.config.routing import SloConfig
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
-from pdserve.common.request import Failure, Job, Sampling
+from pdserve.common.request import Failure, Job, Sampling, Timings
 from pdserve.common.stats import Counters, PageCounts
 from pdserve.common.system.logs import configure_logging
 from pdserve.observe.metrics import BUCKETS
@@ -19,7 +19,8 @@ from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.metrics.histogram import Histogram
 from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.recorder import Recorder
-from pdserve.router.metrics.tally import ProcessStats
+from pdserve.router.metrics.sizing import Sizing
+from pdserve.router.metrics.tally import ProcessStats, Tally
 from pdserve.router.workers.state import Worker
 
 JOB = "my-id-0123456789ab-0"
@@ -75,6 +76,24 @@ def test_verdicts(request_, verdicts, misses):
     assert (recorder.stats.total.verdicts, recorder.stats.total.misses) == (verdicts, misses)
 
 
+@pytest.mark.parametrize(
+    ("times", "timings", "retries", "stages"),
+    [
+        ({"first": 0.2, "last": 0.25}, Timings(150, 50), 0, ["queue"]),
+        ({"first": 0.2, "last": 0.25}, Timings(1, 199), 0, ["prefill"]),
+        ({"gap": 0.06}, Timings(1, 40, 2), 0, ["decode"]),
+        ({"gap": 0.06}, Timings(1, 40, 55), 0, ["transfer"]),
+        ({"gap": 0.06}, Timings(1, 40, 2), 1, []),
+    ],
+)
+def test_a_miss_is_put_down_to_a_stage(times, timings, retries, stages):
+    request = ended(**times)
+    request.timings, request.retries = timings, retries
+    recorder = Recorder(SloConfig(slo_ttft_ms=100, slo_itl_ms=50), False, lambda: 5.0, ProcessStats())
+    recorder.observe([request], [], [])
+    assert list(recorder.stats.total.delays) == stages
+
+
 def test_a_failure_is_not_also_a_refusal():
     recorder = Recorder(SloConfig(), False, lambda: 0.0, ProcessStats())
     for request_id, status in (("my-id", 503), ("full", 429), ("malformed", 400)):
@@ -98,7 +117,7 @@ def pools_after(seconds, roles, report, tpot_ms=None):
             pages = PageCounts(100, 100 - used, 0, used)
             worker.status = Status(worker.id, pages, Counters(tokens_generated=tokens), running, 0, backlog)
         meter.sample(workers, tick / 4)
-    return {pool.role: pool.needed for pool in meter.pools(workers)}
+    return {pool.role: pool.needed for pool in Sizing(meter, workers, Tally()).pools}
 
 
 @pytest.mark.parametrize(

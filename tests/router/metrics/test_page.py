@@ -4,14 +4,13 @@ import shutil
 
 import pytest
 
+from tests.router.metrics.helpers import QUIET
 from tests.support.cluster import Cluster, wait_for
 from tests.support.models import random_prompt
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 pytestmark = pytest.mark.slow
-
-QUIET = ("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update")
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +60,7 @@ def test_it_asks_for_the_key_and_then_shows_the_cluster(page, watched):
     expect(page.locator("#stages")).to_contain_text("KV transfer")
     expect(page.locator("#charts .slo")).to_have_count(2)
     expect(page.locator("#tiles")).to_contain_text("Within the SLOs100%")
+    expect(page.locator("#tiles")).to_contain_text("Max ITL, p90")
     page.reload()
     expect(page.locator("main")).to_be_visible()
     page.set_viewport_size({"width": 360, "height": 700})
@@ -84,6 +84,10 @@ def test_a_prompt_gets_its_reply_and_timeline(page, watched):
     expect(page.locator("#timeline [role=alert]")).to_contain_text("4096")
 
 
+def never_ending(route):
+    route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+
 def test_it_follows_a_cluster_through_its_faults(page, tiny_model):
     with Cluster() as cluster:
         router = cluster.add_router()
@@ -93,13 +97,25 @@ def test_it_follows_a_cluster_through_its_faults(page, tiny_model):
         _, decode = (cluster.add_worker(tiny_model, role) for role in ("prefill", "decode"))
         cluster.wait_ready(2)
         expect(page.get_by_role("status")).to_have_text("serving")
-        stream = cluster.stream(random_prompt("fault", 20), 4000)
-        next(ids for ids in stream if len(ids) > 3)
+        first, second = (cluster.workers(role)[0]["id"] for role in ("prefill", "decode"))
+        page.get_by_label("Most tokens").fill("1500")
+        page.route("**/v1/chat/completions", never_ending)
+        page.get_by_role("button", name="Send").click()
+        wait_for(lambda: page.evaluate("0") or cluster.counter("decode", "tokens_generated") > 3, 60)
         decode.popen.kill()
         expect(page.locator("#events .failover")).to_have_count(1)
         expect(page.get_by_role("status")).to_have_text("degraded")
         expect(page.locator("#decode")).to_contain_text("No worker is in this pool.")
-        stream.close()
+        expect(page.locator("#decode .gone")).to_contain_text(second)
+        expect(page.locator("#timeline")).to_contain_text(f"Served by {first} → {second} → {first}.")
+        top, below = page.evaluate(
+            "[reply.scrollTop, reply.scrollHeight - reply.scrollTop - reply.clientHeight]"
+        )
+        assert top > 0
+        assert below < 8
+        cluster.add_worker(tiny_model, "decode")
+        expect(page.locator("#decode .gone")).to_contain_text("Another worker has joined since.")
+        expect(page.get_by_role("status")).to_have_text("serving")
         router.stop()
         expect(page.get_by_role("status")).to_have_text("no answer")
 
