@@ -37,6 +37,7 @@ class Simulation:
         self._schedule, self._origin = schedule, self._timeline.now
         self._unstarted = iter(range(len(schedule.conversations)))
         self._records: list[Record] = []
+        self._starts: dict[int, int] = {}  # when each conversation's first turn was due
         self._missed = 0
         for index in itertools.islice(self._unstarted, schedule.concurrency):
             self._schedule_turn(index, 0, self._origin + round(schedule.conversations[index].at * SECOND))
@@ -68,6 +69,7 @@ class Simulation:
         turns, profile = self._schedule.conversations[index].turns, self._setup.profile
         length = sum(turn.new_tokens + turn.output_len for turn in turns[:number]) + turns[number].new_tokens
         record = Record(index, number, (due - self._origin) / SECOND, length, turns[number].output_len)
+        self._starts.setdefault(index, due)
         overhead = profile.request_ms + profile.prompt_token_us * length / 1000
         self._timeline.at(due + round(overhead * MILLISECOND), self._start, record)
 
@@ -113,6 +115,8 @@ class Simulation:
         self._advance()
         turns, following = self._schedule.conversations[record.conversation].turns, record.turn + 1
         if following < len(turns):
-            self._schedule_turn(record.conversation, following, now + round(turns[following].think * SECOND))
+            earliest = self._starts[record.conversation] + round(turns[following].not_before * SECOND)
+            due = max(earliest, now + round(turns[following].think * SECOND))
+            self._schedule_turn(record.conversation, following, due)
         elif (index := next(self._unstarted, None)) is not None:
             self._schedule_turn(index, 0, now)

@@ -1,90 +1,17 @@
-"""The arithmetic, on streams and records whose times are exact."""
+"""The arithmetic, on records whose times are exact."""
 
-import json
+import random
 
 import pytest
 
-from pdserve.bench.load.protocol import BadReply, StreamedReply
 from pdserve.bench.results.format import Record, Run, Slo
+from pdserve.bench.results.steadiness import find_growth
 from pdserve.bench.results.summary import summarise
 from pdserve.bench.results.sweep import Experiment
+from pdserve.bench.results.table import describe_sweep
 from pdserve.bench.workload.config import LoadConfig, SweepConfig, WorkloadConfig
 from pdserve.bench.workload.source import Workload
 from pdserve.common.errors import UsageError
-
-
-def text(words, finish=None):
-    return {"choices": [{"text": words, "finish_reason": finish}]}
-
-
-def chat(finish=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish}]}
-
-
-def usage(tokens):
-    return {"choices": [], "usage": {"completion_tokens": tokens}}
-
-
-def generated(tokens, finish=None):
-    return {"text": "", "meta_info": {"completion_tokens": tokens, "finish_reason": finish}}
-
-
-def read(events, wanted=3):
-    reply, record = StreamedReply(), Record(0, 0, 1.0, 10, wanted)
-    for now, event in events:
-        for byte in f": ping\r\ndata: {json.dumps(event)}\r\n\r\n".encode():
-            reply.feed(bytes([byte]), now)
-    reply.close(9.0)
-    reply.fill(record, 9.0)
-    return record.output_tokens, record.ttft_ms, record.second_token_ms, record.tpot_ms, record.max_gap_ms
-
-
-@pytest.mark.parametrize(
-    "events",
-    [
-        [(2, text("a")), (3, text("b")), (6, text("c", "length"))],
-        [(2, text("a")), (3, text("b")), (6, text("c")), (7, text("", "length")), (8, usage(3))],
-        [(1.5, text("")), (2, text("a")), (3, text("b")), (6, text("c", "length")), (8, usage(3))],
-        [(2, text("")), (3, text("")), (6, text("", "length")), (8, usage(3))],
-        [(2, text("")), (3, text("")), (6, text("", "length"))],
-        [(2, text("")), (3, text("é")), (6, text("c")), (7, text("", "length")), (8, usage(3))],
-        [
-            (1.1, chat(role="assistant", content="")),
-            (2, chat(reasoning_content="a")),
-            (3, chat(content="b")),
-            (6, chat(content="c")),
-            (7, chat("stop")),
-        ],
-        [(2, generated(1)), (3, generated(2)), (6, generated(3)), (7, generated(3, {"type": "length"}))],
-    ],
-)
-def test_only_events_with_tokens_are_timed(events):
-    assert read(events) == (3, 1000, 1000, 2000, 3000)
-
-
-def test_several_tokens_in_an_event_share_its_time():
-    assert read([(2, text("a")), (6, text("b c d e", "length")), (7, usage(5))], 5) == (
-        5,
-        1000,
-        4000,
-        1000,
-        4000,
-    )
-
-
-@pytest.mark.parametrize(
-    "events",
-    [
-        [],
-        [(2, text("a"))],
-        [(2, text("a")), (3, {"error": {"message": "no"}})],
-        [(2, generated(1, {"type": "abort", "message": "no"}))],
-        [(2, {"choices": 5})],
-    ],
-)
-def test_a_broken_stream_is_not_a_success(events):
-    with pytest.raises(BadReply):
-        read(events)
 
 
 def test_goodput_counts_requests_that_meet_every_limit():
@@ -189,3 +116,112 @@ def test_a_file_that_cannot_give_the_load_says_so(tmp_path):
         Workload(WorkloadConfig(trace=str(path)), LoadConfig(rate=1)).schedule()
     short = Workload(WorkloadConfig(trace=str(path)), LoadConfig(rate=1, arrivals="poisson", duration=60))
     assert (short.schedule().requests, short.ran_out) == (3, True)
+
+
+def queued(schedule, capacity, slo):
+    """One request at a time, in order of arrival."""
+    records, free = [], 0.0
+    for number, each in enumerate(schedule.conversations):
+        free = max(free, each.at) + 1 / capacity
+        ms = (free - each.at) * 1000
+        records.append(Record(number, 0, each.at, 1, 1, 1, ttft_ms=ms, e2e_ms=ms))
+    return Run(rate=schedule.rate, summary=summarise(records, slo), requests=records)
+
+
+def perform(run, slo, load, save=lambda result: None, **search):
+    experiment = Experiment(Workload(WorkloadConfig(), load), slo, SweepConfig(**search))
+    return experiment.perform(run, label="", simulated=True, settings={}, save=save)
+
+
+def test_a_growing_queue_is_not_a_pass_and_the_advised_run_shows_it():
+    slo = Slo(ttft_ms=5000)
+
+    def measure(seconds):
+        load = LoadConfig(arrivals="uniform", duration=seconds)
+        return perform(lambda schedule: queued(schedule, 24, slo), slo, load, sweep_rates="20,23,26")
+
+    short = measure(8)
+    assert [run.summary.attainment for run in short.sweep.runs] == [1, 1, 1]
+    assert (short.sweep.max_rate, short.sweep.bracketed) == (23, True)
+    needed = short.sweep.runs[2].growth.needed_s
+    assert 60 < needed < 120  # the wait grows by 1/12 s each second, so it reaches the SLO after 60 s
+    assert f"--duration {needed}" in short.warnings[0]
+    assert measure(needed).sweep.runs[2].summary.attainment < 0.9
+
+
+@pytest.mark.parametrize(("capacity", "flagged"), [(40, 0), (28, 0), (16, 20)])
+def test_random_arrivals_alone_are_not_growth(capacity, flagged):
+    slo, found = Slo(ttft_ms=5000), 0
+    for seed in range(20):
+        schedule = Workload(WorkloadConfig(num_requests=400, seed=seed), LoadConfig(rate=20)).schedule()
+        found += find_growth(queued(schedule, capacity, slo).requests, slo) is not None
+    assert found == flagged
+
+
+@pytest.mark.parametrize(
+    ("tpot_ms", "grows"),
+    [
+        (lambda at: 10 + at, True),
+        (lambda at: 10 + min(at, 10), False),  # it filled up, and stayed there
+        (lambda at: 200 if at > 52 else 10, False),  # one stall
+    ],
+)
+def test_a_batch_that_keeps_growing_is_a_growing_queue(tpot_ms, grows):
+    noise = random.Random(0)
+    times = [(n / 10, tpot_ms(n / 10) + noise.random()) for n in range(600)]
+    records = [Record(0, 0, at, 1, 100, 100, ttft_ms=30, tpot_ms=ms, e2e_ms=100 * ms) for at, ms in times]
+    growth = find_growth(records, Slo(tpot_ms=500))
+    assert (growth and growth.latency) == ("tpot_ms" if grows else None)
+
+
+def judged(schedule, share):
+    """A run in which that share of the requests meet a TTFT limit of 100 ms."""
+    count = len(schedule.conversations)
+    records = [
+        Record(n, 0, each.at, 1, 1, 1, ttft_ms=50 if n >= count * (1 - share) - 1e-6 else 500, e2e_ms=500)
+        for n, each in enumerate(schedule.conversations)
+    ]
+    summary = summarise(records, Slo(100))
+    return Run(rate=schedule.rate, concurrency=schedule.concurrency, summary=summary, requests=records)
+
+
+@pytest.mark.parametrize("start", [1, 40])
+def test_a_sweep_finds_the_highest_concurrency(start):
+    result = perform(
+        lambda s: judged(s, s.concurrency <= 13), Slo(100), LoadConfig(concurrency=start), sweep=True
+    )
+    assert (result.sweep.max_concurrency, result.concurrency, result.sweep.max_rate) == (13, 13, None)
+    assert describe_sweep(result.sweep, result.slo).endswith("met the SLOs: 13.")
+
+
+def test_a_concurrency_sweep_sends_enough_requests_for_each_stream():
+    result = perform(lambda s: judged(s, 1), Slo(100), LoadConfig(), sweep_concurrency="64,2")
+    assert [(run.concurrency, run.summary.requests) for run in result.sweep.runs] == [(2, 200), (64, 640)]
+    assert "the limit was not found" in describe_sweep(result.sweep, result.slo)
+
+
+def test_attainment_that_rises_with_the_load_gets_a_warning():
+    shares = {1: 1, 2: 0.8, 3: 0.95, 4: 0.5}
+    result = perform(lambda s: judged(s, shares[s.rate]), Slo(100), LoadConfig(), sweep_rates="1,2,3,4")
+    assert result.sweep.max_rate == 1
+    (warning,) = result.warnings
+    assert "not monotonic: 80.0% at 2.00/s, but 95.0% at 3.00/s" in warning
+
+
+def test_repeats_have_their_own_arrivals_and_give_intervals():
+    shares, schedules, saved = iter([0.88, 0.9, 0.92]), [], []
+
+    def run(schedule):
+        schedules.append(schedule)
+        return judged(schedule, next(shares))
+
+    result = perform(run, Slo(100), LoadConfig(rate=5), saved.append, repeats=3)
+    assert len(set(schedules)) == 3
+    assert [each.summary.requests for each in saved] == [200, 400, 600]
+    assert (result.summary.attainment, [each.attainment for each in result.repeats]) == (
+        0.9,
+        [0.88, 0.9, 0.92],
+    )
+    assert result.intervals["attainment"] == pytest.approx((0.8503, 0.9497), abs=1e-4)
+    assert result.summary.throughput_rps == pytest.approx(result.repeats[0].throughput_rps)
+    assert "cannot tell" in result.warnings[0]

@@ -1,11 +1,13 @@
 """`bench serve` and `bench report` against a server with known delays."""
 
+import errno
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from itertools import pairwise
@@ -14,9 +16,11 @@ from pathlib import Path
 import pytest
 
 from pdserve.bench.load.client import Dialogue
+from pdserve.bench.load.protocol import CONVERSATIONAL
 from pdserve.common.errors import UsageError
+from pdserve.common.request import SILENT_TOKEN
 from tests.bench.paced_server import Pace, serving
-from tests.support.cluster import wait_for
+from tests.support.cluster import Cluster, Process, wait_for
 
 
 @pytest.fixture
@@ -144,10 +148,52 @@ def test_ctrl_c_keeps_the_requests_that_had_ended(serve, processes):
     assert "interrupted after 3 requests" in result["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("number", "processes"), [(signal.SIGTERM, 2), (signal.SIGHUP, 1), (signal.SIGKILL, 1)]
+)
+def test_a_killed_sweep_keeps_its_finished_runs(tmp_path, number, processes):
+    with serving(pace := Pace(faults={4: "hang", 5: "hang"})) as url:
+        flags = f"--warmup-requests 0 --num-requests 2 --output-len 4 --processes {processes}".split()
+        path = tmp_path / "sweep.json"
+        process = Process(
+            "bench", "serve", "--url", url, *flags, "--sweep-concurrency", "1,2,3", "--json", path
+        )
+        wait_for(lambda: len(pace.bodies) == 6, 60, lambda: process.log)
+        process.popen.send_signal(number)
+        status = process.popen.wait(60)
+    result = json.loads(path.read_text())
+    assert [(run["concurrency"], len(run["requests"])) for run in result["sweep"]["runs"]] == [(1, 2), (2, 2)]
+    if number == signal.SIGKILL:
+        assert "still to come" in result["warnings"][0]
+    else:
+        assert (status, "interrupted" in result["warnings"][0]) == (128 + number, True)
+
+
+def test_a_full_disk_leaves_the_old_file_whole_and_the_new_result_elsewhere(serve, tmp_path, monkeypatch):
+    fsync, path = os.fsync, tmp_path / "result.json"
+
+    def fail_in_this_folder(descriptor):
+        if Path(f"/dev/fd/{descriptor}").resolve().parent == tmp_path:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    path.write_text("the old result")
+    monkeypatch.setattr(os, "fsync", fail_in_this_folder)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(UsageError, match=r"No space left.*The result is in") as error:
+        serve(Pace(), "--sweep-rates 50,100 --num-requests 2 --output-len 1")
+    assert path.read_text() == "the old result"
+    assert [each for each in tmp_path.iterdir() if each.is_file()] == [path]
+    assert len(json.loads(Path(str(error.value).split()[-1]).read_text())["sweep"]["runs"]) == 2
+
+
 def test_the_key_and_extra_fields_are_sent_but_not_saved(serve):
     extra = '--extra-body {"ignore_eos":null,"top_p":0.5}'
-    result = serve(pace := Pace(), "--num-requests 1 --output-len 1 --api-key sesame", extra)
+    result = serve(
+        pace := Pace(), "--num-requests 1 --output-len 1 --api-key sesame -H X-A=b=sesame -H x-b:c", extra
+    )
     assert pace.headers[0]["Authorization"] == "Bearer sesame"
+    assert (pace.headers[0]["X-A"], pace.headers[0]["X-B"]) == ("b=sesame", "c")
     assert (pace.bodies[0]["top_p"], "ignore_eos" in pace.bodies[0]) == (0.5, False)
     assert "sesame" not in str(result)
 
@@ -160,7 +206,10 @@ def test_mistakes_are_named_before_any_load(pdserve):
     with serving(pace := Pace(faults={0: "reject"})) as url:
         for flags, message in [
             ("--sweep", "needs an SLO"),
-            ("--endpoint chat", "--tokenizer"),
+            ("--endpoint messages --prompt-format ids", "takes text"),
+            ("--header nameless", "--header is not a name and a value"),
+            ("--sweep-concurrency 1.5", "whole numbers"),
+            ("--sweep-concurrency 2 --rate 1", "closed-loop"),
             ("--extra-body [1]", "not a JSON object"),
             ("", "rejected a trial request"),
         ]:
@@ -169,7 +218,7 @@ def test_mistakes_are_named_before_any_load(pdserve):
     assert len(pace.bodies) == 1
 
 
-@pytest.mark.parametrize("endpoint", ["completions", "chat", "generate"])
+@pytest.mark.parametrize("endpoint", ["completions", "chat", "responses", "messages", "generate"])
 def test_a_real_split_cluster_reports_its_stages_and_cache(pdserve, split, tiny_model, endpoint):
     flags = f"--endpoint {endpoint} --concurrency 1 --num-requests 3 --output-len 5 --input-len 20"
     result = pdserve(
@@ -177,10 +226,46 @@ def test_a_real_split_cluster_reports_its_stages_and_cache(pdserve, split, tiny_
     )
     last = result["requests"][-1]
     assert (result["summary"]["completed"], last["output_tokens"]) == (3, 5)
-    assert last["input_tokens"] == 84 or endpoint == "chat"  # a template adds its own
+    assert last["input_tokens"] == 84 or endpoint in CONVERSATIONAL  # a template adds its own
     assert last["cached_tokens"] >= 64
-    assert 0 < last["timings"]["prefill_ms"] < last["ttft_ms"]
-    assert last["timings"]["prefill_worker"] != last["timings"]["decode_worker"]
+    assert result["settings"]["layout"] == "1 prefill + 1 decode"
+    if endpoint != "messages":  # it has no timings
+        assert 0 < last["timings"]["prefill_ms"] < last["ttft_ms"]
+        assert last["timings"]["prefill_worker"] != last["timings"]["decode_worker"]
+
+
+def test_chat_needs_no_tokenizer(pdserve, split):
+    flags = "--endpoint chat --num-requests 2 --output-len 2 --input-len"
+    short, long = (
+        pdserve(f"bench serve --url {split.url} {flags} {length}")["requests"] for length in (10, 810)
+    )
+    assert long[0]["input_tokens"] - short[0]["input_tokens"] == pytest.approx(800, rel=0.15)
+
+
+def test_a_token_with_no_event_is_announced_only_on_request(split):
+    """A stop string that never completes holds the text back, so most of these tokens make no event."""
+    body = {"input": "Hi", "max_output_tokens": 30, "ignore_eos": True, "temperature": 0, "store": False}
+    reply = split.call("/v1/responses", body)[1]["output"][0]["content"][0]["text"]
+    body |= {"stream": True, "stop": [reply[:20] + "never"]}
+    client, streams = Cluster(port=split.port), []
+    for client.headers in ({}, {"X-Pdserve-Timings": "1"}):
+        with client.open("/v1/responses", body) as response:
+            streams.append(response.read())
+    assert SILENT_TOKEN not in streams[0]
+    assert SILENT_TOKEN in streams[1]
+    assert streams[1].count(SILENT_TOKEN) + streams[1].count(b"event: response.output_text.delta") >= 29
+
+
+def test_a_session_of_a_trace_builds_on_its_earlier_turns(serve, pdserve, tmp_path):
+    rows = [{"timestamp": 0}, {"delay": 50}, {"timestamp": 400}]
+    lines = (json.dumps({"session_id": "a", "input_length": 20, "output_length": 2, **row}) for row in rows)
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(lines))
+    measured = serve(pace := Pace(), "--endpoint generate --trace", path)
+    assert pace.bodies[1]["input_ids"][:22] == [*pace.bodies[0]["input_ids"], 7, 7]
+    for first, second, third in (measured["requests"], pdserve("simulate --trace", path)["requests"]):
+        assert [each["input_tokens"] for each in (first, second, third)] == [20, 42, 64]
+        assert second["due_s"] >= first["e2e_ms"] / 1000 + 0.05 - 1e-5
+        assert third["due_s"] >= 0.4
 
 
 def test_sharegpt_sends_the_real_words(serve, tokenizer_file, tmp_path):

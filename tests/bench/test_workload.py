@@ -1,6 +1,7 @@
 import gzip
 import json
 import statistics
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import pytest
@@ -85,12 +86,109 @@ def test_a_mooncake_trace_keeps_its_lengths_and_shared_prefixes(tmp_path, conten
         (LINES.replace('"input_length": 700, ', ""), "line 2 has no input_length"),
         (LINES.replace("700", "70"), "line 2 has 2 hash_ids for 70 tokens"),
         (LINES.replace("5000", "NaN"), "line 3: timestamp"),
+        (LINES.replace('"timestamp": 5000, ', ""), "line 3 has no timestamp"),
+        (AZURE.replace("2024-03-02 ", ""), "line 3: TIMESTAMP .* is not a date"),
+        (AZURE.replace(".2500000", " PST").replace(".0000000", " PDT"), "mixes the time zones"),
         (b"PK\x03\x04\0\0", "is not text"),
     ],
 )
 def test_a_bad_trace_is_refused_with_the_place(tmp_path, content, message):
     with pytest.raises(UsageError, match=message):
         read_trace(saved(tmp_path, content))
+
+
+def azure(write, start=datetime(2023, 11, 16, 11, 59, 58, tzinfo=UTC), seconds=(0, 1, 4)):
+    lines = (f'"{write(start + timedelta(seconds=each))}",10,2\n' for each in seconds)
+    return "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines)
+
+
+def times(tmp_path, content, **options):
+    return [each.at for each in read_trace(saved(tmp_path, content), **options)]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "%m/%d/%Y %-I:%M:%S %p",
+        "%Y-%m-%d %H:%M:%S UTC",
+        "%d %b %Y %H:%M:%S",
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%B %d, %Y, %I:%M:%S %p PST",
+        "%d.%m.%y %H:%M:%S",
+        "%Y%m%dT%H%M%SZ",
+        "%s",
+        "%s.250",
+        "%s000",
+        "%s000000000",
+    ],
+)
+def test_dates_read_the_same_however_they_are_written(tmp_path, pattern):
+    assert times(tmp_path, azure(lambda moment: moment.strftime(pattern))) == [0, 1, 4]
+
+
+@pytest.mark.parametrize("pattern", ["%d/%m/%Y %H:%M:%S", "%m/%d/%Y %H:%M:%S"])
+def test_the_order_of_day_and_month_is_needed_only_across_days(tmp_path, pattern):
+    def trace(day, seconds):
+        return azure(lambda moment: moment.strftime(pattern), datetime(2024, 3, day, tzinfo=UTC), seconds)
+
+    assert times(tmp_path, trace(2, (0, 5))) == [0, 5]
+    assert times(tmp_path, trace(12, (0, 86405))) == [0, 86405]  # the 13th settles it
+    with pytest.raises(UsageError, match="day or month first"):
+        times(tmp_path, trace(2, (0, 86405)))
+
+
+def json_lines(*rows):
+    return "".join(json.dumps({"input_length": 40, "output_length": 3, **row}) + "\n" for row in rows)
+
+
+def test_seconds_are_never_played_as_milliseconds_without_a_word(tmp_path):
+    fractional, whole = (json_lines({"timestamp": 0}, {"timestamp": last}) for last in (2.5, 3))
+    with pytest.raises(UsageError, match="--trace-time-unit s"):
+        times(tmp_path, fractional)
+    assert times(tmp_path, fractional, time_unit="s") == [0, 2.5]
+    assert (
+        "--trace-time-unit s" in Workload(WorkloadConfig(trace=saved(tmp_path, whole)), LoadConfig()).notes[0]
+    )
+    assert not Workload(WorkloadConfig(trace=saved(tmp_path, LINES)), LoadConfig()).notes
+    assert times(tmp_path, json_lines({"timestamp": 1700000000}, {"timestamp": 1700000002.5})) == [0, 2.5]
+    spreadsheet = "TIMESTAMP,ContextTokens,GeneratedTokens\n45246.5,1,1\n45246.75,1,1\n"
+    with pytest.raises(UsageError, match="has no unit"):
+        times(tmp_path, spreadsheet)
+    assert times(tmp_path, spreadsheet, time_unit="days") == [0, 21600]
+
+
+def test_a_bailian_trace_has_seconds_and_blocks_of_16(tmp_path):
+    first = {"chat_id": 1, "parent_chat_id": -1, "timestamp": 61.5, "hash_ids": [7, 8, 9]}
+    second = {"chat_id": 2, "parent_chat_id": 1, "timestamp": 63.75, "hash_ids": [7, 8, 10]}
+    trace = read_trace(saved(tmp_path, json_lines(first, second)))
+    assert rows(trace) == [(0, 40, 3), (2.25, 40, 3)]
+    assert shared_start(*(IdWriter(None).write(each.turns[0], "salt", True) for each in trace)) // 4 * 4 == 32
+
+
+def test_a_burstgpt_trace_has_whole_prompts_and_failed_requests(tmp_path):
+    content = (
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,a,3,ChatGPT,400,20,420,Conversation log\n"
+        "6,,0,ChatGPT,0,0,0,API log\n"
+        "45.0,a,4,GPT-4,900,30,930,Conversation log\n"
+    )
+    workload = Workload(WorkloadConfig(trace=saved(tmp_path, content)), LoadConfig())
+    assert rows(workload.schedule().conversations) == [(0, 400, 20), (40, 900, 30)]
+    assert "had failed" in workload.notes[0]
+
+
+def test_sessions_keep_their_turns_and_delays(tmp_path):
+    content = json_lines(
+        {"session_id": "a", "timestamp": 1000},
+        {"session_id": "b", "timestamp": 3000},
+        {"session_id": "a", "delay": 250},
+        {"session_id": "a", "timestamp": 9000},
+    )
+    first, second = (
+        Workload(WorkloadConfig(trace=saved(tmp_path, content)), LoadConfig()).schedule().conversations
+    )
+    assert [(turn.think, turn.not_before) for turn in first.turns] == [(0, 0), (0.25, 0), (0, 8)]
+    assert (first.at, second.at, len(second.turns)) == (0, 2, 1)
 
 
 def test_a_trace_keeps_its_rhythm_at_another_rate(tmp_path):

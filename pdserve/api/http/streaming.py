@@ -20,7 +20,7 @@ from pdserve.api.output.generation import Generation
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.reply import HttpReply
 from pdserve.common.errors import Refused
-from pdserve.common.request import Failure
+from pdserve.common.request import SILENT_TOKEN, Failure
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,11 @@ class Flusher:
 
 
 class _EventWriter:
-    def __init__(self, reply: HttpReply, flusher: Flusher, limit: int, wake: asyncio.Event) -> None:
+    def __init__(
+        self, reply: HttpReply, flusher: Flusher, limit: int, wake: asyncio.Event, with_timings: bool
+    ) -> None:
         self._token_event = reply.token_event
+        self._silent_token = SILENT_TOKEN if with_timings else b""
         self._flusher = flusher
         self._limit = limit
         self._wake = wake
@@ -63,7 +66,7 @@ class _EventWriter:
         self.overflowed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def write(self, sample: OutputSample, text: str) -> None:
-        data = self._token_event(sample, text)
+        data = self._token_event(sample, text) or self._silent_token
         if not self._backlog:
             self._flusher.add(self)
         elif self._transport is None and len(self._backlog) > self._limit:
@@ -113,7 +116,8 @@ class ReplyResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, writer = self._reply, None
         if reply.streamed:
-            writer = _EventWriter(reply, self._flusher, self._config.max_stream_backlog_bytes, self._wake)
+            limit = self._config.max_stream_backlog_bytes
+            writer = _EventWriter(reply, self._flusher, limit, self._wake, self._with_timings)
         on_token = writer.write if writer else None
         generation = Generation(self._backend, reply.samples, self._with_timings, on_token, self._wake.set)
         generation.start()

@@ -1,7 +1,10 @@
 """One conversation's requests to a server."""
 
+import contextlib
 import json
+import re
 import time
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,23 +12,31 @@ import aiohttp
 import msgspec
 from tokenizers import Tokenizer
 
+from pdserve.bench.load.arrivals import Arrivals
 from pdserve.bench.load.config import ServerConfig
-from pdserve.bench.load.prompts import IdWriter, TextWriter
-from pdserve.bench.load.protocol import PATHS, BadReply, StreamedReply, error_text, merged, request_body
+from pdserve.bench.load.prompts import IdWriter, TextWriter, WordWriter
+from pdserve.bench.load.protocol import CONVERSATIONAL, PATHS, BadReply, error_text, merged, request_body
+from pdserve.bench.load.stream import StreamedReply
 from pdserve.bench.results.format import Record
 from pdserve.bench.workload.shape import Piece, TurnShape
 from pdserve.common.errors import UsageError
 
-REFUSALS = (429, 503)
+REFUSALS = (429, 503, 529)
 MAX_ERROR_BYTES = 1 << 16
+_HEADER = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+) *[:=] *([ -~]*)", re.ASCII)
 
 
 class Server:
     """Where the server is, and how prompts are written for it."""
 
-    def __init__(self, config: ServerConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, config: ServerConfig, tokenizer: Tokenizer | None, headers: Sequence[str] = ()
+    ) -> None:
         self.config, self.tokenizer, self.model = config, tokenizer, config.model
         self.base = _base_url(config.url)
+        self.layout: str | None = None  # its workers, if it is a pdserve router
+        self.round_trip = 0.0
+        self._headers = dict(map(_header, headers))
         try:
             self.extra = msgspec.json.decode(config.extra_body or "{}", type=dict[str, Any])
         except msgspec.DecodeError as error:
@@ -51,6 +62,11 @@ class Server:
         }
         if self.config.api_key:
             headers["Authorization"] = f"Bearer {self.config.api_key}"
+        if self.config.endpoint == "messages":
+            headers["anthropic-version"] = "2023-06-01"
+            if self.config.api_key:
+                headers["x-api-key"] = self.config.api_key
+        headers = {name.title(): value for name, value in [*headers.items(), *self._headers.items()]}
         idle_timeout = self.config.request_timeout
         return aiohttp.ClientSession(
             # Servers close idle connections after 5 s or so; reusing one just then would fail a request.
@@ -60,22 +76,31 @@ class Server:
         )
 
     async def discover(self, session: aiohttp.ClientSession) -> None:
-        """Check that the server answers, and learn its model's name."""
+        """Check that the server answers, and learn its model's name and its layout."""
         try:
-            url, timeout = f"{self.base}/v1/models", aiohttp.ClientTimeout(total=10)
-            async with session.get(url, timeout=timeout, allow_redirects=False) as response:
-                status, body = response.status, await response.read()
+            status, body, self.round_trip = await self._get(session, "/v1/models")
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise UsageError(
                 f"cannot reach {self.name} ({reason}): start the server, or check --url"
             ) from None
         if status == 401:
-            raise UsageError(f"{self.name} wants a key: give the right one with --api-key")
+            raise UsageError(f"{self.name} wants a key: give the right one with --api-key or --header")
         try:
             self.model = self.model or str(json.loads(body)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             self.model = "default"  # a server of one model may not list it
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+            _, body, seconds = await self._get(session, "/status")
+            self.round_trip = min(self.round_trip, seconds)
+            pools = json.loads(body)["pools"]
+            self.layout = " + ".join(f"{pool['ready']} {pool['role']}" for pool in pools if pool["ready"])
+
+    async def _get(self, session: aiohttp.ClientSession, path: str) -> tuple[int, bytes, float]:
+        """The status, the body, and the seconds that they took."""
+        began, timeout = time.perf_counter(), aiohttp.ClientTimeout(total=10)
+        async with session.get(self.base + path, timeout=timeout, allow_redirects=False) as response:
+            return response.status, await response.read(), time.perf_counter() - began
 
 
 class Dialogue:
@@ -95,7 +120,8 @@ class Dialogue:
 
     async def send(self, body: bytes, record: Record, origin: float) -> StreamedReply:
         """Fill the record in, whatever happens. Its times are in seconds after `origin`."""
-        server, reply, clock = self._server, StreamedReply(), time.perf_counter
+        server, clock = self._server, time.perf_counter
+        reply = StreamedReply(Arrivals(sent=clock() - origin, round_trip=server.round_trip))
         url = server.base + PATHS[server.config.endpoint]
         record.send_lag_ms = round(max(0.0, clock() - origin - record.due_s) * 1000, 3)
         try:
@@ -103,6 +129,7 @@ class Dialogue:
                 if response.status != 200:
                     record.status = "refused" if response.status in REFUSALS else "failed"
                     raise BadReply(f"HTTP {response.status}: {await _error_message(response)}")
+                reply.arrivals.answered = clock() - origin
                 while data := await response.content.readany():
                     reply.feed(data, clock() - origin)
                 reply.close(clock() - origin)
@@ -125,12 +152,15 @@ class Dialogue:
             content = reply.token_ids
             if not content and server.tokenizer:
                 content = server.tokenizer.encode(reply.text, add_special_tokens=False).ids
+        elif not reply.text.strip():  # servers refuse a blank message
+            content = None
         stand_in = TurnShape((Piece(-1 - turn.pieces[-1].key, turn.output_len),), 0)
         self._append("assistant", content or server.writer.write(stand_in, self._salt, opening=False))
         self.tokens += turn.output_len
 
     def _append(self, role: str, content: str | list[int]) -> None:
-        part = [{"role": role, "content": content}] if self._server.config.endpoint == "chat" else content
+        takes_messages = self._server.config.endpoint in CONVERSATIONAL
+        part = [{"role": role, "content": content}] if takes_messages else content
         self._history = part if self._history is None else self._history + part
 
 
@@ -140,6 +170,15 @@ async def _error_message(response: aiohttp.ClientResponse) -> str:
         return error_text(json.loads(text))
     except ValueError:
         return error_text(text)
+
+
+def _header(text: str) -> tuple[str, str]:
+    """The error does not quote it, since it may be a secret."""
+    if not (match := _HEADER.fullmatch(text)):
+        raise UsageError("a --header is not a name and a value in ASCII: write it like X-Tenant=blue")
+    if match[1].casefold() in ("content-length", "transfer-encoding"):
+        raise UsageError(f"--header cannot set {match[1]}, which depends on each request: leave it out")
+    return match[1], match[2].strip()
 
 
 def _base_url(url: str) -> str:
@@ -157,12 +196,10 @@ def _base_url(url: str) -> str:
     return url.removesuffix("/v1")
 
 
-def _writer(config: ServerConfig, tokenizer: Tokenizer | None) -> IdWriter | TextWriter:
-    chat = config.endpoint == "chat"
+def _writer(config: ServerConfig, tokenizer: Tokenizer | None) -> IdWriter | TextWriter | WordWriter:
+    chat = config.endpoint in CONVERSATIONAL
     if chat and config.prompt_format == "ids":
-        raise UsageError("chat takes text, not token ids: leave out --prompt-format")
+        raise UsageError(f"{config.endpoint} takes text, not token ids: leave out --prompt-format")
     if config.prompt_format == "ids" or not (chat or tokenizer or config.prompt_format == "text"):
         return IdWriter(tokenizer)
-    if tokenizer is None:
-        raise UsageError("text of a given length in tokens needs the server's tokenizer: add --tokenizer")
-    return TextWriter(tokenizer)
+    return TextWriter(tokenizer) if tokenizer else WordWriter()

@@ -11,13 +11,13 @@ class ServerConfig:
     """Server"""
 
     url: str = setting("http://127.0.0.1:30000", "The server, with or without /v1.", "--base-url")
-    endpoint: Literal["completions", "chat", "generate"] = setting(
-        "completions", "/v1/completions, /v1/chat/completions or /generate."
+    endpoint: Literal["completions", "chat", "responses", "messages", "generate"] = setting(
+        "completions", "/v1/completions, /v1/chat/completions, /v1/responses, /v1/messages or /generate."
     )
     model: str | None = setting(None, "The model to ask for. Default: the first that the server lists.")
     api_key: str | None = setting(None, "Sent as a bearer token.", secret=True)
     prompt_format: Literal["auto", "text", "ids"] = setting(
-        "auto", "auto sends text if there is a --tokenizer, and otherwise token ids."
+        "auto", "auto sends token ids if the endpoint takes them and there is no --tokenizer."
     )
     extra_body: str | None = setting(None, "A JSON object to merge into each request; null removes a field.")
     request_timeout: float = setting(300.0, "Seconds without data before a request fails.", minimum=0.01)

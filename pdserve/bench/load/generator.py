@@ -19,6 +19,7 @@ from msgspec import Struct
 from pdserve.bench.forks import Forks
 from pdserve.bench.heap import frozen_heap
 from pdserve.bench.load.client import Dialogue, Server
+from pdserve.bench.load.prompts import WordWriter
 from pdserve.bench.results.format import GeneratorStats, Interrupted, Record, Run, Slo
 from pdserve.bench.results.summary import latency_stats, summarise
 from pdserve.bench.workload.shape import ConversationShape, Piece, Schedule, TurnShape
@@ -30,23 +31,33 @@ FORK_S = 0.05  # allowed for starting each further process
 LAG_PROBE_S = 0.01
 MAX_CPU_SHARE = 0.9
 MAX_LAG_MS = 5.0  # lag below this, or below a tenth of what it distorts, is not worth a warning
+TRIAL_WORDS = 200
+MIN_EVENTS_PER_TOKEN = 0.8
 MISCONFIGURED = ("HTTP 400", "HTTP 401", "HTTP 403", "HTTP 404", "HTTP 405", "HTTP 422")
 
 
 def prepare(server: Server) -> None:
     """Find the model and warm the server up. A request that it cannot understand stops us here."""
 
+    async def trial(session: aiohttp.ClientSession, length: int) -> Record:
+        dialogue, record = Dialogue(server, session, secrets.token_hex(3)), Record(0, 0, 0.0, length, 2)
+        await dialogue.send(dialogue.ask(TurnShape((Piece(0, length),), 2)), record, time.perf_counter())
+        if record.error and record.error.startswith(MISCONFIGURED):
+            raise UsageError(
+                f"{server.name} rejected a trial request ({record.error}): "
+                "check --endpoint, --model, --tokenizer and --extra-body"
+            )
+        return record
+
     async def warm_up() -> None:
         async with server.connect() as session:
             await server.discover(session)
-            for _ in range(server.config.warmup_requests):
-                dialogue, record = Dialogue(server, session, secrets.token_hex(3)), Record(0, 0, 0.0, 8, 2)
-                await dialogue.send(dialogue.ask(TurnShape((Piece(0, 8),), 2)), record, time.perf_counter())
-                if record.error and record.error.startswith(MISCONFIGURED):
-                    raise UsageError(
-                        f"{server.name} rejected a trial request ({record.error}): "
-                        "check --endpoint, --model, --tokenizer and --extra-body"
-                    )
+            trials = [await trial(session, 8) for _ in range(server.config.warmup_requests)]
+            if trials and isinstance(server.writer, WordWriter):
+                # The difference between two prompts leaves out the chat template's own tokens.
+                short, long = trials[-1], await trial(session, 8 + TRIAL_WORDS)
+                if short.status == long.status == "ok" and long.input_tokens > short.input_tokens:
+                    server.writer.tokens_per_word = (long.input_tokens - short.input_tokens) / TRIAL_WORDS
 
     raise_file_limit()  # each open request is a socket
     uvloop.run(warm_up())
@@ -84,6 +95,7 @@ def generate_load(
     run = Run(rate=schedule.rate, concurrency=schedule.concurrency, summary=summary, requests=records)
     lags = [lag for share in shares for lag in share.loop_lags]
     _check_generator(run, slo, lags, max(share.cpu_share for share in shares))
+    _check_replies(run)
     if stop:
         raise Interrupted(run)
     return run
@@ -162,9 +174,9 @@ class _Replay:
     async def _converse(
         self, session: aiohttp.ClientSession, index: int, conversation: ConversationShape, due: float
     ) -> None:
-        dialogue = Dialogue(self.server, session, self.salt)
+        dialogue, start = Dialogue(self.server, session, self.salt), due
         for number, turn in enumerate(conversation.turns):
-            due += turn.think
+            due = max(due + turn.think, start + turn.not_before)
             body = dialogue.ask(turn)
             record = Record(index, number, due, dialogue.tokens, turn.output_len)
             await self._until(due)
@@ -204,6 +216,15 @@ def _check_generator(run: Run, slo: Slo, loop_lags: list[float], cpu_share: floa
             f"The load generator was itself a bottleneck: {'; '.join(symptoms)}. "
             "The server is faster than these figures. Give it idle cores, and raise --processes."
         )
-    short = sum(each.status == "ok" and each.output_tokens < each.wanted_tokens for each in run.requests)
-    if short:
+
+
+def _check_replies(run: Run) -> None:
+    done = [record for record in run.requests if record.status == "ok"]
+    tokens, events = sum(each.output_tokens for each in done), sum(each.token_events or 0 for each in done)
+    if events < MIN_EVENTS_PER_TOKEN * tokens:
+        run.warnings.append(
+            f"The server sent {tokens / max(1, events):.1f} tokens in each event, or left some out. ITL is "
+            "the time between events, and a stall before the first event counts as TTFT."
+        )
+    if short := sum(each.output_tokens < each.wanted_tokens for each in done):
         run.warnings.append(f"{short} replies were shorter than asked for: the server may lack ignore_eos.")

@@ -14,6 +14,12 @@ from pdserve.common.errors import UsageError
 
 PLAIN_IDS = range(10, 100)  # in every vocabulary, so they need no tokenizer
 MAX_WORDS = 4000
+# With a space before it, each is one token in nearly every vocabulary.
+COMMON_WORDS = (
+    "the of and to in is that for it with as was on be by at this have from or one had not but what all were "
+    "when we there can an your which their said if do will each about how up out them then she many some so "
+    "these would other into has more her two like him see time could no make than first been its who now"
+)
 
 
 def _draws(salt: str, pieces: Iterable[Piece], choices: int) -> NDArray[np.uint32]:
@@ -65,6 +71,18 @@ class TextWriter:
                 if self._length(sample) == 2000:
                     return units
         raise UsageError("this tokenizer cannot make prompts of an exact length: use --prompt-format ids")
+
+
+class WordWriter:
+    """Text for a server whose tokenizer is unknown. Its lengths are close, and not exact."""
+
+    def __init__(self) -> None:
+        self._words = np.array([f" {word}" for word in COMMON_WORDS.split()], dtype=object)
+        self.tokens_per_word = 1.0  # the warm-up measures it
+
+    def write(self, turn: TurnShape, salt: str, opening: bool) -> str:
+        pieces = (Piece(key, max(1, round(tokens / self.tokens_per_word))) for key, tokens in turn.pieces)
+        return "".join(self._words[_draws(salt, pieces, len(self._words))])
 
 
 def _salted(text: str, salt: str, opening: bool) -> str:

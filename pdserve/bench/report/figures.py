@@ -2,7 +2,8 @@
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -25,7 +26,10 @@ STAGES = {
 }
 PANELS = ("ttft_ms", "tpot_ms", "max_gap_ms")
 BARS_PER_SERIES = 5
+NARROW_INCHES = 4.0
+LETTERS_PER_INCH = 11
 SLO_COLOUR = "#555555"
+GROWTH_MARK: Any = {"marker": "x", "markersize": 11, "color": "#222222", "linestyle": ""}
 STYLE: Any = {
     "text.parse_math": False,
     "font.size": 10,
@@ -41,14 +45,20 @@ STYLE: Any = {
 }
 
 
-def draw_all(series: Sequence[Series]) -> dict[str, bytes]:
-    """PNGs by name. A picture that the runs have no data for is left out."""
+def draw_all(series: Sequence[Series], narrow: bool = False) -> dict[str, bytes]:
+    """PNGs by name; `narrow` ones are for a phone. A picture that the runs have no data for is left out."""
     pictures = {}
-    drawers = {"attainment": _attainment, "latency": _latency, "spread": _spread, "stages": _stages}
+    drawers: dict[str, Callable[[Sequence[Series], bool], Figure | None]] = {
+        "attainment": partial(_attainment, "rate", "offered requests/s"),
+        "concurrency": partial(_attainment, "concurrency", "requests at a time"),
+        "latency": _latency,
+        "spread": _spread,
+        "stages": _stages,
+    }
     with matplotlib.rc_context(STYLE):
         for name, draw in drawers.items():
-            if picture := draw(series):
-                picture.savefig(buffer := io.BytesIO(), format="png", dpi=130)
+            if picture := draw(series, narrow):
+                picture.savefig(buffer := io.BytesIO(), format="png", dpi=170 if narrow else 130)
                 pictures[name] = buffer.getvalue()
     return pictures
 
@@ -66,16 +76,31 @@ def _shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else f"{text[: width - 16]}…{text[-15:]}"
 
 
-def _legend(picture: Figure, series: Sequence[Series], columns: int, with_limit: bool = False) -> None:
-    handles = [Line2D([], [], **_line_style(index, each)) for index, each in enumerate(series)]
-    names = [
-        _shorten(each.name) + (f": {figure(each.max_rate)}/s" if with_limit and each.max_rate else "")
-        for each in series
-    ]
-    columns = columns if max(map(len, names)) < 48 else columns - 1
-    picture.legend(handles, names, loc="outside lower center", ncols=min(columns, len(series)))
+def _legend(picture: Figure, series: Sequence[Series], columns: int, judged: Sequence[Series] = ()) -> None:
+    """If `judged` is given, only those are listed, each with its limit."""
+    shown = [(index, each) for index, each in enumerate(series) if not judged or each in judged]
+    handles = [Line2D([], [], **_line_style(index, each)) for index, each in shown]
+    names = [_shorten(each.name) + (f": {each.limit}" if judged and each.sweep else "") for _, each in shown]
+    if judged and any(run.growth for _, each in shown for run in each.runs):
+        handles.append(Line2D([], [], **GROWTH_MARK))
+        names.append("the queue was still growing")
     width, height = picture.get_size_inches()
-    picture.set_size_inches(width, height + 0.22 * len(series) / columns)
+    names = [_wrapped(name, width - 0.6) for name in names]
+    columns = 1 if width == NARROW_INCHES else columns if max(map(len, names)) < 48 else columns - 1
+    picture.legend(handles, names, loc="outside lower center", ncols=min(columns, len(names)))
+    picture.set_size_inches(width, height + 0.22 * sum(name.count("\n") + 1 for name in names) / columns)
+
+
+def _wrapped(text: str, inches: float) -> str:
+    return "\n".join(textwrap.fill(line, int(inches * LETTERS_PER_INCH)) for line in text.splitlines())
+
+
+def _panels(title: str, narrow: bool) -> tuple[Figure, Iterable[tuple[Axes, str]]]:
+    """A panel for each latency: side by side, or stacked."""
+    picture = Figure(figsize=(NARROW_INCHES, 7.5) if narrow else (12, 4))
+    picture.suptitle(_wrapped(title, picture.get_figwidth() - 0.4))
+    grid = (len(PANELS), 1) if narrow else (1, len(PANELS))
+    return picture, zip(picture.subplots(*grid), PANELS, strict=True)
 
 
 def _heading(series: Sequence[Series]) -> str:
@@ -114,30 +139,37 @@ def _scale(axes: Axes, vertical: bool) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
-def _attainment(series: Sequence[Series]) -> Figure | None:
-    if not any(run.rate for each in series for run in each.runs):
+def _attainment(load: str, x_label: str, series: Sequence[Series], narrow: bool) -> Figure | None:
+    """`load` is the field of a run that goes on the x axis. Without an SLO there is nothing to attain."""
+    curves = [[run for run in each.runs if getattr(run, load) and each.slo.limits] for each in series]
+    judged = [each for each, runs in zip(series, curves, strict=True) if runs]
+    if not judged:
         return None
-    picture = Figure(figsize=(8, 4.3))
+    picture = Figure(figsize=(NARROW_INCHES, 3.8) if narrow else (8, 4.3))
     axes = picture.subplots()
-    for index, each in enumerate(series):
-        runs = [run for run in each.runs if run.rate]
-        rates, shares = [run.rate or 0 for run in runs], [run.summary.attainment for run in runs]
-        axes.plot(rates, shares, **_line_style(index, each))
-    for share in {each.slo.attainment for each in series}:
+    for index, (each, runs) in enumerate(zip(series, curves, strict=True)):
+        style = _line_style(index, each)
+        axes.plot([run.load for run in runs], [run.summary.attainment for run in runs], **style)
+        for run in runs:
+            if interval := run.intervals.get("attainment"):
+                axes.plot([run.load] * 2, interval, color=style["color"], marker="_", linewidth=1)
+            if run.growth:
+                axes.plot(run.load, run.summary.attainment, **GROWTH_MARK)
+    for share in {each.slo.attainment for each in judged}:
         _mark_limit(axes, share, f"{share * 100:g}%")
-    slos = {describe_slo(each.slo) for each in series}
+    slos = {describe_slo(each.slo) for each in judged}
     limits = slos.pop() if len(slos) == 1 else "each run under its own SLOs"
-    axes.set(xlabel="offered requests/s", ylabel="requests that met the SLOs", ylim=(-0.03, 1.05))
-    axes.set_title(f"{_heading(series)}\n{limits}")
+    axes.set(xlabel=x_label, ylabel="requests that met the SLOs", ylim=(-0.03, 1.05))
+    axes.set_title(_wrapped(f"{_heading(judged)}\n{limits}", picture.get_figwidth() - 0.8))
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _legend(picture, series, 2, with_limit=True)
+    _legend(picture, series, 2, judged)
     return picture
 
 
-def _latency(series: Sequence[Series]) -> Figure:
-    picture = Figure(figsize=(12, 4))
-    for axes, name in zip(picture.subplots(1, len(PANELS)), PANELS, strict=True):
+def _latency(series: Sequence[Series], narrow: bool) -> Figure:
+    picture, panels = _panels(f"Latency against throughput: {_heading(series)}", narrow)
+    for axes, name in panels:
         for index, each in enumerate(series):
             runs = [run.summary for run in each.runs if getattr(run.summary, name).p90 is not None]
             latencies = [getattr(summary, name).p90 for summary in runs]
@@ -146,14 +178,13 @@ def _latency(series: Sequence[Series]) -> Figure:
         _scale(axes, vertical=True)
         axes.set(title=LATENCIES[name], xlabel="completed requests/s", ylabel="p90, ms")
         axes.set_xlim(0, max(run.summary.throughput_rps for each in series for run in each.runs) * 1.05 or 1)
-    picture.suptitle(f"Latency against throughput: {_heading(series)}")
     _legend(picture, series, 3)
     return picture
 
 
-def _spread(series: Sequence[Series]) -> Figure:
-    picture = Figure(figsize=(12, 4))
-    for axes, name in zip(picture.subplots(1, len(PANELS)), PANELS, strict=True):
+def _spread(series: Sequence[Series], narrow: bool) -> Figure:
+    picture, panels = _panels(f"Every request, at each run's best load: {_heading(series)}", narrow)
+    for axes, name in panels:
         for index, each in enumerate(series):
             records = [one for one in each.headline.requests if one.status != "ok" or getattr(one, name)]
             values = sorted(getattr(record, name) for record in records if record.status == "ok")
@@ -163,39 +194,48 @@ def _spread(series: Sequence[Series]) -> Figure:
         _scale(axes, vertical=False)
         axes.set(title=LATENCIES[name], xlabel="ms", ylabel="requests within", ylim=(0, 1.03))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    picture.suptitle(f"Every request, at each run's best load: {_heading(series)}")
     _legend(picture, series, 3)
     return picture
 
 
-def _stages(series: Sequence[Series]) -> Figure | None:
+def _stages(series: Sequence[Series], narrow: bool) -> Figure | None:
     """Shares rather than lengths, since one overloaded run would flatten every other bar."""
     bars = []
     for each in series:
         runs = [run for run in each.runs if run.summary.stages_ms]
         picks = np.unique(np.linspace(0, len(runs) - 1, min(len(runs), BARS_PER_SERIES)).round())
         for run in (runs[int(pick)] for pick in picks):
-            name = textwrap.fill(f"{_shorten(each.name)}, {describe_load(run)}", 48)
+            name = f"{_shorten(each.name, 32 if narrow else 60)}, {describe_load(run)}"
             bars.append((name, run.summary.stages_ms or {}))
     if not bars:
         return None
-    picture = Figure(figsize=(11, 1.6 + 0.36 * len(bars)))
+    picture = Figure(figsize=(NARROW_INCHES, 2 + 0.5 * len(bars)) if narrow else (11, 1.6 + 0.36 * len(bars)))
     axes = picture.subplots()
     totals = np.array([sum(stages.values()) or 1.0 for _, stages in bars])
-    left = np.zeros(len(bars))
+    left, thickness = np.zeros(len(bars)), 0.48 if narrow else 0.72
     for stage, (title, colour) in STAGES.items():
         times = np.array([stages.get(stage, 0.0) for _, stages in bars])
         shares = times / totals
-        drawn = axes.barh(range(len(bars)), shares, left=left, color=colour, label=title, height=0.72)
-        texts = [figure(ms) if share > 0.05 else "" for ms, share in zip(times, shares, strict=True)]
+        drawn = axes.barh(range(len(bars)), shares, left=left, color=colour, label=title, height=thickness)
+        texts = [
+            figure(ms) if share > (0.15 if narrow else 0.05) else ""
+            for ms, share in zip(times, shares, strict=True)
+        ]
         axes.bar_label(drawn, texts, label_type="center", color="white", fontsize=9, fontweight="bold")
         left += shares
     for row, total in enumerate(totals):
         axes.text(1.01, row, f"{figure(total)} ms", va="center")
-    axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
-    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.5))
-    axes.set_title("Where TTFT went, and the transfer after it (means, ms)")
+    if narrow:  # names go above their bars
+        axes.set_yticks([])
+        for row, (name, _) in enumerate(bars):
+            axes.text(0.01, row - 0.3, name, fontsize=9, in_layout=False)
+    else:
+        axes.set_yticks(range(len(bars)), [textwrap.fill(name, 48) for name, _ in bars], fontsize=9)
+    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.5, -0.7 if narrow else -0.5))
+    axes.set_title(
+        _wrapped("Where TTFT went, and the transfer after it (means, ms)", picture.get_figwidth() - 0.8)
+    )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(visible=False)
-    picture.legend(loc="outside lower center", ncols=len(STAGES))
+    picture.legend(loc="outside lower center", ncols=1 if narrow else len(STAGES))
     return picture

@@ -9,7 +9,7 @@ from pdserve.bench.workload.files import read_text
 from pdserve.common.errors import UsageError
 from pdserve.common.request import Timings
 
-RESULT_VERSION = 1
+RESULT_VERSION = 1  # a new field has a default, so older files still open; any other change raises this
 
 T = TypeVar("T")
 
@@ -33,6 +33,8 @@ class Record(Struct, gc=False):
     max_gap_ms: float | None = None  # the longest ITL
     e2e_ms: float = 0.0
     timings: Timings | None = None
+    token_events: int | None = None  # fewer than `output_tokens` if the server joined tokens, or hid some
+    repeat: int = 0
 
 
 class Slo(Struct, frozen=True):
@@ -107,6 +109,15 @@ class WorkerUse(Struct):
     tokens_generated: int
 
 
+class Growth(Struct):
+    """A latency that was still rising when a run ended, because the server was falling behind."""
+
+    latency: str  # the field of a record
+    from_ms: float  # its mean early in the run
+    to_ms: float
+    needed_s: float  # a run this long would show whether it levels off within the SLOs
+
+
 class Run(Struct, kw_only=True):
     rate: float | None = None
     concurrency: int | None = None
@@ -115,11 +126,19 @@ class Run(Struct, kw_only=True):
     generator: GeneratorStats | None = None
     workers: list[WorkerUse] | None = None
     decisions: dict[str, int] | None = None  # a simulated router's, by reason
+    growth: Growth | None = None
+    repeats: list[Summary] = []  # of each repeat, if there were several; `summary` covers them all
+    intervals: dict[str, tuple[float, float]] = {}  # 95% confidence, of a figure's mean over the repeats
     requests: list[Record] = []
+
+    @property
+    def load(self) -> float:
+        """What a sweep varies."""
+        return self.concurrency or self.rate or 0
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C cut a run short. `run` has the requests that had ended."""
+    """A signal cut a run short. `run` has the requests that had ended."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -128,7 +147,12 @@ class Interrupted(KeyboardInterrupt):
 class Sweep(Struct):
     max_rate: float | None  # the highest rate that met the SLOs, with no failing rate below it
     bracketed: bool  # a higher rate was seen to fail
-    runs: list[Run]  # by rising rate
+    runs: list[Run]  # by rising load
+    max_concurrency: int | None = None  # in place of `max_rate`, if the sweep was over concurrency
+
+    @property
+    def max_load(self) -> float | None:
+        return self.max_concurrency or self.max_rate
 
 
 class Result(Run, kw_only=True):
@@ -140,6 +164,7 @@ class Result(Run, kw_only=True):
     workload: str
     slo: Slo
     settings: dict[str, Any] = {}
+    started_at: str | None = None  # in ISO 8601; null for a simulation, which does not depend on the day
     sweep: Sweep | None = None
 
     @property

@@ -1,5 +1,6 @@
 """Progress on standard error, so that standard output has only the result."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 
@@ -36,7 +37,11 @@ def with_progress(
             name = f"{figure(schedule.rate)} requests/s" if schedule.rate else "requests"
             result = run(schedule, partial(bar.advance, bar.add_task(name, total=schedule.requests)))
         if announce:
-            bar.console.print(f"{describe_load(result)}: attainment {result.summary.attainment:.1%}")
+            summary = result.summary
+            good, speed = round(summary.requests * summary.attainment), figure(summary.output_tokens_per_s)
+            line = f"{describe_load(result)}: {good:,} of {summary.requests:,} good, {speed} output tok/s"
+            with contextlib.suppress(OSError):  # a full disk under the log must not cost the run
+                bar.console.print(line)
         return result
 
     return shown

@@ -13,7 +13,25 @@ LATENCIES = {
     "max_gap_ms": "longest ITL",
     "e2e_ms": "end to end",
 }
-RUN_COLUMNS = ("load", "attainment", "goodput", "out tok/s", "p90 TTFT", "p90 TPOT", "p90 ITL", "failed")
+RUN_COLUMNS = (
+    "load",
+    "attainment",
+    "goodput, req/s",
+    "out tok/s",
+    "p90 TTFT",
+    "p90 TPOT",
+    "p90 ITL",
+    "failed",
+)
+INTERVALS = {
+    "attainment": "attainment",
+    "goodput_rps": "goodput",
+    "output_tokens_per_s": "output tok/s",
+    "ttft_ms.p90": "p90 TTFT",
+    "tpot_ms.p90": "p90 TPOT",
+    "max_gap_ms.p90": "p90 ITL",
+}
+GROWING = "* The queue was still growing, so this run is not a pass."
 
 
 def figure(value: float | None) -> str:
@@ -35,17 +53,44 @@ def describe_slo(slo: Slo) -> str:
 
 def describe_sweep(sweep: Sweep, slo: Slo) -> str:
     share = f"{slo.attainment * 100:g}% of requests"
-    if sweep.max_rate is None:
-        return f"No rate met the SLOs for {share}, down to {figure(sweep.runs[0].rate)} requests/s."
-    verdict = f"Highest rate at which {share} met the SLOs: {figure(sweep.max_rate)} requests/s"
-    return verdict + ("." if sweep.bracketed else "; no rate failed, so the limit is higher.")
+    kind = "concurrency" if sweep.runs[0].concurrency else "rate"
+
+    def amount(load: float) -> str:
+        return f"{load:,.0f}" if kind == "concurrency" else f"{figure(load)} requests/s"
+
+    if sweep.max_load is None:
+        steady = " with a steady queue" if sweep.runs[0].growth else ""
+        return f"The lowest {kind}, {amount(sweep.runs[0].load)}, did not meet the SLOs for {share}{steady}."
+    verdict = f"Highest {kind} at which {share} met the SLOs: {amount(sweep.max_load)}"
+    return verdict + ("." if sweep.bracketed else f"; no {kind} failed, so the limit was not found.")
 
 
-def run_row(run: Run) -> list[str]:
+def describe_intervals(run: Run, slo: Slo) -> str:
+    parts = []
+    for name, title in INTERVALS.items():
+        if name in run.intervals and (slo.limits or name not in ("attainment", "goodput_rps")):
+            low, high = (f"{end:.1%}" if name == "attainment" else figure(end) for end in run.intervals[name])
+            unit = " ms" if "_ms" in name else " requests/s" if name == "goodput_rps" else ""
+            parts.append(f"{title} {low} to {high}{unit}")
+    return f"95% intervals from {len(run.repeats)} repeats: {', '.join(parts)}"
+
+
+def describe_misses(run: Run) -> str:
+    return ", ".join(f"{LATENCIES.get(name, name)} {count:,}" for name, count in run.summary.misses.items())
+
+
+def commonest_errors(run: Run) -> list[str]:
+    errors = Counter(record.error for record in run.requests if record.error)
+    return [printable(f"{count:,} x {error}") for error, count in errors.most_common(3)]
+
+
+def run_row(run: Run, slo: Slo) -> list[str]:
+    """Without an SLO there is no attainment or goodput."""
     summary = run.summary
-    latencies = summary.ttft_ms.p90, summary.tpot_ms.p90, summary.max_gap_ms.p90
-    figures = summary.goodput_rps, summary.output_tokens_per_s, *latencies
-    return [describe_load(run), f"{summary.attainment:.1%}", *map(figure, figures), str(summary.failed)]
+    judged = [f"{summary.attainment:.1%}", figure(summary.goodput_rps)] if slo.limits else ["-", "-"]
+    figures = summary.output_tokens_per_s, summary.ttft_ms.p90, summary.tpot_ms.p90, summary.max_gap_ms.p90
+    load = describe_load(run) + ("*" if run.growth else "")
+    return [load, *judged, *map(figure, figures), str(summary.failed)]
 
 
 def print_result(result: Result) -> None:
@@ -72,11 +117,14 @@ def print_result(result: Result) -> None:
         f"Throughput  {figure(summary.throughput_rps)} requests/s, {figure(summary.input_tokens_per_s)} "
         f"input tok/s{cached}, {figure(summary.output_tokens_per_s)} output tok/s"
     )
-    misses = ", ".join(f"{LATENCIES.get(name, name)} {count:,}" for name, count in summary.misses.items())
-    say(
-        f"Goodput     {figure(summary.goodput_rps)} requests/s, attainment {summary.attainment:.1%}"
-        + (f" (missed: {misses})" if misses else "")
-    )
+    if result.slo.limits:
+        say(
+            f"Goodput     {figure(summary.goodput_rps)} requests/s, attainment {summary.attainment:.1%}"
+            + (f" (missed: {describe_misses(result)})" if summary.misses else "")
+            + ("; not a pass, as the queue was still growing" if result.growth else "")
+        )
+    if result.repeats and not result.sweep:
+        say(describe_intervals(result, result.slo))
     if summary.stages_ms:
         say("Mean stages " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in summary.stages_ms.items()))
     for role in dict.fromkeys(worker.role for worker in result.workers or []):
@@ -89,13 +137,18 @@ def print_result(result: Result) -> None:
     if result.decisions:
         counts = (f"{name} {count:,}" for name, count in sorted(result.decisions.items()))
         say(f"Decisions   {', '.join(counts)}")
-    for error, count in Counter(record.error for record in result.requests if record.error).most_common(3):
-        say(f"Error       {count:,} x {error}")
+    for error in commonest_errors(result):
+        say(f"Error       {error}")
     if result.sweep:
         table = new_table(*RUN_COLUMNS)
         for run in result.sweep.runs:
-            table.add_row(*run_row(run))
+            table.add_row(*run_row(run, result.slo))
         console.print("", table, "")
+        if any(run.growth for run in result.sweep.runs):
+            say(GROWING)
+        for run in result.sweep.runs:
+            if run.repeats:
+                say(f"At {describe_load(run)}, {describe_intervals(run, result.slo)}")
         if result.slo.limits:
             say(describe_sweep(result.sweep, result.slo))
     for warning in result.warnings:

@@ -32,7 +32,13 @@ class WorkloadConfig:
     num_prefixes: int = setting(1, "Distinct shared prefixes.", minimum=1)
     turns: int = setting(1, "Turns in a conversation; each carries all that came before.", minimum=1)
     think_time: float = setting(1.0, "Mean seconds from a reply to the next turn.", minimum=0)
-    trace: str | None = setting(None, "Replay a Mooncake (JSON Lines) or Azure (CSV) trace.")
+    trace: str | None = setting(None, "Replay a Mooncake, aiperf, Bailian, Azure or BurstGPT trace.")
+    trace_time_unit: Literal["auto", "s", "ms", "us", "ns", "days"] = setting(
+        "auto", "The unit of a trace's numeric timestamps. auto goes by its format."
+    )
+    trace_block_size: int | None = setting(
+        None, "Tokens for each of a trace's hash_ids. Default: 16 for Bailian, or else 512.", minimum=1
+    )
     sharegpt: str | None = setting(None, "Replay a ShareGPT file, up to --turns turns of each conversation.")
     tokenizer: str | None = setting(None, "The server's tokenizer: a hub name, a folder or a tokenizer.json.")
     num_requests: int | None = setting(
@@ -91,8 +97,12 @@ class GoalConfig(SloConfig):
 class SweepConfig:
     """Sweep"""
 
-    sweep: bool = setting(False, "Search for the highest rate that meets the SLOs, starting at --rate.")
+    sweep: bool = setting(False, "Search for the highest --rate, or --concurrency, that meets the SLOs.")
     sweep_rates: str | None = setting(None, "Run just these rates, such as 2,4,8.")
+    sweep_concurrency: str | None = setting(None, "Run just these values of --concurrency, such as 1,8,64.")
+    repeats: int = setting(
+        1, "Runs at each load, with a new seed for each, to give 95% intervals.", minimum=1, maximum=100
+    )
     sweep_tolerance: float = setting(
-        0.05, "Stop when the passing and failing rates are this close.", minimum=0.001, maximum=1
+        0.05, "Stop when the passing and failing loads are this close.", minimum=0.001, maximum=1
     )

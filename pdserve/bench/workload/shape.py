@@ -19,6 +19,7 @@ class TurnShape:
     output_len: int
     think: float = 0.0  # seconds from the end of the previous reply
     text: str | None = None  # real words to send in place of made-up ones
+    not_before: float = 0.0  # seconds from the start of its conversation
 
     @property
     def new_tokens(self) -> int:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from pdserve.common.net.downloads import locate
 
 DEFAULT_REQUESTS = 200
 SEGMENTS = 8
+ROUNDS = 10  # in a sweep over concurrency, the default number of requests for each stream
 
 
 class Workload:
@@ -30,6 +32,7 @@ class Workload:
         self.config, self.load = config, load
         self.left_out = 0  # requests over --max-request-len
         self.ran_out = False  # a file had too few requests for --duration
+        self.notes: list[str] = []  # doubts about a trace
         self.is_excerpt = False
         self._recorded = self._read() if config.trace or config.sharegpt else None
 
@@ -56,7 +59,21 @@ class Workload:
         """A trace's mean rate as recorded."""
         if not self._recorded or not self._recorded[-1].at:
             return None
-        return (len(self._recorded) - 1) / self._recorded[-1].at
+        return sum(len(each.turns) for each in self._recorded[:-1]) / self._recorded[-1].at
+
+    def reseeded(self, repeat: int) -> "Workload":
+        """The same traffic with other random lengths and arrivals. A file's own stay as they are."""
+        other = copy.copy(self)
+        other.config = replace(self.config, seed=self.config.seed + 2 * repeat)  # a run uses two seeds
+        return other
+
+    def at_concurrency(self, concurrency: int) -> "Workload":
+        other = copy.copy(self)
+        other.load = replace(self.load, concurrency=concurrency)
+        if self._recorded is None and not self.config.num_requests:
+            requests = max(DEFAULT_REQUESTS, ROUNDS * concurrency * self.config.turns)
+            other.config = replace(self.config, num_requests=min(requests, MAX_REQUESTS))
+        return other
 
     def excerpt(self, requests: int) -> "Workload":
         """A smaller workload like this one. Of a file it joins evenly spaced segments.
@@ -136,7 +153,8 @@ class Workload:
         config = self.config
         found: Iterable[ConversationShape]
         if config.trace:
-            found = read_trace(config.trace)
+            unit = None if config.trace_time_unit == "auto" else config.trace_time_unit
+            found = read_trace(config.trace, unit, config.trace_block_size, self._note)
         else:
             assert config.sharegpt and self.tokenizer
             found = read_sharegpt(config.sharegpt, self.tokenizer, config.turns, config.seed)
@@ -147,10 +165,14 @@ class Workload:
                 f"no request of {self.name} is left: check --skip-requests and --max-request-len"
             )
         rng = random.Random(config.seed)
-        return [
-            ConversationShape(_with_pauses(each.turns, config.think_time, rng), each.at - taken[0].at)
-            for each in taken
-        ]
+        if config.sharegpt:
+            return [ConversationShape(_with_pauses(each.turns, config.think_time, rng)) for each in taken]
+        return [ConversationShape(each.turns, each.at - taken[0].at) for each in taken]
+
+    def _note(self, text: str) -> None:
+        """Said at once, before a long run, and again in its result."""
+        self.notes.append(text)
+        print(f"Warning: {text}", file=sys.stderr)
 
     def _fits(self, conversation: ConversationShape) -> bool:
         fits = conversation.total_tokens <= (self.config.max_request_len or math.inf)

@@ -37,6 +37,7 @@ def simulate(
 ) -> None:
     """Predict a cluster's goodput without its GPUs: the real scheduling code, on a profile's step times."""
     from pdserve.bench.results.progress import with_progress
+    from pdserve.bench.results.saving import ResultFile
     from pdserve.bench.results.sweep import Experiment, slo_of
     from pdserve.bench.workload.source import Workload
     from pdserve.router.placement.slo import SloTargets
@@ -54,25 +55,29 @@ def simulate(
     placement = "adaptive" if targets.is_adaptive else "fixed"
     setup, slo = ClusterSpec(profile, hardware, pool, routing, host=host), slo_of(limits)
     experiment = Experiment(Workload(traffic, load), slo, search)
-    result = experiment.perform(
-        with_progress(
-            lambda schedule, tick: Simulation(setup, layout, slo, tick).run(schedule), experiment.is_sweep
-        ),
-        label=label or f"{layout.name}, {placement} placement",
-        simulated=True,
-        settings={
-            **asdict(layout),
-            **asdict(hardware),
-            **asdict(pool),
-            **asdict(host),
-            **asdict(routing),
-            "placement": placement,
-            "model": setup.profile.model,
-        },
-    )
-    if not layout.colocated and not (layout.prefill and layout.decode):
-        result.warnings.append("With one pool missing, the other both prefills and decodes.")
-    if routing.adaptive_without and not targets.is_adaptive:
-        result.warnings.append(f"--adaptive-without has no effect: {targets.describe()}.")
-    print(printable(f"Step times are those of {profile.model} on {profile.device}; {targets.describe()}."))
-    deliver(result, json_file)
+    with ResultFile(json_file) as file:
+        result = experiment.perform(
+            with_progress(
+                lambda schedule, tick: Simulation(setup, layout, slo, tick).run(schedule),
+                experiment.has_many_runs,
+            ),
+            label=label or f"{layout.name}, {placement} placement",
+            simulated=True,
+            settings={
+                **asdict(layout),
+                **asdict(hardware),
+                **asdict(pool),
+                **asdict(host),
+                **asdict(routing),
+                "placement": placement,
+                "model": setup.profile.model,
+            },
+            save=file.checkpoint,
+        )
+        if not layout.colocated and not (layout.prefill and layout.decode):
+            result.warnings.append("With one pool missing, the other both prefills and decodes.")
+        if routing.adaptive_without and not targets.is_adaptive:
+            result.warnings.append(f"--adaptive-without has no effect: {targets.describe()}.")
+        basis = f"Step times are those of {profile.model} on {profile.device}; {targets.describe()}."
+        print(printable(basis))
+        deliver(result, file)
