@@ -149,6 +149,12 @@ def test_a_growing_queue_is_not_a_pass_and_the_advised_run_shows_it():
     assert measure(needed).sweep.runs[2].summary.attainment < 0.9
 
 
+def test_a_run_of_a_few_requests_lifetimes_is_too_short_to_judge():
+    short, long = (perform(lambda s: judged(s, 1), Slo(100), LoadConfig(rate=rate)) for rate in (100, 10))
+    assert "--duration 15" in short.warnings[0]
+    assert not long.warnings
+
+
 @pytest.mark.parametrize(("capacity", "flagged"), [(40, 0), (28, 0), (16, 20)])
 def test_random_arrivals_alone_are_not_growth(capacity, flagged):
     slo, found = Slo(ttft_ms=5000), 0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from pdserve.bench.results.format import Run, Slo, Sweep
-from pdserve.bench.results.steadiness import seconds_to_fill
+from pdserve.bench.results.steadiness import seconds_needed
 from pdserve.bench.results.table import LATENCIES, describe_load, figure
 
 BACKLOG = 0.8  # throughput under this share of the offered rate means that the queue kept growing
@@ -33,9 +33,9 @@ def run_caveats(run: Run, slo: Slo) -> Iterator[str]:
     """About the run that a result leads with."""
     if caveat := growth_caveat(run):
         yield caveat
-    elif run.rate and slo.limits and (seconds := seconds_to_fill(run.requests)):
+    elif run.rate and slo.limits and (seconds := seconds_needed(run.requests)):
         yield (
-            f"At {describe_load(run)} the run was too short for the server to fill up: run for at least "
+            f"At {describe_load(run)} the run was too short to show a growing queue: run for at least "
             f"{seconds:,} s (--duration {seconds})."
         )
     low, high = run.intervals.get("attainment", (0, 0))

@@ -17,7 +17,8 @@ MIN_SLOPE = 0.01  # seconds of delay added each second, which is about the share
 MIN_BACKLOG = 5  # requests; fewer pile up by chance
 MIN_RISE = {"ttft_ms": 1.1, "tpot_ms": 1.25}  # from the second quarter to the last
 STANDARD_ERRORS = 3
-LIFETIMES = 5  # a run should send for this many times as long as a request takes
+# A server hides an overload while its batch fills, which takes several times as long as a request.
+MIN_LIFETIMES, ADVISED_LIFETIMES = 10, 30
 
 
 def _first_turns(records: Sequence[Record]) -> list[Record]:
@@ -69,10 +70,11 @@ def _rise(records: Sequence[Record], name: str, weight: float) -> tuple[float, f
     return None
 
 
-def seconds_to_fill(records: Sequence[Record]) -> int | None:
-    """How long a run should be, if this one stopped sending before the server had filled up."""
+def seconds_needed(records: Sequence[Record]) -> int | None:
+    """How long a run should be, if this one was too short for a queue to show."""
     done = _first_turns([record for record in records if not record.repeat])
     if len(done) < MIN_REQUESTS:
         return None
     lifetime = median(record.e2e_ms for record in done) / 1000
-    return math.ceil(LIFETIMES * lifetime) if done[-1].due_s - done[0].due_s < 2 * lifetime else None
+    is_short = done[-1].due_s - done[0].due_s < MIN_LIFETIMES * lifetime
+    return math.ceil(ADVISED_LIFETIMES * lifetime) if is_short else None

@@ -100,8 +100,10 @@ class Experiment:
         try:
             if self._config.sweep and self._loads is None:
                 self._search(measure)
+            elif self._loads is None:
+                measure(None)
             else:
-                for load in self._loads or [None]:
+                for load in self._loads:
                     measure(load)
         except KeyboardInterrupt as interrupt:
             if self._runs:
