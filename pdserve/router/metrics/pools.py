@@ -21,7 +21,7 @@ WINDOW_SECONDS = 30
 FLOWS = ("prompt_tokens_computed", "tokens_generated", "kv_bytes_sent", "kv_bytes_received")
 
 
-class Usage(NamedTuple):
+class Utilisation(NamedTuple):
     """A worker's means over the window. The first three are from 0 to 1."""
 
     computing: float = 0.0  # the share of the time in which it had a prompt to compute
@@ -41,7 +41,7 @@ class _Reports:
         grown = getattr(last.counters, counter) - getattr(first.counters, counter)
         return grown / (end - start) if end > start else 0.0
 
-    def usage(self, tpot_limit_ms: float | None, itl_limit_ms: float | None) -> Usage:
+    def usage(self, tpot_limit_ms: float | None, itl_limit_ms: float | None) -> Utilisation:
         statuses = [status for _, status in self.samples]
         computing = fmean(status.prompt_backlog > 0 for status in statuses)
         rows, context = fmean(s.decodes for s in statuses), fmean(s.decode_context for s in statuses)
@@ -57,7 +57,7 @@ class _Reports:
         limit_ms = min(tpot_limit_ms or math.inf, itl_limit_ms or math.inf)
         # Too slow for the SLO, and a smaller batch would be faster.
         is_slow = running > 1 and self.span > 0 and 1000 * running > limit_ms * self.rate("tokens_generated")
-        return Usage(
+        return Utilisation(
             computing,
             1.0 if is_slow else min(1.0, worker_load(self.info, kv_tokens, running, itl_used)),
             min(1.0, worker_load(self.info, kv_tokens, running)),
@@ -90,9 +90,9 @@ class PoolMeter:
             while samples[0][0] < now - WINDOW_SECONDS:
                 samples.popleft()
 
-    def usage(self, worker_id: str) -> Usage:
+    def usage(self, worker_id: str) -> Utilisation:
         reports = self._reports.get(worker_id)
-        return reports.usage(*self._limits_ms) if reports else Usage()
+        return reports.usage(*self._limits_ms) if reports else Utilisation()
 
     def rate(self, worker_id: str, counter: str) -> float:
         reports = self._reports.get(worker_id)

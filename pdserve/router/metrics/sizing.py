@@ -11,7 +11,7 @@ from statistics import fmean
 from msgspec import Struct
 
 from pdserve.common.peers import Role
-from pdserve.router.metrics.pools import PoolMeter, Usage
+from pdserve.router.metrics.pools import PoolMeter, Utilisation
 from pdserve.router.metrics.tally import SLICE_SECONDS, Tally
 from pdserve.router.workers.state import Worker
 
@@ -90,7 +90,7 @@ class Sizing:
             return ", and prefill workers are decoding for it"
         return ""
 
-    def _usages(self, role: Role) -> list[Usage]:
+    def _usages(self, role: Role) -> list[Utilisation]:
         return [self._usage[w.id] for w in self._members.get(role, []) if w.state in ("ready", "draining")]
 
     def _mean(self, role: Role, field: str) -> float:
