@@ -137,6 +137,16 @@ def test_the_order_of_day_and_month_is_needed_only_across_days(tmp_path, pattern
         times(tmp_path, trace(2, (0, 86405)))
 
 
+@pytest.mark.parametrize(
+    "column", ["5.5 1245.25 1300", "5.5 1,245.25 1,300", "5,5 1.245,25 1.300", "5,5 1'245,25 1'300"]
+)
+def test_separators_in_timestamps_are_read_by_the_whole_column(tmp_path, column):
+    content = "Timestamp;Request tokens;Response tokens\n" + "".join(
+        f"{cell};1;1\n" for cell in column.split()
+    )
+    assert times(tmp_path, content) == [0, 1239.75, 1294.5]
+
+
 def json_lines(*rows):
     return "".join(json.dumps({"input_length": 40, "output_length": 3, **row}) + "\n" for row in rows)
 
@@ -170,10 +180,10 @@ def test_a_burstgpt_trace_has_whole_prompts_and_failed_requests(tmp_path):
         "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,a,3,ChatGPT,400,20,420,Conversation log\n"
         "6,,0,ChatGPT,0,0,0,API log\n"
-        "45.0,a,4,GPT-4,900,30,930,Conversation log\n"
+        '"1,045.0",a,4,GPT-4,900,30,930,Conversation log\n'
     )
     workload = Workload(WorkloadConfig(trace=saved(tmp_path, content)), LoadConfig())
-    assert rows(workload.schedule().conversations) == [(0, 400, 20), (40, 900, 30)]
+    assert rows(workload.schedule().conversations) == [(0, 400, 20), (1040, 900, 30)]
     assert "had failed" in workload.notes[0]
 
 

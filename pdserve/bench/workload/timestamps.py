@@ -17,8 +17,11 @@ DOUBTFUL_RATE = 20  # requests/s; a trace in seconds that is read as millisecond
 IMPOSSIBLE_RATE = 200
 HOW_TO_WRITE = "write it like 2023-11-16 18:15:46.680"
 
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d+)?")
-_DECIMAL_COMMA = re.compile(r"(0|\d{4,}),\d+|\d+,(\d\d?|\d{4,})")  # it cannot be between thousands
+# What a comma means is decided for the whole column, by the values in which it cannot be mistaken.
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"(0|\d{4,}|.*[.' ]\d{3}),\d+|\d+,(\d\d?|\d{4,})|\d,\d+[eE].*")
+_THOUSANDS_COMMA = re.compile(r"[\d,]+\.\d+|\d+(,\d{3}){2,}")
+_DATE_LIKE = re.compile(r"\d[-/:T]\d")
 _HAS_SECONDS = re.compile(r"(?<![\d:+-])\d\d?:\d\d:\d\d|\dT\d{6}")
 _YEAR_LAST = re.compile(r"(?<![\d/.:-])(\d\d?)([/.-]) ?(\d\d?)\2 ?\d{2,4}\b")
 _NO_DATE = datetime(4, 1, 1)
@@ -36,7 +39,7 @@ def seconds_from_first(
     stamps: Sequence[Stamp], name: str, unit: str | None, usual_unit: str | None, note: Callable[[str], None]
 ) -> list[float]:
     """`name` is their column, `unit` what the user said of numbers, and `usual_unit` what the format says."""
-    if _NUMBER.fullmatch(stamps[0].text):
+    if not any(_DATE_LIKE.search(stamp.text) for stamp in stamps):
         values = _numbers(stamps, name)
         unit = unit or _epoch_unit(min(values)) or _usual_unit(stamps[0], values, name, usual_unit, note)
     else:
@@ -50,13 +53,16 @@ def _from_first(values: Sequence[float], scale: float = 1.0) -> list[float]:
 
 
 def _numbers(stamps: Sequence[Stamp], name: str) -> list[float]:
+    is_decimal = any(_DECIMAL_COMMA.fullmatch(stamp.text) for stamp in stamps)
+    is_thousands = any(_THOUSANDS_COMMA.fullmatch(stamp.text) for stamp in stamps if not is_decimal)
+    separators = re.compile(rf"(?<=\d)[{'.' if is_decimal else ','}' ](?=\d{{3}}(\D|$))")
     values = []
-    has_decimal_commas = any(_DECIMAL_COMMA.fullmatch(stamp.text) for stamp in stamps)
     for stamp in stamps:
-        value = float(stamp.text.replace(",", ".")) if _NUMBER.fullmatch(stamp.text) else math.nan
+        text = separators.sub("", stamp.text).replace(",", ".")
+        value = float(text) if _NUMBER.fullmatch(text) else math.nan
         if not math.isfinite(value):
-            raise stamp.error(name, "is not a plain number, as the first is: write it like 1234.5")
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", stamp.text) and not has_decimal_commas:
+            raise stamp.error(name, "is not a number or a date: write it like 1234.5")
+        if "," in stamp.text and not (is_decimal or is_thousands):
             raise stamp.error(name, "is ambiguous: write it with no comma, like 1234.5")
         if value > EPOCH_SECONDS[0] and re.fullmatch(r"\d[.,]\d{1,5}E\+\d+", stamp.text):
             raise stamp.error(name, "has been rounded by a spreadsheet: export it with all its digits")
