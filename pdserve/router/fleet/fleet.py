@@ -28,9 +28,9 @@ class Fleet:
         self.name = name
         self._routing, self._slo, self._platform = routing, slo, platform
         self._expected, self._pairing = expected_workers, pairing
-        self._declared = routing.slo_by_model(slo)
+        self.declared = routing.slo_by_model(slo)
         # A model stays when its workers are gone, so that its requests get 503 and not another model's reply.
-        self.models = [ServedModel(each) for each in self._declared]
+        self.models = [ServedModel(each) for each in self.declared]
         self._homes: dict[str, ModelVersion] = {}  # by worker
         self._random = Random(name)
         self._versions_made = 0
@@ -70,7 +70,7 @@ class Fleet:
                         404, f"{stem} has no version {label[:100]!r}. Its versions are: {known}.", "model"
                     )
                 return model, label
-        if len(self.models) == 1 or (self._declared and not name):
+        if len(self.models) == 1 or (self.declared and not name):
             return self.models[0], None
         known = ", ".join(model.name for model in self.models)
         if not name:
@@ -114,14 +114,14 @@ class Fleet:
             if not (info.is_named and model.given_name) and info.fingerprint in prints:
                 return model
         is_renamed = len(self.models) == 1 and not self.models[0].has_workers
-        if self.models and not self._declared and (is_renamed or not info.is_named):
+        if self.models and not self.declared and (is_renamed or not info.is_named):
             return self.models[0]  # if its fingerprint differs from that of the workers there, it is refused
-        self.models.append(ServedModel(info.model if self._declared else ""))
+        self.models.append(ServedModel(info.model if self.declared else ""))
         return self.models[-1]
 
     def _version_for(self, info: WorkerInfo) -> ModelVersion:
         model, label = self._model_for(info), info.weight_version or UNLABELLED
-        if info.is_named or not (self._declared or model.has_workers or len(self.models) > 1):
+        if info.is_named or not (self.declared or model.has_workers or len(self.models) > 1):
             model.given_name = info.model if info.is_named else ""
         if label not in model.versions:
             if self._routing.placement == "adaptive" and not self.slo_of(model).limits_ms:
@@ -137,4 +137,4 @@ class Fleet:
         return model.versions[label]
 
     def slo_of(self, model: ServedModel) -> SloConfig:
-        return self._declared.get(model.given_name, self._slo)
+        return self.declared.get(model.given_name, self._slo)

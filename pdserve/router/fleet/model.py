@@ -6,6 +6,7 @@ from random import Random
 from pdserve.common.errors import Refused
 from pdserve.common.messages import TrafficShares
 from pdserve.router.fleet.version import ModelVersion
+from pdserve.router.workers.state import Worker
 
 UNLABELLED = "default"  # the name of the version whose workers have no --weight-version
 
@@ -26,6 +27,12 @@ class ServedModel:
     @property
     def name(self) -> str:
         return next(iter(self.names), "")
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [
+            worker for version in self.versions.values() for worker in version.membership.workers.values()
+        ]
 
     @property
     def has_workers(self) -> bool:

@@ -69,6 +69,22 @@ def request_families(total: Tally, queued: int, in_flight: int, slo: SloConfig) 
     yield gauge("in_flight_requests", "Requests that have not ended.", [], [([], in_flight)])
 
 
+def model_families(total: Tally, pools: Mapping[str, Sequence[PoolSize]]) -> Iterator[Metric]:
+    """The figures that tell models, and versions of one, apart."""
+    counts = sorted(total.by_model.items())
+    for field, name, label, text in (
+        ("endings", "model_requests", "ending", "Requests that have ended, by model."),
+        ("verdicts", "model_slo_requests", "verdict", "Requests by whether they met their model's SLOs."),
+        ("tokens", "model_tokens", "kind", "Tokens of ended requests, by model."),
+    ):
+        rows = [
+            ([model, version, key], count) for (model, version, each, key), count in counts if each == field
+        ]
+        yield counter(name, text, ["model", "version", label], rows)
+    needs = [([model, pool.role], pool.needed) for model, sizes in pools.items() for pool in sizes]
+    yield gauge("model_workers_needed", "The size that a model's pool should have.", ["model", "role"], needs)
+
+
 def pool_families(
     is_ready: bool, pools: Sequence[PoolSize], states: Sequence[tuple[str, str]]
 ) -> Iterator[Metric]:

@@ -58,6 +58,7 @@ class WorkerView(Struct):
     pages: PageCounts | None = None
     links: dict[str, LinkState] = {}
     handoffs: dict[str, int] = {}  # of recently ended requests, by receiver
+    serves: str = ""  # its model, and after an @ any version
 
 
 class DeadWorker(Struct):
@@ -136,6 +137,7 @@ def _view(worker: Worker, load: float, meter: PoolMeter, recent: Tally) -> Worke
         role_is_pinned=bool(worker.status and worker.status.role_is_pinned),
         state=worker.state,
         address=worker.info.address,
+        serves="@".join(filter(None, [worker.info.model, worker.info.weight_version])),
         problem=worker.problem,
         load=load,
         prompt_tokens_per_s=meter.rate(worker.id, "prompt_tokens_computed"),

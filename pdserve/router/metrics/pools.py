@@ -6,10 +6,11 @@ cover the entire cluster, and are never added across processes.
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
+from pdserve.common.config.routing import SloConfig
 from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.router.metrics.histogram import add_counts
@@ -71,9 +72,14 @@ class _Reports:
 
 
 class PoolMeter:
-    def __init__(self, tpot_limit_ms: float | None, itl_limit_ms: float | None = None) -> None:
+    def __init__(
+        self,
+        tpot_limit_ms: float | None,
+        itl_limit_ms: float | None = None,
+        slo_by_model: Mapping[str, SloConfig] | None = None,
+    ) -> None:
         self.flows: dict[int, dict[str, int]] = {}  # how much the workers' counters grew, by slice
-        self._limits_ms = tpot_limit_ms, itl_limit_ms
+        self._limits_ms, self._slo_by_model = (tpot_limit_ms, itl_limit_ms), slo_by_model or {}
         self._reports: dict[str, _Reports] = {}
 
     def sample(self, workers: Collection[Worker], now: float) -> None:
@@ -91,8 +97,10 @@ class PoolMeter:
                 samples.popleft()
 
     def usage(self, worker_id: str) -> Utilisation:
-        reports = self._reports.get(worker_id)
-        return reports.usage(*self._limits_ms) if reports else Utilisation()
+        if not (reports := self._reports.get(worker_id)):
+            return Utilisation()
+        own = self._slo_by_model.get(reports.info.model)
+        return reports.usage(own.slo_tpot_ms, own.slo_itl_ms) if own else reports.usage(*self._limits_ms)
 
     def rate(self, worker_id: str, counter: str) -> float:
         reports = self._reports.get(worker_id)

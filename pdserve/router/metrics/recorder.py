@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 
 from pdserve.common.config.routing import SloConfig
 from pdserve.common.system.logs import request_id_in
 from pdserve.observe.metrics import stages_ms
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
+from pdserve.router.fleet.model import UNLABELLED
 from pdserve.router.metrics.histogram import Histogram, add_counts
 from pdserve.router.metrics.tally import KEPT_EVENTS, Event, ProcessStats, Tally, slice_at
 
@@ -45,6 +46,11 @@ def _slow_stages(request: RoutedRequest, latencies: dict[str, float], misses: li
     return stages
 
 
+def _served_by(request: RoutedRequest) -> tuple[str, str]:
+    card = request.job.card
+    return (card.name, card.weight_version or UNLABELLED) if card else ("", UNLABELLED)
+
+
 def _reason(request: RoutedRequest) -> str | None:
     if request.failure and request.failure.status == 400:  # a worker's message may quote the request
         return "A worker could not run the request as it is; the client was told why."
@@ -53,11 +59,16 @@ def _reason(request: RoutedRequest) -> str | None:
 
 class Recorder:
     def __init__(
-        self, slo: SloConfig, log_requests: bool, router_time: Callable[[], float], stats: ProcessStats
+        self,
+        slo: SloConfig,
+        log_requests: bool,
+        router_time: Callable[[], float],
+        stats: ProcessStats,
+        slo_by_model: Mapping[str, SloConfig] | None = None,
     ) -> None:
         self.stats = stats
         self.worker_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
-        self._limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
+        self._slo, self._slo_by_model = slo, slo_by_model or {}
         self._log_requests = log_requests
         self._router_time = router_time
         self._errors: list[tuple[str, int]] = []
@@ -71,8 +82,12 @@ class Recorder:
         if not (ended or itls or notes or self._errors):
             return
         new = Tally(durations={"itl": Histogram.of(itls)} if itls else {})
+        by_model: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         for request in ended:
-            self._count_request(request, new)
+            self._count_request(request, by_model[_served_by(request)])
+        for (model, version), tally in by_model.items():
+            tally.credit_to(model, version)
+            new.add(tally)
         for note in notes:
             event = Event(time.time(), note.kind, note.text)
             (self.stats.events if note.request else self.worker_events).append(event)
@@ -91,11 +106,13 @@ class Recorder:
         """The SLOs that it missed. None if that is unknown: its client left within the TTFT limit."""
         if request.ending == "failed":
             return ["failed"]
+        slo = self._slo_by_model.get(_served_by(request)[0], self._slo)
+        limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
         if not latencies:
             waited = self._router_time() - request.arrived_at
-            return ["ttft"] if waited > self._limits.get("ttft", waited) else None
+            return ["ttft"] if waited > limits.get("ttft", waited) else None
         measured = latencies | {"itl": request.max_itl}
-        return [name for name, limit in self._limits.items() if measured.get(name, 0) > limit]
+        return [name for name, limit in limits.items() if measured.get(name, 0) > limit]
 
     def _count_request(self, request: RoutedRequest, tally: Tally) -> None:
         timings, latencies = request.timings, _latencies(request)

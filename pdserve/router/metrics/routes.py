@@ -16,7 +16,7 @@ from pdserve.observe.metrics import CONTENT_TYPE, gateway_families, render, work
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
 from pdserve.router.metrics.departures import Departures
-from pdserve.router.metrics.families import pool_families, request_families
+from pdserve.router.metrics.families import model_families, pool_families, request_families
 from pdserve.router.metrics.overview import StatusBuilder, recent_slices
 from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.recorder import Recorder
@@ -51,8 +51,8 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
     """Add the routes, and start counting. Call it before the app serves."""
     topic = Topic(board, STATS, ProcessStats)
     inherited = topic.read(board.index)  # from the process that this one replaces, if any
-    recorder = Recorder(slo, not config.disable_request_log, router.clock, inherited)
-    meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms)
+    recorder = Recorder(slo, not config.disable_request_log, router.clock, inherited, router.fleet.declared)
+    meter = PoolMeter(slo.slo_tpot_ms, slo.slo_itl_ms, router.fleet.declared)
     overview = StatusBuilder(meter, slo.limits_ms)
     departures = Departures()
     page = files(__package__).joinpath("dashboard.html").read_bytes()
@@ -98,8 +98,14 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
         ready = [(worker.info, worker.status) for worker in router.ready if worker.status]
         states = [(worker.info.role, worker.state) for worker in workers]
         recent = Tally.sum(each.during(recent_slices(time.monotonic())) for each in stats)
+        total = Tally.sum(each.total for each in stats)
+        by_model = {
+            model.name: Sizing(meter, model.workers, recent.of_model(model.names)).pools
+            for model in router.fleet.models
+        }
         body = render(
-            request_families(Tally.sum(each.total for each in stats), queued, in_flight, slo),
+            request_families(total, queued, in_flight, slo),
+            model_families(total, by_model),
             pool_families(router.obstacle is None, Sizing(meter, workers, recent).pools, states),
             worker_families([(worker.info, worker.status) for worker in workers if worker.status]),
             gateway_families(ready, model_name(), queued),

@@ -4,7 +4,7 @@ prometheus-client's multiprocess mode cannot do this. It is a global switch, rea
 import, it leaves files behind when a router is killed, and it has neither windows of time nor events.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Raw, Struct, field, msgpack
 
@@ -13,6 +13,7 @@ from pdserve.router.metrics.histogram import Histogram, add_counts
 SLICE_SECONDS = 5
 HISTORY_SLICES = 60
 KEPT_EVENTS = 50
+MODEL_FIELDS = ("endings", "verdicts", "tokens", "delays", "placements")
 
 
 def slice_at(monotonic: float) -> int:
@@ -31,6 +32,7 @@ class Tally(Struct, omit_defaults=True):
     delays: dict[str, int] = {}  # requests that missed a latency SLO, by the stage that was too slow
     tokens: dict[str, int] = {}  # prompt, cached and output
     by_tenant: dict[tuple[str, str], int] = {}  # by its name, and the kind of token or "requests"
+    by_model: dict[tuple[str, str, str, str], int] = {}  # by model, version, one of MODEL_FIELDS and its key
     events: dict[str, int] = {}
     placements: dict[str, int] = {}  # by reason
     role_changes: dict[str, int] = {}
@@ -46,6 +48,20 @@ class Tally(Struct, omit_defaults=True):
             self.duration(name).add(histogram)
         for name in self.__struct_fields__[1:]:
             add_counts(getattr(self, name), getattr(other, name))
+
+    def credit_to(self, model: str, version: str) -> None:
+        """Count what this has so far as that model's."""
+        for name in MODEL_FIELDS:
+            self.by_model |= {
+                (model, version, name, key): count for key, count in getattr(self, name).items()
+            }
+
+    def of_model(self, names: Collection[str]) -> "Tally":
+        own = Tally()
+        for (model, _, name, key), count in self.by_model.items():
+            if model in names:
+                add_counts(getattr(own, name), {key: count})
+        return own
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> "Tally":

@@ -14,6 +14,11 @@ from tests.support.models import Reference, make_model
 TOKENS = 20
 
 
+def metrics_of(router):
+    with router.open("/metrics") as response:
+        return response.read().decode()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")], ids="-then-".join)
 def test_no_request_fails_or_mixes_weights(wordless, tmp_path, order):
@@ -47,11 +52,12 @@ def test_no_request_fails_or_mixes_weights(wordless, tmp_path, order):
             )
 
         for router in rig, other:
-            router.add_router("--registry", etcd.url, "--models", "chat,second", "--max-retries", 0)
+            router.add_router("--registry", etcd.url, "--models", "chat,second:itl=0.001", "--max-retries", 0)
         old = {mode: worker(mode, "v1") for mode in order}
         worker("null", "v2", "second")
         for router in rig, other:
             router.wait_ready(workers=3)
+            wait_for(lambda router=router: router.call("/health_generate?model=chat")[0] == 200)
         clients = [rig.submit(client, router, prompt) for router in (rig, other) for prompt in prompts]
         try:
             for mode in order:
@@ -71,6 +77,12 @@ def test_no_request_fails_or_mixes_weights(wordless, tmp_path, order):
             assert references[version].choices(list(prompt), list(reply)) == list(reply)
 
         assert [model["id"] for model in rig.call("/v1/models")[1]["data"]] == ["chat", "second"]
+        for line in (
+            'pdserve_model_slo_requests_total{model="second",verdict="missed",version="v2"} 1.0',
+            'pdserve_model_slo_requests_total{model="chat",verdict="met",version="v1"}',
+            'pdserve_model_workers_needed{model="second",role="colocated"}',
+        ):
+            wait_for(lambda line=line: line in metrics_of(other))
         assert rig.call("/generate", generate_body([5], 1) | {"model": "third"})[0] == 404
         with rig.open("/v1/completions", {"model": "chat@v2", "prompt": [5], "max_tokens": 1}) as response:
             assert response.headers["x-pdserve-weight-version"] == "v2"
