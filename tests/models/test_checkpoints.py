@@ -202,7 +202,8 @@ def test_what_would_be_read_wrongly_is_refused(llama, tmp_path, name, change, me
 
 
 @pytest.mark.parametrize(
-    ("symmetric", "transforms", "message"), [(False, {}, "asymmetric float8"), (True, {"a": 1}, "rotated")]
+    ("symmetric", "transforms", "message"),
+    [(False, {}, "asymmetric float8"), (True, {"config_groups": {"u": {"type": "hadamard"}}}, "rotation")],
 )
 def test_zero_points_and_rotations_are_refused(symmetric, transforms, message):
     scheme = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": symmetric}

@@ -55,15 +55,18 @@ def test_any_part_of_a_matrix_equals_the_librarys(tmp_path, name):
     for flag, rows, columns in (
         (None, [0, 40], [0, 96]),
         (None, [0, 13, 40], [0, 32, 96]),
+        (None, [0, 40], [0, 24, 26, 60, 96]),  # these split groups, and words of eight weights
+        (None, [0, 40], [0, 33, 96]),
         ("none", [0, 40], [0, 20, 26, 96]),
     ):
+        is_wide = flag == "none" or (columns[1] % 2 and "fp8" not in name)  # half a byte cannot stay packed
         loader = matrix_loader(tmp_path, tensors, WRITERS[name].settings, flag)
         for down in map(range, rows, rows[1:]):
             for across in map(range, columns, columns[1:]):
                 linear = loader.linear("x", 40, 96, part := TensorSlice(down, across))
                 torch.testing.assert_close(dequantize(linear), expected[part.slices(2)], rtol=1e-6, atol=0)
                 packed = len(down) * len(across) * (1 if "fp8" in name else 0.5)
-                assert linear.weight.nbytes == (len(down) * len(across) * 4 if flag else packed)
+                assert linear.weight.nbytes == (len(down) * len(across) * 4 if is_wide else packed)
         sums.append(int(loader.checksum.value))
     assert len(set(sums)) == 1, "the checksum depends on how the matrix is cut"
 
@@ -102,7 +105,6 @@ def test_awq_equals_its_conversion_by_compressed_tensors(tmp_path):
         ),
         ("mxfp4", {"weight_scale": lambda each: each.float()}, "weight_scale is stored as float32"),
         ("modelopt nvfp4", {"weight_scale_2": lambda each: None}, "x.weight_scale_2"),
-        ("block fp8", {}, "24 inputs of x would split a group.*--quantization none"),
     ],
 )
 def test_a_matrix_that_would_be_read_wrongly_is_refused(tmp_path, name, changes, message):
@@ -112,7 +114,7 @@ def test_a_matrix_that_would_be_read_wrongly_is_refused(tmp_path, name, changes,
         tmp_path, {k: v for k, v in tensors.items() if v is not None}, WRITERS[name].settings
     )
     with pytest.raises(UsageError, match=message):
-        loader.linear("x", 40, 96, TensorSlice(columns=None if changes else range(24)))
+        loader.linear("x", 40, 96, TensorSlice())
 
 
 def run_ranks(folder, size=1, ep_size=1, dummy=False):
@@ -243,7 +245,8 @@ def gpt_oss(tmp_path_factory):
 
 
 def test_gpt_oss_equals_transformers_dequantisation(gpt_oss):
-    assert_shards_alike(gpt_oss[0], Reference(gpt_oss[1]).logits(PROMPT), (2, 1), (4, 4))
+    """The first layout gives a rank half a group."""
+    assert_shards_alike(gpt_oss[0], Reference(gpt_oss[1]).logits(PROMPT), (4, 1), (4, 4))
 
 
 @pytest.mark.parametrize("transposed", [False, slow(True)])
@@ -273,12 +276,46 @@ def test_gpt_oss_through_a_split_of_unequal_sizes(gpt_oss):
     assert list(values) == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=TOLERANCE)
 
 
-def test_a_layout_that_splits_a_group_is_refused_with_one_that_works(gpt_oss):
-    group = Group(Shard(0, 4))
-    with pytest.raises(
-        UsageError, match=r"16 inputs of .*mxfp4 groups of 32: use --tp-size 4 --ep-size 2, or"
-    ):
-        start_engine(gpt_oss[0], group=group, tp_size=4)
+def test_block_fp8_stays_packed_in_a_layout_that_splits_its_blocks(tmp_path):
+    """As Qwen3-30B-A3B-FP8 at --tp-size 4, a rank has one and a half blocks of each expert."""
+    folder, reference = quantized_pair(tmp_path, "qwen3 moe", "block fp8", moe_intermediate_size=96)
+    (_, checksum, _), (logits, sharded_checksum, model) = (run_ranks(folder, size) for size in (1, 4))
+    assert sharded_checksum == checksum
+    assert (logits - reference.logits(PROMPT)).abs().max() < TOLERANCE
+    assert model.layers[-1][1].experts.down.packing == ("fp8", 8)
+
+
+@pytest.mark.slow
+def test_a_worker_that_splits_blocks_pairs_with_one_that_does_not(tmp_path):
+    folder, reference = quantized_pair(tmp_path, "qwen3 moe", "block fp8", moe_intermediate_size=48)
+    sizes = ("--prefill-tp-size", 2, "--decode-tp-size", 1)
+    with Cluster.up(folder, "--skip-tokenizer-init", *SMALL_PAGES, *sizes) as cluster:
+        meta = cluster.call("/generate", generate_body(PROMPT, 8) | {"return_logprob": True})[1]["meta_info"]
+        wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
+    values, tokens, _ = zip(*meta["output_token_logprobs"], strict=True)
+    expected = reference.logits([*PROMPT, *tokens[:-1]]).log_softmax(-1)[len(PROMPT) - 1 :]
+    assert list(values) == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=TOLERANCE)
+
+
+def test_block_scales_of_any_float_type_can_be_fused(tmp_path):
+    writer, name = WRITERS["block fp8"], "weight_scale_inv"
+    tensors = writer.quantize(random_matrix(40))[0]
+    usual, unusual = (
+        matrix_loader(tmp_path, each, writer.settings).linear("x", 40, 96, TensorSlice())
+        for each in (tensors, tensors | {name: tensors[name].bfloat16()})
+    )
+    assert usual.precision == unusual.precision
+
+
+@pytest.mark.parametrize("location", ["weight_input", "input", "k_cache"])
+def test_only_rotations_that_are_in_the_weights_are_served(location):
+    rotation = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
+    settings = WRITERS["fp8 by channel"].settings | {"transform_config": {"config_groups": {"R1": rotation}}}
+    if location == "weight_input":
+        assert read_quantization(settings) == read_quantization(WRITERS["fp8 by channel"].settings)
+    else:
+        with pytest.raises(UsageError, match="rotation of activations"):
+            read_quantization(settings)
 
 
 def held_bytes(model):

@@ -12,7 +12,7 @@ from pdserve.common.errors import UsageError
 from pdserve.kernels.reference.linear import FP8
 from pdserve.models.architectures import llama, parse_spec
 from pdserve.models.drafts.files import describe_drafter
-from pdserve.models.formats.sizing import check_groups, layer_bytes
+from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.loading.files import describe_model, read_json
 from pdserve.models.shapes import SHAPES
 from tests.conftest import SMALL_PAGES
@@ -153,14 +153,6 @@ def test_the_size_of_a_partly_quantised_nemotron():
     spec = parse_spec(NEMOTRON_30B | {"quantization_config": settings})
     in_mamba = 23 * (2688 * (10304 + 4096) + 6144 * 4)
     assert layer_bytes(spec, None, 2) == spec.layer_parameters + in_mamba
-
-
-def test_a_group_of_weights_may_not_be_split_in_a_recurrent_layer():
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    spec = parse_spec(QWEN_9B | {"linear_value_head_dim": 16, "quantization_config": settings})
-    check_groups(spec, None, 4, 1)
-    with pytest.raises(UsageError, match=r"64 inputs of model\.layers\.0\.linear_attn\.out_proj"):
-        check_groups(spec, None, 8, 1)
 
 
 @pytest.mark.parametrize("config", [QWEN_9B, NEMOTRON_30B], ids=["qwen", "nemotron"])

@@ -40,6 +40,11 @@ def save(folder, shape, settings=None, modelopt_settings=None):
     return str(folder)
 
 
+def prepare_for(folder, tp_size):
+    model, workers = ModelConfig(folder, load_format="dummy"), [EngineConfig(tp_size=tp_size)]
+    prepare.prepare_weights(model, describe_model(model), workers, SpeculationConfig())
+
+
 KIMI = compressed(
     INT4, ignore=["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
 )
@@ -127,30 +132,27 @@ def test_refusals(settings, named):
     [
         ("671b", None, H200, 1, "need 646.* GiB on cuda:0.*smallest layout that holds them is --tp-size 8:"),
         ("671b", None, H100, 8, "smallest layout that holds them is --tp-size 16:"),
-        ("120b-window", None, 24 << 30, 2, "holds them is --tp-size 4 --ep-size 2:"),
+        ("120b-window", None, 24 << 30, 2, "holds them is --tp-size 4:"),
         ("671b", None, 1 << 30, 1, "no --tp-size holds all 646"),
-        (
-            "30b-a3b",
-            BLOCK_FP8,
-            H100,
-            4,
-            "192 inputs of .*groups of 128: use --tp-size 4 --ep-size 2, or .* none",
-        ),
-        ("0.6b", BLOCK_FP8, H100, 16, "192 inputs of .*down_proj.*use --tp-size 8, or"),
     ],
 )
 def test_a_layout_that_cannot_work_names_one_that_can(
     monkeypatch, tmp_path, shape, settings, card, tp_size, message
 ):
     monkeypatch.setattr(prepare, "gpu_memory", lambda: [card] * 16)
-
-    def check(**flags):
-        model = ModelConfig(save(tmp_path, shape, settings), load_format="dummy", **flags)
-        prepare.prepare_weights(
-            model, describe_model(model), [EngineConfig(tp_size=tp_size)], SpeculationConfig()
-        )
-
     with pytest.raises(UsageError, match=message):
-        check()
-    if settings:
-        check(quantization="none")
+        prepare_for(save(tmp_path, shape, settings), tp_size)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "tp_size"),
+    [("30b-a3b", BLOCK_FP8, 4), ("30b-a3b", BLOCK_FP8, 8), ("0.6b", BLOCK_FP8, 16), ("120b-window", None, 8)],
+)
+def test_a_layout_may_split_groups(monkeypatch, tmp_path, shape, settings, tp_size):
+    monkeypatch.setattr(prepare, "gpu_memory", lambda: [H100] * 16)
+    prepare_for(save(tmp_path, shape, settings), tp_size)
+
+
+def test_modelopts_file_is_not_read_if_the_config_has_settings(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text("{")
+    assert describe_model(ModelConfig(save(tmp_path, "8b", BLOCK_FP8), load_format="dummy")).spec.quantization

@@ -41,7 +41,7 @@ class BlockFp8:
     def read(self, matrix: StoredMatrix, scheme: Scheme) -> Linear:
         assert scheme.group
         scales = matrix.read(_scale_name(matrix), UNSCALED + EXPONENTS, scheme.block_rows, scheme.group)
-        scales = scales.view(torch.uint8) if scales.dtype in EXPONENTS else scales
+        scales = scales.view(torch.uint8) if scales.dtype in EXPONENTS else scales.float()
         scales = matrix.own_rows(scales.repeat_interleave(scheme.block_rows, 0), scheme.block_rows)
         return Linear(matrix.read("weight", [FP8]), packing=Packing("fp8", scheme.group), group_scale=scales)
 

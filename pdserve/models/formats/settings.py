@@ -139,9 +139,16 @@ def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
     raise _refusal(f"{'' if symmetric else 'asymmetric '}{kind} quantisation by {strategy}")
 
 
+def _rotates_activations(transforms: dict[str, Any] | None) -> bool:
+    """A rotation of weights alone is already in the stored values, so it needs no support."""
+    schemes = ((transforms or {}).get("config_groups") or {}).values()
+    places = {each.get("location") for scheme in schemes for each in scheme.get("apply") or [{}]}
+    return not places <= {"weight_input", "weight_output"}
+
+
 def _compressed_tensors(settings: dict[str, Any]) -> Quantization | None:
-    if settings.get("transform_config"):
-        raise _refusal("quantisation of rotated weights (transform_config)")
+    if _rotates_activations(settings.get("transform_config")):
+        raise _refusal("rotation of activations (transform_config)")
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _refusal(f"{sparse} compression")
     if "marlin" in str(settings.get("format")):

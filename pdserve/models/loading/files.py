@@ -178,8 +178,9 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
-    if folder and (modelopt := read_json(folder / MODELOPT_SETTINGS)):
-        settings["quantization_config"] = settings.get("quantization_config") or modelopt
+    is_declared = settings.get("quantization_config")
+    if folder and not is_declared and (modelopt := read_json(folder / MODELOPT_SETTINGS)):
+        settings["quantization_config"] = modelopt
     spec = _choose_spec(config, settings)
     if config.context_length and config.context_length > spec.max_positions:
         raise UsageError(

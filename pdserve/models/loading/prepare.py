@@ -9,7 +9,7 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
 from pdserve.models.drafts.files import DraftFiles, describe_drafter, fetch_drafter
-from pdserve.models.formats.sizing import check_groups, layer_bytes, layouts
+from pdserve.models.formats.sizing import layer_bytes, layouts
 from pdserve.models.loading.files import ModelFiles, fetch_weights
 from pdserve.models.spec import ModelSpec
 
@@ -37,7 +37,6 @@ def prepare_weights(
     """Put the model's and the drafter's weights on disk, and return the drafter if it has a model."""
     for worker in workers:
         files.spec.check_sizes(worker.tp_size, worker.ep_size)
-        check_groups(files.spec, model.quantization, worker.tp_size, worker.ep_size)
     draft = describe_drafter(speculation, model, files, [worker.tp_size for worker in workers])
     _check_memory(model, files.spec, draft, workers)
     if draft:  # first, because it is the smaller download
@@ -80,7 +79,7 @@ def _check_memory(
 def _gpu_remedy(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, card_bytes: int) -> str:
     total = weight_bytes(model, spec, draft, on_gpu=True)
     smaller = "a smaller model" if spec.quantization or model.quantization else "--quantization fp8"
-    for size, flags in layouts(spec, model.quantization).items():
+    for size, flags in layouts(spec).items():
         if total / size <= WEIGHTS_SHARE * card_bytes:
             if size == 1:
                 return f"give each worker a GPU of its own, or use {smaller}"

@@ -1,15 +1,15 @@
 """A rank's weights, read from a source and converted for serving."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
-from pdserve.kernels.interface import Linear
+from pdserve.kernels.interface import Linear, Packing
 from pdserve.kernels.reference.linear import quantize_rows
 from pdserve.kernels.reference.packed import dequantize
 from pdserve.models.formats.fp4 import Mxfp4, Nvfp4
@@ -74,14 +74,9 @@ class Loader:
         matrix = self._matrix(name, outputs, inputs, part)
         stored = self._scheme(matrix)
         served = in_memory(stored, self.precision.flag)
-        if stored and served == stored:
-            if _whole_groups(matrix, stored) != matrix.columns:
-                raise UsageError(
-                    f"a rank's {len(matrix.columns)} inputs of {name} would split a group of weights: "
-                    "use a smaller --tp-size, or dequantise the weights with --quantization none"
-                )
-            linear = self._quantized(matrix, stored, part)
-        elif served:
+        if stored and served == stored and _has_whole_bytes(matrix, stored):
+            linear = _own_columns(self._quantized(matrix, stored, part), matrix, stored)
+        elif served and served != stored:
             values, scale = quantize_rows(self._dequantized(matrix, stored, part))
             linear = Linear(values, scale=scale)
         else:
@@ -152,6 +147,33 @@ def _whole_groups(matrix: StoredMatrix, scheme: Scheme) -> range:
     unit = scheme.group or (1 if scheme.format == "fp8" else PER_WORD)
     units = covering(matrix.columns, unit)
     return range(units.start * unit, min(units.stop * unit, matrix.shape[1]))
+
+
+def _has_whole_bytes(matrix: StoredMatrix, scheme: Scheme) -> bool:
+    """False if the rank's columns begin or end between two 4-bit weights of one byte."""
+    return "fp8" in scheme.format or matrix.columns.start % 2 == matrix.columns.stop % 2 == 0
+
+
+def _own_columns(linear: Linear, matrix: StoredMatrix, scheme: Scheme) -> Linear:
+    """The rank's columns of whole groups. If it splits one, groups get smaller and their scales repeat."""
+    loaded, width = _whole_groups(matrix, scheme), len(matrix.columns)
+    if loaded == matrix.columns:
+        return linear
+    assert linear.packing
+    first, per_byte = matrix.columns.start - loaded.start, 1 if linear.packing.element == "fp8" else 2
+    group = math.gcd(scheme.group, first, width) if scheme.group else width
+    owners = torch.arange(first, first + width, group, device=matrix.device) // linear.packing.group
+
+    def regroup(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor[:, owners].contiguous()
+
+    return replace(
+        linear,
+        weight=linear.weight[:, first // per_byte : (first + width) // per_byte].contiguous(),
+        packing=Packing(linear.packing.element, group),
+        group_scale=regroup(linear.group_scale),
+        zero_point=regroup(linear.zero_point),
+    )
 
 
 def open_weights(path: Path | None, device: torch.device) -> Source:
