@@ -1,15 +1,31 @@
 """The kernels for packed weights against dequantisation, on cards with fp8 and without."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
 
+from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda.launch import Gpu
+from pdserve.kernels.cuda.linear import packed, packed_check
+from pdserve.kernels.cuda.moe import experts as moe
 from pdserve.kernels.interface import Experts, Linear, Packing
+from pdserve.kernels.reference import experts as reference_experts
 from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.kernels.reference.packed import dequantize
 from pdserve.kernels.routing import Routing
-from tests.kernels.cases import DEVICE, FP8, TOLERANCE, kernels, make_norm, on_gpu, randn, worst_row_error
+from tests.kernels.cases import (
+    DEVICE,
+    FP8,
+    TOLERANCE,
+    kernels,
+    make_linear,
+    make_norm,
+    on_gpu,
+    randn,
+    worst_row_error,
+)
 
 BF16, FP16, FP32, BYTE = torch.bfloat16, torch.float16, torch.float32, torch.uint8
 FORMATS = {  # the packing, and the dtype of the groups' scales
@@ -166,6 +182,92 @@ def test_experts_equal_their_dequantised_weights(card, name, has_fp8, tokens, dt
     reference.experts_add(x, wide, expected)
     assert not torch.equal(expected, x / 4)
     assert worst_row_error(got, expected) < 2 * tolerance(name, has_fp8, tokens / 2, dtype)
+
+
+@pytest.fixture
+def checked(card, monkeypatch):
+    """Kernels that check themselves as on a card, with one tile for few tokens and one for many."""
+    monkeypatch.setattr(packed_check, "is_wanted", lambda x: True)
+    if DEVICE.type == "cpu":  # the interpreter quantises one token at a time
+        tiles = (16, packed.PackedTile(16, 32, 128, 4, 2)), (1 << 30, packed.PackedTile(32, 32, 128, 4, 2))
+        monkeypatch.setattr(packed, "PACKED_TILES", tiles)
+        monkeypatch.setattr(packed, "FP8_MIN_ROWS", 32)
+    return card(True)
+
+
+def use_once(backend, layer, name, change=lambda linear: linear):
+    x = randn(1, 160, dtype=FP16)
+    if layer == "experts":
+        backend.experts_add(x, make_experts(backend, name, 160, 32, FP16, change), x.clone())
+    elif layer == "gated":
+        backend.norm_gated_linear(x, make_norm(160, FP16), change(make_packed(name, 40, 160, FP16)))
+    else:
+        backend.linear_add(x, change(make_packed(name, 40, 160, FP16)), randn(1, 40, dtype=FP16))
+
+
+def test_start_up_accepts_right_kernels(checked):
+    use_once(checked, "add", "block fp8")
+    use_once(checked, "gated", "int4 with zero points")
+    use_once(checked, "experts", "mxfp4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [torch.nan, 1e-7, 3e4])
+def test_start_up_blames_no_kernel_for_the_weights(checked, factor):
+    def change(linear):
+        linear.group_scale[:: 2 if factor != 1e-7 else 1] *= factor
+        return Linear(linear.weight, packing=linear.packing, group_scale=linear.group_scale)
+
+    use_once(checked, "gated", "odd blocks", change)
+
+
+@pytest.mark.parametrize("rounds_weights", [False, True])
+def test_start_up_allows_for_bfloat16_before_a_steep_activation(rounds_weights):
+    torch.manual_seed(0)
+    linear, x = (
+        make_packed("block fp8", 32, 2880, BF16).map(torch.Tensor.cpu),
+        packed_check.exact_inputs(131, 2880),
+    )
+    linear.group_scale *= 1000
+    weight = dequantize(linear).to(BF16 if rounds_weights else FP32).float()
+    product = x @ weight.T + linear.bias
+    out = reference_experts.gated(product[:, ::2], product[:, 1::2], "silu", 7.0).to(BF16)
+    expected = packed_check.Expected(x, linear, BF16, "silu", 7.0)
+    expected.require(out, "linear")
+    out[-1, -1] = torch.nan
+    with pytest.raises(UsageError):
+        expected.require(out, "linear")
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "rows"),
+    [
+        ("add", "nvfp4", "few"),
+        ("gated", "block fp8", "many"),
+        ("experts", "int4", "few"),
+        pytest.param("experts", "block fp8", "many", marks=pytest.mark.slow),
+    ],
+)
+def test_start_up_stops_at_a_wrong_kernel(checked, monkeypatch, layer, name, rows):
+    """The kernel of one tile reads a row's scales in the wrong order."""
+    arguments = packed.product_arguments
+
+    def sabotaged(gpu, x, linear, tile):
+        if (tile.rows > 16) == (rows == "many"):
+            linear = replace(linear, group_scale=linear.group_scale.float().flip(-1).to(FORMATS[name][1]))
+        return arguments(gpu, x, linear, tile)
+
+    monkeypatch.setattr(moe if layer == "experts" else packed, "product_arguments", sabotaged)
+    with pytest.raises(UsageError, match=r"kernel for packed .* is wrong on this GPU.*--quantization none"):
+        use_once(checked, layer, name)
+
+
+def test_start_up_checks_nothing_for_16_bit_weights(checked, monkeypatch):
+    monkeypatch.delattr(packed_check, "Expected")
+    x = randn(1, 32, dtype=FP32)
+    checked.linear_add(x, make_linear(32, 32, FP32), x.clone())
+    for convert in (lambda linear: widened(linear, FP32), lambda linear: linear):  # and fp8 by channel
+        checked.experts_add(x, make_experts(checked, "fp8 by channel", 32, 32, FP32, convert), x.clone())
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from torch import Tensor
 from pdserve.kernels.interface import Experts, Linear
 from pdserve.kernels.reference.linear import activate
 from pdserve.kernels.reference.packed import dequantize
-from pdserve.kernels.routing import SWIGLU_ALPHA
+from pdserve.kernels.routing import SWIGLU_ALPHA, Activation
 
 
 def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -43,8 +43,13 @@ def _activate(projected: Tensor, experts: Experts) -> Tensor:
     if experts.activation == "relu2":
         return projected.relu().square()
     gate, up = projected.chunk(2, -1)
-    if (limit := experts.swiglu_limit) is None:
-        return activate(gate, experts.activation) * up
+    return gated(gate, up, experts.activation, experts.swiglu_limit)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation, limit: float | None) -> Tensor:
+    """A `limit` selects gpt-oss's clamped SwiGLU."""
+    if limit is None:
+        return activate(gate, activation) * up
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-limit, limit) + 1)
 

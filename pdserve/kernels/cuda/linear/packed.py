@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div
+from pdserve.kernels.cuda.linear import packed_check
 from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Linear, Packing
 from pdserve.kernels.routing import Activation
@@ -191,8 +192,24 @@ def product_arguments(gpu: Gpu, x: Tensor, linear: Linear, tile: PackedTile) -> 
     )  # fmt: skip
 
 
+def packed_linear(
+    gpu: Gpu,
+    x: Tensor,
+    linear: Linear,
+    out: Tensor,
+    tile: PackedTile,
+    activation: Activation | None,
+    add: bool,
+) -> None:
+    tokens, height = len(x), len(linear.weight)
+    _packed_kernel[(ceil_div(tokens, tile.rows), ceil_div(height, tile.columns))](
+        *product_arguments(gpu, x, linear, tile), out, tokens, height, activation, add,
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+    )  # fmt: skip
+
+
 class PackedProjections:
-    """The first use of a layer's shape compiles its kernels for every number of tokens."""
+    """The first use of a layer's shape compiles its kernels for every number of tokens, and checks them."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -213,21 +230,27 @@ class PackedProjections:
         if key not in self._compiled:
             self._compiled.add(key)
             sample, unused = x.new_zeros((1, x.shape[1])), out.new_zeros((1, out.shape[1]))
-            for _, tile in tiles:
-                self._launch(sample, linear, unused, tile, activation, add)
-        self._launch(x, linear, out, next(tile for most, tile in tiles if len(x) <= most), activation, add)
+            for most, tile in tiles:
+                if packed_check.is_wanted(x):
+                    self._check(x, linear, packed_check.token_count(most, tile.rows), tile, activation, add)
+                else:
+                    packed_linear(self._gpu, sample, linear, unused, tile, activation, add)
+        tile = next(tile for most, tile in tiles if len(x) <= most)
+        packed_linear(self._gpu, x, linear, out, tile, activation, add)
 
-    def _launch(
+    def _check(
         self,
-        x: Tensor,
+        like: Tensor,
         linear: Linear,
-        out: Tensor,
+        tokens: int,
         tile: PackedTile,
         activation: Activation | None,
         add: bool,
     ) -> None:
-        gpu, tokens, height = self._gpu, len(x), len(linear.weight)
-        _packed_kernel[(ceil_div(tokens, tile.rows), ceil_div(height, tile.columns))](
-            *product_arguments(gpu, x, linear, tile), out, tokens, height, activation, add,
-            num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
-        )  # fmt: skip
+        x, height = packed_check.exact_inputs(tokens, like.shape[1]), len(linear.weight)
+        expected = packed_check.Expected(x, linear, like.dtype, activation)
+        out = like.new_zeros((tokens, height // 2 if activation else height))
+        if add:
+            expected.add_residual(out)
+        packed_linear(self._gpu, x.to(like), linear, out, tile, activation, add)
+        expected.require(out, "linear")

@@ -5,6 +5,7 @@ its expert and rows from the lists' lengths, so one captured CUDA graph works fo
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import LARGE_SHARED_MEMORY, Gpu, await_inputs, ceil_div, power_of_two
+from pdserve.kernels.cuda.linear import packed_check
 from pdserve.kernels.cuda.linear.packed import PackedTile, packed_product, packed_tiles, product_arguments
 from pdserve.kernels.cuda.linear.rowwise import act_and_mul, squared_relu
 from pdserve.kernels.interface import Experts, Linear
@@ -304,6 +306,34 @@ def add_experts(
     )
 
 
+def _check_packed(gpu: Gpu, like: Tensor, experts: Experts, tile: PackedTile) -> None:
+    """Both products of the first and the last expert. Tokens are assigned here, so no tie can differ."""
+    top_k, local, tokens = experts.routing.top_k, len(experts.local), tile.rows + 5
+    ids = torch.arange(tokens)
+    pairs = ids * top_k + ids % top_k
+    shares = {0: ids[:2], local - 1: ids[2:]}  # the last has a full tile and part of another
+    counts, members = torch.zeros(local, dtype=torch.int32), torch.zeros((local, tokens), dtype=torch.int32)
+    for expert, own in shares.items():
+        counts[expert], members[expert, : len(own)] = len(own), pairs[own]
+    assigned = Assignments(like.new_empty(tokens * top_k), counts.to(like.device), members.to(like.device))
+    gate = None if experts.activation == "relu2" else experts.activation
+    inner = experts.gate_up.weight.shape[1] // (2 if gate else 1)
+    for linear, width, copies, activation, limit in (
+        (experts.gate_up, like.shape[1], 1, gate, experts.swiglu_limit),
+        (experts.down, inner, top_k, None, None),  # its input has a row for each pair
+    ):
+        if not linear.is_quantized:
+            continue
+        x = packed_check.exact_inputs(tokens, width)
+        rows = x.to(like).repeat_interleave(copies, 0)
+        out = _grouped(gpu, rows, linear, assigned, tile, activation, limit)
+        for expert, own in shares.items():
+            expected = packed_check.Expected(
+                x[own], linear.map(itemgetter(expert)), like.dtype, activation, limit
+            )
+            expected.require(out[pairs[own].to(out.device)], "experts'")
+
+
 class ExpertLayers:
     """The first use of a layer's shape compiles its kernels for every number of tokens."""
 
@@ -324,6 +354,8 @@ class ExpertLayers:
             routed = x if router_input is None else router_input
             for _, tile in tiles:
                 add_experts(self._gpu, x[:1], experts, torch.zeros_like(x[:1]), tile, routed[:1])
+                if type(tile) is PackedTile and packed_check.is_wanted(x):
+                    _check_packed(self._gpu, x, experts, tile)
         mean_rows = x.shape[0] * experts.routing.top_k / experts.routing.experts
         tile = next(tile for most, tile in tiles if mean_rows <= most)
         add_experts(self._gpu, x, experts, residual, tile, router_input)
