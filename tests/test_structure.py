@@ -15,6 +15,7 @@ LIBRARY_INTERNALS = {
     "pdserve.models.group": {"_Options", "_devices", "_timeout"},
     "pdserve.api.http.uvicorn_server": {"_unset_keepalive_if_required"},
     "pdserve.bench.micro.kernels.attention": {"_scaled_dot_product_cudnn_attention"},
+    "pdserve.bench.micro.kernels.packed": {"_scaled_mm"},
     "pdserve.bench.micro.kernels.moe_and_mla": {"_grouped_mm"},
     "pdserve.kernels.cpu": {"_is_mkldnn_bf16_supported"},
     "pdserve.kernels.cuda.attention.cudnn_prefill": {"_scaled_dot_product_cudnn_attention"},

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 def bench_kernels(
     shape: Annotated[
-        Literal["8b", "0.6b", "30b-a3b", "16b-mla", "9b-hybrid"],
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla", "9b-hybrid", "671b"],
         typer.Option(
             help="The model shape whose attention is timed. For 30b-a3b its MoE layer is, "
-            "and for 9b-hybrid a recurrent layer."
+            "for 9b-hybrid a recurrent layer, and for 671b packed weights."
         ),
     ] = "8b",
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
@@ -40,15 +40,18 @@ def bench_kernels(
 
     from pdserve.bench.micro.kernels.attention import KernelBench
     from pdserve.bench.micro.kernels.moe_and_mla import ExpertBench, LatentBench
+    from pdserve.bench.micro.kernels.packed import PackedBench
     from pdserve.bench.micro.kernels.recurrent import RecurrentBench
 
     try:
         with plain_console(stderr=True).status("Compiling kernels") as status:
-            bench: KernelBench | ExpertBench | LatentBench | RecurrentBench
+            bench: KernelBench | ExpertBench | LatentBench | RecurrentBench | PackedBench
             if shape in ("8b", "0.6b"):
                 bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
             elif shape == "9b-hybrid":
                 bench = RecurrentBench(shape)
+            elif shape == "671b":
+                bench = PackedBench(shape)
             else:
                 bench = ExpertBench(shape) if shape == "30b-a3b" else LatentBench(shape)
             for index, step in enumerate(bench.steps, 1):
@@ -57,10 +60,25 @@ def bench_kernels(
     except torch.OutOfMemoryError:
         raise UsageError("the GPU ran out of memory: this needs about 16 GB free") from None
     save_json(json_file, bench.report)
-    _print(bench.report, bench.note)
+    console = plain_console()
+    (_print_tiles if shape == "671b" else _print)(bench.report)
+    console.print("", bench.note, sep="\n")
+    for name, reason in bench.report.skipped.items():
+        console.print(f"Skipped {name}: {reason}")
 
 
-def _print(report: "Report", note: str) -> None:
+def _print_tiles(report: "Report") -> None:
+    table = new_table("tokens", "layer", "tile", "rate", "ceiling", "share", "error")
+    for row in report.rows:
+        is_decode = row.kind == "decode"
+        rate = f"{row.rate:.2f} TB/s" if is_decode else f"{row.rate:,.0f} TFLOP/s"
+        ceiling = f"{report.memory_tb_s:.2f}" if is_decode else f"{report.matmul_tflop_s:,.0f}"
+        cells = (*row.kernel.split(": "), rate, ceiling, f"{row.share_of_ceiling:.0%}", f"{row.error:.1e}")
+        table.add_row(f"{row.sequences * row.tokens:,}", *cells)
+    plain_console().print(f"Packed weights of the {report.shape} shape, measured on {report.device}", table)
+
+
+def _print(report: "Report") -> None:
     console = plain_console()
     console.print(f"The {report.shape} shape with {report.kv_cache_dtype} KV, measured on {report.device}")
     for kind, heading, ceiling, digits in (
@@ -85,6 +103,3 @@ def _print(report: "Report", note: str) -> None:
         for label, cells in steps.items():
             table.add_row(label, *(cells.get(column, "-") for column in (*kernels, "error")))
         console.print("", f"{heading} {ceiling:.{digits}f}", table, sep="\n")
-    console.print("", note, sep="\n")
-    for name, reason in report.skipped.items():
-        console.print(f"Skipped {name}: {reason}")
