@@ -12,7 +12,7 @@ from pdserve.common.layout import Shard
 from pdserve.kernels.interface import Attention, Batch, Experts, Kernels, LatentAttention, Linear, Norm
 from pdserve.kernels.reference.linear import select_outputs, stack
 from pdserve.kernels.reference.packed import dequantize
-from pdserve.models.formats.kv_scales import KVScales
+from pdserve.models.formats.kv_scales import KVScales, scale_rope_key
 from pdserve.models.group import Group
 from pdserve.models.loading.fused_experts import FusedExperts
 from pdserve.models.loading.sources import TensorSlice
@@ -173,8 +173,7 @@ class GroupedQueryBlock(Block):
             sinks=sinks,
             v_norm_eps=spec.norm_eps if spec.v_norm else None,
         )
-        # Keys and values that are both normalised lie well within fp8's range.
-        self._kv_scales = None if spec.v_norm else KVScales.load(loader, name, self.attention)
+        self._kv_scales = KVScales.load(loader, name, self.attention)
         self.shares_kv, self._carried = False, context.carried  # set by a later layer that reads this KV
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -233,6 +232,7 @@ class LatentBlock(Block):
         q_proj = "q_b_proj" if latent.query_rank else "q_proj"
         query = loader.linear(f"{name}.{q_proj}", width, inputs, TensorSlice(shard.part(width)))
         compress = loader.linear(f"{name}.kv_a_proj_with_mqa", self._cached, spec.hidden, loader.replicated)
+        query, compress = scale_rope_key(loader, name, query, compress, self._head_width, spec.head_dim)
         if latent.interleaved:
             query = _pair_halves(query, self._head_width, spec.head_dim)
             compress = _pair_halves(compress, self._cached, spec.head_dim)

@@ -1,6 +1,7 @@
 """Each weight format gives what its own library means by it, stays packed, and shards."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from pdserve.kernels.interface import Batch, Linear
 from pdserve.kernels.reference.packed import dequantize
 from pdserve.models.blocks import BuildContext
 from pdserve.models.decoder import Decoder
+from pdserve.models.formats.kv_scales import scale_rope_key
 from pdserve.models.formats.settings import read_quantization
 from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.group import Group, connect
@@ -114,6 +116,20 @@ def test_a_matrix_that_would_be_read_wrongly_is_refused(tmp_path, name, changes,
         tmp_path, {k: v for k, v in tensors.items() if v is not None}, WRITERS[name].settings
     )
     with pytest.raises(UsageError, match=message):
+        loader.linear("x", 40, 96, TensorSlice())
+
+
+@pytest.mark.parametrize(
+    ("name", "symmetric"),
+    [
+        ("int4 with zero points", WRITERS["int4"].settings),
+        ("gptq with zero points", WRITERS["gptq"].settings),
+        ("awq", WRITERS["awq"].settings | {"zero_point": False}),
+    ],
+)
+def test_zero_points_that_the_settings_deny_are_refused(tmp_path, name, symmetric):
+    loader = matrix_loader(tmp_path, WRITERS[name].quantize(random_matrix(40))[0], symmetric)
+    with pytest.raises(UsageError, match=r"has zero points, but config\.json says"):
         loader.linear("x", 40, 96, TensorSlice())
 
 
@@ -389,3 +405,54 @@ def test_kv_scales_keep_large_keys_and_values_from_saturating(tmp_path, variant,
     assert start_engine(scaled).fingerprint == start_engine(large).fingerprint, (
         "a 16-bit cache needs no scales"
     )
+
+
+def with_key_scales(folder, target, scale, changes=None):
+    scales = {f"model.layers.{index}.self_attn.k_scale": torch.tensor(scale) for index in range(8)}
+    return with_tensors(folder, target, scales | (changes or {}))
+
+
+def test_the_key_scale_keeps_latent_attentions_rope_key_from_saturating(tmp_path):
+    kind, overrides = VARIANTS["deepseek v3"]
+    folder, changes, fp8 = (
+        make_model(tmp_path / "model", kind, **overrides),
+        {},
+        {"kv_cache_dtype": "fp8_e4m3"},
+    )
+    spec = describe_model(ModelConfig(str(folder), skip_tokenizer_init=True)).spec
+    for name, weight in weights_of(folder).items():  # the same function, with a large rope key
+        if "kv_a_proj" in name or "q_b_proj" in name:
+            heads, factor = (1, 1024) if "kv_a" in name else (spec.heads, 1 / 1024)
+            changes[name] = weight.clone()
+            changes[name].unflatten(0, (heads, -1))[:, -spec.head_dim :] *= factor
+    large = with_tensors(folder, tmp_path / "large", changes)
+    scaled, expected = (
+        with_key_scales(folder, tmp_path / "scaled", 100.0, changes),
+        first_logits(folder, **fp8),
+    )
+    assert (first_logits(scaled, **fp8) - expected).abs().max() < 0.1
+    assert (first_logits(large, **fp8) - expected).abs().max() > 0.5
+
+
+@pytest.mark.parametrize("name", ["fp8 by channel", "block fp8", "mxfp4", "nvfp4", "awq"])
+def test_the_rope_keys_scale_goes_into_any_format(tmp_path, name):
+    tensors, expected = WRITERS[name].quantize(random_matrix(40))
+    loader = matrix_loader(tmp_path, tensors | {"k_scale": torch.tensor(3.0)}, WRITERS[name].settings)
+    loader.precision = replace(loader.precision, fp8_kv=True)
+    linear, rows = loader.linear("x", 40, 96, TensorSlice()), torch.arange(40)[:, None]
+    query, compress = scale_rope_key(loader, "x", linear, linear, 10, 4)
+    assert query.precision == compress.precision == linear.precision
+    torch.testing.assert_close(dequantize(query), expected * torch.where(rows % 10 < 6, 1, 4))
+    torch.testing.assert_close(dequantize(compress), expected / torch.where(rows < 36, 1, 4))
+
+
+@pytest.mark.parametrize(
+    ("variant", "scale", "message"),
+    [slow("gemma 4", 0.01, "not needed"), ("llama", 0.0, "is 0.0, so it is not used")],
+)
+def test_kv_scales_that_are_not_used_are_logged(tmp_path, caplog, variant, scale, message):
+    kind, overrides = VARIANTS[variant]
+    folder, fp8 = make_model(tmp_path / "model", kind, **overrides), {"kv_cache_dtype": "fp8_e4m3"}
+    with caplog.at_level("INFO", "pdserve"):
+        logits = first_logits(with_key_scales(folder, tmp_path / "scaled", scale), **fp8)
+    assert message in caplog.text and torch.equal(logits, first_logits(folder, **fp8))

@@ -119,6 +119,8 @@ def test_a_group_that_names_its_targets_comes_first():
         ({"quant_method": "awq", "version": "GEMV"}, "gemv layout"),
         (BLOCK_FP8 | {"fmt": "e5m2"}, "e5m2"),
         (BLOCK_FP8 | {"weight_block_size": [128, 0]}, "bad value .*128 by 0"),
+        (GPTQ | {"sym": "false"}, "sym is 'false', and must be true or false"),
+        ({"quant_method": "awq", "zero_point": "no"}, "zero_point is 'no'"),
         ("fp8", "bad value"),
     ],
 )

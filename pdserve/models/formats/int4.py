@@ -37,6 +37,17 @@ def _check_group_order(matrix: StoredMatrix, suffix: str, scheme: Scheme) -> Non
             )
 
 
+def _check_symmetric(matrix: StoredMatrix, suffix: str, scheme: Scheme) -> None:
+    """Symmetric weights may come with zero points, but then all are equal. The first few tell."""
+    if scheme.has_zero_points or not matrix.has(suffix):
+        return
+    if len(matrix.whole(suffix).flatten()[:1024].unique()) > 1:
+        raise UsageError(
+            f"{matrix.name}.{suffix} has zero points, but config.json says that the weights are symmetric: "
+            "use the config that belongs to these weights"
+        )
+
+
 class Int4:
     """As compressed-tensors writes it, which is also how the kernels read it."""
 
@@ -45,6 +56,7 @@ class Int4:
 
     def read(self, matrix: StoredMatrix, scheme: Scheme) -> Linear:
         _check_group_order(matrix, "weight_g_idx", scheme)
+        _check_symmetric(matrix, "weight_zero_point", scheme)
         values, zeros = matrix.read("weight_packed", WORD, columns=PER_WORD).view(torch.uint8), None
         if scheme.has_zero_points:
             zeros = _unpack_rows(matrix, matrix.read("weight_zero_point", WORD, PER_WORD, scheme.group))
@@ -69,6 +81,7 @@ class Awq(Int4):
             words = matrix.read(suffix, WORD, PER_WORD, columns, transposed=True)
             return _unpack_rows(matrix, words, AWQ_ORDER)
 
+        _check_symmetric(matrix, "qzeros", scheme)
         zeros = nibbles("qzeros", scheme.group) if scheme.has_zero_points else None
         scales = matrix.read("scales", UNSCALED, columns=scheme.group, transposed=True)
         return _linear(pack_nibbles(nibbles("qweight", 1)), scheme, scales, zeros)
@@ -82,6 +95,7 @@ class Gptq(Int4):
 
     def read(self, matrix: StoredMatrix, scheme: Scheme) -> Linear:
         _check_group_order(matrix, "g_idx", scheme)
+        _check_symmetric(matrix, "qzeros", scheme)
         words, zeros = matrix.read("qweight", WORD, columns=PER_WORD, transposed=True), None
         if scheme.has_zero_points:
             stored = matrix.read("qzeros", WORD, PER_WORD, scheme.group, transposed=True)

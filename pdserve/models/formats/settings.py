@@ -78,6 +78,13 @@ def _refusal(what: str) -> UsageError:
     )
 
 
+def _switch(settings: dict[str, Any], name: str) -> bool:
+    """A setting that is true by default. The text "false" would count as true."""
+    if (value := settings.get(name)) not in (None, True, False):
+        raise ValueError(f"{name} is {value!r}, and must be true or false")
+    return value is None or bool(value)
+
+
 def _uniform(scheme: Scheme, ignored: Iterable[str] | None) -> Quantization:
     return Quantization(((EVERY_MATRIX, scheme),), _any_of(ignored))
 
@@ -124,7 +131,7 @@ def _modelopt(settings: dict[str, Any]) -> Quantization | None:
 
 def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
     kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-    group, symmetric = weights.get("group_size"), weights.get("symmetric", True)
+    group, symmetric = weights.get("group_size"), _switch(weights, "symmetric")
     strategy = weights.get("strategy") or ("group" if group else "tensor")
     if weights.get("actorder") in ("group", "dynamic", True):
         raise _refusal("quantisation with reordered columns (actorder: group)")
@@ -135,7 +142,7 @@ def _compressed_scheme(weights: dict[str, Any]) -> Scheme:
     if kind == "float8" and symmetric and strategy == "block":
         return _block_fp8(weights["block_structure"])
     if kind == "float4" and symmetric and (strategy, group) in (("tensor_group", 16), ("group", 32)):
-        return Scheme("nvfp4" if group == 16 else "mxfp4", group)
+        return Scheme("nvfp4", 16) if group == 16 else Scheme("mxfp4", 32)
     raise _refusal(f"{'' if symmetric else 'asymmetric '}{kind} quantisation by {strategy}")
 
 
@@ -165,7 +172,7 @@ def _awq(settings: dict[str, Any]) -> Quantization:
     bits, version = settings.get("bits", 4), str(settings.get("version") or "gemm").lower()
     if bits != 4 or version != "gemm":
         raise _refusal(f"{bits}-bit AWQ quantisation in the {version} layout")
-    scheme = Scheme("awq", _int4_group(settings.get("group_size", 128)), 1, settings.get("zero_point", True))
+    scheme = Scheme("awq", _int4_group(settings.get("group_size", 128)), 1, _switch(settings, "zero_point"))
     return _uniform(scheme, settings.get("modules_to_not_convert"))
 
 
@@ -181,7 +188,7 @@ def _gptq(settings: dict[str, Any]) -> Quantization:
         raise _refusal("GPTQ quantisation with reordered columns (desc_act)")
     if not all(pattern.startswith("-:") for pattern in overrides):  # these only leave modules out
         raise _refusal("GPTQ quantisation with settings for single modules (dynamic)")
-    scheme = Scheme("gptq", group, 1, not settings.get("sym", True), int(layout == "gptq"))
+    scheme = Scheme("gptq", group, 1, not _switch(settings, "sym"), int(layout == "gptq"))
     return _uniform(scheme, [f"re:{pattern.removeprefix('-:')}" for pattern in overrides])
 
 
