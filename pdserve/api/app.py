@@ -19,6 +19,7 @@ from pdserve.api.backend import Backend
 from pdserve.api.config import ApiConfig
 from pdserve.api.http.access import AccessMiddleware, error_response
 from pdserve.api.http.openapi import describe_bodies
+from pdserve.api.http.tenants_file import TenantKeys
 from pdserve.api.protocols import chat, completions, model_info, sglang_generate, tokenizing
 from pdserve.api.protocols.anthropic import routes as anthropic
 from pdserve.api.protocols.responses import routes as responses
@@ -50,8 +51,8 @@ def _error_shape(path: str) -> ErrorShape:
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        app = super().build_middleware_stack()
-        return AccessMiddleware(app, self.state.api_config, self.state.open_paths, _error_shape)
+        app, state = super().build_middleware_stack(), self.state
+        return AccessMiddleware(app, state.api_config, state.tenants, state.open_paths, _error_shape)
 
     def openapi(self) -> dict[str, Any]:
         return describe_bodies(super().openapi(), PROTOCOLS)
@@ -71,6 +72,7 @@ def create_app(
     """
     app = _App(title="pdserve", version=__version__, redoc_url=None)
     app.state.api_config = config
+    app.state.tenants = TenantKeys(config.tenants_file) if config.tenants_file else None
     app.state.response_store = store or ResponseStore(ResponseStoreConfig())
     app.state.open_paths = (*OPEN_PATHS, *open_paths)
     app.state.front_end = FrontEnd(backend, config, side)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from pdserve.common.card import ModelCard
 from pdserve.common.request import Delta, Job, Timings
+from pdserve.common.tenants import Tenant
 
 Listener = Callable[[Delta], None]
 
@@ -34,8 +35,8 @@ class Served(NamedTuple):
 
 
 class Backend(JobRunner, Protocol):
-    def resolve(self, name: str | None) -> Served:
+    def resolve(self, name: str | None, tenant: Tenant | None = None) -> Served:
         """What a request that names this model should be tokenised for. Raises Refused."""
 
-    def served(self) -> list[Served]:
-        """Every version of every model."""
+    def served(self, tenant: Tenant | None = None) -> list[Served]:
+        """Every version of every model that the tenant may use."""

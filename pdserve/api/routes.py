@@ -70,14 +70,12 @@ class FrontEnd:
         self._side = side
         self._bodies, self._threads, self._flusher = Bodies(config), ParseThreads(), Flusher()
 
-    def default_name(self) -> str | None:
+    def default_name(self, request: Request) -> str | None:
         """For routes that describe or probe a model, and whose clients know of only one."""
-        return next((each.card.name for each in self.backend.served()), None)
+        return next((each.card.name for each in self.backend.served(tenant_of(request))), None)
 
     def resolve(self, request: Request, name: str | None) -> Served:
-        served = self.backend.resolve(name)
-        if (tenant := tenant_of(request)) and not tenant.may_use(served.card.name):
-            raise Refused(403, f"This key may not use the model {served.card.name}.", "model")
+        served = self.backend.resolve(name, tenant_of(request))
         request.state.weight_version = served.card.weight_version
         return served
 

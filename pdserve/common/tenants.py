@@ -20,9 +20,6 @@ class Tenant(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_concurrency: Limit | None = None
     share: Share = 1.0
 
-    def may_use(self, model: str) -> bool:
-        return self.models is None or model in self.models
-
 
 class Flow(Struct, frozen=True, omit_defaults=True):
     """Whose turn a job takes in a queue."""

@@ -84,12 +84,12 @@ class ScriptedBackend:
         self.script, self.tokens_a_delta, self.refusal = [EOS], 1, None
         self.jobs, self.cancelled, self.running = [], [], {}
 
-    def resolve(self, name):
+    def resolve(self, name, tenant=None):
         if self.card is None:
             raise Refused(503, "No worker has joined.")
         return self.served()[0]
 
-    def served(self):
+    def served(self, tenant=None):
         return [Resolved(self.card, self.longest_request or self.card.context_length)] if self.card else []
 
     def start(self, jobs):

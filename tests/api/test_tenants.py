@@ -1,5 +1,8 @@
 """Tenants' keys, what each may do, and the scope of its cached pages."""
 
+import errno
+from pathlib import Path
+
 import pytest
 
 from pdserve.api.http import tenants_file
@@ -73,7 +76,7 @@ def test_the_file_reads_the_same_however_it_was_saved(path, data):
         (BOB, "short", "line 7: `keys` must list keys of 16"),
         ("share: 2.5", "share: 0", r"line 3 has a bad tenant .*share"),
         ("share: 2.5", f"{BOB}: x", "line 3 has an unknown setting"),
-        ("name: ana", "name: a/b", r"bad tenant .*name"),
+        ("name: ana", "name: a/b", "bad tenant: give it a `name` of up to 64 ASCII"),
         (f"[{ANA}]", f"[{ANA}", "is not valid YAML"),
     ],
 )
@@ -89,9 +92,39 @@ def test_a_changed_file_counts_at_once_and_a_broken_one_changes_nothing(keyed, p
     path.write_text(FILE[:40])
     assert complete(keyed, BOB).status_code == 200
     assert "the tenants stay as they were" in caplog.text
-    path.write_text(FILE.replace(BOB, BOB[::-1]).replace("share: 2.5", "models: [another]"))
-    assert [complete(keyed, key).status_code for key in (ANA, BOB, BOB[::-1])] == [403, 401, 200]
-    assert keyed.http.get("/v1/models", headers={"x-api-key": ANA}).json()["data"] == []
+    path.write_text(FILE.replace(BOB, BOB[::-1]))
+    assert [complete(keyed, key).status_code for key in (ANA, BOB, BOB[::-1])] == [200, 401, 200]
+    path.write_text("version: 1\ntenants:\n# - name: ana\n")
+    assert complete(keyed, ANA).status_code == 401
+
+
+def test_a_link_that_is_pointed_at_a_new_file_counts_as_a_change(keyed, path):
+    """That is how Kubernetes updates a mounted Secret."""
+    for number, key in enumerate((BOB[::-1], BOB)):
+        (target := path.with_name(f"{number}.yaml")).write_text(FILE.replace(BOB, key))
+        (link := path.with_name("link")).symlink_to(target)
+        link.rename(path)
+        assert [complete(keyed, each).status_code for each in (key, key[::-1])] == [200, 401]
+
+
+def test_a_change_is_not_missed_because_the_file_could_not_be_opened_once(keyed, path, monkeypatch):
+    def exhausted(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    path.write_text(FILE.replace(BOB, BOB[::-1]))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", exhausted)
+        assert complete(keyed, BOB).status_code == 200
+    assert complete(keyed, BOB).status_code == 401
+
+
+@pytest.mark.parametrize(("written", "models"), [("a, b", ("a", "b")), ("[a]", ("a",)), ("", ())])
+def test_a_tenant_has_only_the_models_that_are_listed(path, written, models):
+    path.write_text(FILE.replace("share: 2.5", f"models: {written}"))
+    assert {each.name: each.models for each in read_tenants(str(path)).values()} == {
+        "ana": models,
+        "bob": None,
+    }
 
 
 def test_a_tenant_has_a_highest_priority(keyed):
@@ -156,7 +189,9 @@ def test_tenants_on_a_split_cluster(tiny_model, path):
             0,
             64,
         ]
-        assert [call(ANA, route)[0] for route in ("/workers", "/status", "/flush_cache")] == [403] * 3
+        for route in ("/workers", "/status", "/flush_cache", "/server_info", "/get_server_info", "/v1/loads"):
+            assert call(ANA, route)[0] == 403
+        assert call(BOB, "/health_generate")[0] == 200
 
         cluster.headers = bearer(BOB) | {"X-Request-Id": "long"}
         stream = cluster.stream(prompt, 4000)
@@ -175,4 +210,7 @@ def test_tenants_on_a_split_cluster(tiny_model, path):
                 )
 
         wait_for(has_counted)
+        path.write_text(FILE.replace("share: 2.5", "models: [another]"))
+        wait_for(lambda: call(ANA, "/generate", generate_body(prompt, 2))[0] == 403)
+        assert call(ANA, "/v1/models")[1]["data"] == []
         assert ANA not in cluster.logs and BOB not in cluster.logs

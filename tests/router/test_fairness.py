@@ -13,6 +13,8 @@ from pdserve.common.stats import Counters, PageCounts
 from pdserve.common.tenants import Flow, Tenant
 from pdserve.engine.scheduling.sequence import Request, Sequence
 from pdserve.router.dispatch.dispatcher import Dispatcher
+from pdserve.router.server.multiprocess.board import Board
+from pdserve.router.server.multiprocess.waiting import SharedWaiting
 from tests.engine.test_scheduler import Engine, prompt_of
 
 BIG, SMALL = Tenant(name="big", share=3), Tenant(name="small")
@@ -25,14 +27,14 @@ class Front:
         self.dispatcher = dispatcher = Dispatcher("router", RoutingConfig(**routing), SloConfig())
         dispatcher.membership.add(WorkerInfo("w", "w", "colocated", 0, "", {}, 4096, 16, 1000, 1), 0)
         dispatcher.handle("w", Status("w", PageCounts(1000), Counters(), 0, 0, 0), 0)
-        self._served = 0
+        self._served, self.elsewhere = 0, Counter()
 
     def send(self, name, jobs=1, tenant=None, priority=0):
         made = [
             Job(f"{name}.{n}", prompt_of(n, 10), Sampling(2, priority=priority), tenant=tenant)
             for n in range(jobs)
         ]
-        self.dispatcher.start(made, 0)
+        self.dispatcher.start(made, 0, self.elsewhere.total(), lambda: self.elsewhere)
 
     def serve(self, count):
         """The names of the next requests that are served."""
@@ -117,9 +119,30 @@ def test_a_tenant_cannot_keep_the_queue_to_itself():
     assert front.shed == [f"small.{number}.0" for number in range(7, 1, -1)]
 
 
-def test_a_batch_that_has_begun_to_answer_is_not_shed():
+def test_a_batch_that_has_begun_to_answer_is_not_shed_and_keeps_out_no_higher_priority():
     front = Front(max_queued_requests=4)
     front.send("batch", 5, priority=-1)
     front.serve(1)
+    front.send("urgent", 4, priority=1)
+    assert front.shed == []
+    for priority in (-1, 1):  # the limit still holds for the batch's equals, and for the newcomers'
+        with pytest.raises(Refused):
+            front.send("more", priority=priority)
+
+
+def test_requests_in_another_process_keep_out_only_those_that_do_not_outrank_them():
+    boards = [first := Board(2), Board(2, 1, first.fd)]
+    here, there = Front(max_queued_requests=4), Front()
+    there.send("batch", 4, SMALL, priority=-10)
+    boards[1].heartbeat(is_ready=True)
+    SharedWaiting(boards[1]).publish({"m": there.dispatcher.unanswered_by_kind()})
+    here.elsewhere = SharedWaiting(boards[0]).elsewhere("m")
     with pytest.raises(Refused):
-        front.send("urgent", priority=1)
+        here.send("same", 1, SMALL, priority=-10)
+    here.send("other tenant", 1, BIG, priority=-10)
+    here.send("urgent", 3, SMALL, priority=100)
+    assert (here.shed, here.dispatcher.unanswered) == ([], 4)
+    here.send("one more", 1, SMALL, priority=100)
+    assert here.shed == ["other tenant.0"]
+    with pytest.raises(Refused):
+        here.send("too many", 1, SMALL, priority=100)

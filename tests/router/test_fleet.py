@@ -7,9 +7,11 @@ import pytest
 from pdserve.common.card import ModelCard
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused, UsageError
-from pdserve.common.messages import GetCard, Status, TrafficShares
+from pdserve.common.messages import GetCard, Ping, Status, TrafficShares
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.request import Job, Sampling
 from pdserve.common.stats import Counters, PageCounts
+from pdserve.common.tenants import Tenant
 from pdserve.router.fleet.fleet import Fleet
 
 
@@ -19,6 +21,7 @@ class Front:
     def __init__(self, models="", workers=None, name="router"):
         self.fleet = Fleet(name, RoutingConfig(models=models), SloConfig(), self)
         self.workers = {} if workers is None else workers  # by id: its info, and its shares of traffic
+        self.now, self.draining, self.may_exit = 0, set(), set()
         self._sent = []
 
     def join(self, id, name=None, weights="w", version="", path="/path"):
@@ -47,11 +50,13 @@ class Front:
 
     def settle(self):
         for _ in range(4):
-            self.fleet.tick({id: info for id, (info, _) in self.workers.items()}, 0)
+            self.fleet.tick({id: info for id, (info, _) in self.workers.items()}, self.now)
             sent, self._sent = self._sent, []
             for id, message in sent:
                 if isinstance(message, TrafficShares):
                     self.workers[id][1] = message
+                elif isinstance(message, Ping) and message.saw_draining:
+                    self.may_exit.add(id)
                 elif isinstance(message, GetCard):
                     info = self.workers[id][0]
                     card = ModelCard(
@@ -59,13 +64,15 @@ class Front:
                     )
                     self.fleet.version_of(id).take_card(id, card)
             for id, (_, traffic) in self.workers.items():
-                status = Status(id, PageCounts(8), Counters(), 0, 0, 0, traffic=traffic)
-                self.fleet.version_of(id).dispatcher.handle(id, status, 0)
+                status = Status(
+                    id, PageCounts(8), Counters(), 0, 0, 0, traffic=traffic, draining=id in self.draining
+                )
+                self.fleet.version_of(id).dispatcher.handle(id, status, self.now)
 
-    def serves(self, name):
+    def serves(self, name, tenant=None):
         """The workers that a request for this name may get, or the status of its refusal."""
         try:
-            version = self.fleet.choose(name, 0)
+            version = self.fleet.choose(name, 0, tenant)
             self.fleet.owner(version.card)[0].check_open(version)
         except Refused as refused:
             return refused.status
@@ -151,3 +158,53 @@ def test_every_router_divides_traffic_by_the_shares_that_one_was_given():
         first.fleet.models[0].set_traffic({"V1": 1}, "")
     first.leave("a")
     assert first.serves("m") == 503
+
+
+@pytest.mark.parametrize("version", ["", "v2"])
+def test_other_weights_with_no_name_never_answer_for_a_named_model(version):
+    front = Front()
+    front.join("chat1", "chat", version="v1")
+    front.join("stray", weights="other", version=version, path="/other")
+    assert [front.serves("chat") for _ in range(20)] == ["chat1"] * 20
+    assert front.serves("/other") == "stray"
+
+
+def test_a_tenant_gets_its_own_models_and_does_not_hear_of_others():
+    front, tenant = Front("secret,mine"), Tenant(name="t", models=("mine",))
+    front.join("m1", "mine")
+    names = (None, "mine", "secret", "secret@v1", "gpt-4")
+    assert [front.serves(name, tenant) for name in names] == ["m1", "m1", 403, 403, 404]
+    for name in names[2:]:
+        with pytest.raises(Refused, match=r": mine\.$"):
+            front.fleet.find(name, tenant)
+
+
+def test_a_tenant_keeps_its_model_while_only_the_path_and_the_version_change():
+    front, tenant = Front(), Tenant(name="t", models=("/one",))
+    front.join("old", version="v1", path="/one")
+    front.join("new", weights="other", version="v2", path="/two")
+    assert {front.serves("/one", tenant) for _ in range(40)} == {"old", "new"}
+    front.leave("old")
+    assert front.serves("/one", tenant) == "new"
+
+
+def test_a_versions_last_worker_may_not_exit_until_its_queue_is_empty():
+    front = Front()
+    front.join("old", "m", "one", "v1")
+    front.join("new", "m", "two", "v2")
+    dispatcher = front.fleet.version_of("old").dispatcher
+    jobs = [Job(str(number), [1] * 10, Sampling(2)) for number in range(40)]
+    dispatcher.start(jobs, 0)
+    assert len(dispatcher.queue) > 1
+    front.draining.add("old")
+    for job in jobs:
+        front.now += 0.5
+        front.settle()
+        if not dispatcher.queue:
+            break
+        assert not front.may_exit and front.serves("m") == "new"
+        dispatcher.cancel(job.id)
+    front.now += 0.5
+    front.settle()
+    assert front.may_exit == {"old"}
+    assert all(request.source for request in dispatcher.requests.values()) and dispatcher.requests

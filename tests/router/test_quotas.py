@@ -58,3 +58,13 @@ def test_concurrency_counts_the_samples_in_every_living_process():
     assert pair.refusal(0, 1, 2)[0] == 429
     pair.boards[0].mark_exited(1)
     pair.start(0, 1, 3)
+
+
+def test_a_raised_limit_ends_the_wait_at_once():
+    pair = Pair(tokens_per_minute=10)
+    (job,) = pair.start(0, 10)
+    pair.quotas[0].ended([RoutedRequest(job, 1, 0, generated=[1] * 990)])
+    assert pair.refusal(1, 10) == (429, 6000)
+    pair.tenant = Tenant(name="t", tokens_per_minute=2000)
+    pair.start(1, 1000)
+    assert pair.refusal(0, 100) == (429, 3)

@@ -26,6 +26,9 @@ secrets:
   adminApiKey: ""
   hfToken: ""
   etcdPassword: ""
+  # A Secret of your own, whose key tenants.yaml is the routers' --tenants-file. They follow its changes with
+  # no restart.
+  tenantsSecret: ""
 
 router:
   replicas: 2

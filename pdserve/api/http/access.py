@@ -16,7 +16,8 @@ from pdserve.api.reply import ErrorShape, openai_error
 from pdserve.common.errors import Refused
 from pdserve.common.tenants import Tenant
 
-OPERATOR_PATHS = ("/status", "/workers", "/metrics")  # they show other tenants' traffic
+# They show other tenants' traffic.
+OPERATOR_PATHS = ("/status", "/workers", "/metrics", "/server_info", "/get_server_info", "/v1/loads")
 # Keys of a request's scope.
 SERVER_SEND = "pdserve.send"  # `send` as the server gave it, under no middleware
 AT_LIMIT = "pdserve.at_limit"  # true if the server already has as many requests as it takes
@@ -87,13 +88,14 @@ class AccessMiddleware:
         self,
         app: ASGIApp,
         config: ApiConfig,
+        tenants: TenantKeys | None,
         open_paths: Sequence[str],
         error_shape: Callable[[str], ErrorShape],
     ) -> None:
         self._error_shape = error_shape
         self._app = app
         self._keys = (config.api_key, config.admin_api_key) if config.api_key or config.tenants_file else ()
-        self._tenants = TenantKeys(config.tenants_file) if config.tenants_file else None
+        self._tenants = tenants
         self._open_prefixes = tuple(f"{path.rstrip('/')}/" for path in open_paths)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,6 +121,8 @@ class AccessMiddleware:
 
         is_open = f"{scope['path']}/".startswith(self._open_prefixes)
         scope["state"]["tenant"] = None
+        if self._tenants and not is_open:
+            await self._tenants.refresh()
         refusal = None if is_open else self._refusal(scope, headers)
         await (error_response(refusal, scope) if refusal else self._app)(scope, receive, send_with_id)
 

@@ -1,5 +1,6 @@
 """The --tenants-file: which tenant each API key belongs to. It is read again when it changes."""
 
+import asyncio
 import hashlib
 import logging
 import math
@@ -39,13 +40,14 @@ def _mapping(node: yaml.Node, path: str) -> dict[str, yaml.Node]:
 
 
 def _value(node: yaml.Node, is_list: bool) -> Any:
-    """Text, so that a key of digits keeps its zeros. A single value stands for a list of one."""
+    """Text, so that a key of digits keeps its zeros. A list may lack its brackets."""
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else None for item in node.value]
     if node.tag.endswith(":null"):
         return None
-    text = node.value if isinstance(node, yaml.ScalarNode) else {}
-    return [text] if is_list else text
+    if not isinstance(node, yaml.ScalarNode):
+        return {}
+    return [item.strip() for item in node.value.split(",")] if is_list else node.value
 
 
 def _read_tenant(node: yaml.Node, path: str) -> tuple[Tenant, list[str]]:
@@ -60,9 +62,15 @@ def _read_tenant(node: yaml.Node, path: str) -> tuple[Tenant, list[str]]:
         ) from None
     if not given.keys() <= set(Tenant.__struct_fields__):  # not named, since it may be a misplaced key
         raise UsageError(f"{place} has an unknown setting: use keys, {', '.join(Tenant.__struct_fields__)}")
+    if given.get("models", []) is None:  # taking out its last model must not give a tenant all of them
+        given["models"] = []
     try:
         return msgspec.convert(given, Tenant, strict=False), keys
     except msgspec.ValidationError as error:
+        if "name`" in str(error):
+            raise UsageError(
+                f"{place} has a bad tenant: give it a `name` of up to 64 ASCII letters, digits and ._@-"
+            ) from None
         raise UsageError(f"{place} has a bad tenant ({error}): correct it") from None
 
 
@@ -70,7 +78,10 @@ def read_tenants(path: str) -> dict[bytes, Tenant]:
     """By the digest of each key."""
     documents = [node for node in read_yaml(path, "--tenants-file") if not node.tag.endswith(":null")]
     top = _mapping(documents[0], path) if len(documents) == 1 else {}
-    if not isinstance(top.get("tenants"), yaml.SequenceNode) or not top.keys() <= {"version", "tenants"}:
+    listed = top.get("tenants")
+    # With the last tenant taken out, the list is null. Refusing that would leave its keys valid.
+    is_list = isinstance(listed, yaml.SequenceNode) or (listed is not None and listed.value == "")
+    if not is_list or not top.keys() <= {"version", "tenants"}:
         raise UsageError(f"{path} is not a file of tenants: {FORM}")
     if "version" in top and top["version"].value != str(VERSION):
         raise UsageError(f"{path} is not of version {VERSION}, which this release reads: upgrade pdserve")
@@ -90,13 +101,20 @@ class TenantKeys:
     def __init__(self, path: str) -> None:
         self._path, self._checked_at = path, -math.inf
         self._stamp = self._stat()
+        self._problem = ""  # why the file was last refused
         self._by_key = read_tenants(path)
 
     def find(self, key: str) -> Tenant | None:
-        if time.monotonic() - self._checked_at >= CHECK_SECONDS:
-            self._checked_at = time.monotonic()
-            self._reload()
         return self._by_key.get(_digest(key))
+
+    async def refresh(self) -> None:
+        """A large file takes seconds to parse, so that is done on a thread, while streams go on."""
+        if time.monotonic() - self._checked_at < CHECK_SECONDS:
+            return
+        self._checked_at = time.monotonic()
+        if (stamp := self._stat()) != self._stamp:
+            self._checked_at = math.inf  # one reading at a time
+            await asyncio.shield(asyncio.to_thread(self._reload, stamp))
 
     def _stat(self) -> tuple[int, ...]:
         try:
@@ -105,13 +123,16 @@ class TenantKeys:
             return ()
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
-    def _reload(self) -> None:
-        if (stamp := self._stat()) == self._stamp:
-            return
-        self._stamp = stamp
+    def _reload(self, stamp: tuple[int, ...]) -> None:
         try:
-            self._by_key = read_tenants(self._path)
-        except UsageError as error:
-            log.error("the tenants stay as they were, because %s", error)
-        else:
+            self._by_key, self._stamp, self._problem = read_tenants(self._path), stamp, ""
             log.info("read %d keys from %s", len(self._by_key), self._path)
+        except UsageError as error:
+            # A file that could not be opened is tried again: the process may have run out of descriptors.
+            if not isinstance(error.__context__, OSError):
+                self._stamp = stamp
+            if self._stamp == stamp or str(error) != self._problem:
+                log.error("the tenants stay as they were, because %s", error)
+            self._problem = str(error)
+        finally:
+            self._checked_at = time.monotonic()

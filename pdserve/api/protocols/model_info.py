@@ -15,25 +15,25 @@ PROTOCOL = ApiProtocol()
 
 def _listings(request: Request) -> dict[str, dict[str, Any]]:
     """By name, of the models that the request's key may use."""
-    front, tenant, listings = front_end(request), tenant_of(request), {}
-    if not (served := front.backend.served()):
+    front = front_end(request)
+    if not front.backend.served():
         front.backend.resolve(None)  # it says why there is none
-    for card, longest in served:
-        if tenant is None or tenant.may_use(card.name):
-            listings[card.name] = {
-                "id": card.name,
-                "object": "model",
-                "created": front.created,
-                "owned_by": "pdserve",
-                "root": card.model_path,
-                "max_model_len": longest,
-            }
-    return listings
+    return {
+        card.name: {
+            "id": card.name,
+            "object": "model",
+            "created": front.created,
+            "owned_by": "pdserve",
+            "root": card.model_path,
+            "max_model_len": longest,
+        }
+        for card, longest in front.backend.served(tenant_of(request))
+    }
 
 
 def _named(request: Request, name: str | None) -> Served:
     front = front_end(request)
-    return front.resolve(request, name or front.default_name())
+    return front.resolve(request, name or front.default_name(request))
 
 
 @PROTOCOL.route("GET", "/v1/models")

@@ -226,8 +226,9 @@ async def generate(request: Request) -> Response:
 async def health_generate(request: Request, model: str | None = None) -> Response:
     """200 once two tokens have really been generated, the second by a decode worker; otherwise 503."""
     front = front_end(request)
-    planner = await front.planner(request, model or front.default_name())
-    params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=1 << 30)
+    planner = await front.planner(request, model or front.default_name(request))
+    priority = planner.tenant.max_priority if planner.tenant else 1 << 30
+    params = SamplingParams(max_new_tokens=2, temperature=0, ignore_eos=True, priority=priority)
     probe = GenerateReply(GenerateRequest(input_ids=[0], sampling_params=params), planner)
     probe.samples[0].job = msgspec.structs.replace(probe.samples[0].job, is_probe=True)
     ended = asyncio.Event()

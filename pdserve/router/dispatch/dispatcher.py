@@ -12,7 +12,7 @@ A request stays with the weights that it began with. If workers with other weigh
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Literal, Protocol
 
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ from pdserve.router.dispatch.crashes import CrashBudget
 from pdserve.router.dispatch.outbox import Note, Outbox
 from pdserve.router.dispatch.queue import RequestQueue
 from pdserve.router.dispatch.requests import Assignment, JobGroup, RoutedRequest
-from pdserve.router.dispatch.unanswered import Unanswered
+from pdserve.router.dispatch.unanswered import Kind, Unanswered
 from pdserve.router.placement.placer import Placement, Placer, choose_drain_target, choose_target
 from pdserve.router.placement.roles import RolePlanner
 from pdserve.router.placement.slo import SloTargets
@@ -76,7 +76,16 @@ class Dispatcher:
         """Requests with no token yet."""
         return self._unanswered.count
 
-    def start(self, jobs: Sequence[Job], now: float, waiting_elsewhere: int = 0) -> None:
+    def unanswered_by_kind(self) -> Counter[Kind]:
+        return self._unanswered.counts()
+
+    def start(
+        self,
+        jobs: Sequence[Job],
+        now: float,
+        waiting_elsewhere: int = 0,
+        kinds_elsewhere: Callable[[], Counter[Kind]] = Counter,
+    ) -> None:
         """Start all of one HTTP request's jobs, or raise Refused and start none.
 
         The requests that are `waiting_elsewhere` count against the queue's limit too.
@@ -93,7 +102,7 @@ class Dispatcher:
                 )
             if request.job.id in self.requests:
                 raise Refused(400, f"A request with the id {request.job.id} is already running.")
-        self._make_room(requests, self.unanswered + waiting_elsewhere)
+        self._make_room(requests, self.unanswered + waiting_elsewhere, kinds_elsewhere)
         self.queue.assign_turns(requests)
         for request, handoff in zip(requests, handoffs, strict=True):
             self.requests[request.job.id] = request
@@ -184,11 +193,14 @@ class Dispatcher:
             request.flow, request.budget, request.group = flow, budget, group
         return requests
 
-    def _make_room(self, newcomers: list[RoutedRequest], waiting: int) -> None:
+    def _make_room(
+        self, newcomers: list[RoutedRequest], waiting: int, elsewhere: Callable[[], Counter[Kind]]
+    ) -> None:
         """An empty queue takes a request of any size."""
         if (excess := min(waiting, waiting + len(newcomers) - self._config.max_queued_requests)) <= 0:
             return
-        if newcomers[0].job.is_probe or not (shed := self._unanswered.to_shed(newcomers, excess)):
+        shed = None if newcomers[0].job.is_probe else self._unanswered.to_shed(newcomers, excess, elsewhere())
+        if shed is None:
             raise Refused(429, f"{waiting} requests are already waiting: try again shortly.")
         for request in shed:
             self._fail(request, 429, SHED)

@@ -8,6 +8,7 @@ from pdserve.common.card import ModelCard
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
+from pdserve.common.tenants import Tenant
 from pdserve.router.dispatch.dispatcher import Dispatcher, ExternalPairing
 from pdserve.router.dispatch.driver import RouterPlatform
 from pdserve.router.fleet.model import UNLABELLED, ServedModel
@@ -54,31 +55,42 @@ class Fleet:
     def model_of(self, worker_id: str) -> ServedModel:
         return next(model for model in self.models if self._homes[worker_id] in model.versions.values())
 
-    def find(self, name: str | None) -> tuple[ServedModel, str | None]:
-        """The model that a request names, and the version if it is written as NAME@VERSION."""
-        if not self.models:
+    def usable_by(self, tenant: Tenant | None) -> list[ServedModel]:
+        return [model for model in self.models if model.is_open_to(tenant)]
+
+    def find(self, name: str | None, tenant: Tenant | None = None) -> tuple[ServedModel, str | None]:
+        """The model that a request names, and the version if it is written as NAME@VERSION.
+
+        No error names a model that the tenant may not use.
+        """
+        if not any(model.names for model in self.models):
             raise Refused(503, f"The cluster is not ready: {self.obstacle}.")
-        stem, at, label = (name or "").rpartition("@")
-        for model in self.models:
-            if name in model.names:
-                return model, None
-        for model in self.models:
-            if at and stem in model.names:
-                if label not in model.versions:
-                    known = ", ".join(model.versions) or "none"
-                    raise Refused(
-                        404, f"{stem} has no version {label[:100]!r}. Its versions are: {known}.", "model"
-                    )
-                return model, label
-        if len(self.models) == 1 or (self.declared and not name):
-            return self.models[0], None
-        known = ", ".join(model.name for model in self.models)
+        usable, (model, label) = self.usable_by(tenant), self._named(name or "")
+        known = ", ".join(filter(None, (each.name for each in usable))) or "none"
+        if not usable or (model and model not in usable):
+            raise Refused(403, f"This key may not use that model. Those that it may use: {known}.", "model")
+        if model:
+            if label is not None and label not in model.versions:
+                known = ", ".join(model.versions) or "none"
+                message = f"{model.name} has no version {label[:100]!r}. Its versions are: {known}."
+                raise Refused(404, message, "model")
+            return model, label
+        if len(self.models) == 1 or (not name and (self.declared or len(usable) == 1)):
+            return usable[0], None
         if not name:
             raise Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
         raise Refused(404, f"The model {name[:100]!r} is not served here. Those that are: {known}.", "model")
 
-    def choose(self, name: str | None, now: float) -> ModelVersion:
-        model, label = self.find(name)
+    def _named(self, name: str) -> tuple[ServedModel | None, str | None]:
+        stem, _, label = name.rpartition("@")
+        for wanted, version in (name, None), (stem, label):
+            for model in self.models:
+                if wanted in model.names:
+                    return model, version
+        return None, None
+
+    def choose(self, name: str | None, now: float, tenant: Tenant | None = None) -> ModelVersion:
+        model, label = self.find(name, tenant)
         return model.choose(self._random, now, label)
 
     def owner(self, card: ModelCard) -> tuple[ServedModel, ModelVersion]:
@@ -113,9 +125,15 @@ class Fleet:
             prints = (other.fingerprint for version in model.versions.values() for other in version.infos)
             if not (info.is_named and model.given_name) and info.fingerprint in prints:
                 return model
-        is_renamed = len(self.models) == 1 and not self.models[0].has_workers
-        if self.models and not self.declared and (is_renamed or not info.is_named):
-            return self.models[0]  # if its fingerprint differs from that of the workers there, it is refused
+        if not self.declared and len(self.models) == 1 and not self.models[0].has_workers:
+            return self.models[0]  # it has been renamed
+        if not (self.declared or info.is_named):
+            # A named model must not answer with a checkpoint that was never given its name. If it is the only
+            # model and has this version, the worker is probably a mistake, and that version refuses it.
+            label = info.weight_version or UNLABELLED
+            for model in self.models:
+                if not model.given_name or (len(self.models) == 1 and label in model.versions):
+                    return model
         self.models.append(ServedModel(info.model if self.declared else ""))
         return self.models[-1]
 

@@ -1,10 +1,13 @@
 """One served model: its versions, and how its requests are divided among them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from random import Random
 
 from pdserve.common.errors import Refused
 from pdserve.common.messages import TrafficShares
+from pdserve.common.tenants import Tenant
+from pdserve.router.dispatch.unanswered import Kind
 from pdserve.router.fleet.version import ModelVersion
 from pdserve.router.workers.state import Worker
 
@@ -17,12 +20,16 @@ class ServedModel:
         self.versions: dict[str, ModelVersion] = {}
         self.traffic: TrafficShares | None = None
         self._has_opened = False
+        self._paths: dict[str, None] = {}  # an ordered set: the names of its earlier versions
 
     @property
     def names(self) -> list[str]:
-        """Without a given name each version is named by its path, and any of those will do."""
+        """Without a given name each version is named by its path, and any of those will do.
+
+        So will an earlier version's path, which clients and the tenants file may still have.
+        """
         cards = [version.card.name for version in self.versions.values() if version.card]
-        return list(dict.fromkeys(filter(None, [self.given_name, *cards])))
+        return list(dict.fromkeys(filter(None, [self.given_name, *cards, *self._paths])))
 
     @property
     def name(self) -> str:
@@ -53,6 +60,13 @@ class ServedModel:
         if len(reasons) > 1:
             return "; ".join(f"version {label}: {reason}" for label, reason in reasons.items())
         return next(iter(reasons.values()), "no worker has joined")
+
+    def is_open_to(self, tenant: Tenant | None) -> bool:
+        return tenant is None or tenant.models is None or any(name in tenant.models for name in self.names)
+
+    def unanswered_by_kind(self, without: ModelVersion | None = None) -> Counter[Kind]:
+        others = (version for version in self.versions.values() if version is not without)
+        return sum((version.dispatcher.unanswered_by_kind() for version in others), Counter())
 
     def weights(self) -> dict[ModelVersion, float]:
         """The versions that get new requests now, each with its weight.
@@ -110,6 +124,8 @@ class ServedModel:
             self._has_opened |= version.has_opened
             if len(self.versions) > 1 and not (version.infos or version.dispatcher.requests):
                 del self.versions[label]
+                if version.card and not self.given_name:
+                    self._paths[version.card.name] = None
         self._spread_traffic()
 
     def _without_workers(self) -> ModelVersion:

@@ -1,7 +1,7 @@
 """Tenants' limits of rate and concurrency, over all of a router's processes.
 
-A rate is kept as the time until which the tenant's use is paid for. Using more moves that time on, and it may
-lie up to a minute ahead. So a tenant can use a minute's allowance at once, and after that the steady rate.
+Each rate is a leaky bucket that holds a minute's allowance. So a tenant can use that much at once, and after
+that the steady rate. The level is kept in requests or tokens, so that a changed limit applies at once.
 """
 
 import math
@@ -22,7 +22,7 @@ ROUNDING = 1e-6  # seconds
 
 class TenantUse(Struct):
     open: int = 0  # jobs, in the process that publishes this
-    paid_until: dict[str, float] = {}  # for requests and for tokens
+    levels: dict[str, tuple[float, float]] = {}  # for requests and for tokens: the level, and when it was so
 
 
 def _rates(tenant: Tenant) -> dict[str, int | None]:
@@ -39,7 +39,7 @@ class Quotas:
         self._board, self._clock = board, clock
         self._topic = Topic(board, QUOTAS, dict[str, TenantUse])
         inherited = self._topic.read(board.index)  # from the process that this one replaces, if any
-        self._own = {name: TenantUse(0, use.paid_until) for name, use in inherited.items()}
+        self._own = {name: TenantUse(0, use.levels) for name, use in inherited.items()}
         self._topic.publish(self._own)
 
     def check(self, jobs: Sequence[Job]) -> None:
@@ -61,7 +61,7 @@ class Quotas:
                 raise Refused(
                     400, f"The request has {count} prompt tokens, but this key has {rate} a minute."
                 )
-            if (wait := self._paid_until(tenant, what, count) - self._clock() - MINUTE) > ROUNDING:
+            if (wait := (self._level(tenant, what, rate) + count - rate) * MINUTE / rate) > ROUNDING:
                 message = f"This key has used its {rate} {what} a minute: try again in {math.ceil(wait)} s."
                 raise Refused(429, message, retry_after=math.ceil(wait))
 
@@ -88,11 +88,13 @@ class Quotas:
         rows = [self._own, *map(self._topic.read, siblings)]
         return [row[tenant.name] for row in rows if tenant.name in row]
 
-    def _paid_until(self, tenant: Tenant, what: str, count: int) -> float:
-        """As it would be after `count` more."""
-        times = [use.paid_until.get(what, 0) for use in self._uses(tenant, self._board.siblings)]
-        return max([self._clock(), *times]) + MINUTE * count / (_rates(tenant)[what] or math.inf)
+    def _level(self, tenant: Tenant, what: str, rate: int) -> float:
+        """Each process adds to the highest level that it sees, so the highest counts the use of all."""
+        known = (use.levels[what] for use in self._uses(tenant, self._board.siblings) if what in use.levels)
+        return max([0.0, *(level - (self._clock() - at) * rate / MINUTE for level, at in known)])
 
     def _charge(self, tenant: Tenant, counts: dict[str, int]) -> None:
         own = self._own.setdefault(tenant.name, TenantUse())
-        own.paid_until |= {what: self._paid_until(tenant, what, count) for what, count in counts.items()}
+        for what, count in counts.items():
+            if rate := _rates(tenant)[what]:
+                own.levels[what] = self._level(tenant, what, rate) + count, self._clock()

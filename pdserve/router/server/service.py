@@ -27,6 +27,7 @@ from pdserve.common.messages import (
 )
 from pdserve.common.peers import Role, WorkerInfo
 from pdserve.common.request import Delta, Job, Timings
+from pdserve.common.tenants import Tenant
 from pdserve.registry.directory import Directory
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
@@ -35,6 +36,7 @@ from pdserve.router.fleet.version import ModelVersion
 from pdserve.router.server.connection import WorkerSession
 from pdserve.router.server.multiprocess.aborts import SharedAborts
 from pdserve.router.server.multiprocess.board import Board
+from pdserve.router.server.multiprocess.waiting import SharedWaiting
 from pdserve.router.server.quotas import Quotas
 from pdserve.router.server.sglang_front import RoomPairing
 from pdserve.router.server.spec import RouterSpec
@@ -74,7 +76,7 @@ class Router:
         # By number: the worker that was asked, and its answer, which is None if it leaves first.
         self._questions: dict[int, tuple[str, asyncio.Future[Flushed | Profiled | None]]] = {}
         self._question_numbers = itertools.count()
-        self._aborts = SharedAborts(self._board)
+        self._aborts, self._waiting = SharedAborts(self._board), SharedWaiting(self._board)
 
     @property
     def obstacle(self) -> str | None:
@@ -97,11 +99,12 @@ class Router:
             raise Refused(503, f"The cluster is not ready: {self.fleet.obstacle}.")
         return served[0].card
 
-    def served(self) -> list[Served]:
-        return [Served(each.card, each.longest_request) for each in self.fleet.versions if each.card]
+    def served(self, tenant: Tenant | None = None) -> list[Served]:
+        versions = (each for model in self.fleet.usable_by(tenant) for each in model.versions.values())
+        return [Served(each.card, each.longest_request) for each in versions if each.card]
 
-    def resolve(self, name: str | None) -> Served:
-        version = self.fleet.choose(name, self.clock())
+    def resolve(self, name: str | None, tenant: Tenant | None = None) -> Served:
+        version = self.fleet.choose(name, self.clock(), tenant)
         assert version.card
         return Served(version.card, version.longest_request)
 
@@ -120,7 +123,12 @@ class Router:
             self._board.reserve(model.given_name, len(new)) + model.unanswered - version.dispatcher.unanswered
         )
         try:
-            version.dispatcher.start(new, self.clock(), elsewhere)
+            version.dispatcher.start(
+                new,
+                self.clock(),
+                elsewhere,
+                lambda: self._waiting.elsewhere(model.given_name) + model.unanswered_by_kind(without=version),
+            )
         finally:
             self._board.set_waiting(model.given_name, model.unanswered)
         self._quotas.started(new)
@@ -198,6 +206,7 @@ class Router:
         self.fleet.tick(self._directory.listing(), self.clock())
         if not any(self.fleet.versions):
             self.record([], [], [])  # refusals are counted before any worker has joined, too
+        self._waiting.publish({model.given_name: model.unanswered_by_kind() for model in self.fleet.models})
         self._board.heartbeat(is_ready=self.fleet.obstacle is None)
 
     # The driver's platform

@@ -86,6 +86,17 @@ def test_another_checkpoint_is_another_version_in_both_pools():
     assert version({"weightVersion": 2}) == "2"
 
 
+def test_the_routers_read_their_tenants_from_a_secret_that_kubernetes_keeps_current():
+    objects = render_chart({"secrets": {"tenantsSecret": "teams"}})
+    path = yaml.safe_load(objects["ConfigMap", "demo-router"]["data"]["pdserve.yaml"])["tenants-file"]
+    pod = pod_of(objects, "router")
+    (volume,) = (each for each in pod["volumes"] if each.get("secret", {}).get("secretName") == "teams")
+    (mount,) = (each for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume["name"])
+    assert "subPath" not in mount
+    assert path == f"{mount['mountPath']}/{volume['secret']['items'][0]['path']}"
+    assert "tenants" not in json.dumps([pod_of(objects, "decode"), *render_chart({}).values()])
+
+
 def test_your_own_etcd_and_secret_replace_the_charts():
     own = {"etcd": {"url": "etcd://a:2379,b:2379"}, "secrets": {"existingSecret": "mine"}}
     objects = render_chart(own | {"podMonitor": {"enabled": True, "labels": {"release": "p"}}})

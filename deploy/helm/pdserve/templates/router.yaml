@@ -1,5 +1,9 @@
 {{- $me := list $ "router" }}
-{{- $settings := include "pdserve.settings" (list $ .Values.router.settings (dict "port" 30000)) }}
+{{- $fixed := dict "port" 30000 }}
+{{- if .Values.secrets.tenantsSecret }}
+{{- $_ := set $fixed "tenants-file" "/etc/pdserve-tenants/tenants.yaml" }}
+{{- end }}
+{{- $settings := include "pdserve.settings" (list $ .Values.router.settings $fixed) }}
 {{- include "pdserve.companions" (list $ "router" $settings) }}
 ---
 apiVersion: v1
@@ -59,12 +63,19 @@ spec:
           volumeMounts:
             - { name: settings, mountPath: /etc/pdserve }
             - { name: tmp, mountPath: /tmp }
+            {{- if .Values.secrets.tenantsSecret }}
+            # The whole folder, since Kubernetes never updates a file that is mounted with subPath.
+            - { name: tenants, mountPath: /etc/pdserve-tenants, readOnly: true }
+            {{- end }}
             {{- range .Values.router.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
       volumes:
         - { name: settings, configMap: { name: {{ include "pdserve.name" $me }} } }
         - { name: tmp, emptyDir: {} }
+        {{- with .Values.secrets.tenantsSecret }}
+        - { name: tenants, secret: { secretName: {{ quote . }}, items: [{ key: tenants.yaml, path: tenants.yaml }] } }
+        {{- end }}
         {{- range .Values.router.volumes }}
         - {{ toJson . }}
         {{- end }}

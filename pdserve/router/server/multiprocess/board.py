@@ -14,7 +14,7 @@ import msgspec
 T = TypeVar("T")
 
 # A row's columns. The column of a topic has the version of its message.
-HEARTBEATS, WAS_READY, STATS, RENEWALS, READY_WORKERS, ABORTS, QUOTAS, WAITING = range(8)
+HEARTBEATS, WAS_READY, STATS, RENEWALS, READY_WORKERS, ABORTS, QUOTAS, WAITING_KINDS, WAITING = range(9)
 QUEUES = 251  # columns from WAITING on. Two models whose names hash alike would share one limit
 COLUMNS = range(WAITING + QUEUES)
 BUFFER_BYTES = 1 << 35  # the file is sparse: only what is written takes memory
