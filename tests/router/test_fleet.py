@@ -93,11 +93,20 @@ def test_one_model_answers_to_any_name_and_several_only_to_their_own():
     assert front.serves("a") == 503
     front.join("a1", "a")
     assert [front.serves(name) for name in ("a", "gpt-4", None)] == ["a1"] * 3
-    front.join("b1", "b")  # the same weights under another name
+    front.join("b1", "b", "other")
     assert [front.serves(name) for name in ("a", "b", "gpt-4", None)] == ["a1", "b1", 404, 400]
     front.leave("b1")
     assert [front.serves(name) for name in ("a", "b", "gpt-4")] == ["a1", 503, 404]
     assert front.fleet.obstacle is None
+
+
+def test_a_rolling_change_of_name_ends_with_one_model():
+    front = Front()
+    front.join("a1", "a")
+    front.join("b1", "b")  # the same weights
+    assert [front.serves(name) for name in ("a", "b")] == ["a1", "b1"]
+    front.leave("a1")
+    assert [front.serves(name) for name in ("a", "b", "gpt-4", None)] == ["b1"] * 4
 
 
 def test_a_declared_model_is_never_answered_by_another():

@@ -115,6 +115,17 @@ class Fleet:
             version.listing[info.id] = info
         for model in self.models:
             model.tick(now)
+        self._finish_renaming()
+
+    def _finish_renaming(self) -> None:
+        """After a rolling change of --served-model-name, the one model answers to any name again."""
+        if self.declared or len(self.models) != 2:
+            return
+        for old, new in self.models, self.models[::-1]:
+            prints = [info.fingerprint for version in new.versions.values() for info in version.infos]
+            if all(each.is_idle and each.fingerprint in prints for each in old.versions.values()):
+                self.models.remove(old)
+                return
 
     def _model_for(self, info: WorkerInfo) -> ServedModel:
         for model in self.models:

@@ -122,7 +122,7 @@ class ServedModel:
         for label, version in list(self.versions.items()):
             version.tick(now, has_successor=len(self.versions) > 1)
             self._has_opened |= version.has_opened
-            if len(self.versions) > 1 and not (version.infos or version.dispatcher.requests):
+            if len(self.versions) > 1 and version.is_idle:
                 del self.versions[label]
                 if version.card and not self.given_name:
                     self._paths[version.card.name] = None

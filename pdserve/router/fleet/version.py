@@ -36,6 +36,15 @@ class ModelVersion:
         return [*self.listing.values(), *(worker.info for worker in self.membership.workers.values())]
 
     @property
+    def is_idle(self) -> bool:
+        return not (self.infos or self.dispatcher.requests)
+
+    @property
+    def fingerprint(self) -> dict[str, str] | None:
+        """Of the workers that it has, or last had."""
+        return self._card_from.fingerprint if self._card_from else None
+
+    @property
     def longest_request(self) -> int:
         assert self.card
         sizes = (worker.info.longest_request for worker in self.membership.serving)
