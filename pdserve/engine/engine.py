@@ -201,7 +201,9 @@ class Engine:
         pools, group = self.runner.pools, self.group
         wanted = sys.maxsize
         if group.is_first_rank:
-            wanted = host_pages(self._host_cache, pools, group.shard.size, self.layout.page_size)
+            wanted = host_pages(self._host_cache, pools, group.shard.size)
+            # The host keeps every group's pages of a prompt, also those behind a window.
+            log.info("host cache of %d tokens", wanted // len(self.groups.windows) * self.layout.page_size)
         return HostPool(pools, group.all_reduce_min(wanted, self.device), self.enter_thread)
 
     def _make_scheduler(self, pages: int) -> Scheduler:

@@ -2,6 +2,9 @@
 
 import pytest
 
+from pdserve.cache.group import CacheGroup
+from pdserve.models.architectures import parse_spec
+from pdserve.models.shapes import SHAPES
 from tests.conftest import SMALL_PAGES
 from tests.models.test_architectures import VARIANTS
 from tests.support.cluster import Cluster, wait_for
@@ -31,3 +34,13 @@ def test_only_the_last_window_crosses_and_replies_are_right(tmp_path, flags):
         wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()
         assert cluster.workers("decode")[0]["used_pages_by_kind"] == {"full": 0, "window": 0}
+        host_tokens = cluster.workers()[0]["host_pages"]["total"] // 3 * 16  # a page in each of three groups
+        assert f"host cache of {host_tokens} tokens" in cluster.processes[0].log
+
+
+def test_a_long_hand_off_of_gpt_oss_is_half_of_its_kv():
+    spec = parse_spec(SHAPES["20b-window"])
+    groups = spec.cache_groups()
+    pages = [len(CacheGroup(0, 64, window).needed(32768)) for window in groups.windows]
+    layout = spec.pool_layout(groups, 64, 2)
+    assert (layout.handoff_bytes(pages) / 2**20, layout.handoff_bytes([512, 512]) / 2**20) == (771, 1536)

@@ -26,6 +26,7 @@ SMALLER = {
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold whatever was in memory
 @pytest.mark.parametrize("variant", SMALLER)
 def test_padded_steps_give_transformers_logits_and_could_be_captured(variant, tmp_path, monkeypatch):
     kind, overrides = VARIANTS[variant]

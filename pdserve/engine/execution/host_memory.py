@@ -23,7 +23,7 @@ def page_bytes(pools: Sequence[Tensor]) -> int:
     return sum(pool[0].nbytes for pool in pools)
 
 
-def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int, page_size: int) -> int:
+def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int) -> int:
     """The pages that each rank keeps on the host, if the machine has the memory."""
     pages, (free, total) = config.pages(page_bytes(pools), len(pools[0]) - 1), host_memory()
     each, everyone = pages * page_bytes(pools), max(ranks, config.hicache_ranks)
@@ -35,7 +35,6 @@ def host_pages(config: HostCacheConfig, pools: Sequence[Tensor], ranks: int, pag
         )
     if pages < len(pools[0]):
         log.warning("the host cache is no larger than the KV pool, so it adds little: raise --hicache-size")
-    log.info("host cache of %d tokens", pages * page_size)
     return pages
 
 
