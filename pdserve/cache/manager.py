@@ -183,6 +183,11 @@ class KVCache:
         return seq.capacity >= tokens
 
     def truncate(self, seq: SequenceCache, tokens: int) -> None:
+        """Give back the pages of rejected drafts."""
+        if (
+            self._states
+        ):  # a step in flight may still clear them, after a peer or the host tier has filled them
+            return
         end = -(-tokens // self.config.page_size)
         for table in seq.tables:
             self._pool.release(table.pages[end - table.first :])

@@ -215,6 +215,17 @@ def no_check_of_the_window_at_a_hit(monkeypatch):
     monkeypatch.setattr(HostTier, "is_faster", lambda *_: False)
 
 
+def a_page_given_back_before_it_is_cleared(monkeypatch):
+    truncate = KVCache.truncate
+
+    def truncate_anyway(cache, seq, tokens):
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "_states", None)
+            truncate(cache, seq, tokens)
+
+    monkeypatch.setattr(KVCache, "truncate", truncate_anyway)
+
+
 def one_cache_for_all_scopes(monkeypatch):
     monkeypatch.setattr(KVCache, "_seed", lambda cache, seq: cache.config.hash_seed)
 
@@ -276,12 +287,13 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
 @pytest.mark.parametrize(
     ("sabotage", "seed"),
     [
+        (a_page_given_back_before_it_is_cleared, 3325),
         (one_cache_for_all_scopes, 3),
         (a_snapshot_one_token_stale, 7),
         (no_pin_on_the_snapshot_of_a_hit, 61),
         (state_sent_with_the_first_pages, 31),
         (old_state_left_in_a_page_of_kv, 1),
-        (no_quarantine, 197),
+        (no_quarantine, 257),
         (no_attempt_check_before_a_copy, 26),
         (no_error_taken_for_proof, 51),
         (a_window_page_freed_one_token_early, 23),
