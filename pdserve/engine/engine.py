@@ -63,6 +63,8 @@ def _kernels(limits: KernelLimits, device: torch.device, spec: ModelSpec, page_s
         CudaKernels.check_supported(head_dim, page_size)
     if spec.latent:
         CudaKernels.check_latent(spec.latent.rank, spec.head_dim)
+    if spec.indexer:
+        CudaKernels.check_indexer(spec.indexer.heads, spec.indexer.head_dim, spec.head_dim)
     return CudaKernels(limits, device)
 
 

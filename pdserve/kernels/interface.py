@@ -119,6 +119,23 @@ class LatentAttention:
 
 
 @dataclass
+class Indexer:
+    """Scores a token's context: the sum over heads of weight * relu(query . key). All heads share one key."""
+
+    heads: int
+    top_k: int
+    key_gain: Tensor  # [dim] float32: this, the bias and eps are the key's layer norm
+    key_bias: Tensor
+    eps: float
+    cos_sin: Tensor  # as in Attention, for the first dimensions of queries and keys; the rest do not turn
+    first_position: int = 0  # as in Attention
+
+    @property
+    def head_dim(self) -> int:
+        return len(self.key_gain)
+
+
+@dataclass
 class Recurrence:
     """A recurrent layer: a causal convolution of each channel, SiLU, and then a matrix S for each head.
 
@@ -269,6 +286,37 @@ class Kernels(Protocol):
         self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
     ) -> None:
         """Only the KV write of `attend_latent`. May overwrite `compressed`."""
+
+    def select_tokens(
+        self,
+        q: Tensor,
+        key_weights: Tensor,
+        indexer: Indexer,
+        cache: Tensor,
+        batch: Batch,
+        marked: Tensor,
+    ) -> Tensor:
+        """Store each token's index key, and select the `top_k` best tokens up to it; of equals, the earliest.
+
+        `q` is [tokens, heads * dim] and `cache` [page, token, dim]. A row of `key_weights` has the token's
+        key, and then its weight for each head.
+        The result is int32 [tokens, top_k]: page * page size + offset of each selected token, in any order,
+        and then -1. A token whose inputs are not finite gets a NaN in its row of `marked`.
+        """
+
+    def store_index_keys(self, key_weights: Tensor, indexer: Indexer, cache: Tensor, batch: Batch) -> None:
+        """Only the write of `select_tokens`."""
+
+    def attend_selected(
+        self,
+        q: Tensor,
+        compressed: Tensor,
+        attention: LatentAttention,
+        cache: Tensor,
+        batch: Batch,
+        selection: Tensor,
+    ) -> Tensor:
+        """Like `attend_latent`, but each token attends only to its row of the result of `select_tokens`."""
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         """Called once a step before the first layer, inside the graph if there is one."""

@@ -236,9 +236,9 @@ class LatentBlock(Block):
         if latent.interleaved:
             query = _pair_halves(query, self._head_width, spec.head_dim)
             compress = _pair_halves(compress, self._cached, spec.head_dim)
-        self._query_up: tuple[Norm, Linear] | None = None
+        self.query_up: tuple[Norm, Linear] | None = None
         if latent.query_rank:
-            self._query_up = context.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
+            self.query_up = context.norm(f"{name}.q_a_layernorm", inputs, LATENT_NORM_EPS), query
             query = loader.linear(f"{name}.q_a_proj", inputs, spec.hidden, loader.replicated)
         self._down = stack(*_same_precision(name, compress, query))
         width = spec.heads * (latent.key_dim + latent.value_dim)
@@ -260,12 +260,17 @@ class LatentBlock(Block):
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         down = self._kernels.norm_linear(hidden, self.norm, self._down)
-        compressed, q = down[:, : self._cached], down[:, self._cached :]
-        if self._query_up:
-            q = self._kernels.norm_linear(q, *self._query_up)
+        compressed, query_latent = down[:, : self._cached], down[:, self._cached :]
+        q = self._kernels.norm_linear(query_latent, *self.query_up) if self.query_up else query_latent
         q = q.unflatten(1, (-1, self._head_width))
-        attended = self._kernels.attend_latent(q, compressed, self.attention, cache, batch)
+        attended = self.attend(hidden, query_latent, q, compressed, cache, batch)
         self.add_projection(attended, self._output, hidden)
+
+    def attend(
+        self, hidden: Tensor, query_latent: Tensor, q: Tensor, compressed: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """The first two arguments are for sparse attention, whose indexer reads them."""
+        return self._kernels.attend_latent(q, compressed, self.attention, cache, batch)
 
     def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         """Only write the tokens' KV."""

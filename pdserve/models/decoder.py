@@ -13,6 +13,7 @@ from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, 
 from pdserve.models.gemma4 import Gemma4FeedForward, PerLayerEmbedding, SharedKvBlock
 from pdserve.models.interface import LayerCallback
 from pdserve.models.recurrent import BLOCKS, RecurrentBlock
+from pdserve.models.sparse import SparseLatentBlock
 from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
 
 Mixer = GroupedQueryBlock | LatentBlock | RecurrentBlock | SharedKvBlock
@@ -111,6 +112,8 @@ class Decoder:
             recurrence.accept(caches[layer], batch)
 
     def warm_up(self, caches: list[Tensor]) -> None:
+        if self.spec.indexer:  # every step runs the same kernels, so the runner's warm-up misses none
+            return
         by_window = {window or 0: layer for layer, (_, window) in self._kinds.items()}
         for _, layer in sorted(by_window.items()):  # full attention first: it decides whether cuDNN is used
             self.kernels.warm_up(self._attentions[self._kinds[layer]], caches[layer], self.embedding.dtype)
@@ -119,6 +122,9 @@ class Decoder:
         """Each layer's view of the pool, whose first axis is the page."""
         layout = self.spec.pool_layout(self.groups, page_size, pool.itemsize).of(self.group.shard)
         flat = pool.flatten(1)
+        if self.spec.indexer:
+            parts = (flat[:, at.start * page_size : at.stop * page_size] for at in self.spec.latent_columns())
+            return [part.view(len(pool), 1, 1, page_size, -1) for part in parts]
         groups = [
             flat[:, : each.page_bytes // pool.itemsize].view(each.shape(len(pool))) for each in layout.groups
         ]
@@ -143,6 +149,8 @@ class Decoder:
                 mixer = SharedKvBlock(context, name, cast(GroupedQueryBlock, self.layers[source][0]))
             case GroupedQuerySpec():
                 mixer = GroupedQueryBlock(context, name, layer.mixer)
+            case LatentSpec() if layer.mixer.indexer:
+                mixer = SparseLatentBlock(context, name, layer.mixer, index)
             case LatentSpec():
                 mixer = LatentBlock(context, name, layer.mixer)
             case RecurrentSpec():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from pdserve.common.errors import UsageError
@@ -56,6 +57,17 @@ class GroupedQuerySpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """It makes latent attention sparse: a token attends only to the `top_k` tokens that score best."""
+
+    heads: int
+    head_dim: int  # of the one key that is cached for each token
+    top_k: int
+    interleaved: bool  # as in LatentSpec
+    shared: frozenset[int]  # these layers have no indexer, and use the last selection that was made
+
+
+@dataclass(frozen=True)
 class LatentSpec:
     """Multi-head latent attention. `ModelSpec.head_dim` is then the rotated part of a key."""
 
@@ -65,6 +77,7 @@ class LatentSpec:
     value_dim: int
     scale: float
     interleaved: bool  # the checkpoint rotates neighbours, not halves
+    indexer: IndexerSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -182,6 +195,22 @@ class ModelSpec:
         return self.intermediate * (2 if self.double_wide_mlp and self.kv_source(index) is not None else 1)
 
     @property
+    def indexer(self) -> IndexerSpec | None:
+        return self.latent.indexer if self.latent else None
+
+    def latent_columns(self) -> list[range]:
+        """Where each layer of latent attention lies in a page, in units of one value for each token.
+
+        Only some layers have index keys, but a hand-off sends a page in equal parts, each as soon as its
+        layer is done. So a layer may reach into later layers' parts, and never into an earlier one's.
+        """
+        widths, each, columns = self._latent_widths(), self._latent_width(), [range(0)]
+        for layer, width in enumerate(widths):
+            start = max(columns[-1].stop, layer * each)
+            columns.append(range(start, start + width))
+        return columns[1:]
+
+    @property
     def mlp_matrices(self) -> int:
         return 2 if self.activation == "relu2" else 3
 
@@ -238,6 +267,9 @@ class ModelSpec:
         queries = self.heads * (mixer.key_dim + self.head_dim)
         count = (self.hidden + queries) * mixer.query_rank if mixer.query_rank else self.hidden * queries
         count += self.hidden * (mixer.rank + self.head_dim + self.heads * mixer.value_dim)
+        if (indexer := mixer.indexer) and mixer.query_rank and index not in indexer.shared:
+            count += indexer.heads * indexer.head_dim * mixer.query_rank
+            count += self.hidden * (indexer.head_dim + indexer.heads)
         return count + mixer.rank * self.heads * (mixer.key_dim + mixer.value_dim)
 
     @property
@@ -275,11 +307,24 @@ class ModelSpec:
             count += 2 * self.hidden * experts.latent
         return count
 
+    def _latent_widths(self) -> list[int]:
+        assert self.latent
+        latent, indexer = self.latent.rank + self.head_dim, self.indexer
+        return [
+            latent + (indexer.head_dim if indexer and layer not in indexer.shared else 0)
+            for layer in range(self.layers)
+        ]
+
+    def _latent_width(self) -> int:
+        """The least size of a page's equal parts with which each layer and those after it still fit."""
+        totals = accumulate(reversed(self._latent_widths()))
+        return max(-(-total // layers) for layers, total in enumerate(totals, 1))
+
     def _layer_layout(self, index: int, layers: int, page_size: int, element_bytes: int) -> KVLayout:
         """Of a page with so many layers like this one."""
         mixer = self.layer(index).mixer
         if isinstance(mixer, LatentSpec):
-            return KVLayout(layers, 1, page_size, mixer.rank + self.head_dim, element_bytes, parts=1)
+            return KVLayout(layers, 1, page_size, self._latent_width(), element_bytes, parts=1)
         assert isinstance(mixer, GroupedQuerySpec)
         return KVLayout(layers, mixer.kv_heads, page_size, mixer.head_dim, element_bytes)
 

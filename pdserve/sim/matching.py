@@ -59,6 +59,8 @@ def _differences(spec: ModelSpec, profile: Profile, shape: ModelShape) -> list[s
         return found
     if len(spec.head_shapes) > 1:  # no profile is of such a model
         return ["layers with different head sizes or KV heads"]
+    if spec.indexer:  # nor of this one
+        return ["sparse attention"]
     # A profile records bytes. The model's are worked out in the precision that was profiled.
     value_bytes = 4 if shape.hidden_bytes == 4 * spec.hidden else 2
     flags = {flag.partition("=")[0] for flag in profile.worker_flags}

@@ -17,6 +17,7 @@ from pdserve.kernels.interface import (
     Batch,
     Experts,
     GatedNorm,
+    Indexer,
     LatentAttention,
     Linear,
     Norm,
@@ -32,6 +33,7 @@ INT32, TOKENS = torch.int32, 128
 
 # These have no tiles to choose and need a few KB at most, so their first worst case is enough.
 UNTILED = ("._plan_kernel", "._store_kernel", "._merge_kernel", "._route_kernel", "._matvec_kernel")
+UNTILED += ("indexer._select_kernel",)
 
 
 def empty(dtype, *shape):
@@ -123,6 +125,34 @@ class LatentExpansion:
         q = empty(dtype, TOKENS, heads, 192)
         latent_expand.rotate_latent_queries(q, attention, 0, q)
         latent_expand.expand(attention, empty(dtype, 100, 1, 1, 64, 576), empty(INT32, 16), 0, 1000, 1024)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    dtype: torch.dtype
+    heads: int = 128
+    rank: int = 512
+    rope: int = 64
+    index_heads: int = 64
+    index_dim: int = 128
+    page: int = 64
+    fp8: bool = False
+
+    def run(self, kernels):
+        dtype, heads, rank, rope, dim = self.dtype, self.heads, self.rank, self.rope, self.index_dim
+        CudaKernels.check_indexer(self.index_heads, dim, rope)
+        ups, cos_sin = (
+            (empty(dtype, heads, 128, rank), empty(dtype, heads, rank, 128)),
+            empty(FP32, 1024, rope),
+        )
+        attention = LatentAttention(*ups, Norm(empty(dtype, rank), 1e-6), cos_sin, 0.1)
+        indexer = Indexer(self.index_heads, 2048, empty(FP32, dim), empty(FP32, dim), 1e-6, cos_sin)
+        stored, batch = FP8 if self.fp8 else dtype, mixed_batch()
+        q, compressed = empty(dtype, TOKENS, heads, 128 + rope), empty(dtype, TOKENS, rank + rope)
+        inputs = empty(dtype, TOKENS, self.index_heads * dim), empty(dtype, TOKENS, dim + self.index_heads)
+        keys, latents = empty(stored, 100, self.page, dim), empty(stored, 100, 1, 1, self.page, rank + rope)
+        selection = kernels.select_tokens(*inputs, indexer, keys, batch, compressed)
+        kernels.attend_selected(q, compressed, attention, latents, batch, selection)
 
 
 @dataclass(frozen=True)
@@ -250,6 +280,7 @@ def small_cases(gpu):
     return [
         GroupedQuery(BF16, 32, fp8=fp8, norms=True),
         Latent(BF16, heads=16, rank=32, fp8=fp8),
+        *([Sparse(BF16, 16, 32, 16, 16, 32, fp8=fp8)] if gpu.capability in ((8, 0), (9, 0)) else []),
         *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8], (10, 0): [INT4]}.get(gpu.capability, []),
         *([Recurrent(BF16, key_dim=16, value_dim=64)] if gpu.capability in ((8, 0), (9, 0)) else []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
@@ -298,6 +329,7 @@ def worst_cases(gpu):
         Latent(BF16, heads=128, rope=256, fp8=True),
         Latent(BF16, heads=128, first_position=1),
         LatentExpansion(BF16),
+        *([Sparse(BF16)] if gpu.capability in ((8, 0), (8, 9), (9, 0), (10, 0)) else []),
         *([replace(BLOCK_FP8, width=7168)] if gpu.capability == (8, 9) else []),  # tiles are alike on all
         # The other cards have 8.9's tiles and no less memory. Mamba2 needs less than the delta rule.
         *([Recurrent(BF16)] if gpu.capability in ((8, 9), (9, 0), (10, 0)) else []),
@@ -325,4 +357,5 @@ def all_cases(gpu):
             yield from (Mlp(dtype, hidden, inner, fp8, bias) for bias in (False, True))
         yield from (Moe(dtype, fp8), Moe(dtype, fp8, 7168, 2048, grouped=True), Moe(dtype, fp8, 2048, 1400))
         yield from (Recurrent(dtype, rule, size, size) for rule in ("delta", "mamba2") for size in (16, 128))
+        yield from (Sparse(dtype, heads, page=page, fp8=fp8) for heads in (8, 128) for page in (16, 64))
         yield Sampler(dtype)

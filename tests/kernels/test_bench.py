@@ -6,6 +6,7 @@ import torch
 from pdserve.bench.micro.kernels import attention as bench
 from pdserve.bench.micro.kernels import packed
 from pdserve.bench.micro.kernels.recurrent import RecurrentBench
+from pdserve.bench.micro.kernels.sparse import SparseBench
 from pdserve.cli.bench.kernels import bench_kernels
 from pdserve.common.errors import UsageError
 from pdserve.kernels.routing import Routing
@@ -67,3 +68,13 @@ def test_packed_weights_are_timed_beside_their_ceilings(monkeypatch, tmp_path, c
     assert served[0]["share_of_ceiling"] == served[0]["rate"] / report["matmul_tflop_s"]
     assert len(served) == 6 < len(report["rows"]) and all(row["error"] < 0.02 for row in report["rows"])
     assert "1 experts in mxfp4" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_sparse_attention_is_timed_in_its_parts(monkeypatch, tmp_path):
+    monkeypatch.setattr(SparseBench, "steps", [bench.StepSize(2, 1, 4999), bench.StepSize(1, 100, 2000)])
+    bench_kernels("671b-sparse", json_file=tmp_path / "kernels.json")
+    rows = json.loads((tmp_path / "kernels.json").read_text())["rows"]
+    parts = ["pdserve", "indexer alone", "attention alone"]
+    assert [row["kernel"] for row in rows] == [*parts, "dense", *parts]
+    assert all(row["error"] < 0.02 and row["rate"] > 0 for row in rows)

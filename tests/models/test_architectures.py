@@ -29,6 +29,8 @@ DEEPSEEK = {
 }
 GROUPED = DEEPSEEK | {"q_lora_rank": 48, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 LONG = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "max_position_embeddings": 256}
+# With few index heads, many tokens would tie at a score of 0, and Transformers breaks ties arbitrarily.
+INDEXER = GROUPED | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 13}
 GEMMA = {
     "sliding_window": 21,
     "query_pre_attn_scalar": 24,
@@ -132,6 +134,14 @@ VARIANTS = {
             | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
         },
     ),
+    "deepseek v3.2": ("DeepseekV32", INDEXER | LONG),
+    "glm 5": (
+        "GlmMoeDsa",
+        INDEXER
+        | {"num_hidden_layers": 5, "indexer_types": ["full", "shared", "shared", "full", "shared"]}
+        | {"mlp_layer_types": ["dense", "sparse", "dense", "dense", "sparse"]},
+    ),
+    "glm 4.7 flash": ("Glm4MoeLite", GROUPED),
     "qwen2 moe": ("Qwen2Moe", EXPERTS | {"shared_expert_intermediate_size": 48}),
     "glm4 moe": (
         "Glm4Moe",
@@ -185,7 +195,7 @@ VARIANTS = {
 # These differ little from a variant that `make test` runs.
 SLOW = ("kimi k2", "ministral 3", "gemma 2", "gemma 3", "gemma 4", "qwen2.5 vl", "qwen3 vl", "qwen3 vl moe")
 SLOW += ("qwen3.5 with a tower", "qwen3.5 moe", "qwen3.5 moe with a tower")
-SLOW += ("nemotron-h", "nemotron 3, latent experts and biases")
+SLOW += ("glm 4.7 flash", "nemotron-h", "nemotron 3, latent experts and biases")
 
 
 def logit_error(engine, reference, prompt, count=12):

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 def bench_kernels(
     shape: Annotated[
-        Literal["8b", "0.6b", "30b-a3b", "16b-mla", "9b-hybrid", "671b"],
+        Literal["8b", "0.6b", "30b-a3b", "16b-mla", "9b-hybrid", "671b", "671b-sparse"],
         typer.Option(
             help="The model shape whose attention is timed. For 30b-a3b its MoE layer is, "
-            "for 9b-hybrid a recurrent layer, and for 671b packed weights."
+            "for 9b-hybrid a recurrent layer, and for 671b packed weights. 671b-sparse is DeepSeek-V3.2's "
+            "attention."
         ),
     ] = "8b",
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], typer.Option(help="auto is bfloat16.")] = "auto",
@@ -42,16 +43,19 @@ def bench_kernels(
     from pdserve.bench.micro.kernels.moe_and_mla import ExpertBench, LatentBench
     from pdserve.bench.micro.kernels.packed import PackedBench
     from pdserve.bench.micro.kernels.recurrent import RecurrentBench
+    from pdserve.bench.micro.kernels.sparse import SparseBench
 
     try:
         with plain_console(stderr=True).status("Compiling kernels") as status:
-            bench: KernelBench | ExpertBench | LatentBench | RecurrentBench | PackedBench
+            bench: KernelBench | ExpertBench | LatentBench | RecurrentBench | PackedBench | SparseBench
             if shape in ("8b", "0.6b"):
                 bench = KernelBench(shape, kv_cache_dtype == "fp8_e4m3", flashinfer)
             elif shape == "9b-hybrid":
                 bench = RecurrentBench(shape)
             elif shape == "671b":
                 bench = PackedBench(shape)
+            elif shape == "671b-sparse":
+                bench = SparseBench(shape)
             else:
                 bench = ExpertBench(shape) if shape == "30b-a3b" else LatentBench(shape)
             for index, step in enumerate(bench.steps, 1):

@@ -77,6 +77,9 @@ class SmallModel(ModelDrafter):
         # Models of one family pad the same vocabulary to different sizes.
         self._shared = min(model.spec.vocab_size, target.spec.vocab_size)
 
+    def attach(self, pools: list[Tensor]) -> None:
+        self._caches = self._model.caches(pools[0], pools[0].shape[4])  # its layers may differ in size
+
     def warm_up(self) -> None:
         self._model.warm_up(self._caches)
 

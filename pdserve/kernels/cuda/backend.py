@@ -10,7 +10,9 @@ from pdserve.kernels.cuda import sampling
 from pdserve.kernels.cuda.attention import cudnn_prefill
 from pdserve.kernels.cuda.attention.cudnn_prefill import AnyAttention
 from pdserve.kernels.cuda.attention.decode import DecodePlan, attend_decodes, max_group_size, plan_decodes
+from pdserve.kernels.cuda.attention.indexer import select_tokens, store_index_keys
 from pdserve.kernels.cuda.attention.latent import attend_latent, plan_latent, store_latent
+from pdserve.kernels.cuda.attention.latent_sparse import attend_selected
 from pdserve.kernels.cuda.attention.prefill import PrefillPlan, attend_chunks, plan_chunks
 from pdserve.kernels.cuda.attention.rope import store_kv
 from pdserve.kernels.cuda.launch import Gpu
@@ -25,6 +27,7 @@ from pdserve.kernels.interface import (
     Chunk,
     Experts,
     GatedNorm,
+    Indexer,
     KernelLimits,
     LatentAttention,
     Linear,
@@ -89,6 +92,19 @@ class CudaKernels:
                 f"not {rank}; use --device cpu"
             )
 
+    @staticmethod
+    def check_indexer(heads: int, head_dim: int, rope_dim: int) -> None:
+        if heads > 64 or head_dim not in (16, 32, 64, 128):
+            raise UsageError(
+                "the GPU kernels take an indexer of up to 64 heads whose size is a power of two from 16 to "
+                f"128, not {heads} of {head_dim}; use --device cpu"
+            )
+        if rope_dim > 64:
+            raise UsageError(
+                f"the GPU kernels take sparse attention with a qk_rope_head_dim of up to 64, not {rope_dim}; "
+                "use --device cpu"
+            )
+
     def norm_linear(self, x: Tensor, norm: Norm, linear: Linear) -> Tensor:
         return self._projections.norm_linear(x.contiguous(), norm, linear, None)
 
@@ -138,6 +154,34 @@ class CudaKernels:
         self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
     ) -> None:
         store_latent(compressed, compressed, attention, cache, batch)  # there are no queries to mark
+
+    def select_tokens(
+        self,
+        q: Tensor,
+        key_weights: Tensor,
+        indexer: Indexer,
+        cache: Tensor,
+        batch: Batch,
+        marked: Tensor,
+    ) -> Tensor:
+        if cache.dtype == torch.float8_e4m3fn:
+            self._require_fp8("an fp8 KV cache needs", "leave out --kv-cache-dtype")
+        inputs = q.contiguous(), key_weights.contiguous()
+        return select_tokens(self._gpu, *inputs, indexer, cache, batch, marked)
+
+    def store_index_keys(self, key_weights: Tensor, indexer: Indexer, cache: Tensor, batch: Batch) -> None:
+        store_index_keys(None, key_weights.contiguous(), indexer, cache, batch, key_weights)
+
+    def attend_selected(
+        self,
+        q: Tensor,
+        compressed: Tensor,
+        attention: LatentAttention,
+        cache: Tensor,
+        batch: Batch,
+        selection: Tensor,
+    ) -> Tensor:
+        return attend_selected(self._gpu, q, compressed, attention, cache, batch, selection)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         plan = batch.plan = _AttentionPlan()

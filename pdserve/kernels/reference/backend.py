@@ -8,6 +8,7 @@ from pdserve.kernels.interface import (
     Batch,
     Experts,
     GatedNorm,
+    Indexer,
     LatentAttention,
     Linear,
     Norm,
@@ -15,6 +16,7 @@ from pdserve.kernels.interface import (
     SamplingTable,
 )
 from pdserve.kernels.reference import attention as paged
+from pdserve.kernels.reference import sparse
 from pdserve.kernels.reference.experts import experts_add
 from pdserve.kernels.reference.linear import activate, gated_norm, project, rms_norm, stack
 from pdserve.kernels.reference.recurrence import recur
@@ -71,6 +73,31 @@ class ReferenceKernels:
         self, compressed: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
     ) -> None:
         paged.store_latent(compressed, attention, cache, batch)
+
+    def select_tokens(
+        self,
+        q: Tensor,
+        key_weights: Tensor,
+        indexer: Indexer,
+        cache: Tensor,
+        batch: Batch,
+        marked: Tensor,
+    ) -> Tensor:
+        return sparse.select_tokens(q, key_weights, indexer, cache, batch, marked)
+
+    def store_index_keys(self, key_weights: Tensor, indexer: Indexer, cache: Tensor, batch: Batch) -> None:
+        sparse.store_index_keys(key_weights[:, : indexer.head_dim], indexer, cache, batch)
+
+    def attend_selected(
+        self,
+        q: Tensor,
+        compressed: Tensor,
+        attention: LatentAttention,
+        cache: Tensor,
+        batch: Batch,
+        selection: Tensor,
+    ) -> Tensor:
+        return sparse.attend_selected(q, compressed, attention, cache, batch, selection)
 
     def prepare(self, batch: Batch, attention: Attention) -> None:
         batch.plan = None  # built in `attend`, because it needs the cache's page size

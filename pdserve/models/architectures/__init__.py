@@ -12,10 +12,9 @@ _ASSISTANTS = "Gemma 4's assistant drafters, which read their target's KV"
 MOST_LAYERS = 1024  # layers are described one by one, so a mistaken count would take hours
 # What pdserve lacks for some well-known families, by the start of their model_type.
 MISSING = {
-    "deepseek_v32": "sparse attention with an indexer",
+    "deepseek_v4": "compressed attention and several residual streams",
     "gemma4_assistant": _ASSISTANTS,
     "gemma4_unified_assistant": _ASSISTANTS,
-    "glm_moe_dsa": "sparse attention with an indexer",
     "paligemma": "bidirectional attention over the prompt",
 }
 

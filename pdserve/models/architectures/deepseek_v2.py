@@ -39,6 +39,10 @@ def describe(config: dict[str, Any]) -> ModelSpec:
         top_groups=int(config["topk_group"]) if grouped else 1,
     )
     width = int(config["moe_intermediate_size"])
-    layers = range(config.get("first_k_dense_replace", 0), spec.layers)
+    layers = list(range(config.get("first_k_dense_replace", 0), spec.layers))
+    if kinds := config.get("mlp_layer_types"):
+        if len(kinds) < spec.layers or set(kinds) - {"dense", "sparse"}:
+            raise ValueError("mlp_layer_types must say dense or sparse for each layer")
+        layers = [layer for layer in range(spec.layers) if kinds[layer] == "sparse"]
     experts = ExpertSpec(routing, width, frozenset(layers), width * (config.get("n_shared_experts") or 0))
     return replace(spec, latent=latent, experts=experts)

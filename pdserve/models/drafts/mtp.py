@@ -16,6 +16,7 @@ from pdserve.kernels.interface import Attention, Batch
 from pdserve.models.blocks import BuildContext, ExpertBlock, GroupedQueryBlock, LatentBlock, MlpBlock
 from pdserve.models.decoder import Decoder
 from pdserve.models.drafts.mtp_files import MtpNames
+from pdserve.models.sparse import SparseLatentBlock
 from pdserve.models.spec import GroupedQuerySpec, LatentSpec
 
 
@@ -30,7 +31,9 @@ class MtpHead:
         self._feature_norm = context.norm(names.feature_norm, spec.hidden)
         self._projection = loader.linear(names.projection, spec.hidden, 2 * spec.hidden, loader.replicated)
         self._mixer: GroupedQueryBlock | LatentBlock
-        if isinstance(layer.mixer, LatentSpec):
+        if isinstance(layer.mixer, LatentSpec) and layer.mixer.indexer:
+            self._mixer = SparseLatentBlock(context, names.layer, layer.mixer, 0)
+        elif isinstance(layer.mixer, LatentSpec):
             self._mixer = LatentBlock(context, names.layer, layer.mixer)
         else:
             assert isinstance(layer.mixer, GroupedQuerySpec)
@@ -60,6 +63,8 @@ class MtpHead:
         self._mixer.store(self._project(tokens, features), cache, batch)
 
     def warm_up(self, cache: Tensor) -> None:
+        if self.spec.indexer:  # as in Decoder.warm_up
+            return
         attention = replace(self._mixer.attention, first_position=0)
         self._kernels.warm_up(attention, cache, self._target.embedding.dtype)
 

@@ -44,7 +44,10 @@ def _qwen(target: ModelSpec) -> tuple[MtpNames, bool]:
 FAMILIES = {
     "deepseek_v2": _deepseek,  # none is published, but its built-in shape fits one GPU
     "deepseek_v3": _deepseek,
+    "deepseek_v32": _deepseek,
     "glm4_moe": _deepseek,
+    "glm4_moe_lite": _deepseek,
+    "glm_moe_dsa": _deepseek,
     "qwen3_next": _qwen,
     "qwen3_5_text": _qwen,
     "qwen3_5_moe_text": _qwen,
@@ -95,7 +98,7 @@ def describe_mtp(model: str, target: ModelSpec) -> MtpSpec:
     if target.model_type not in FAMILIES:
         raise UsageError(
             f"{model} is a {target.model_type} model, and has no multi-token head that pdserve reads: NEXTN "
-            "is for DeepSeek-V3 and R1, GLM-4 with experts, Qwen3-Next and Qwen3.5. "
+            "is for DeepSeek-V3, R1 and V3.2, GLM-4 with experts, GLM-5, Qwen3-Next and Qwen3.5. "
             f"Otherwise {OTHER_DRAFTERS}"
         )
     names, has_experts = FAMILIES[target.model_type](target)

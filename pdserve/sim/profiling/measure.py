@@ -38,6 +38,10 @@ class Profiler:
                 "the simulator cannot model recurrent layers, or a mix of sliding-window and full attention: "
                 "measure this model with `pdserve bench serve`"
             )
+        if engine.runner.model.spec.indexer:  # its cost is not linear in the context
+            raise UsageError(
+                "the simulator cannot model sparse attention: measure this model with `pdserve bench serve`"
+            )
         self._engine = engine
         self._rng = random.Random(0)
         self._slots, self._page_size = config.max_running, config.cache.page_size

@@ -15,6 +15,7 @@ from tests.models.test_families import make_variant
 from tests.support.models import Reference
 
 FAMILIES = ["deepseek v3", "glm4 moe", "qwen3.5", "qwen3.5 moe", "qwen3 next"]
+FAMILIES += ["deepseek v3.2", "glm 5", "glm 4.7 flash"]
 DEEPSEEK_NAMES = {"enorm": "enorm", "hnorm": "hnorm", "fc": "eh_proj", "norm": "shared_head.norm"}
 QWEN_NAMES = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "fc": "fc", "norm": "norm"}
 
@@ -82,6 +83,8 @@ def model_with_head(root, family, vocab_size=VOCABULARY, embedding_gain=1, **cha
     changes |= {"vocab_size": vocab_size, "eos_token_id": None}
     folder, is_qwen = make_variant(root / "target", family, **changes), family.startswith("qwen")
     alone = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+    if family in ("glm 5", "glm 4.7 flash"):
+        alone |= {"mlp_layer_types": ["sparse"], "indexer_types": ["full"]}
     body = make_variant(root / "body", family, seed=1, **changes | alone | {"num_hidden_layers": 1})
     reference = Reference(folder)
     reference.model.requires_grad_(False)

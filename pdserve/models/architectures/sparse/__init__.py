@@ -1,0 +1,1 @@
+"""Families with sparse latent attention, and their dense sibling."""
