@@ -48,7 +48,7 @@ class SparseLatentBlock(LatentBlock):
         super().__init__(context, layer, latent)
         assert latent.indexer and latent.query_rank
         self._carried, self._latent_width = context.carried, latent.rank + context.spec.head_dim
-        self._selector = None
+        self._backend, self._selector = context.kernels, None
         if index not in latent.indexer.shared:
             name = f"{layer}.self_attn.indexer"
             self._selector = Selector(context, name, latent.indexer, latent.query_rank)
@@ -56,7 +56,7 @@ class SparseLatentBlock(LatentBlock):
     def attend(
         self, hidden: Tensor, query_latent: Tensor, q: Tensor, compressed: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        kernels, (latents, keys) = self._kernels, self._divide(cache)
+        kernels, (latents, keys) = self._backend, self._divide(cache)
         if selector := self._selector:
             assert self.query_up
             queries = kernels.norm_linear(query_latent, self.query_up[0], selector.queries)
@@ -71,8 +71,8 @@ class SparseLatentBlock(LatentBlock):
         latents, keys = self._divide(cache)
         super().store(hidden, latents, batch)
         if selector := self._selector:
-            key_weights = self._kernels.norm_linear(hidden, self.norm, selector.key_weights)
-            self._kernels.store_index_keys(key_weights, selector.indexer, keys, batch)
+            key_weights = self._backend.norm_linear(hidden, self.norm, selector.key_weights)
+            self._backend.store_index_keys(key_weights, selector.indexer, keys, batch)
 
     def _divide(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         pages, page_size, width = len(cache), *cache.shape[3:]

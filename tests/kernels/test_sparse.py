@@ -21,6 +21,7 @@ from tests.kernels.cases import (
     FP8,
     TOLERANCE,
     Shape,
+    ints,
     kernels,
     make_batch,
     make_norm,
@@ -114,11 +115,14 @@ def test_equals_the_reference(rows, settings, monkeypatch):
 @pytest.mark.parametrize("backend", [kernels, ReferenceKernels])
 def test_the_earliest_of_equal_scores_are_selected(backend, monkeypatch):
     monkeypatch.setattr(gpu_indexer, "SELECT_BLOCK", 16)
-    case = Case(([40], []))
-    case.key_weights[:, case.indexer.head_dim :] = 0
-    first, second = case.batch.page_table[case.batch.slots[0], :2].tolist()
-    expected = {*range(16 * first, 16 * first + 16), *range(16 * second, 16 * second + 5)}
-    assert set(case.select(backend())[0].tolist()) == expected
+    case = Case(([70], []))
+    places = (16 * case.batch.page_table[case.batch.slots[0], :, None] + ints(range(16))).flatten().tolist()
+    case.key_weights[:, case.indexer.head_dim :] = 1
+    kept = [2, 30, 66]  # they and the token itself score above 0, and the others tie at it
+    for position in set(range(70)) - set(kept):
+        case.keys[divmod(places[position], 16)] = 0
+    expected = [places[position] for position in (*range(18), 30, 66, 70)]
+    assert sorted(case.select(backend())[0].tolist()) == sorted(expected)
 
 
 @pytest.mark.parametrize("backend", [kernels, ReferenceKernels])
@@ -143,13 +147,13 @@ def test_keys_can_be_stored_alone(backend):
 @pytest.mark.slow
 def test_a_model_runs_on_the_kernels(tmp_path):
     """With the pool's real strides, and a layer that reuses the selection."""
-    dense = {"num_hidden_layers": 3, "mlp_layer_types": ["dense"] * 3}
-    folder = make_variant(tmp_path, "glm 5", **dense, indexer_types=["full", "shared", "full"])
-    spec, prompt = parse_spec(read_json(tmp_path / "config.json")), random_prompt("kernels", 19)
+    dense = {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2, "index_topk": 5}
+    folder = make_variant(tmp_path, "glm 5", **dense, indexer_types=["full", "shared"])
+    spec, prompt = parse_spec(read_json(tmp_path / "config.json")), random_prompt("kernels", 9)
     loader = Loader(open_weights(tmp_path, DEVICE), DEVICE, Precision(FP32), Shard())
     model = Decoder(BuildContext(spec, loader, kernels(max_tokens=32), Group(), 32, 1))
     pool = torch.full(spec.kv_layout(16, 4).shape(3), torch.nan, device=DEVICE)
-    batch, hidden = make_batch(Shape(1, 16, FP32, 16), [], [(0, 19)], 3), randn(19, spec.hidden, dtype=FP32)
+    batch, hidden = make_batch(Shape(1, 16, FP32, 16), [], [(0, 9)], 3), randn(9, spec.hidden, dtype=FP32)
     model.forward(torch.tensor(prompt, device=DEVICE), hidden, batch, model.caches(pool, 16))
     assert (model.logits(hidden).cpu() - Reference(folder).logits(prompt)).abs().max() < 2e-3
 

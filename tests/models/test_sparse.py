@@ -11,7 +11,7 @@ from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.loading.files import read_json
 from pdserve.sim.profiling.measure import Profiler
 from tests.conftest import SMALL_PAGES
-from tests.engine.driving import record_logits, replies, start_engine
+from tests.engine.driving import record_logits, replies, run, start_engine
 from tests.models.quantized import quantize_model
 from tests.models.test_checkpoints import weights_of, with_tensors
 from tests.models.test_families import make_variant
@@ -58,7 +58,8 @@ def test_as_its_own_drafter(models):
     folder, prompt = models["glm 5"], random_prompt("drafts", 37)
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": folder}
     engine = start_engine(folder, disable_adaptive_speculation=True, **drafting)
-    [reply], counters = replies(engine, [prompt], 16), engine.scheduler.counters
+    [deltas], counters = run(engine, [prompt], 16), engine.scheduler.counters
+    reply = [token for delta in deltas for token in delta.tokens]
     assert reply == Reference(folder).choices(prompt, reply)
     assert counters.draft_tokens_accepted == counters.draft_tokens > 0
 

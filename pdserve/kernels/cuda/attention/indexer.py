@@ -15,6 +15,7 @@ from pdserve.kernels.interface import Batch, Indexer
 
 MOST_SCORES = 1 << 27  # held at once, in float32; a step's tokens take as many passes as that needs
 SELECT_BLOCK = 2048  # scores that the selection reads at a time
+MOST_SPLITS = 32  # programs that select for one token
 _TABLES = ["positions", "slots", "page_table", "table_stride"]
 
 
@@ -95,47 +96,65 @@ def _load_ranks(scores, index, inside):
     return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["first_token", "first_position", *_TABLES])
+@triton.jit(do_not_specialize=["known", "first_token", "first_position", *_TABLES])
 def _select_kernel(
-    scores, score_stride, selection, first_token, first_position, positions, slots, page_table, table_stride,
-    TOP_K: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr,
+    scores, score_stride, histograms, selection, known, first_token, first_position,
+    positions, slots, page_table, table_stride,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr, MOST: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """Radix select: finds the TOP_K-th best score a byte at a time, and then collects what reaches it."""
-    row, step, bins = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 256)
-    token = first_token + row
+    """One round of a radix select, for one split of one token's scores.
+
+    The cutoff, which is the TOP_K-th best score, is found a byte at a time. Earlier rounds' histograms give
+    its first `known` bytes. Four rounds count the values of the next byte, and a fifth collects the tokens.
+    """
+    row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    token, step, bins = first_token + row, tl.arange(0, BLOCK), tl.arange(0, 256)
     end = tl.load(positions + token) + 1
     begin = tl.minimum(first_position, end - 1)
     pages = page_table + tl.load(slots + token).to(tl.int64) * table_stride
     scores += row * score_stride
+    histograms += row * 4 * splits * 256  # [byte, split, value]
     selection += token * TOP_K
     if end - begin <= TOP_K:
-        for start in range(0, TOP_K, BLOCK):
-            index = begin + start + step
-            place = tl.load(pages + index // PAGE, index < end, other=0) * PAGE + index % PAGE
-            tl.store(selection + start + step, tl.where(index < end, place, -1), start + step < TOP_K)
+        if known == 4:
+            for start in range(split * BLOCK, TOP_K, splits * BLOCK):
+                index = begin + start + step
+                place = tl.load(pages + index // PAGE, index < end, other=0) * PAGE + index % PAGE
+                tl.store(selection + start + step, tl.where(index < end, place, -1), start + step < TOP_K)
         return
-    # The cutoff's bytes so far, and how many of the scores that start with them are still to be selected.
+    # Of the scores that start with the cutoff's known bytes, `wanted` are still to be selected.
     cutoff, wanted = tl.zeros([], tl.uint32), tl.full([], TOP_K, tl.int32)
-    for byte in range(4):
-        shift, counts = tl.cast(24 - 8 * byte, tl.uint32), tl.zeros([256], tl.int32)
-        for start in range(0, end, BLOCK):
+    # How many scores in earlier splits lie above those bytes, and how many start with them.
+    above, tied, each = tl.zeros([], tl.int32), tl.zeros([], tl.int32), tl.arange(0, MOST)[:, None]
+    for byte in range(known):
+        by_split = tl.load(histograms + (byte * splits + each) * 256 + bins, each < splits, other=0)
+        total, earlier = tl.sum(by_split, 0), tl.sum(tl.where(each < split, by_split, 0), 0)
+        digit = tl.max(tl.where(tl.cumsum(total, 0, reverse=True) >= wanted, bins, 0), 0)
+        wanted -= tl.sum(tl.where(bins > digit, total, 0), 0)
+        above += tl.sum(tl.where(bins > digit, earlier, 0), 0)
+        tied = tl.sum(tl.where(bins == digit, earlier, 0), 0)
+        cutoff = (cutoff << 8) | digit.to(tl.uint32)
+    blocks = tl.cdiv(end, BLOCK)
+    first, last = blocks * split // splits * BLOCK, blocks * (split + 1) // splits * BLOCK
+    if known < 4:
+        shift, counts = tl.cast(24 - 8 * known, tl.uint32), tl.zeros([256], tl.int32)
+        for start in range(first, last, BLOCK):
             inside = (start + step >= begin) & (start + step < end)
             leading = _load_ranks(scores, start + step, inside) >> shift
             counts += tl.histogram((leading & 255).to(tl.int32), 256, inside & (leading >> 8 == cutoff))
-        digit = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= wanted, bins, 0), 0)
-        wanted -= tl.sum(tl.where(bins > digit, counts, 0), 0)
-        cutoff = (cutoff << 8) | digit.to(tl.uint32)
-    taken = tl.zeros([], tl.int32)
-    for start in range(0, end, BLOCK):
+        tl.store(histograms + (known * splits + split) * 256 + bins, counts)
+        return
+    taken = above + tl.minimum(tied, wanted)
+    for start in range(first, last, BLOCK):
         index = start + step
         inside = (index >= begin) & (index < end)
         ranks = _load_ranks(scores, index, inside)
         ties = (inside & (ranks == cutoff)).to(tl.int32)
-        chosen = (inside & (ranks > cutoff)) | ((ties > 0) & (tl.cumsum(ties, 0) <= wanted))
+        chosen = (inside & (ranks > cutoff)) | ((ties > 0) & (tied + tl.cumsum(ties, 0) <= wanted))
         place = tl.load(pages + index // PAGE, chosen, other=0) * PAGE + index % PAGE
         tl.store(selection + taken + tl.cumsum(chosen.to(tl.int32), 0) - 1, place, chosen)
         taken += tl.sum(chosen.to(tl.int32), 0)
-        wanted -= tl.sum(ties, 0)
+        tied += tl.sum(ties, 0)
 
 
 def _sizes(indexer: Indexer, cache: Tensor) -> tuple[int, ...]:
@@ -177,8 +196,11 @@ def select_tokens(
             q, key_weights, indexer.cos_sin, cache, scores, longest, first, *_tables(batch), top_k, tile,
             *_sizes(indexer, cache), num_warps=4, num_stages=3,
         )  # fmt: skip
-        _select_kernel[(rows,)](
-            scores, longest, selection, first, indexer.first_position, *_tables(batch), top_k, SELECT_BLOCK,
-            page, num_warps=16,
-        )  # fmt: skip
+        splits = min(ceil_div(gpu.num_sms, rows), ceil_div(longest, SELECT_BLOCK), MOST_SPLITS)
+        histograms = selection.new_empty((rows, 4, splits, 256))
+        for known in range(5):
+            _select_kernel[(rows, splits)](
+                scores, longest, histograms, selection, known, first, indexer.first_position, *_tables(batch),
+                top_k, SELECT_BLOCK, MOST_SPLITS, page, num_warps=16,
+            )  # fmt: skip
     return selection
