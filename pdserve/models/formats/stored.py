@@ -84,7 +84,10 @@ class StoredMatrix:
     def row_scales(self, suffix: str) -> Tensor:
         """A float32 scale for each of this rank's rows. The checkpoint may have one for all."""
         scale, outputs = self.whole(suffix, UNSCALED), self.shape[0]
-        if scale.numel() != 1 and scale.shape not in ((outputs,), (outputs, 1)):
+        shapes = [(outputs,), (outputs, 1)]
+        if outputs != self.shape[1]:  # in a square matrix, this shape could mean a scale for each column
+            shapes.append((1, outputs))
+        if scale.numel() != 1 and scale.shape not in shapes:
             raise UsageError(
                 f"{self.name} has scales of shape {list(scale.shape)}: expected one, or one for each row"
             )
