@@ -139,7 +139,7 @@ def test_through_the_split(models, family):
     """Between unequal ranks, over TCP, with the prefix and host caches and n-gram drafts."""
     reference, larger = Reference(models[family]), "prefill" if family == "glm 5" else "decode"
     flags = (f"--{larger}-tp-size", 2, "--speculative-algorithm", "NGRAM", "--chunked-prefill-size", 53)
-    flags += ("--disaggregation-transfer-backend", "tcp")
+    flags += ("--disaggregation-transfer-backend", "tcp", "--disable-adaptive-speculation")
     pool = ("--max-total-tokens", 256, "--enable-hierarchical-cache", "--hicache-ratio", 8)
     with Cluster.up(models[family], "--skip-tokenizer-init", *SMALL_PAGES, *pool, *flags) as cluster:
         long, hits = random_prompt(family, 131), []
@@ -152,5 +152,6 @@ def test_through_the_split(models, family):
             assert [value for value, _, _ in scored] == pytest.approx(best.values.tolist(), abs=1e-3)
             hits.append(reply["meta_info"]["cached_tokens"])
         assert hits[2] and hits[4] and cluster.counter("decode", "kv_bytes_received")
+        assert cluster.counter("decode", "draft_tokens")
         wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()
