@@ -14,13 +14,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+HAS_GPU = os.path.exists("/dev/nvidiactl")
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which other libraries do too
+
 SMALL_PAGES = ("--page-size", "16", "--chunked-prefill-size", "64")
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since many tests wait. On a GPU, tests would compete for its memory."""
-    return 0 if os.path.exists("/dev/nvidiactl") else min(len(os.sched_getaffinity(0)) + 1, 8)
+    return 0 if HAS_GPU else min(len(os.sched_getaffinity(0)) + 1, 8)
 
 
 def pytest_runtest_setup(item):

@@ -21,6 +21,7 @@ from pdserve.common.messages import (
     Flushed,
     Profiled,
     StartProfile,
+    Status,
     StopProfile,
     ToRouter,
     ToWorker,
@@ -280,6 +281,8 @@ class Router:
                 question[1].set_result(message)
         else:
             version.dispatcher.handle(worker_id, message, self.clock())
+            if isinstance(message, Status):  # or /health could vouch for new workers with the old card
+                version.refresh_card()
             version.driver.flush()
 
     def _broken(self, worker_id: str, reason: str) -> None:
