@@ -64,7 +64,7 @@ def test_a_failed_trial_names_the_limiting_stage(layout, rate, slo, stage):
     ("split_limit", "command"),
     [
         (40.0, "pdserve up m --prefill 3 --decode 1 --chunked-prefill-size 2048"),
-        (20.0, "pdserve up m --colocated 4 --chunked-prefill-size 384"),
+        pytest.param(20.0, "pdserve up m --colocated 4 --chunked-prefill-size 384", marks=pytest.mark.slow),
     ],
 )
 def test_the_search_finds_the_best_of_each_kind(monkeypatch, split_limit, command):
@@ -100,6 +100,7 @@ def test_long_runs_overrule_short_ones(monkeypatch):
     assert (plan.best.chunked_prefill_size, plan.goodput_per_gpu) == (256, pytest.approx(15, rel=0.03))
 
 
+@pytest.mark.slow
 def test_one_failure_speaks_for_weaker_layouts(monkeypatch):
     def known(setup, layout, schedule, slo):
         if layout.colocated or schedule.rate > 6 * layout.prefill:

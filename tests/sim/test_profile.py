@@ -46,6 +46,7 @@ def test_calibration_recovers_the_front_ends_overhead(pdserve, tmp_path):
     assert (found.request_ms, found.prompt_token_us) == pytest.approx((3.4, 2), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_profile_of_a_real_engine_drives_a_simulation(pdserve, tiny_model, tmp_path):
     sizes = "--device cpu --context-length 256 --max-running-requests 4 --chunked-prefill-size 64"
     made = pdserve("bench profile --model-path", Path(tiny_model), sizes, name="profile")

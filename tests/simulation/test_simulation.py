@@ -30,7 +30,7 @@ from pdserve.worker.core import WorkerCore
 from pdserve.worker.links import Links
 from tests.simulation.world import World
 
-SEEDS = range(500)
+SEEDS, QUICK_SEEDS = range(500), range(500, 620)
 MUST_HAPPEN = [
     *("stop", "length", "error", "failed", "given up", 400, 429, 503),
     *("cancel WAITING", "cancel RECEIVING", "cancel RUNNING"),
@@ -71,7 +71,12 @@ def fails_with(*messages):
     return shows
 
 
-def test_every_reply_is_right_and_every_page_comes_back(monkeypatch):
+def test_every_reply_is_right_and_every_page_comes_back():
+    assert sum(run(seed).seen["length"] for seed in QUICK_SEEDS)  # each run checks itself
+
+
+@pytest.mark.slow
+def test_more_seeds_reach_every_fault_and_every_transition(monkeypatch):
     untaken = {(stage, event) for stage, events in STAGES.items() for event in events}
     advance = RoutedRequest.advance
 

@@ -131,6 +131,7 @@ def test_a_stop_string_inside_an_accepted_run(tiny_model):
     assert cut.token_ids == whole.token_ids[:4]
 
 
+@pytest.mark.slow
 def test_the_benchmark_with_a_config_file(models, device, tmp_path):
     (tmp_path / "c.yaml").write_text("speculative-algorithm: EAGLE3\nload-format: dummy\ndtype: float32\n")
     line = f"bench speculation --model {models.target} --tokens 12 --repeats 2 --max-running-requests 2"
