@@ -184,9 +184,9 @@ class KVCache:
 
     def truncate(self, seq: SequenceCache, tokens: int) -> None:
         """Give back the pages of rejected drafts."""
-        if (
-            self._states
-        ):  # a step in flight may still clear them, after a peer or the host tier has filled them
+        # With recurrent state, a step in flight may still zero these pages. If they were given back, that
+        # could erase KV that a peer or the host tier has written to them since.
+        if self._states:
             return
         end = -(-tokens // self.config.page_size)
         for table in seq.tables:

@@ -84,7 +84,7 @@ class PagePool:
         for key in keys:
             if page := self._by_hash.pop(key, None):
                 self._events.record(key)
-                del self._hashes[page]  # only a tail has a second hash
+                del self._hashes[page]  # this is used for snapshots, whose pages have one hash each
                 if page in self._cached:
                     del self._cached[page]
                     self._free.append(page)

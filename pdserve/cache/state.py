@@ -26,7 +26,7 @@ KV_PER_SNAPSHOT = 2  # the periodic snapshots of a long prompt take at most half
 
 
 class StateSnapshot(NamedTuple):
-    position: int  # the state is that after so many tokens
+    position: int  # the number of tokens that this state has seen
     pages: list[int]
 
 
@@ -80,7 +80,7 @@ class StateCache:
         return wanted
 
     def fit_chunk(self, state: SequenceState, end: int) -> int:
-        """Where a chunk that could run to `end` ends, since it takes at most one snapshot."""
+        """A chunk writes at most one snapshot, so one that would pass two ends at the first."""
         return state.wanted[0] if len(state.wanted) > 1 and state.wanted[1] <= end else end
 
     def plan_chunk(self, state: SequenceState, start: int, end: int, spare: int) -> StateSnapshot | None:
@@ -91,7 +91,8 @@ class StateCache:
         return self._plan(state, position, spare) if is_due and position > start else None
 
     def plan_decode(self, state: SequenceState, position: int, spare: int) -> StateSnapshot | None:
-        # After rejected drafts an earlier snapshot may still lie ahead, and the device knows only one.
+        # The device tracks one snapshot for each sequence. If drafts were rejected, it may not have reached
+        # the last one's position yet, and a new one would replace it unwritten.
         return None if state.planned or position <= state.latest else self._plan(state, position, spare)
 
     def commit(

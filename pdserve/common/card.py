@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+UNLABELLED = "default"  # the name of the version whose workers have no --weight-version
+
 
 class ModelCard(Struct, frozen=True):
     name: str
@@ -17,3 +19,7 @@ class ModelCard(Struct, frozen=True):
     chat_templates: dict[str, str]  # by name; the usual one is "default"
     special_tokens: dict[str, str]  # bos_token, eos_token and so on, for templates
     weight_version: str = ""  # its --weight-version, if it has one
+
+    @property
+    def version_name(self) -> str:
+        return self.weight_version or UNLABELLED

@@ -56,9 +56,8 @@ async def model_info(request: Request, model: str | None = None) -> Response:
     """Where the model came from, and its architecture."""
     card = _named(request, model).card
     named = {field: getattr(card, field) for field in MODEL_INFO}
-    version = card.weight_version or "default"
     return json_response(
-        {**named, "served_model_name": card.name, "weight_version": version, "is_generation": True}
+        {**named, "served_model_name": card.name, "weight_version": card.version_name, "is_generation": True}
     )
 
 

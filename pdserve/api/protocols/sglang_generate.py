@@ -110,7 +110,7 @@ class GenerateReply(HttpReply):
         self._is_batch = is_batch or len(self.samples) > 1
         self._vocabulary = planner.model.vocabulary
         self._rooms = planner.rooms
-        self._weight_version = planner.model.card.weight_version or "default"
+        self._weight_version = planner.model.card.version_name
         self._with_text = bool(body.return_text_in_logprobs)
         self._written: defaultdict[int, _Written] = defaultdict(_Written)
         self._encode = msgspec.json.Encoder().encode

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from random import Random
 
-from pdserve.common.card import ModelCard
+from pdserve.common.card import UNLABELLED, ModelCard
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.tenants import Tenant
 from pdserve.router.dispatch.dispatcher import Dispatcher, ExternalPairing
 from pdserve.router.dispatch.driver import RouterPlatform
-from pdserve.router.fleet.model import UNLABELLED, ServedModel
+from pdserve.router.fleet.model import ServedModel
 from pdserve.router.fleet.version import ModelVersion
 
 
@@ -96,7 +96,7 @@ class Fleet:
     def owner(self, card: ModelCard) -> tuple[ServedModel, ModelVersion]:
         """Of the card that a request was tokenised for."""
         for model in self.models:
-            if version := model.versions.get(card.weight_version or UNLABELLED):
+            if version := model.versions.get(card.version_name):
                 version.refresh_card()  # other workers may have taken over since the last tick
                 if card in version.cards:
                     return model, version

@@ -11,8 +11,6 @@ from pdserve.router.dispatch.unanswered import Kind
 from pdserve.router.fleet.version import ModelVersion
 from pdserve.router.workers.state import Worker
 
-UNLABELLED = "default"  # the name of the version whose workers have no --weight-version
-
 
 class ServedModel:
     def __init__(self, given_name: str) -> None:
@@ -71,8 +69,8 @@ class ServedModel:
     def weights(self) -> dict[ModelVersion, float]:
         """The versions that get new requests now, each with its weight.
 
-        Those with a share come first, and those that have been complete before those that have not. So an
-        incomplete version serves only when nothing else can, as late in a rolling update.
+        A version that has never had both a prefill and a decode worker serves only if no other can, as late
+        in a rolling update. Among the rest, those with a share of traffic exclude those without one.
         """
         shares = self.traffic.by_version if self.traffic else {}
         able = [

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
+from pdserve.common.card import UNLABELLED
 from pdserve.common.config.routing import SloConfig
 from pdserve.common.system.logs import request_id_in
 from pdserve.observe.metrics import stages_ms
 from pdserve.router.dispatch.outbox import Note
 from pdserve.router.dispatch.requests import RoutedRequest
-from pdserve.router.fleet.model import UNLABELLED
 from pdserve.router.metrics.histogram import Histogram, add_counts
 from pdserve.router.metrics.tally import KEPT_EVENTS, Event, ProcessStats, Tally, slice_at
 
@@ -46,9 +46,13 @@ def _slow_stages(request: RoutedRequest, latencies: dict[str, float], misses: li
     return stages
 
 
-def _served_by(request: RoutedRequest) -> tuple[str, str]:
+def _limits_in_seconds(slo: SloConfig) -> dict[str, float]:
+    return {name: ms / 1000 for name, ms in slo.limits_ms.items()}
+
+
+def _model_and_version(request: RoutedRequest) -> tuple[str, str]:
     card = request.job.card
-    return (card.name, card.weight_version or UNLABELLED) if card else ("", UNLABELLED)
+    return (card.name, card.version_name) if card else ("", UNLABELLED)
 
 
 def _reason(request: RoutedRequest) -> str | None:
@@ -68,7 +72,8 @@ class Recorder:
     ) -> None:
         self.stats = stats
         self.worker_events: deque[Event] = deque(maxlen=KEPT_EVENTS)
-        self._slo, self._slo_by_model = slo, slo_by_model or {}
+        self._limits = _limits_in_seconds(slo)
+        self._limits_by_model = {name: _limits_in_seconds(own) for name, own in (slo_by_model or {}).items()}
         self._log_requests = log_requests
         self._router_time = router_time
         self._errors: list[tuple[str, int]] = []
@@ -84,7 +89,7 @@ class Recorder:
         new = Tally(durations={"itl": Histogram.of(itls)} if itls else {})
         by_model: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
         for request in ended:
-            self._count_request(request, by_model[_served_by(request)])
+            self._count_request(request, by_model[_model_and_version(request)])
         for (model, version), tally in by_model.items():
             tally.credit_to(model, version)
             new.add(tally)
@@ -106,8 +111,7 @@ class Recorder:
         """The SLOs that it missed. None if that is unknown: its client left within the TTFT limit."""
         if request.ending == "failed":
             return ["failed"]
-        slo = self._slo_by_model.get(_served_by(request)[0], self._slo)
-        limits = {name: ms / 1000 for name, ms in slo.limits_ms.items()}
+        limits = self._limits_by_model.get(_model_and_version(request)[0], self._limits)
         if not latencies:
             waited = self._router_time() - request.arrived_at
             return ["ttft"] if waited > limits.get("ttft", waited) else None

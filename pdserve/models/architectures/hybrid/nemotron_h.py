@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pdserve.common.errors import UsageError
-from pdserve.kernels.routing import Routing
+from pdserve.models.architectures import glm4_moe
 from pdserve.models.spec import ExpertSpec, ModelSpec, RecurrentSpec, TensorNames, base_spec
 
 NAMES = ("NemotronHForCausalLM", "nemotron_h")
@@ -75,15 +75,6 @@ def _check(config: dict[str, Any]) -> None:
 
 
 def _experts(config: dict[str, Any], layers: frozenset[int]) -> ExpertSpec:
-    routing = Routing(
-        int(config["n_routed_experts"]),
-        int(config["num_experts_per_tok"]),
-        normalise=bool(config.get("norm_topk_prob", True)),
-        scale=float(config.get("routed_scaling_factor", 1)),
-        groups=int(config.get("n_group", 1)),
-        top_groups=int(config.get("topk_group", 1)),
-        biased=True,
-    )
     width, shared = int(config["moe_intermediate_size"]), int(config["moe_shared_expert_intermediate_size"])
     latent = int(config.get("moe_latent_size") or 0)
-    return ExpertSpec(routing, width, layers, shared, block="mixer", latent=latent)
+    return ExpertSpec(glm4_moe.read_routing(config), width, layers, shared, block="mixer", latent=latent)
