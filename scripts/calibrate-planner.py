@@ -20,10 +20,10 @@ from pdserve.bench.forks import Forks
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.engine.engine import Engine
 from pdserve.sim.config import Parallel
 from pdserve.sim.profile import TimedStep, load_profile
 
-CONTEXT = 16384
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
 CASES = {
     "8b": ("8b", {}, Parallel()),
@@ -42,14 +42,20 @@ CHUNKS = ((256, 0), (1024, 0), (2048, 0), (8192, 0), (512, 8192), (4096, 8192))
 
 
 def measure_case(name: str) -> msgspec.Struct:
+    from pdserve.sim.profiling.measure import start_engine
+
+    shape, precision, parallel = CASES[name]
+    engine = start_engine(ModelConfig(shape, **precision), EngineConfig(device="cuda"), parallel)
+    return time_case(name, engine)
+
+
+def time_case(name: str, engine: Engine) -> msgspec.Struct:
     import torch
 
     from pdserve.sim.estimate.efficiency import MeasuredShape
-    from pdserve.sim.profiling.measure import Profiler, start_engine
+    from pdserve.sim.profiling.measure import Profiler
 
     shape, precision, parallel = CASES[name]
-    model = ModelConfig(shape, context_length=CONTEXT, **precision)
-    engine = start_engine(model, EngineConfig(device="cuda"), parallel)
     profiler = Profiler(engine)
     steps = [TimedStep(rows, rows * min(keys, profiler.max_context(rows)), []) for rows, keys in DECODES]
     steps += [TimedStep(0, 0, [chunk]) for chunk in CHUNKS] + [TimedStep(64, 64 * 1024, [(448, 0)])]
