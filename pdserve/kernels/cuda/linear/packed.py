@@ -115,7 +115,10 @@ def packed_product(
                     spans -= 8.0
                 spans *= _decode_scales(tl.load(group_scale + place), EXPONENTS)[:, :, None]
                 values = tl.reshape(spans, [BLOCK_N, BLOCK_K])
-            acc = tl.dot(values.to(a.dtype), tl.trans(a), acc, input_precision="ieee")
+            summed = tl.dot(values.to(a.dtype), tl.trans(a), acc, input_precision="ieee")
+            # The condition always holds, but it makes Hopper wait for the product. Otherwise Triton 3.6
+            # reuses the weights' registers while the tensor cores may still read them.
+            acc = tl.where(step < K, summed, acc)
     if scale is not None:
         acc *= tl.load(scale + line)[:, None]
     if bias is not None:
