@@ -1,10 +1,11 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from pdserve.common.errors import UsageError
-from pdserve.kernels.cuda.attention import cudnn_prefill
+from pdserve.kernels.cuda.attention import cudnn_prefill, prefill_hopper
 from pdserve.kernels.cuda.attention.decode import plan_decodes
 from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.launch import Gpu
@@ -159,6 +160,30 @@ def test_a_small_decode_step_with_padding():
 @pytest.mark.parametrize("window", [None, 40])
 def test_a_padded_step_with_one_short_chunk_after_a_long_context(window):
     check(Shape(1, 16, FP16, kv_heads=1, window=window), [], [(1030, 3)], padding=(4, 4, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(4, 128, BF16, kv_heads=8),
+        Shape(2, 128, FP16, kv_heads=8, page=256, norms=True, window=1100),
+        Shape(8, 64, BF16, kv_heads=4, sinks=True),
+        Shape(8, 64, BF16, kv_heads=4, sinks=True, window=1024),
+        Shape(7, 128, BF16, scale=0.07, soft_cap=5.0),
+    ],
+    ids=str,
+)
+def test_large_steps_on_hopper(shape):
+    if not Gpu.of(DEVICE).is_hopper:
+        pytest.skip("needs an H100 or H200")
+    backend = kernels()
+    backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
+    with mock.patch.object(prefill_hopper, "attend", wraps=prefill_hopper.attend) as launch:
+        check(shape, [], [(0, 3000)], backend)
+        check(shape, [70], [(0, 1), (63, 2), (64, 65), (20001, 130), (127, 2300)], backend)
+        check(shape, [5], [(index, 1 + index) for index in range(80)], backend, padding=(3300, 4, 200))
+    assert launch.call_count == 3
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda import sampling
-from pdserve.kernels.cuda.attention import cudnn_prefill
+from pdserve.kernels.cuda.attention import cudnn_prefill, prefill_hopper
 from pdserve.kernels.cuda.attention.cudnn_prefill import AnyAttention
 from pdserve.kernels.cuda.attention.decode import DecodePlan, attend_decodes, max_group_size, plan_decodes
 from pdserve.kernels.cuda.attention.indexer import select_tokens, store_index_keys
@@ -47,6 +47,7 @@ _POWERS_OF_TWO = (16, 32, 64, 128, 256)
 class _AttentionPlan:
     decodes: DecodePlan | None = None
     chunks: PrefillPlan | None = None
+    blocks: Tensor | None = None  # in place of `chunks`, for `prefill_hopper`
     long: list[Chunk] = field(default_factory=list)  # for cuDNN
 
 
@@ -81,6 +82,7 @@ class CudaKernels:
         self.dispatch = CudaDispatch(self._gpu, self._experts)
         self.token_ops = TokenOps()
         self._cache_dtype = torch.bfloat16  # until warm_up; it only guides how work is divided
+        self._has_hopper_prefill = False  # until warm_up has seen the cache
         self._zero = torch.zeros(1, dtype=torch.int32, device=device)
 
     @staticmethod
@@ -202,7 +204,15 @@ class CudaKernels:
         plan.long, chunks, short = self._divide_chunks(batch, attention)
         if chunks.shape[0]:
             tokens = sum(chunk.length for chunk in short) if plan.long else batch.positions.shape[0]
-            plan.chunks = plan_chunks(self._gpu, chunks.contiguous(), tokens, attention, self._cache_dtype)
+            is_large = prefill_hopper.fills(
+                self._gpu, attention, tokens - (0 if plan.long else batch.max_decodes)
+            )
+            if is_large and batch.lookahead is None and self._takes_hopper_prefill(attention):
+                plan.blocks = prefill_hopper.plan(chunks.contiguous(), tokens, attention)
+            else:
+                plan.chunks = plan_chunks(
+                    self._gpu, chunks.contiguous(), tokens, attention, self._cache_dtype
+                )
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         gpu, plan, tokens = self._gpu, batch.plan, qkv.shape[0]
@@ -210,8 +220,10 @@ class CudaKernels:
         out = qkv.new_empty((tokens, attention.heads, attention.head_dim))
         if plan.decodes is not None:
             attend_decodes(gpu, qkv, attention, cache, batch.page_table, plan.decodes, out)
-        if plan.chunks is not None or plan.long:
+        if plan.chunks is not None or plan.blocks is not None or plan.long:
             store_kv(gpu, qkv, attention, cache, batch)
+        if plan.blocks is not None:
+            prefill_hopper.attend(gpu, qkv, attention, cache, batch.page_table, plan.blocks, out)
         if plan.chunks is not None:
             attend_chunks(gpu, qkv, attention, cache, batch.page_table, plan.chunks, out, batch.lookahead)
         return self._attend_long(qkv, attention, cache, batch, plan.long, out)
@@ -230,6 +242,7 @@ class CudaKernels:
     def warm_up(self, attention: AnyAttention, cache: Tensor, dtype: torch.dtype) -> None:
         check_cache(self._gpu, cache)
         self._cache_dtype = cache.dtype
+        self._has_hopper_prefill = prefill_hopper.reads(self._gpu, cache)
         inputs = self._attend_once(attention, cache, dtype)
         choice = self._limits.prefill_attention
         unsupported = self._cudnn_unsupported(attention, dtype)
@@ -246,6 +259,7 @@ class CudaKernels:
         # cuDNN is faster only with the instructions that Hopper introduced.
         faster = cudnn_prefill.is_ever_faster(self._limits, attention, threshold)
         faster &= self._gpu.capability >= (9, 0)
+        faster &= not (attention.head_dim == 128 and self._takes_hopper_prefill(attention))
         if choice == "cudnn" or (choice == "auto" and faster and not unsupported):
             cudnn_prefill.warm_up(self._gpu, self._limits, attention, cache, inputs)
             self._cudnn_threshold = threshold
@@ -306,7 +320,15 @@ class CudaKernels:
         )
         self.prepare(batch, attention)
         self.attend(qkv, attention, pages, batch)
+        if self._takes_hopper_prefill(attention):
+            batch.plan = _AttentionPlan(blocks=prefill_hopper.plan(chunks, 1, attention))
+            self.attend(qkv, attention, pages, batch)
         return qkv
+
+    def _takes_hopper_prefill(self, attention: AnyAttention) -> bool:
+        return (
+            self._has_hopper_prefill and isinstance(attention, Attention) and prefill_hopper.serves(attention)
+        )
 
     def _has_window(self, attention: AnyAttention) -> bool:
         window = attention.window if isinstance(attention, Attention) else None

@@ -18,10 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from pdserve.kernels.cuda.attention.paged import MIN_SCORE
-
-# Triton renamed both after 3.6.
-_gather = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+from pdserve.kernels.cuda.gluon_names import gather, sync_warps
 
 ROWS = TILE = ROPE = gl.constexpr(64)
 RANK, _HALF = gl.constexpr(512), gl.constexpr(256)
@@ -89,7 +86,7 @@ def _columns(COUNT: gl.constexpr, layout: gl.constexpr):
 
 @gluon.jit
 def _signal(shared, barrier):
-    _sync_warpgroup()  # one thread arrives for all
+    sync_warps()  # one thread arrives for all
     mbarrier.arrive(shared.barriers.index(barrier))
 
 
@@ -97,8 +94,8 @@ def _signal(shared, barrier):
 def _load(shared, tensors, job, S: gl.constexpr):
     row, column = gl.arange(0, ROWS, gl.SliceLayout(1, _COPY))[:, None], _columns(_HALF, _COPY)
     queries = tensors.absorbed + (job.row + row) * RANK + column
-    _gather(shared.q_left, queries, row < job.rows)
-    _gather(shared.q_right, queries + _HALF, row < job.rows)
+    gather(shared.q_left, queries, row < job.rows)
+    gather(shared.q_right, queries + _HALF, row < job.rows)
     for tile in range(job.tiles):
         index, stage, phase = (job.begin + tile) * TILE + row, tile & 1, (tile >> 1 & 1) ^ 1
         if S.top_k > 0:
@@ -109,11 +106,11 @@ def _load(shared, tensors, job, S: gl.constexpr):
             page = gl.load(job.places + index // S.page, mask=exists, other=0)
         latents = tensors.cache + (page.to(gl.int64) * S.page_stride + (place & (S.page - 1)) * (RANK + ROPE))
         mbarrier.wait(shared.barriers.index(_LEFT_FREE + stage), phase)
-        _gather(shared.left.index(stage), latents + column, exists)
-        _gather(shared.rope.index(stage), latents + RANK + _columns(ROPE, _COPY), exists)
+        gather(shared.left.index(stage), latents + column, exists)
+        gather(shared.rope.index(stage), latents + RANK + _columns(ROPE, _COPY), exists)
         async_copy.mbarrier_arrive(shared.barriers.index(_LEFT_FULL + stage), increment_count=False)
         mbarrier.wait(shared.barriers.index(_RIGHT_FREE + stage), phase)
-        _gather(shared.right.index(stage), latents + _HALF + column, exists)
+        gather(shared.right.index(stage), latents + _HALF + column, exists)
         async_copy.mbarrier_arrive(shared.barriers.index(_RIGHT_FULL + stage), increment_count=False)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -247,6 +247,11 @@ def plan_unsplit(
     return _plan(chunks, tokens, attention, queries, pack, wave=1, max_splits=1)
 
 
+def plan_blocks(chunks: Tensor, tokens: int, attention: Attention, block: int) -> Tensor:
+    """Work items of up to `block` tokens each, with no splits."""
+    return _plan(chunks, tokens, attention, block, 1, wave=1, max_splits=1).items
+
+
 def _plan(
     chunks: Tensor, tokens: int, attention: Attention, queries: int, pack: int, wave: int, max_splits: int
 ) -> PrefillPlan:

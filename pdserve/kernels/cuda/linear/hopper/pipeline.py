@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-# Triton renamed both after 3.6.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_gather = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from pdserve.kernels.cuda.gluon_names import gather, tma_load
 
 PRODUCER_THREADS = gl.constexpr(128)
 EXPERT_BITS = gl.constexpr(12)
@@ -107,18 +105,18 @@ def produce(ring, work, weight, group_scale, zero_point, x, x_scale, P: gl.const
             full = ring.full.index(stage)
             mbarrier.expect(full, P.stage_bytes)
             corner = [expert * P.height + output, k * weight.block_type.shape[1]]
-            _tma_load(weight, corner, full, ring.weights.index(stage))
+            tma_load(weight, corner, full, ring.weights.index(stage))
             group = expert * GROUPS + k * P.depth // P.group
             if group_scale is not None:
-                _tma_load(group_scale, [group, output], full, ring.group_scales.index(stage))
+                tma_load(group_scale, [group, output], full, ring.group_scales.index(stage))
             if zero_point is not None:
-                _tma_load(zero_point, [group, output], full, ring.zero_points.index(stage))
+                tma_load(zero_point, [group, output], full, ring.zero_points.index(stage))
             inside = valid[:, None]
             if P.width % P.depth != 0:
                 inside &= column < P.width - k * P.depth
-            _gather(ring.inputs.index(stage), inputs + k * P.depth, inside)
+            gather(ring.inputs.index(stage), inputs + k * P.depth, inside)
             if P.kind == "block":
-                _gather(ring.input_scales.index(stage), input_scales + k, has_scale)
+                gather(ring.input_scales.index(stage), input_scales + k, has_scale)
             async_copy.mbarrier_arrive(full, increment_count=False)
             step += 1
     async_copy.commit_group()
