@@ -52,14 +52,19 @@ def catalog(name: str, precision: str, card: str, dispatch: str = "deepep", fp8_
         scheme = SCHEMES.get(precision)
         spec = replace(spec, quantization=scheme and Quantization(((EVERY_MATRIX, scheme),)))
     model = PlannedModel(spec, has_fp8_kv=fp8_kv and spec.quantization is not None)
-    hardware = Hardware(collective_gbps=CARDS[card].collective_gbps, assume_deepep=dispatch == "deepep")
+    flags = {"assume_deepep": True} if dispatch == "deepep" else {"moe_a2a_backend": dispatch}
+    hardware = Hardware(collective_gbps=CARDS[card].collective_gbps, **flags)
     return Catalog(Sources(name, hardware, {}, model, CARDS[card]), POOL)
 
 
 def sglang_table() -> None:
-    print("| | SGLang, measured | estimate with DeepEP's traffic | error | pdserve |")
-    print("| --- |" + " ---: |" * 4)
-    catalogs = [catalog("deepseek-ai/DeepSeek-V3", "fp8", "h100", each, False) for each in ("deepep", "nccl")]
+    print(
+        "| | SGLang, measured | estimate with DeepEP's traffic | error | pdserve with `nixl` | with `nccl` |"
+    )
+    print("| --- |" + " ---: |" * 5)
+    catalogs = [
+        catalog("deepseek-ai/DeepSeek-V3", "fp8", "h100", each, False) for each in ("deepep", "nixl", "nccl")
+    ]
 
     def row(name: str, measured: int, parallel: Parallel, tokens: int, *step: object) -> None:
         same, *ours = (tokens / each.worker(parallel, 512).step_ms(*step) * 1000 for each in catalogs)

@@ -48,9 +48,11 @@ TOLERANCE, FEWEST_REQUESTS = 0.12, 300
 SPEEDS = (20, 40, 80)  # tokens/s a user
 
 
-def candidates_of(case: Case, length: int, output: int, folder: str) -> tuple[Candidates, Workload]:
+def candidates_of(
+    case: Case, length: int, output: int, folder: str, backend: str
+) -> tuple[Candidates, Workload]:
     serving = Serving(case.model if case.model in SHAPES else folder)
-    sources = find_sources(serving, Hardware(), SpeculationConfig(), ())
+    sources = find_sources(serving, Hardware(moe_a2a_backend=backend), SpeculationConfig(), ())
     catalog = Catalog(sources, PoolConfig(max_running_requests=512))
     traffic = WorkloadConfig(PROMPTS[length], output, 0.5, num_requests=FEWEST_REQUESTS)
     workload, slo = Workload(traffic, LoadConfig()), Slo(case.ttft_ms[length], None, case.itl_ms)
@@ -83,7 +85,7 @@ def search(candidates: Candidates, workload: Workload, gpus: int, is_split: bool
 
 def simulated(name: str, length: int, folder: str) -> None:
     case = CASES[name]
-    found = candidates_of(case, length, OUTPUTS[length], folder)
+    found = candidates_of(case, length, OUTPUTS[length], folder, "nccl")
     one, other = sides = [search(*found, case.gpus, is_split) for is_split in (False, True)]
     cells = [f"{name}, {case.gpus} GPUs", f"{PROMPTS[length]:,} / {OUTPUTS[length]}"]
     cells += [f"{case.ttft_ms[length] / 1000:g} s, {case.itl_ms} ms"]
@@ -99,9 +101,10 @@ def simulated(name: str, length: int, folder: str) -> None:
 def arithmetic(folder: str) -> None:
     print(f"| model | in / out | {' | '.join(f'{speed} tokens/s a user' for speed in SPEEDS)} |")
     print("| --- | --- |" + " ---: |" * len(SPEEDS))
-    for name, case in CASES.items():
+    rows = [(name, case, "nccl") for name, case in CASES.items()]
+    for name, case, backend in [*rows, ("the same with `nixl`", CASES["DeepSeek-V3"], "nixl")]:
         for length, output in ((0, LONG_OUTPUT), *enumerate(OUTPUTS)):
-            found = find_frontier(candidates_of(case, length, output, folder)[0], case.gpus)
+            found = find_frontier(candidates_of(case, length, output, folder, backend)[0], case.gpus)
             pairs = [
                 [gpu_tokens_at(side, speed) for side in (found.colocated, found.split)] for speed in SPEEDS
             ]

@@ -55,6 +55,14 @@ class TokenRoutes(NamedTuple):
     counts: Tensor  # [group, 2] int32: the rows for each group, and the (token, slot) pairs in them
 
 
+class SlotRuns(NamedTuple):
+    """Received tokens as `nixl_ep` lays them out: by slot, with one row for each (token, slot) pair."""
+
+    values: Tensor  # [slot, row, width]
+    scales: Tensor | None  # [slot, row, group] float32 if the values are in fp8; the last two in either order
+    counts: Tensor  # [slot] int32: the rows of each that are used
+
+
 class RowFormat(NamedTuple):
     """A row's bytes: the values, any float32 scales, the receiver's own slot or -1 for each choice, and the
     choices' float32 weights."""
@@ -121,6 +129,9 @@ class DispatchKernels(Protocol):
 
         The rows have at most `pairs` slots in all, and probably about `usual`.
         """
+
+    def compute_runs(self, runs: SlotRuns, experts: "Experts", pairs: int, usual: int) -> Tensor:
+        """Each used row's output, unweighted, in the same layout. The last two are as for `compute`."""
 
     def combine(
         self, replies: Tensor, routes: TokenRoutes, spread: Spread, starts: Tensor, residual: Tensor

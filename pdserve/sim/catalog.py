@@ -118,6 +118,8 @@ class Catalog:
                 assumed.append("that the busiest rank's experts get 15% more tokens than the mean")
             if parallel.dispatches and hardware.assume_deepep:
                 assumed.append("DeepEP's traffic to experts, which pdserve does not reach")
+            elif parallel.dispatches and not hardware.pads_dispatch:
+                assumed.append("that NIXL's dispatch reaches the links' speed")
             if worker.drafts:
                 assumed.append(f"the cost of drafts, and their acceptance of {sources.acceptance:g}")
         assumed.append(f"network links of {hardware.link_gbps:g} Gb/s and {hardware.link_latency_ms:g} ms")
@@ -142,6 +144,9 @@ class Catalog:
             if parallel.pp_size >= len(model.spec.cuts):
                 raise UsageError(f"this model cannot be cut into {parallel.pp_size} stages: lower --pp-size")
             check_layout(model.spec, engine_config(parallel, self.sources.hardware.gpus_per_host))
+            uses_nixl = parallel.dispatches and self.sources.hardware.moe_a2a_backend == "nixl"
+            if uses_nixl and parallel.ep_size != parallel.tp_size:
+                raise UsageError("--moe-a2a-backend nixl needs --ep-size equal to --tp-size")
             rank = self._rank(model, card, parallel, measured)
             self._ranks[parallel] = rank, self._drafts(rank, card)
         rank, drafts = self._ranks[parallel]

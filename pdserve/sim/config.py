@@ -98,6 +98,9 @@ class Hardware:
     )
     collective_us: float = setting(15.0, "The time that the smallest collective takes in a host.", minimum=0)
     network_collective_us: float = setting(40.0, "The same between hosts.", minimum=0)
+    moe_a2a_backend: Literal["nccl", "nixl"] = setting(
+        "nccl", "How the decodes of data-parallel attention reach their experts. nixl sends fewer bytes."
+    )
     assume_deepep: bool = setting(False, "Send what DeepEP would, to compare with its users.", hidden=True)
     link_gbps: float = setting(
         400.0, "Each GPU's network link, in gigabits a second. It follows --gpu.", minimum=0.001
@@ -111,7 +114,7 @@ class Hardware:
     @property
     def pads_dispatch(self) -> bool:
         """Whether a step of decodes sends every rank room for every token."""
-        return not self.assume_deepep
+        return self.moe_a2a_backend == "nccl" and not self.assume_deepep
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pdserve.models.loading.layouts import check_topology
 from pdserve.models.loading.prepare import weight_bytes
 from pdserve.models.shapes import SHAPES
 from tests.bench.test_engine import run
+from tests.engine.driving import start_engine
 from tests.experts.test_dispatch import sizes
 from tests.models.test_families import make_variant
 
@@ -78,3 +79,8 @@ def test_one_rank_reports_the_bytes_that_the_network_would_carry(model, tmp_path
     assert 40 * both_ways < prefill["network_bytes_per_step"] < 3 * 40 * both_ways
     with pytest.raises(UsageError, match="add --single-rank"):
         run(f"{layout} --row 4x20/3")
+
+
+def test_nixl_is_refused_by_name_where_it_cannot_run(model):
+    with pytest.raises(UsageError, match=r"nixl needs a GPU .* bfloat16; and a hidden size among"):
+        start_engine(model, moe_a2a_backend="nixl")

@@ -1,10 +1,12 @@
 """Real ranks that share one GPU, with real kernels, collectives and CUDA graphs, against one rank."""
 
+import importlib.util
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pdserve.models.experts.nixl import BUILDS
 from pdserve.models.shapes import SHAPES
 from tests.conftest import SMALL_PAGES
 from tests.engine.driving import run, start_engine
@@ -54,11 +56,14 @@ def test_sets_with_drafts_overlap_and_balancing(tmp_path):
     assert worst_difference(folder, (*BALANCE, *NEXTN, "--enable-two-batch-overlap"), dtype="float32") < 2e-3
 
 
-def test_fp8_rows_to_block_fp8_experts(tmp_path):
+@pytest.mark.parametrize("backend", ["nccl", "nixl"])
+def test_fp8_rows_to_block_fp8_experts(tmp_path, backend):
+    if backend == "nixl" and not any(map(importlib.util.find_spec, BUILDS)):
+        pytest.skip("nixl_ep is not installed")
     small = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "hidden_size": 2048, "vocab_size": 512}
     small |= {"moe_intermediate_size": 256, "num_attention_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128}
     # Every token takes every expert. In 16 bits a near tie could otherwise give the two runs different ones.
     small |= {"n_routed_experts": 6, "num_experts_per_tok": 6, "n_group": 1, "topk_group": 1}
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["671b"] | small))
-    flags = ("--ep-num-redundant-experts", 2, "--enable-two-batch-overlap")
+    flags = ("--ep-num-redundant-experts", 2, "--moe-a2a-backend", backend, "--enable-two-batch-overlap")
     assert worst_difference(tmp_path, flags, dtype="bfloat16", load_format="dummy") < 0.15

@@ -16,7 +16,7 @@ from pdserve.kernels.cuda.backend import CudaKernels
 from pdserve.kernels.cuda.deterministic.backend import DeterministicCudaKernels
 from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.cuda.lora import CudaLora
-from pdserve.kernels.dispatch import RowFormat, Senders, SlotTable, Spread
+from pdserve.kernels.dispatch import RowFormat, Senders, SlotRuns, SlotTable, Spread
 from pdserve.kernels.interface import (
     Attention,
     Batch,
@@ -311,6 +311,9 @@ class Dispatched:
         ops.pack(x, routes, spread, starts, 2, form, rows)
         ops.compute(rows, form, experts, 576, 16, replies := empty(BF16, 144, 7168))
         ops.combine(replies, routes, spread, starts, x)
+        values, scales = empty(FP8 if self.is_fp8 else BF16, 4, 144, 7168), empty(FP32, 4, 56, 144).mT
+        runs = SlotRuns(values, scales if self.is_fp8 else None, empty(torch.int32, 4))
+        ops.compute_runs(runs, experts, 576, 16)
 
 
 @dataclass(frozen=True)

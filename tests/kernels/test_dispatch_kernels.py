@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pdserve.kernels.dispatch import RowFormat, Senders, SlotTable, Spread
+from pdserve.kernels.dispatch import RowFormat, Senders, SlotRuns, SlotTable, Spread
 from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.kernels.routing import Routing
-from tests.kernels.cases import DEVICE, TOLERANCE, ints, kernels, on_gpu, randn, worst_row_error
+from tests.kernels.cases import DEVICE, FP8, TOLERANCE, ints, kernels, on_gpu, randn, worst_row_error
 from tests.kernels.test_experts import BIASED, both_forms
+from tests.kernels.test_packed import make_experts
 
 
 def exchange(backend, x, experts, spread, form, capacity, is_padding):
@@ -60,3 +61,36 @@ def test_dispatched_experts_equal_local_ones(routing, spread, tokens, hidden, dt
     assert worst_row_error(got, expected) < (0.2 if is_fp8 and DEVICE.type == "cpu" else TOLERANCE[dtype])
     reference.experts_add(x, theirs, local := torch.zeros_like(x))
     assert worst_row_error(expected, local) < (0.1 if is_fp8 else TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_runs_that_are_sorted_by_slot(is_fp8):
+    torch.manual_seed(0)
+    ours, theirs = both_forms(BIASED, range(3), 256, 32, torch.float16, fp8=False)
+    values, scales = (
+        randn(3, 4, 256, dtype=FP8 if is_fp8 else torch.float16),
+        randn(3, 2, 4, dtype=torch.float32),
+    )
+    runs = SlotRuns(values, scales.mT if is_fp8 else None, ints([2, 0, 4]))
+    got = kernels().dispatch.compute_runs(runs, ours, 8, 4)
+    expected = ReferenceKernels().dispatch.compute_runs(runs, theirs, 8, 4)
+    is_used = torch.arange(4, device=DEVICE) < runs.counts[:, None]
+    assert worst_row_error(got[is_used], expected[is_used]) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["128 by 128", "mxfp4"])
+def test_fp8_rows_reach_packed_experts(name):
+    """On Hopper, experts in block fp8 take the rows and their scales as they arrive."""
+    values, scales = randn(2, 300, 1024, dtype=FP8), randn(2, 8, 300, dtype=torch.float32).mT
+    runs = SlotRuns(values, scales, ints([3, 290]))
+    is_used = torch.arange(300, device=DEVICE) < runs.counts[:, None]
+    ours, reference = kernels(), ReferenceKernels()
+    experts, theirs = (
+        replace(make_experts(backend, name, 1024, 256, torch.bfloat16), local=range(2))
+        for backend in (ours, reference)
+    )
+    expected = reference.dispatch.compute_runs(runs, theirs, 400, 293)
+    for usual in 2, 293:  # which chooses the tile
+        got = ours.dispatch.compute_runs(runs, experts, 400, usual)
+        assert worst_row_error(got[is_used], expected[is_used]) < 0.08

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -133,6 +134,9 @@ def test_collectives_follow_the_given_figures():
     wide = RankWork(catalog_of("671b").sources.model, DECODE_72)
     padded = Collectives(wide, hardware).of_decodes(128)
     assert padded == pytest.approx(58 * (0.1 + 128 * 64 * (7168 * 3 + 224) / 10e6))
+    nixl = Collectives(wide, replace(hardware, moe_a2a_backend="nixl"))
+    assert nixl.of_decodes(128) == pytest.approx(58 * (0.1 + 128 * 8 * 64 / 72 * (7168 * 3 + 224) / 10e6))
+    assert nixl.of_chunks(4096) == Collectives(wide, hardware).of_chunks(4096)
 
 
 def test_kernels_that_the_fit_has_not_seen_are_named(monkeypatch):

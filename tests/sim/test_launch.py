@@ -70,9 +70,9 @@ def test_the_charts_settings_from_the_helm_values(model, tmp_path):
         assert len(cluster.generate([1, 2, 3], 4)) == 4
 
 
-def test_only_a_pool_that_dispatches_is_balanced_and_spans_hosts():
-    values = launch("m", Parallel(8), Parallel(16, 16, 16), 8).helm_values()
+def test_only_a_pool_that_dispatches_gets_nixl_and_hosts():
+    values = launch("m", Parallel(8), Parallel(16, 16, 16), 8, moe_a2a_backend="nixl").helm_values()
     objects = render_chart(values)
     files = (objects["ConfigMap", f"demo-{role}"]["data"]["pdserve.yaml"] for role in ("prefill", "decode"))
-    assert [yaml.safe_load(each).get("enable-eplb") for each in files] == [None, True]
+    assert [yaml.safe_load(each).get("moe-a2a-backend") for each in files] == [None, "nixl"]
     assert objects["LeaderWorkerSet", "demo-decode"]["spec"]["leaderWorkerTemplate"]["size"] == 2

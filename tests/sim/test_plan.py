@@ -235,6 +235,7 @@ def test_an_slo_that_an_idle_cluster_misses_needs_no_simulation(plan):
             "does not fit a worker of up to 4 x H100: give at least 16",
         ),
         ("--tp-size 8 --model-path 671b --slo-ttft-ms 9", "leaves no room for KV on the H100"),
+        ("--model-path 20b-window --moe-a2a-backend nixl --slo-ttft-ms 9", "not compiled for the sizes"),
         ("--tp-size 1 --max-total-tokens 9000000 --slo-ttft-ms 9", "no layout has memory"),
     ],
 )

@@ -55,10 +55,10 @@ class EngineConfig:
     )
     dist_timeout: float = setting(1800.0, "Seconds to wait for the other hosts at start-up.", minimum=1)
     rank_timeout: float = setting(10.0, "A worker exits if one of its ranks is silent this long.", minimum=1)
-    moe_a2a_backend: Literal["none", "nccl"] = setting(
+    moe_a2a_backend: Literal["none", "nccl", "nixl"] = setting(
         "none",
-        "nccl sends tokens to their experts by all-to-all, in place of an all-reduce. Attention "
-        "sets, overlap and balancing turn it on.",
+        "nccl and nixl send tokens to their experts by all-to-all, in place of an all-reduce. Attention "
+        "sets, overlap and balancing turn nccl on.",
     )
     moe_a2a_dtype: Literal["auto", "fp8", "full"] = setting(
         "auto",

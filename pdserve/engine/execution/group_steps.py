@@ -21,7 +21,7 @@ class GroupSteps:
         self._dispatch, self._rounds = dispatch, rounds
         self._model_layers = set(dispatch.layers)
         # NCCL's fixed shapes carry mostly empty rows, which only a graph is worth.
-        self._is_always_exact = config.disable_cuda_graph
+        self._is_always_exact = config.disable_cuda_graph and config.moe_a2a_backend != "nixl"
         interval = config.eplb_rebalance_num_iterations
         self.balancer = ExpertBalancer(dispatch, interval) if config.enable_eplb else None
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pdserve.kernels.dispatch import SCALE_GROUP, RowFormat, Senders, SlotTable, Spread, TokenRoutes
+from pdserve.kernels.dispatch import SCALE_GROUP, RowFormat, Senders, SlotRuns, SlotTable, Spread, TokenRoutes
 from pdserve.kernels.interface import Experts, Linear
 from pdserve.kernels.reference.experts import route, weighted_sum
 from pdserve.kernels.reference.linear import FP8
@@ -101,6 +101,15 @@ class ReferenceDispatch:
             x = _decode(x, scales).to(form.dtype)
         total = weighted_sum(x, weights, slots + experts.local.start, experts, self._project)
         replies[is_used] = total.to(replies.dtype)
+
+    def compute_runs(self, runs: SlotRuns, experts: Experts, pairs: int, usual: int) -> Tensor:
+        out = torch.zeros_like(runs.values, dtype=experts.router.dtype)
+        for slot, count in enumerate(runs.counts.tolist()):
+            x = runs.values[slot, :count]
+            x = x if runs.scales is None else _decode(x, runs.scales[slot, :count]).to(out.dtype)
+            ids = torch.full((count, 1), experts.local[slot], device=x.device)
+            out[slot, :count] = weighted_sum(x, torch.ones_like(ids).float(), ids, experts, self._project)
+        return out
 
     def combine(
         self, replies: Tensor, routes: TokenRoutes, spread: Spread, starts: Tensor, residual: Tensor

@@ -18,6 +18,7 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.kernels.dispatch import DispatchKernels, RowFormat, Senders, SlotTable, Spread, TokenRoutes
 from pdserve.kernels.interface import Batch, Experts
 from pdserve.kernels.routing import Routing
+from pdserve.models.experts.nixl import NixlExchange, check_supported
 from pdserve.models.experts.placement import Placement, first_placement
 from pdserve.models.group import Groups
 
@@ -74,6 +75,7 @@ class ExpertDispatch:
         self.spread = Spread(groups, topology.tp // groups, slots // groups)
         self._senders = Senders(ranks.place.shard.rank, topology.attn_tp, ranks.place.in_stage.rank)
         self._max_tokens, self._max_fixed = max_tokens, max_fixed
+        self._nixl: NixlExchange | None = None
         self.overlaps = config.enable_two_batch_overlap
         self.is_exact = False
         # Start-up's prompts are all one token. They would crowd one rank, and spoil the measure of memory.
@@ -107,6 +109,9 @@ class ExpertDispatch:
             layer = DispatchedLayer(self.placement(name), table, experts, form)
             layer.place(layer.placement)
             self.layers[name] = layer
+            if self._config.moe_a2a_backend == "nixl" and not self._nixl:
+                check_supported(self.spread, form, router.device)
+                self._nixl = NixlExchange(self.group, self.spread, width, self._max_fixed, router.device)
 
     def reserve_bytes(self) -> int:
         """Roughly, the memory that steps may need beyond that of the largest under even routing."""
@@ -118,7 +123,7 @@ class ExpertDispatch:
         exact = spread.ranks * self._capacity(self._max_tokens) * (form.nbytes + reply)
         exact += int((PAIRS_AT_ONCE - 1) * self._capacity(self._max_tokens) * form.top_k * 2 * reply)
         # CUDA graphs keep memory of their own, for rows in both directions and for pairs.
-        rows = 2 * spread.ranks * self._capacity(self._max_fixed)
+        rows = spread.ranks * self._capacity(self._max_fixed) * (spread.group_slots if self._nixl else 2)
         return exact + rows * (form.nbytes + reply) + self._fixed_pairs(self._max_fixed)[0] * 2 * reply
 
     def begin(self, batch: Batch) -> None:
@@ -142,6 +147,8 @@ class ExpertDispatch:
         """Send the tokens off. Other work may be launched before the result is called."""
         kernels, spread, form = self._kernels, self.spread, layer.form
         routes = kernels.route(choices, self._is_padding, layer.table, spread, self._senders)
+        if self._nixl and not self.is_exact:
+            return self._start_nixl(self._nixl, layer, x, routes)
         sent, starts, sizes = (self._pack_exact if self.is_exact else self._pack_fixed)(x, routes, form)
         received = sent.new_empty((sum(sizes.received), form.nbytes))
         arrive = self.group.start_all_to_all(received, sent, sizes.received, sizes.sent)
@@ -154,6 +161,20 @@ class ExpertDispatch:
             returned = x.new_empty((len(sent), form.width))
             self._wait(self.group.start_all_to_all(returned, replies, sizes.sent, sizes.received))
             kernels.combine(returned, routes, spread, starts, residual)
+
+        return finish
+
+    def _start_nixl(
+        self, nixl: NixlExchange, layer: DispatchedLayer, x: Tensor, routes: TokenRoutes
+    ) -> Finish:
+        runs, sent, arrive = nixl.dispatch(x, routes, layer.form.is_fp8)
+
+        def finish(residual: Tensor) -> None:
+            self._wait(arrive)
+            results = self._kernels.compute_runs(runs, layer.experts, *self._fixed_pairs(len(x)))
+            total, returned = nixl.combine(results, sent)
+            self._wait(returned)
+            residual += total
 
         return finish
 

@@ -8,6 +8,10 @@ from pdserve.common.errors import UsageError
 from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.spec import ModelSpec
 
+# What the kernels of nixl_ep are compiled for: hidden sizes, and the most experts for a token.
+NIXL_WIDTHS = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
+NIXL_CHOICES = 9
+
 
 def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
     """Raise unless a worker with these settings can serve the model."""
@@ -17,6 +21,10 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
         raise UsageError(
             f"{flag} is for mixtures of experts that pdserve runs natively, and this model is not one: leave "
             "it out, and start a worker for each copy of the model"
+        )
+    if config.single_rank and config.moe_a2a_backend == "nixl":
+        raise UsageError(
+            "--single-rank stands in only for NCCL's collectives: leave --moe-a2a-backend nixl out"
         )
     ranks, sets, groups = config.tp_size, config.topology.attn_dp, config.ep_size
     for name, size in (("--attn-dp-size", sets), ("--ep-size", groups)):

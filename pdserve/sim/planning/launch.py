@@ -25,9 +25,11 @@ def _words(settings: Mapping[str, Any]) -> list[str]:
     return list(itertools.chain(*flags))
 
 
-def _of_ranks(parallel: Parallel) -> Settings:
+def _of_ranks(parallel: Parallel, hardware: Hardware) -> Settings:
     values = {field.name: getattr(parallel, field.name) for field in fields(parallel)}
     settings = {name.replace("_", "-"): v for name, v in values.items() if v != getattr(Parallel, name)}
+    if parallel.dispatches and hardware.moe_a2a_backend == "nixl":
+        settings["moe-a2a-backend"] = "nixl"
     # The plan takes the experts' load to be balanced.
     return settings | ({"enable-eplb": True} if parallel.dispatches and parallel.ep_size > 1 else {})
 
@@ -40,7 +42,7 @@ class Launch:
         self._deployment, self._model, self._host = deployment, model, hardware.gpus_per_host
         family = deployment.family
         self._pools: dict[Role, int] = {role: n for role, n in deployment.layout.pools.items() if n}
-        self._ranks = {role: _of_ranks(family.parallel(role)) for role in self._pools}
+        self._ranks = {role: _of_ranks(family.parallel(role), hardware) for role in self._pools}
         self._workers: Settings = {"chunked-prefill-size": family.chunk}
         for name, has_value, value in (flag.removeprefix("--").partition("=") for flag in flags):
             self._workers[name] = value if has_value else True

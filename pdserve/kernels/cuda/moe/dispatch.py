@@ -13,7 +13,8 @@ from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
 from pdserve.kernels.cuda.linear.operands import FP8_BLOCKS, Operand, empty_groups
 from pdserve.kernels.cuda.moe.experts import ExpertLayers
 from pdserve.kernels.cuda.moe.router import Assignments, choose
-from pdserve.kernels.dispatch import SCALE_GROUP, RowFormat, Senders, SlotTable, Spread, TokenRoutes
+from pdserve.kernels.cuda.moe.runs import gather_runs, scatter_runs
+from pdserve.kernels.dispatch import SCALE_GROUP, RowFormat, Senders, SlotRuns, SlotTable, Spread, TokenRoutes
 from pdserve.kernels.interface import Experts, Linear
 
 _GROUP = tl.constexpr(SCALE_GROUP)
@@ -239,6 +240,14 @@ class CudaDispatch:
             results, firsts, integers, reals, replies, form.width, form.nbytes // 4, form.slots_at // 4,
             form.top_k, power_of_two(form.top_k), power_of_two(form.width), num_warps=8,
         )  # fmt: skip
+
+    def compute_runs(self, runs: SlotRuns, experts: Experts, pairs: int, usual: int) -> Tensor:
+        like = experts.router.new_empty((0, runs.values.shape[2]))
+        x = self._empty_rows(like, pairs, experts, runs.scales is not None)
+        members, used = gather_runs(runs, x.values, x.scale)
+        assigned = Assignments(like.new_empty(pairs, dtype=torch.float32), runs.counts, members, used)
+        rows = x.values if x.scale is None else x
+        return scatter_runs(runs, self._experts.compute(rows, experts, assigned, usual / len(members)))
 
     def _empty_rows(self, like: Tensor, pairs: int, experts: Experts, is_fp8: bool) -> Operand:
         """Rows that arrive in fp8 stay so, if the experts multiply them as they are."""
