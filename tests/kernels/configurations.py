@@ -382,6 +382,7 @@ def small_cases(gpu):
         *([Sparse(BF16, 16, 32, 16, 16, 32, fp8=fp8)] if gpu.capability in ((8, 0), (9, 0)) else []),
         *([Compressed(BF16, 16, 32, fp8=fp8), Dispatched(fp8)] if gpu.is_hopper else []),
         *([Latent(BF16, heads=16), Sparse(BF16, heads=16)] if gpu.is_hopper else []),  # Gluon's one size
+        *([GroupedQuery(BF16, 64), Recurrent(BF16, value_dim=64)] if gpu.is_hopper else []),  # and its least
         *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8, NVFP4], (10, 0): [INT4]}.get(gpu.capability, []),
         *([Recurrent(BF16, key_dim=16, value_dim=64)] if gpu.capability in ((8, 0), (9, 0)) else []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),

@@ -230,9 +230,12 @@ def test_a_padded_mixed_step_equals_the_reference(layer, decodes, chunks, hopper
     step.pad(len(step.qkv) + 3, len(decodes) and len(decodes) + 1, len(chunks) + 1).check()
 
 
-@pytest.mark.parametrize("layer", [Layer("delta", FP16, page=512), on_gpu(QWEN), on_gpu(NEMOTRON)], ids=str)
+REAL_LAYERS = [on_gpu(layer) for layer in (QWEN, replace(QWEN, stored="bfloat16"), NEMOTRON)]
+
+
+@pytest.mark.parametrize("layer", [Layer("delta", FP16, page=512), *REAL_LAYERS], ids=str)
 def test_decodes_equal_the_reference(layer):
-    step = Step(layer, DECODES * (1 if DEVICE.type == "cpu" else 25), [])
+    step = Step(layer, DECODES if DEVICE.type == "cpu" else [*DECODES, *map(Run, range(4, 8))] * 12, [])
     step.pad(len(step.qkv) + 1, len(step.qkv) + 1, 0).check()
 
 
@@ -246,13 +249,15 @@ def test_a_tentative_step_leaves_the_state_as_it_was(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", [Layer("delta", FP16, heads=1), on_gpu(QWEN), on_gpu(NEMOTRON)], ids=str)
+@pytest.mark.parametrize("layer", [Layer("delta", FP16, heads=1), *REAL_LAYERS], ids=str)
 def test_accepting_a_round_runs_only_the_accepted_tokens(layer):
     """Some fit among the pending updates, and some have the matrix rewritten, or a snapshot taken."""
     runs = [Run(6, 4, snapshot_at=9), Run(2, 4, snapshot_at=4), Run(1, 4), Run(4, 4), Run(5, 4), Run(0, 4)]
     step = Step(layer, [], runs)
     step.batch = replace(step.batch, host_chunks=None, max_chunk_length=4, is_tentative=True)
-    _, step.pool = step.run(kernels().recur)
+    out, pool = step.run(kernels().recur)
+    step.assert_matches(out, pool)
+    step.pool = pool
     step.batch = replace(step.batch, is_tentative=False, repeats_round=True)
     step.batch.chunks[:, 1] = ints([1, 3, 0, 3, 3, 2])
     step.assert_matches(step.run(reference)[0], step.run(kernels().recur)[1])  # nobody reads its outputs

@@ -1,15 +1,16 @@
-"""A recurrent layer's kernels, in order. Each has one variant for a model, whatever the step."""
+"""A recurrent layer's kernels, in order. Only a round's width gives any of them another variant."""
 
 import torch
 from torch import Tensor
 
 from pdserve.kernels.cuda.launch import Gpu
+from pdserve.kernels.cuda.recurrent import step_hopper
 from pdserve.kernels.cuda.recurrent.blocks import advance_blocks
 from pdserve.kernels.cuda.recurrent.convolution import convolve_batch, convolve_starts
 from pdserve.kernels.cuda.recurrent.plan import plan_sequences
 from pdserve.kernels.cuda.recurrent.state import check_supported
 from pdserve.kernels.cuda.recurrent.step import advance_tokens
-from pdserve.kernels.cuda.recurrent.tiles import RecurrentTiles
+from pdserve.kernels.cuda.recurrent.tiles import ANY_LENGTH, RecurrentTiles
 from pdserve.kernels.interface import Batch, Recurrence
 
 
@@ -37,7 +38,15 @@ def recur(
     elif has_chunks:
         out.zero_()
     convolve_starts(gpu, tiles, qkv, recurrence, pool, batch.states, plan, mixed)
-    advance_tokens(gpu, tiles, mixed, gates, recurrence, pool, batch, plan, out)
+    sequences, inputs = plan.sequences, (mixed, gates, recurrence, pool, batch)
+    if step_hopper.serves(gpu, recurrence, pool) and not tiles.is_deterministic:
+        longest = batch.max_chunk_length or ANY_LENGTH
+        is_few = (batch.is_tentative or batch.repeats_round) and longest <= step_hopper.MOST_TOKENS
+        taken = len(sequences) - (0 if is_few else len(batch.chunks))
+        step_hopper.advance_few(gpu, *inputs, sequences[:taken], longest if is_few else 1, out)
+        sequences = sequences[taken:]
+    if len(sequences):
+        advance_tokens(gpu, tiles, *inputs, sequences, out)
     if has_blocks and (batch.max_chunk_length is None or batch.max_chunk_length > tiles.short):
         advance_blocks(gpu, tiles, mixed, gates, recurrence, pool, batch, plan, out)
     return out

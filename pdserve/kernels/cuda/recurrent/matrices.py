@@ -60,7 +60,7 @@ def locate_tile(pool, first, first_pending, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _floats(pages, tile, at, SHAPE: tl.constexpr):
+def pending_floats(pages, tile, at, SHAPE: tl.constexpr):
     """The addresses of these floats of the head's pending updates."""
     at += tile[3]
     return tile[0] + tl.load(pages + at // SHAPE.page).to(tl.int64) * SHAPE.page_stride + at % SHAPE.page
@@ -71,17 +71,17 @@ def _by_row(pages, tile, token, SHAPE: tl.constexpr):
     """The addresses of a token's updates. The counts lie where one more token's would."""
     at = SHAPE.pending * SHAPE.key_dim + token * SHAPE.value_dim + tile[2]
     if SHAPE.key_dim % SHAPE.tile == 0:  # then the tile is in one page
-        return _floats(pages, tile, at, SHAPE) + tl.arange(0, SHAPE.tile)
+        return pending_floats(pages, tile, at, SHAPE) + tl.arange(0, SHAPE.tile)
     else:
-        return _floats(pages, tile, at + tl.arange(0, SHAPE.tile), SHAPE)
+        return pending_floats(pages, tile, at + tl.arange(0, SHAPE.tile), SHAPE)
 
 
 @triton.jit
 def _pending(pages, tile, token, SHAPE: tl.constexpr):
     """The addresses of a pending token's key, updates and decay."""
-    key = _floats(pages, tile, token * SHAPE.key_dim, SHAPE) + tl.arange(0, SHAPE.key_dim)[None, :]
+    key = pending_floats(pages, tile, token * SHAPE.key_dim, SHAPE) + tl.arange(0, SHAPE.key_dim)[None, :]
     decay = SHAPE.pending * SHAPE.key_dim + (SHAPE.pending + 1) * SHAPE.value_dim + token
-    return key, _by_row(pages, tile, token, SHAPE), _floats(pages, tile, decay, SHAPE)
+    return key, _by_row(pages, tile, token, SHAPE), pending_floats(pages, tile, decay, SHAPE)
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def _rows(pages, tile, SHAPE: tl.constexpr):
 @triton.jit
 def load_count(pages, tile, SHAPE: tl.constexpr):
     at = SHAPE.pending * (SHAPE.key_dim + SHAPE.value_dim) + tile[2]
-    return tl.load(_floats(pages, tile, at, SHAPE)).to(tl.int32)
+    return tl.load(pending_floats(pages, tile, at, SHAPE)).to(tl.int32)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from pdserve.kernels.cuda.recurrent.matrices import (
     store_matrix,
     store_pending,
 )
-from pdserve.kernels.cuda.recurrent.plan import RecurrentPlan, load_sequence
+from pdserve.kernels.cuda.recurrent.plan import load_sequence
 from pdserve.kernels.cuda.recurrent.state import head_channels, head_sizes, softplus
 from pdserve.kernels.cuda.recurrent.tiles import RecurrentTiles
 from pdserve.kernels.interface import Batch, Recurrence
@@ -23,8 +23,8 @@ from pdserve.kernels.interface import Batch, Recurrence
 
 @triton.jit(
     do_not_specialize=[
-        *MATRIX_UNSPECIALIZED, "gates", "gates_stride", "decay_rate", "step_bias", "skip", "clears",
-        "repeats",
+        *MATRIX_UNSPECIALIZED, "gates", "gates_stride", "decay_rate", "step_bias", "skip", "sequences",
+        "clears", "repeats",
     ]
 )  # fmt: skip
 def _step_kernel(
@@ -97,16 +97,16 @@ def advance_tokens(
     recurrence: Recurrence,
     pool: Tensor,
     batch: Batch,
-    plan: RecurrentPlan,
+    sequences: Tensor,
     out: Tensor,
 ) -> None:
     assert batch.states
-    # Only this kernel leaves updates, so it must have run all of the round's chunks.
+    # Blocks leave no updates, so this kernel must have run all of the round's chunks.
     repeats = batch.repeats_round and (batch.max_chunk_length or tiles.short + 1) <= tiles.short
     pending = 0 if tiles.is_deterministic else recurrence.layout.pending_tokens
-    _step_kernel[(out.shape[1] // tiles.step_values, len(plan.sequences))](
+    _step_kernel[(out.shape[1] // tiles.step_values, len(sequences))](
         mixed, gates, gates.stride(0), recurrence.decay_rate, recurrence.step_bias, recurrence.skip,
-        out, plan.sequences, int(not len(batch.chunks)), int(repeats and pending > 0), tiles.short, pending,
+        out, sequences, int(not len(batch.chunks)), int(repeats and pending > 0), tiles.short, pending,
         **matrix_arguments(pool, batch.states, recurrence, tiles.step_values),
         **head_sizes(recurrence), **gpu.overlap, num_warps=tiles.step_warps,
     )  # fmt: skip
