@@ -41,13 +41,14 @@ class Verifier:
         self._padding_slot = sizes.max_sequences
         shapes = [_shape(rows, width) for rows in self._rows for width in sizes.widths(rows)]
         self._shapes = sorted(shapes, key=lambda shape: -shape.tokens)
-        self._graphs = CudaGraphs()
+        self._graphs, self._keeping_graphs = CudaGraphs(), CudaGraphs()
         ints = inputs.sampled.new_zeros
         self._offsets = torch.arange(max(sizes.most_drafts + 1, self._rows[-1]), device=hidden.device).int()
         # For each row: how many drafts it has (-1 for padding), the position of its n-gram, and the n-gram.
         self._requests = ints(self._rows[-1], 2 * sizes.most_drafts + 3)
         self._verified = [ints(self._shapes[0].tokens) for _ in range(3)]  # tokens, slots, positions
         self._chunks = ints(self._rows[-1], 4)
+        self._accepted = ints(self._rows[-1], 1)  # of each row's drafts
         self._no_decodes = ints(1)
         model.reserve_rounds(self._shapes[0].tokens)
         self._caches: list[Tensor] = []
@@ -59,6 +60,8 @@ class Verifier:
 
     def capture_graphs(self) -> None:
         self._graphs.capture(self._shapes, partial(self._write, Step(), Round(0, [])), self._draft_and_verify)
+        if self._has_state_to_keep:
+            self._keeping_graphs.capture(self._shapes, self._verify_padding, self._keep)
 
     def warm_up_steps(self, context_length: int) -> list[Step]:
         """A round of each shape on the scratch page, the largest first."""
@@ -92,8 +95,24 @@ class Verifier:
         if accepted is None:
             accepted = torch.zeros_like(counts, dtype=torch.int64)
         self._inputs.end_step(rejected=(counts - accepted)[:, 0])
+        if self._has_state_to_keep:
+            self._accepted[:rows] = stage.from_last(accepted) if self._model.spec.recurrent else accepted
+            (self._keeping_graphs.replay if self._keeping_graphs else self._keep)(shape)
+
+    @property
+    def _has_state_to_keep(self) -> bool:
+        return bool(self._model.spec.recurrent or self._drafter)
+
+    def _verify_padding(self, shape: Shape) -> None:
+        self._write(Step(), Round(0, []), shape)
+        self._graphs.replay(shape)
+
+    def _keep(self, shape: Shape) -> None:
+        """A round's second CUDA graph. It advances recurrent state and the drafter over accepted tokens."""
+        rows, (_, slots, positions) = shape.chunks, self._views(shape)
+        accepted, offsets = self._accepted[:rows], self._offsets[: slots.shape[1]]
         if self._model.spec.recurrent:
-            self._chunks[:rows, 1:2] = torch.minimum(stage.from_last(accepted), counts) + 1
+            self._chunks[:rows, 1:2] = torch.minimum(accepted, self._requests[:rows, :1]) + 1
             kept = replace(self._as_batch(slots, positions, self._chunks[:rows]), repeats_round=True)
             self._model.accept(kept, self._caches)
         if self._drafter:
