@@ -140,18 +140,34 @@ def _scales(ring, stage, FIRST: gl.constexpr, COUNT: gl.constexpr, layout: gl.co
 
 
 @gluon.jit
-def _swapped_blocks(ring, step, TOP: gl.constexpr, sums, P: gl.constexpr):
+def _swapped_steps(ring, step, TOP: gl.constexpr, sums, COUNT: gl.constexpr, P: gl.constexpr):
+    """So many steps' products are in flight together."""
     layout: gl.constexpr = sums.type.layout
-    for k in range((P.width + P.depth - 1) // P.depth):
+    started = ()  # type: Any
+    for k in gl.static_range(COUNT):
         stage = acquire(ring, step + k, P)
         weights = ring.weights.index(stage).slice(TOP, sums.shape[0], 0)
         inputs = ring.inputs.index(stage).slice(0, sums.shape[1], 0).permute((1, 0))
-        pending = warpgroup_mma(weights, inputs, gl.zeros_like(sums), use_acc=False, is_async=True)
+        started += (warpgroup_mma(weights, inputs, gl.zeros_like(sums), use_acc=False, is_async=True),)
+    for k in gl.static_range(COUNT):
+        stage = (step + k) % P.stages
         of_weights = _scales(ring, stage, TOP, sums.shape[0], layout, 0)
         of_inputs = ring.input_scales.index(stage).slice(0, sums.shape[1], 0).load(gl.SliceLayout(0, layout))
-        product = warpgroup_mma_wait(0, deps=[pending])
+        product = warpgroup_mma_wait(COUNT - 1 - k, deps=[started[k]])
         release(ring, step + k, True, P)
         sums += product * of_weights * of_inputs[None, :]
+    return sums
+
+
+@gluon.jit
+def _swapped_blocks(ring, step, TOP: gl.constexpr, sums, P: gl.constexpr):
+    """A narrow product is over sooner than its wait, so they go in pairs if the registers allow."""
+    STEPS: gl.constexpr = (P.width + P.depth - 1) // P.depth
+    AT_ONCE: gl.constexpr = 2 if sums.shape[0] * sums.shape[1] <= 4096 else 1
+    for k in range(0, STEPS - STEPS % AT_ONCE, AT_ONCE):
+        sums = _swapped_steps(ring, step + k, TOP, sums, AT_ONCE, P)
+    if STEPS % AT_ONCE != 0:
+        sums = _swapped_steps(ring, step + STEPS - 1, TOP, sums, 1, P)
     return sums
 
 
