@@ -97,6 +97,9 @@ class DispatchKernels(Protocol):
     def choose(self, x: Tensor, experts: "Experts") -> tuple[Tensor, Tensor]:
         """The float32 weights and the int32 ids of each token's experts, both [token, top_k]."""
 
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """In fp8, and a float32 scale for each SCALE_GROUP values."""
+
     def route(
         self,
         choices: tuple[Tensor, Tensor],

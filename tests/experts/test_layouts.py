@@ -3,13 +3,17 @@
 import json
 
 import pytest
+import torch
 
 from pdserve.cli.launch.layouts import SizesByPool, lay_out
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
+from pdserve.kernels.dispatch import TokenRoutes
+from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.models.architectures import parse_spec
 from pdserve.models.experts.sizes import check_layout, rank_share
+from pdserve.models.experts.stand_in import StandInExchange, StandInGroup
 from pdserve.models.loading.layouts import check_topology
 from pdserve.models.loading.prepare import weight_bytes
 from pdserve.models.shapes import SHAPES
@@ -79,6 +83,22 @@ def test_one_rank_reports_the_bytes_that_the_network_would_carry(model, tmp_path
     assert 40 * both_ways < prefill["network_bytes_per_step"] < 3 * 40 * both_ways
     with pytest.raises(UsageError, match="add --single-rank"):
         run(f"{layout} --row 4x20/3")
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_the_stand_in_for_nixl_delivers_and_returns_each_choice_once(is_fp8):
+    group, x, weights = StandInGroup(4), torch.randn(5, 256), torch.rand(5, 3)
+    exchange = StandInExchange(group, ReferenceKernels().dispatch, 2, 3, 8, x)
+    (values, scales, counts), sent, _ = exchange.dispatch(x, TokenRoutes(None, weights, None, None), is_fp8)
+    assert counts.sum() == 15 and counts.min() > 0
+    results = values.float() * scales.repeat_interleave(128, 2) if is_fp8 else values
+    for slot, count in enumerate(counts):
+        results[slot, count:] = torch.nan
+    total, _ = exchange.combine(results, sent)
+    torch.testing.assert_close(
+        total, weights.sum(1, keepdim=True) * x, rtol=0.07 if is_fp8 else 1e-5, atol=1e-3
+    )
+    assert group.sent_bytes == 15 * ((256 + 8 if is_fp8 else 1024) + 1024) * 3 // 4
 
 
 def test_nixl_is_refused_by_name_where_it_cannot_run(model):

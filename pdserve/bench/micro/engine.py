@@ -66,7 +66,7 @@ SUITE = (
 DEEPSEEK_RANKS = (
     (
         {"tp_size": 72, "attn_dp_size": 72, "ep_size": 72, "ep_num_redundant_experts": 32}
-        | {"max_running_requests": 128, "chunked_prefill_size": 256},
+        | {"max_running_requests": 128, "chunked_prefill_size": 256, "moe_a2a_backend": "nixl"},
         BatchShape(128, 4096, 64),
     ),
     (

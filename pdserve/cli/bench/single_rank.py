@@ -16,7 +16,7 @@ from pdserve.common.errors import UsageError
 if TYPE_CHECKING:
     from pdserve.bench.micro.engine import BatchShape
 
-SIZES = ("tp_size", "attn_dp_size", "ep_size", "ep_num_redundant_experts")
+LAYOUT = ("tp_size", "attn_dp_size", "ep_size", "ep_num_redundant_experts", "moe_a2a_backend")
 
 
 def _layouts(
@@ -61,14 +61,14 @@ def _measure(
     start_up, device = time.monotonic() - started, engine.device
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     bench, results = EngineBench(engine, model.model_path, {}, receives_kv=True), []
-    layout = {key: getattr(config, key) for key in SIZES} | {"attn_dp_size": config.topology.attn_dp}
-    flags = " ".join(f"{flag(key)} {value}" for key, value in layout.items())
+    layout = {key: getattr(config, key) for key in LAYOUT} | {"attn_dp_size": config.topology.attn_dp}
+    flags = " ".join(f"{flag(key)} {value}" for key, value in layout.items() if value != "none")
     print(f"\n{model.model_path}, one rank of {flags}, measured on {card}")
     for row in rows:
         bench.check(row)
     for row in rows:
         results.append(result := bench.run(row, **sampling))
-        unit = "input tok/s" if row.output == 1 else "output tok/s, with the prompts' KV given"
+        unit = row.unit + ", with the prompts' KV given" * (row.output > 1)
         print(f"  {row}: {result.headline:,.0f} {unit}")
         print(
             f"    A step took {1000 * result.seconds / result.steps:,.1f} ms. The network would carry "

@@ -54,6 +54,9 @@ class ReferenceDispatch:
         weights, ids = route(x, experts)
         return weights, ids.int()
 
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _encode(x, RowFormat(x.shape[1], x.dtype, True, 0))
+
     def route(
         self,
         choices: tuple[Tensor, Tensor],

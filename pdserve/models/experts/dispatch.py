@@ -20,6 +20,7 @@ from pdserve.kernels.interface import Batch, Experts
 from pdserve.kernels.routing import Routing
 from pdserve.models.experts.nixl import NixlExchange, check_supported
 from pdserve.models.experts.placement import Placement, first_placement
+from pdserve.models.experts.stand_in import StandInExchange, StandInGroup
 from pdserve.models.group import Groups
 
 # The pairs computed at once, as a multiple of those in the largest step. It bounds a hot rank's memory.
@@ -75,7 +76,7 @@ class ExpertDispatch:
         self.spread = Spread(groups, topology.tp // groups, slots // groups)
         self._senders = Senders(ranks.place.shard.rank, topology.attn_tp, ranks.place.in_stage.rank)
         self._max_tokens, self._max_fixed = max_tokens, max_fixed
-        self._nixl: NixlExchange | None = None
+        self._nixl: NixlExchange | StandInExchange | None = None
         self.overlaps = config.enable_two_batch_overlap
         self.is_exact = False
         # Start-up's prompts are all one token. They would crowd one rank, and spoil the measure of memory.
@@ -111,7 +112,7 @@ class ExpertDispatch:
             self.layers[name] = layer
             if self._config.moe_a2a_backend == "nixl" and not self._nixl:
                 check_supported(self.spread, form, router.device)
-                self._nixl = NixlExchange(self.group, self.spread, width, self._max_fixed, router.device)
+                self._nixl = self._connect_nixl(form, router)
 
     def reserve_bytes(self) -> int:
         """Roughly, the memory that steps may need beyond that of the largest under even routing."""
@@ -164,8 +165,14 @@ class ExpertDispatch:
 
         return finish
 
+    def _connect_nixl(self, form: RowFormat, like: Tensor) -> NixlExchange | StandInExchange:
+        group, spread, tokens = self.group, self.spread, self._max_fixed
+        if isinstance(group, StandInGroup):
+            return StandInExchange(group, self._kernels, spread.group_slots, form.top_k, tokens, like)
+        return NixlExchange(group, spread, form.width, tokens, like.device)
+
     def _start_nixl(
-        self, nixl: NixlExchange, layer: DispatchedLayer, x: Tensor, routes: TokenRoutes
+        self, nixl: NixlExchange | StandInExchange, layer: DispatchedLayer, x: Tensor, routes: TokenRoutes
     ) -> Finish:
         runs, sent, arrive = nixl.dispatch(x, routes, layer.form.is_fp8)
 

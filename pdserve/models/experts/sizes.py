@@ -22,10 +22,6 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
             f"{flag} is for mixtures of experts that pdserve runs natively, and this model is not one: leave "
             "it out, and start a worker for each copy of the model"
         )
-    if config.single_rank and config.moe_a2a_backend == "nixl":
-        raise UsageError(
-            "--single-rank stands in only for NCCL's collectives: leave --moe-a2a-backend nixl out"
-        )
     ranks, sets, groups = config.tp_size, config.topology.attn_dp, config.ep_size
     for name, size in (("--attn-dp-size", sets), ("--ep-size", groups)):
         if ranks % size:

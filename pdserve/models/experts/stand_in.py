@@ -4,13 +4,17 @@ Results are meaningless, but every kernel runs at its true size: a rank receives
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
 from pdserve.common.layout import Shard
 from pdserve.common.topology import Topology
+from pdserve.kernels.dispatch import DispatchKernels, SlotRuns, TokenRoutes
+from pdserve.models.experts.nixl import Arrive
 from pdserve.models.group import Group, Groups
 
 
@@ -23,6 +27,13 @@ class StandInGroup(Group):
     def sent_bytes(self) -> int:
         """What this rank would have sent to the others so far."""
         return 0 if self._sent is None else int(self._sent)
+
+    def count_bytes(self, size: int, device: torch.device) -> None:
+        """So many are divided evenly among all ranks, this one included."""
+        with torch.inference_mode():
+            if self._sent is None:
+                self._sent = torch.zeros((), dtype=torch.int64, device=device)
+            self._sent += size - size // self.shard.size
 
     def in_rank_order(self) -> Group:
         return self  # either all-reduce sends the same bytes
@@ -43,11 +54,42 @@ class StandInGroup(Group):
         return lambda: None
 
     def _count(self, tensor: Tensor, copies: int = 1) -> Tensor:
-        with torch.inference_mode():
-            if self._sent is None:
-                self._sent = tensor.new_zeros((), dtype=torch.int64)
-            self._sent += copies * (tensor.nbytes - tensor.nbytes // self.shard.size)
+        self.count_bytes(copies * tensor.nbytes, tensor.device)
         return tensor
+
+
+class StandInExchange:
+    """In place of `NixlExchange`. Each of a token's choices lands in one of this rank's slots, at random."""
+
+    def __init__(
+        self, group: StandInGroup, kernels: DispatchKernels, slots: int, top_k: int, tokens: int, like: Tensor
+    ) -> None:
+        self._group, self._kernels, self._run = group, kernels, tokens * top_k
+        chosen = torch.randint(slots, (self._run,), generator=torch.Generator().manual_seed(0))
+        so_far = F.one_hot(chosen, slots).cumsum(0)
+        rows = chosen * self._run + so_far.gather(1, chosen[:, None])[:, 0] - 1
+        self._rows = rows.view(tokens, top_k).to(like.device)
+        self._counts = [row.int().to(like.device) for row in so_far[top_k - 1 :: top_k]]  # by the last token
+
+    def dispatch(self, x: Tensor, routes: TokenRoutes, is_fp8: bool) -> tuple[SlotRuns, Any, Arrive]:
+        values, scales = self._kernels.quantize(x) if is_fp8 else (x, None)
+        size = values.nbytes + (0 if scales is None else scales.nbytes)
+        self._group.count_bytes(self._rows.shape[1] * size, x.device)
+        # As 8-byte words, because torch copies one element at a time.
+        received = self._scatter(values.view(torch.int64)).view(values.dtype)
+        runs = SlotRuns(received, None if scales is None else self._scatter(scales), self._counts[len(x) - 1])
+        return runs, routes.weights, lambda: None
+
+    def combine(self, results: Tensor, sent: Any) -> tuple[Tensor, Arrive]:
+        returned = results.flatten(0, 1).index_select(0, self._rows[: len(sent)].flatten())
+        self._group.count_bytes(returned.nbytes, returned.device)
+        total = torch.bmm(sent.to(returned.dtype)[:, None], returned.unflatten(0, sent.shape))
+        return total[:, 0], lambda: None
+
+    def _scatter(self, rows: Tensor) -> Tensor:
+        runs = rows.new_empty((len(self._counts[0]), self._run, rows.shape[1]))
+        runs.flatten(0, 1)[self._rows[: len(rows)]] = rows[:, None]
+        return runs
 
 
 def stand_in_groups(topology: Topology) -> Groups:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pdserve.common.errors import UsageError
 from pdserve.kernels.cuda.launch import Gpu, ceil_div, power_of_two
-from pdserve.kernels.cuda.linear.operands import FP8_BLOCKS, Operand, empty_groups
+from pdserve.kernels.cuda.linear.operands import FP8_BLOCKS, Operand, empty_groups, quantized_groups
 from pdserve.kernels.cuda.moe.experts import ExpertLayers
 from pdserve.kernels.cuda.moe.router import Assignments, choose
 from pdserve.kernels.cuda.moe.runs import gather_runs, scatter_runs
@@ -183,6 +183,11 @@ class CudaDispatch:
 
     def choose(self, x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
         return choose(self._gpu, x, experts)
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        values, scales, _ = quantized_groups(self._gpu, x)
+        assert scales is not None
+        return values, scales
 
     def route(
         self,
