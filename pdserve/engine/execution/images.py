@@ -22,6 +22,7 @@ from pdserve.common.images.files import decode_image
 from pdserve.common.images.prompt import PromptImage
 from pdserve.engine.execution.inputs import upload
 from pdserve.engine.execution.launched import LaunchedStep, Moment
+from pdserve.engine.execution.tower_graphs import GRAPH_BYTES, TowerGraphs
 from pdserve.engine.plan import EnginePlan
 from pdserve.engine.scheduling.images import ImageLimits
 from pdserve.engine.step import Encode, SlotImages, Step, StepChunk
@@ -49,13 +50,15 @@ class _Encoder:
         self.features: dict[bytes, Tensor] = {}
         self.tower, self._allowed = tower, 0
         self._running: tuple[bytes, greenlet] | None = None
+        self.graphs: TowerGraphs | None = None
         for layer in tower.layers:
             layer.register_forward_pre_hook(self._before_layer)
 
     def run(self, encode: Encode) -> None:
         digest, self._allowed = encode.image.digest, encode.layers
         if encode.pixels is not None:
-            self._running = digest, greenlet(partial(self.tower, encode.pixels))
+            is_whole = encode.layers >= len(self.tower.layers)
+            self._running = digest, greenlet(partial(self._encode, encode.pixels, is_whole))
         assert self._running and self._running[0] == digest
         with sdpa_kernel(TOWER_ATTENTION):
             result = self._running[1].switch()
@@ -67,6 +70,11 @@ class _Encoder:
         if self._running and self._running[0] == digest:
             self._running[1].throw()
             self._running = None
+
+    def _encode(self, pixels: "Pixels", is_whole: bool) -> Tensor:
+        """A graph cannot pause between layers."""
+        features = self.graphs.run(pixels) if self.graphs and is_whole else None
+        return self.tower(pixels) if features is None else features
 
     def _before_layer(self, layer: object, arguments: object) -> None:
         if not self._allowed:
@@ -161,6 +169,10 @@ class ImageRunner:
         if self._encoder:
             self._encoder.drop(image.digest)
 
+    def use_graphs(self) -> None:
+        if self._encoder and self._encoder.tower.can_be_captured:
+            self._encoder.graphs = TowerGraphs(self._encoder.tower)
+
     def warm_up_steps(self) -> list[Step]:
         """A chunk with an image on the scratch page, after the tower has run once."""
         image, encodes = PromptImage(b"", (0,), 1, 1, 1.0), []
@@ -215,6 +227,7 @@ class EngineImages:
             self._tower = make_tower(vision)
             token_bytes = vision.depth * plan.files.spec.hidden * plan.precision.dtype.itemsize
             self.cache_bytes = self.limits.cache_tokens * token_bytes
+            self.cache_bytes += GRAPH_BYTES if self._tower.can_be_captured else 0
 
     def load(
         self, build: Callable[[ImageInputs], Decoder], context: BuildContext, weights: LiveWeights

@@ -153,6 +153,8 @@ class Runner:
         steps = [Step.of_scratch_decodes(count) for count in self._row_buckets or []]
         if self.images and self._row_buckets:
             steps += self.images.warm_up_steps()
+        if self.images and capture_graphs and not self._limits.is_deterministic:
+            self.images.use_graphs()
         if self._verifier and capture_graphs:
             self._verifier.capture_graphs()
         if self._verifier and self._row_buckets:

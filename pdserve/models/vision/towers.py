@@ -37,6 +37,8 @@ class Pixels(NamedTuple):
 class Tower(nn.Module, ABC):
     """Its children are named as in the checkpoint. `prepare` may run on any thread."""
 
+    can_be_captured = False  # in a CUDA graph: `encode` reads nothing from the host but `constants`
+
     def __init__(self, vision: VisionSpec) -> None:
         super().__init__()
         self._processor = make_processor(vision.settings, vision.processor)
@@ -52,6 +54,10 @@ class Tower(nn.Module, ABC):
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
         """[tokens, depth, hidden], from the `values` of `Pixels` on the device, scaled."""
+
+    def constants(self, values: Tensor) -> dict[str, Tensor]:
+        """What `encode` needs for any image of this size."""
+        return {}
 
     def read_weights(self, loader: Loader) -> dict[str, Tensor]:
         tensors = {}
@@ -114,6 +120,8 @@ class SmolVlmTower(Tower):
 
 
 class QwenTower(Tower):
+    can_be_captured = True
+
     def build(self) -> nn.ModuleList:
         self.visual = transformers.AutoModel.from_config(self.config.vision_config)
         # Its convolution covers one whole patch, so it is a matmul. cuDNN would plan one for each new size.
@@ -129,8 +137,11 @@ class QwenTower(Tower):
         # The processor's order: each token's patches together, and in a patch each colour's frames.
         squares = values.view(rows // merge, merge, patch, columns // merge, merge, patch, 3, 1)
         patches = squares.permute(0, 3, 1, 4, 6, 7, 2, 5).expand(-1, -1, -1, -1, -1, frames, -1, -1)
-        out = self.visual(patches.reshape(rows * columns, -1), **self._places(rows, columns))
+        out = self.visual(patches.reshape(rows * columns, -1), **self.constants(values))
         return torch.stack([out.pooler_output, *(out.get("deepstack_features") or ())], 1)
+
+    def constants(self, values: Tensor) -> dict[str, Tensor]:
+        return self._places(*(side // self.config.vision_config.patch_size for side in values.shape[:2]))
 
     def _find_places(self, rows: int, columns: int) -> dict[str, Tensor]:
         """The grid stays on the host, so that no layer waits for the device to tell it a size."""
