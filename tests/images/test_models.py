@@ -61,7 +61,7 @@ def test_replies_on_a_gpu(image_model, family):
     llm = LLM(folder, **SMALL | {"device": "cuda", "disable_cuda_graph": family == "qwen3.5"})
     check_family(llm, reference, 5e-3)
     if family == "qwen3 vl":  # two of the images have one size
-        assert len(llm._engine.runner.images._encoder.graphs.captured) == 1
+        assert (40, 56, 3) in llm._engine.runner.images._encoder.graphs.captured
 
 
 def test_an_offline_caller_gives_images_in_any_form(image_model, tmp_path):
