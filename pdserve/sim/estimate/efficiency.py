@@ -17,18 +17,18 @@ class Efficiency(Struct, frozen=True):
     # Shares of the data sheet's memory bandwidth
     read_weights: float = 0.88
     read_fp8: float = 0.85
-    read_block_fp8: float = 0.7
-    read_4bit: float = 0.6
+    read_block_fp8: float = 0.87
+    read_4bit: float = 0.76
     read_kv: float = 0.9
     read_fp8_kv: float = 0.8
     read_latents: float = 0.78
-    update_state: float = 0.7
+    update_state: float = 0.85
     # Shares of its arithmetic. Four-bit weights are multiplied in 16 bits.
     matmul: float = 0.72
     matmul_fp8: float = 0.62
-    matmul_block_fp8: float = 0.45
-    matmul_4bit: float = 0.45
-    experts: float = 0.8  # of what a plain matrix in the same format gets
+    matmul_block_fp8: float = 0.6
+    matmul_4bit: float = 0.64
+    experts: float = 0.8  # of what a plain matrix in the same format gets, except in 4 bits
     attention: float = 0.7  # cuDNN's, for long chunks
     paged_attention: float = 0.5  # our own, for short chunks and in CUDA graphs
     busy_queries: float = 12000.0  # tokens times heads; outside a graph, fewer leave part of the card idle

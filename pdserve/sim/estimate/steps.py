@@ -22,6 +22,7 @@ TILE = 64  # a matrix product or a chunk's attention does at least this many tok
 EXPERT_TILE = 32  # the mean padding of each expert's tokens
 LONG_CHUNK = 1024  # tokens; a shorter one attends to the pages, and to latents as they are cached
 TYPICAL_CHUNK = 2048
+STATE_PASSES = 1.25  # a decode reads its recurrent state, and writes it every fourth token
 EXPERT_IMBALANCE = 1.15  # the busiest rank's tokens over the mean: what expert balancing aims for
 
 
@@ -43,7 +44,7 @@ class RankEstimate:
 
     def steps(self) -> StepModel:
         of, work = self._of, self._work
-        state_ms = 2 * work.state_bytes / (self._bytes_a_ms * of.update_state)
+        state_ms = STATE_PASSES * work.state_bytes / (self._bytes_a_ms * of.update_state)
         row_ms = state_ms + (self._head(256) - self._head(1)) / 255
         decode_ns = self._key_ns(1)
         return StepModel(
@@ -84,7 +85,8 @@ class RankEstimate:
             read, multiply = self._rates(kind)
             reading = touched * work.expert_parameters * kind.bytes_each / read
             arithmetic = 2 * (routed + touched * EXPERT_TILE) * work.expert_parameters / multiply
-            total += layers * (self._together(reading, arithmetic / of.experts) + moved)
+            arithmetic /= 1 if kind.arithmetic == "4bit" else of.experts  # 4 bits were timed in experts
+            total += layers * (self._together(reading, arithmetic) + moved)
         return total * halves
 
     def verifying_factor(self, tokens: int) -> float:
