@@ -1,6 +1,7 @@
 """A step's inputs as one array of integers, so that they reach the device in one copy."""
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
 
 import numpy as np
 import numpy.typing as npt
@@ -55,6 +56,9 @@ class StepInputs:
         size = self._offset(Shape(max_tokens, 0, 0), 4) + 4 * max_chunks
         self._buffer = torch.zeros(size, dtype=torch.int32, device=page_tables.device)
         self._row_of_slot = np.zeros(max_sequences, np.int32)  # in the last step's samples
+        self._row_numbers = np.arange(max_sequences, dtype=np.int32)
+        self._padding = lru_cache(8)(self._only_padding)
+        self.sampling_views = cache(self._sampling_views)
         self._rejected = page_tables.new_zeros(max_sequences + 1)  # drafts, by that row; the last stays 0
         self._follows_round = False
         self.sampled, self.sample_rows, self.sample_slots, self.sample_positions = (
@@ -63,11 +67,11 @@ class StepInputs:
 
     def write(self, step: Step, shape: Shape) -> tuple[list[Chunk], list[int]]:
         """Send a step to the device. Returns its chunks, and the slots that sample, in order."""
-        host = np.zeros(self._offset(shape, 4) + 4 * shape.chunks, np.int32)
-        tokens, sources, positions, slots = (self._field(host, shape, index) for index in range(4))
+        # A small model's step takes under a millisecond, so each call into NumPy or torch counts here.
+        host = self._padding(shape).copy()
+        tokens, sources, positions, slots = self._fields(host, shape)
         count = offset = len(step.decode_slots)
         host[4 * self._rows] = count
-        slots[:] = self._padding_slot
         tokens[:count], positions[:count] = step.decode_tokens, step.decode_positions
         slots[:count] = step.decode_slots
         chunks, last_rows = [], []
@@ -78,23 +82,22 @@ class StepInputs:
             chunks.append(Chunk(offset, len(chunk.tokens), chunk.slot, chunk.position))
             last_rows += [end - 1] if chunk.samples else []
             offset = end
-        host[self._offset(shape, 4) :][: 4 * len(chunks)] = np.ravel(chunks)
-        sources[:] = np.arange(shape.tokens) + self._offset(shape, 0)
-        unread = tokens[:count] == UNREAD
-        sources[:count][unread] = self._row_of_slot[slots[:count][unread]]
+        np.copyto(sources[:count], self._row_of_slot[slots[:count]], where=tokens[:count] == UNREAD)
 
-        rows = np.concatenate([np.arange(count), last_rows]).astype(np.int32)
-        sample = host[self._rows : 4 * self._rows].reshape(3, -1)
-        sample[1] = self._padding_slot
-        sample[:, : len(rows)] = rows, slots[rows], positions[rows] + 1
-        self._row_of_slot[slots[rows]] = np.arange(len(rows))
+        rows = self._row_numbers[:count]
+        if chunks:
+            host[self._offset(shape, 4) :][: 4 * len(chunks)] = np.ravel(chunks)
+            rows = np.append(rows, np.array(last_rows, np.int32))
+        sample = host[self._rows : 4 * self._rows].reshape(3, -1)[:, : len(rows)]
+        sample[0], sample[1], sample[2] = rows, slots[rows], positions[rows] + 1
+        self._row_of_slot[sample[1]] = self._row_numbers[: len(rows)]
         fresh = torch.from_numpy(host[self._rows :])
         self._buffer[self._rows : len(host)].copy_(
             fresh.pin_memory() if self._buffer.is_cuda else fresh, True
         )
         if self._follows_round and shape.decodes:
             self._rewind(shape)
-        return chunks, slots[rows].tolist()
+        return chunks, sample[1].tolist()
 
     def end_step(self, rejected: Tensor | None = None) -> None:
         """After a round, give the number of rejected drafts in each row."""
@@ -128,8 +131,19 @@ class StepInputs:
     def _offset(self, shape: Shape, field: int) -> int:
         return 4 * self._rows + ALIGN + field * _aligned(shape.tokens)
 
-    def _field(self, host: Ints, shape: Shape, field: int) -> Ints:
-        return host[self._offset(shape, field) :][: shape.tokens]
+    def _only_padding(self, shape: Shape) -> Ints:
+        host = np.zeros(self._offset(shape, 4) + 4 * shape.chunks, np.int32)
+        _, sources, _, slots = self._fields(host, shape)
+        sources[:] = np.arange(shape.tokens) + self._offset(shape, 0)
+        slots[:] = host[2 * self._rows : 3 * self._rows] = self._padding_slot
+        return host
+
+    def _sampling_views(self, count: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        """The slots and positions of so many sampled rows, and where their tokens go."""
+        return (self.sample_slots[:count], self.sample_positions[:count]), self.sampled[:count]
+
+    def _fields(self, host: Ints, shape: Shape) -> Ints:
+        return host[self._offset(shape, 0) : self._offset(shape, 4)].reshape(4, -1)[:, : shape.tokens]
 
     def _view(self, shape: Shape, field: int) -> Tensor:
         return self._buffer[self._offset(shape, field) :][: shape.tokens]

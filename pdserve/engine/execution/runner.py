@@ -188,10 +188,8 @@ class Runner:
             hidden = (
                 self._hidden.index_select(0, inputs.sample_rows[:count]) if chunks else self._hidden[:count]
             )
-            rows = inputs.sample_slots[:count], inputs.sample_positions[:count]
-            launched.samples, _ = self._sampler.sample(
-                hidden, rows, slots, inputs.sampled[:count], launched.wait
-            )
+            rows, out = inputs.sampling_views(count)
+            launched.samples, _ = self._sampler.sample(hidden, rows, slots, out, launched.wait)
         if chunks:
             # Most prompt tokens get no logits, but a NaN at any of them would spoil the KV that is cached.
             sums = self._hidden[decodes : exact.tokens].sum(1, dtype=torch.float32)

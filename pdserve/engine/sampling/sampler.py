@@ -47,8 +47,8 @@ class Samples:
 
     def last_tokens(self) -> list[int]:
         self.wait()
-        tokens = self.drawn[0] if self.accepted is None else self.drawn[0].gather(1, self.accepted)
-        return tokens[: len(self.slots), 0].tolist()
+        tokens = self.drawn if self.accepted is None else self.drawn[0].gather(1, self.accepted)[None]
+        return tokens.numpy()[0, : len(self.slots), 0].tolist()
 
     def add_to(self, result: StepResult) -> None:
         result.tokens, result.errors = self.last_tokens(), self.errors
@@ -56,7 +56,7 @@ class Samples:
         logprobs = dict(zip(self.scored_rows, self.read_logprobs(), strict=True))
         if self.accepted is None:
             result.logprobs = {self.slots[row]: logprob for row, logprob in logprobs.items()}
-            result.nonfinite.update(self.slots[row] for row in np.flatnonzero(nonfinite))
+            result.nonfinite.update(self.slots[row] for row in nonfinite.nonzero()[0])
             return
         for index, (slot, (count,)) in enumerate(zip(self.slots, self.accepted.tolist(), strict=False)):
             scores = [logprobs[index * length + at] for at in range(count + 1) if index * length in logprobs]
@@ -120,18 +120,18 @@ class Sampler:
         `rows` has each row's slot and position, padding included, and `slots` each real sequence's slot.
         With drafts, the second result is how many were accepted.
         """
-        length, owners, accepted = len(hidden) // len(out), slots, None
+        length, owners, accepted = hidden.shape[0] // out.shape[0], slots, None
         if drafts:
             pairs = zip(slots, drafts.counts, strict=True)
             owners = [slot if at <= count else NO_SLOT for slot, count in pairs for at in range(length)]
         logits = self._model.logits(hidden)
         processed, errors = self._processors.apply(logits, owners, drafts.tokens if drafts else None)
-        drawn = self.draw(processed, *rows).view(2, len(out), length)
+        drawn = self.draw(processed, *rows).view(2, -1, length)
         if drafts:
             is_accepted = ((drawn[0, :, :-1] == drafts.tokens) & drafts.offered).cumprod(1)
             accepted = is_accepted.sum(1, keepdim=True)
             self._processors.record_drafts(drafts.tokens, is_accepted, slots)
-        out.copy_((drawn[0] if accepted is None else drawn[0].gather(1, accepted))[:, 0])
+        out.copy_(drawn[0, :, 0] if accepted is None else drawn[0].gather(1, accepted)[:, 0])
         samples = Samples(slots, drawn.to("cpu", non_blocking=True), wait, errors)
         if accepted is not None:
             samples.accepted = accepted.to("cpu", non_blocking=True)

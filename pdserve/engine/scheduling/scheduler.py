@@ -293,7 +293,8 @@ class Scheduler:
 
     def _take_tokens(self, seq: Sequence, token: int, drafts: int, result: StepResult) -> Advance:
         """Add a step's tokens to `seq`: any drafts that were accepted, and then `token`."""
-        tokens, logprobs = [token], list[Logprob]()
+        sampling, tokens = seq.request.sampling, [token]
+        logprobs: list[Logprob] = []
         if drafts:
             accepted = result.accepted[seq.slot]
             tokens, logprobs = accepted.tokens + tokens, accepted.logprobs
@@ -302,10 +303,10 @@ class Scheduler:
         seq.pending -= 1 + drafts
         advance = Advance(seq, self._append(seq, tokens))
         kept = len(advance.tokens)
-        self.counters.tokens_generated += 0 if seq.request.sampling.pooling else kept
+        self.counters.tokens_generated += 0 if sampling.pooling else kept
         if drafts:
             self.counters.count_round(drafts, kept - 1)
-        if seq.request.sampling.logprobs is not None:
+        if sampling.logprobs is not None:
             advance.logprobs = [*logprobs, result.logprobs[seq.slot]][:kept]
         if seq.slot in result.errors:
             seq.finish, advance.error = "error", result.errors[seq.slot]
@@ -318,11 +319,12 @@ class Scheduler:
     def _append(self, seq: Sequence, tokens: list[int]) -> list[int]:
         """Returns those of `tokens` that were added: any after a stop token are dropped."""
         request = seq.request
-        for count, token in enumerate(tokens, 1):
-            seq.tokens.append(token)
-            if token in request.sampling.stop_token_ids:
-                seq.finish = "stop"
-                return tokens[:count]
+        if not request.sampling.stop_token_ids.isdisjoint(tokens):
+            last = next(at for at, token in enumerate(tokens) if token in request.sampling.stop_token_ids)
+            seq.tokens += tokens[: last + 1]
+            seq.finish = "stop"
+            return tokens[: last + 1]
+        seq.tokens += tokens
         if len(seq.tokens) - request.prompt_length >= request.sampling.max_tokens:
             seq.finish = "length"
         return tokens
