@@ -129,6 +129,24 @@ def test_a_router_stays_reachable_for_the_call_that_its_workers_wait_for():
     assert not front.fleet.is_repairable
 
 
+def test_shares_may_name_a_version_by_the_label_of_its_update():
+    front = Front()
+    front.weights["a"] = WeightsStatus(Control(), WeightsRecord((1, "router"), {}, ("v1", "step-40")))
+    front.join("a", "m", version="v1")
+    front.join("b", "m", "other", version="v2")
+    front.fleet.models[0].set_traffic({"step-40": 90, "v2": 10}, "router")
+    front.settle()
+    assert front.traffic() == {"v1": 0.9, "v2": 0.1}
+
+
+def test_a_pause_or_an_update_must_name_one_of_several_models():
+    front = Front("a,b")
+    front.join("a1", "a")
+    assert front.fleet.version_to_change("a") is front.fleet.version_of("a1")
+    with pytest.raises(Refused, match="give one of a, b as `model`"):
+        front.fleet.version_to_change(None)
+
+
 def test_a_rolling_change_of_name_ends_with_one_model():
     front = Front()
     front.join("a1", "a")
@@ -194,6 +212,8 @@ def test_every_router_divides_traffic_by_the_shares_that_one_was_given():
     assert [first.serves(name) for name in ("m@v2", "m@v3")] == ["b c d e", 404]
     with pytest.raises(Refused, match="Give a share above 0 to a version that has workers: v1, v2"):
         first.fleet.models[0].set_traffic({"V1": 1}, "")
+    with pytest.raises(Refused, match="No version has the label 'V1', and v1 is not listed"):
+        first.fleet.models[0].set_traffic({"V1": 95, "v2": 5}, "")
     first.leave("a")
     assert first.serves("m") == 503
 

@@ -240,6 +240,22 @@ def train(rig, *rounds, backend="gloo", env=None):
 
 
 @pytest.mark.slow
+def test_a_refused_bucket_keeps_the_rest_of_its_update_from_serving(weights):
+    whole = {"folder": weights.folders["v2"], "version": "v2"}
+    with rig_for(weights) as rig:
+        prefill, _ = rig.start("prefill", "decode")
+        status, log = train(rig, whole | {"prefix": "module.", "only": 6, "continues": 409})
+        assert status == 0, log
+        status, reply = rig.call("/generate", generate_body([5], 1))
+        assert status == 503 and "None" not in reply["error"]["message"]
+        assert "was refused: send that bucket again" in rig.about(prefill)["problem"]
+        status, log = train(rig, whole)
+        assert status == 0, log
+        rig.heal()
+        weights.check(rig, "v2")
+
+
+@pytest.mark.slow
 def test_a_trainer_broadcasts_to_pools_of_unequal_sizes(weights):
     def round_of(version, **fields):
         return {"folder": weights.folders[version], "version": version, **fields}

@@ -269,6 +269,17 @@ def test_frozen_tensors_come_from_the_checkpoint_only_while_it_has_the_served_on
     assert "incomplete" in Trainer(engine, monkeypatch).send({Q: new[Q]}).problem
 
 
+def test_a_whole_update_mends_one_that_lacked_a_tensor(pair, monkeypatch):
+    engine, new = start_engine(pair[0]), tensors_of(pair[1])
+    trainer = Trainer(engine, monkeypatch)
+    trainer.send(tensors_of(pair[0]))
+    do(engine, Settle())
+    assert trainer.send({name: tensor for name, tensor in new.items() if name != Q}).problem
+    assert "layers.1" in do(engine, Settle()).problem
+    trainer.send({Q: new.pop(Q)})
+    assert_equal(engine, trainer.send(new), start_engine(pair[1]))
+
+
 def test_a_failed_broadcast_leaves_the_old_weights_or_none(pair, monkeypatch):
     new, engine = tensors_of(pair[1]), start_engine(pair[0])
     trainer, before = Trainer(engine, monkeypatch), reply(engine)

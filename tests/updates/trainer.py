@@ -49,8 +49,9 @@ def main():
         for start in range(0, len(tensors), BUCKET):
             names = list(tensors)[start : start + BUCKET]
             bucket = [tensors[name] for name in names]
+            prefix = each.get("prefix", "") if each.get("only", start) == start else ""
             body = {
-                "names": [each.get("prefix", "") + name for name in names],
+                "names": [prefix + name for name in names],
                 "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket],
                 "shapes": [tensor.shape for tensor in bucket],
                 "group_name": GROUP,
@@ -67,7 +68,8 @@ def main():
                     os._exit(3)
             status, reply = updating.result()
             print(each["version"], status, reply["message"], flush=True)
-        assert server.call("/continue_generation", {})[0] == 200
+        status, reply = server.call("/continue_generation", {})
+        assert status == each.get("continues", 200), reply
     assert server.call("/destroy_weights_update_group", {"group_name": GROUP})[1]["success"]
 
 

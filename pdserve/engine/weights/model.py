@@ -89,8 +89,10 @@ class LiveModel:
         unit = next((unit for unit in self._units.all if not unit.is_loaded), None)
         if unit is None:
             return None
-        name = min(self._lacking.get(unit) or [unit.name], key=lambda name: not self._was_sent(name))
-        return f"its weights are incomplete, without {name}: update them, sending every tensor"
+        lacking = self._lacking.get(unit)
+        name = min(lacking, key=lambda name: not self._was_sent(name)) if lacking else None
+        what = f"without {name}" if name else f"in the layer of {unit.name}"
+        return f"its weights are incomplete, {what}: update them in one pause, sending every tensor"
 
     # Checkpoints
 
@@ -119,7 +121,6 @@ class LiveModel:
             self._set_inputs(unit, inputs[unit])
         self._path, self._stamp = path, stamp
         self._sent.clear()
-        self._lacking.clear()
         self.settle()
         vars(self).pop("_users", None)
 
@@ -192,12 +193,10 @@ class LiveModel:
             self._sent.update(map(text_model_name, names))
 
     def settle(self) -> None:
-        """Stop waiting for the rest of the units that can serve."""
-        for unit in [unit for unit in self._lacking if unit.is_loaded]:
-            del self._lacking[unit]
-        needed = {name for unit in self._lacking for name in self._names(unit)}
-        self._received = {name: tensor for name, tensor in self._received.items() if name in needed}
-        self.move_to_host()
+        """The update is over. A tensor kept from it would complete its unit too early in the next one."""
+        self._lacking.clear()
+        self._received.clear()
+        self._on_gpu.clear()
 
     def move_to_host(self) -> None:
         self._received.update(

@@ -19,7 +19,8 @@ from pdserve.models.loading.files import read_json
 from pdserve.models.loading.sources import TEXT_MODEL_PREFIX, DummyWeights
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+# torch.compile puts _orig_mod before every name.
+TENSOR_NAME = re.compile(r"(?:_orig_mod\.)?(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 # Settings that make an adapter more than a pair of matrices for each projection.
 UNSUPPORTED = {

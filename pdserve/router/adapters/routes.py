@@ -82,7 +82,8 @@ class _Changes:
         adapters = self._names.of(model)
         async with self._lock:
             for other in self._names.models:
-                if name in other.model.names or (other is not adapters and name in other.names):
+                is_model = {name, name.rpartition("@")[0]}.intersection(other.model.names)  # or a version
+                if is_model or (other is not adapters and name in other.names):
                     raise Refused(
                         409, f"{name} is another model's or adapter's name: choose another.", "lora_name"
                     )

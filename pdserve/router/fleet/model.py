@@ -13,6 +13,7 @@ from pdserve.router.fleet.version import ModelVersion
 from pdserve.router.workers.state import Worker
 
 NOT_READY = "The requested model is not ready"  # unnamed: a tenant may know only its adapter
+JUST_STOPPED = "its workers have just stopped serving"  # the next tick finds the reason
 
 
 class ServedModel:
@@ -127,7 +128,7 @@ class ServedModel:
         if label is not None:
             version = self.versions[label]
             if not (version.card and version.membership.ready):
-                raise Refused(503, f"Version {label} is not ready: {version.obstacle}.")
+                raise Refused(503, f"Version {label} is not ready: {version.obstacle or JUST_STOPPED}.")
         elif len(weights := self.weights()) > 1:
             (version,) = random.choices(list(weights), list(weights.values()))
         elif weights:
@@ -140,9 +141,11 @@ class ServedModel:
     def check_open(self, version: ModelVersion) -> None:
         """Raise unless a request that was planned for this version may start."""
         if not (self._has_opened and version.membership.serving):
-            raise Refused(503, f"{NOT_READY}: {version.obstacle}.")
+            raise Refused(503, f"{NOT_READY}: {version.obstacle or JUST_STOPPED}.")
 
     def set_traffic(self, shares: Mapping[str, float], router_name: str) -> None:
+        """A version may be named by any label that it has had. The shares keep its first one."""
+        shares = {self._first_label(label): share for label, share in shares.items()}
         ready = [label for label, version in self.versions.items() if version.membership.ready]
         if not ready:
             raise Refused(503, "The shares are kept by the model's workers, and none is ready.")
@@ -150,6 +153,11 @@ class ServedModel:
             raise Refused(
                 400, f"Give a share above 0 to a version that has workers: {', '.join(ready)}.", "shares"
             )
+        unknown = [label for label in shares if label not in self.versions]
+        # A version may get its share before it starts. But a slip must not move all traffic to the others.
+        if unknown and (unlisted := [label for label in ready if label not in shares]):
+            problem = f"No version has the label {unknown[0][:100]!r}, and {unlisted[0]} is not listed"
+            raise Refused(400, f"{problem}: correct the label, or give {unlisted[0]} a share too.", "shares")
         count = self.traffic.edition[0] + 1 if self.traffic else 1
         self.traffic = TrafficShares((count, router_name), dict(shares))
         self._spread_traffic()
@@ -163,6 +171,9 @@ class ServedModel:
                 if version.card and not self.given_name:
                     self._paths[version.card.name] = None
         self._spread_traffic()
+
+    def _first_label(self, label: str) -> str:
+        return next((first for first, version in self.versions.items() if version.takes(label)), label)
 
     def _without_workers(self) -> ModelVersion:
         """Tokenising and describing a model need only its card. `check_open` refuses the rest."""

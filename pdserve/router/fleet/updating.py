@@ -205,7 +205,8 @@ class Updater:
         absent = [id for id in members if not (id in reports and reports[id].members)]
         if absent or not members:
             cause = f"{', '.join(absent)} has left the group" if members else "No worker is in the group"
-            cause = next((report.error for report in reports.values() if report.error), cause)
+            if error := next((report.error for report in reports.values() if report.error), None):
+                raise Refused(400, f"The weights are unchanged: {error}.")
             raise Refused(400, f"{cause} ({source.group}): call /init_weights_update_group.", "group_name")
         reports = {id: reports[id] for id in members}
         unknown = set.intersection(*(set(report.unknown) for report in reports.values()))

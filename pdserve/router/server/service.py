@@ -116,6 +116,9 @@ class Router:
         model, version = self.fleet.owner(new[0].card or self.card)
         model.check_open(version)
         self._quotas.set_open(self._open_jobs)
+        if new[0].tenant and new[0].tenant.tokens_per_minute:  # charge the replies that have just ended
+            for each in list(self.fleet.versions):
+                each.driver.flush_records()
         self._quotas.check(new)
         elsewhere = (
             self._board.reserve(model.given_name, len(new)) + model.unanswered - version.dispatcher.unanswered

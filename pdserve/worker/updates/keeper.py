@@ -20,6 +20,7 @@ from pdserve.common.peers import WorkerInfo
 from pdserve.common.updates import (
     FIRST_EDITION,
     Control,
+    Discard,
     Edition,
     Finish,
     FromDisk,
@@ -38,6 +39,7 @@ from pdserve.common.updates import (
 )
 from pdserve.handoff.outbox import WorkerOutbox
 from pdserve.worker.links import Links
+from pdserve.worker.updates.buckets import PausedBuckets
 
 # Starts a task on every rank. Their joint report comes later, on the worker's thread, in the tasks' order.
 TaskRunner = Callable[[RankTask, Callable[[TaskReport], None]], None]
@@ -80,6 +82,7 @@ class WeightsKeeper:
         self._is_loading = self._is_moving_memory = False
         self._released: frozenset[MemoryTag] = frozenset()
         self._unusable: str | None = None  # what the ranks say of their weights
+        self._buckets = PausedBuckets()
         self._memory_error: str | None = None
         self._tried_memory = self._tried_checkpoint = FIRST_EDITION  # each is tried once for an edition
 
@@ -126,6 +129,10 @@ class WeightsKeeper:
             case Finish(update, record):
                 self._finish(update, record, now)
                 answer(TaskReport())
+            case Discard(bucket) if self._control.holds:
+                self._buckets.refused(bucket)
+                self._worker.tell_routers()
+                self.run(step, answer)
             case _:
                 self.run(step, answer)
 
@@ -179,7 +186,7 @@ class WeightsKeeper:
         if self._released - self._control.released and not (self._owes_memory or self._is_moving_memory):
             return self._memory_error
         if self._unusable or not self._has_other_weights:
-            return self._unusable
+            return self._unusable or self._buckets.problem
         return f"it lacks the weights of {self._record.labels[-1]}: update the weights again"
 
     def _is_held_for(self, update: str) -> bool:
@@ -213,6 +220,8 @@ class WeightsKeeper:
         if control.edition > self._control.edition:
             if self._control.holds and not control.holds:
                 self.run(Settle(), lambda report: None)
+            if not self._hold:  # an update that aborts requests changes the control too
+                self._buckets.begin()
             self._control, self._is_used = control, True
             self._worker.tell_routers()
 
@@ -234,6 +243,10 @@ class WeightsKeeper:
             self._worker.start_afresh(replace(info, fingerprint=info.fingerprint | report.checksums), False)
             if report.error:
                 self._worker.outbox.log_lines.append(f"the update of the weights failed: {report.error}")
+            elif isinstance(source, FromTrainer):
+                self._buckets.loaded(source)
+            else:
+                self._buckets = PausedBuckets()
             self._worker.tell_routers()
             done(report)
 
