@@ -435,7 +435,11 @@ def qwen_window(config: dict[str, Any]) -> int | None:
 def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = False) -> ModelSpec:
     """The fields that all architectures name alike. Each one's file changes the rest."""
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise UsageError(f"the activation {config['hidden_act']} is not supported: use a model with silu")
+        raise UsageError(
+            f"the activation {config['hidden_act']} is not supported natively: try --model-impl transformers"
+        )
+    if (config.get("sliding_window") or 0) < 0:
+        raise ValueError("sliding_window is negative")
     hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
     rope = read_rope(config)
     rotated = float(rope.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1)

@@ -143,10 +143,10 @@ class Catalog:
         if parallel not in self._ranks:
             if parallel.pp_size >= len(model.spec.cuts):
                 raise UsageError(f"this model cannot be cut into {parallel.pp_size} stages: lower --pp-size")
-            check_layout(model.spec, engine_config(parallel, self.sources.hardware.gpus_per_host))
-            uses_nixl = parallel.dispatches and self.sources.hardware.moe_a2a_backend == "nixl"
-            if uses_nixl and parallel.ep_size != parallel.tp_size:
-                raise UsageError("--moe-a2a-backend nixl needs --ep-size equal to --tp-size")
+            config = engine_config(parallel, self.sources.hardware.gpus_per_host)
+            if parallel.dispatches and self.sources.hardware.moe_a2a_backend == "nixl":
+                config = replace(config, moe_a2a_backend="nixl")
+            check_layout(model.spec, config)
             rank = self._rank(model, card, parallel, measured)
             self._ranks[parallel] = rank, self._drafts(rank, card)
         rank, drafts = self._ranks[parallel]

@@ -8,14 +8,16 @@ import torch
 from pdserve.cli.launch.layouts import SizesByPool, lay_out
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
+from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.kernels.dispatch import TokenRoutes
 from pdserve.kernels.reference.backend import ReferenceKernels
 from pdserve.models.architectures import parse_spec
 from pdserve.models.experts.sizes import check_layout, rank_share
 from pdserve.models.experts.stand_in import StandInExchange, StandInGroup
+from pdserve.models.loading.files import describe_model
 from pdserve.models.loading.layouts import check_topology
-from pdserve.models.loading.prepare import weight_bytes
+from pdserve.models.loading.prepare import prepare_weights, weight_bytes
 from pdserve.models.shapes import SHAPES
 from tests.bench.test_engine import run
 from tests.engine.driving import start_engine
@@ -102,5 +104,20 @@ def test_the_stand_in_for_nixl_delivers_and_returns_each_choice_once(is_fp8):
 
 
 def test_nixl_is_refused_by_name_where_it_cannot_run(model):
-    with pytest.raises(UsageError, match=r"nixl needs a GPU .* bfloat16; and a hidden size among"):
+    with pytest.raises(UsageError, match="nixl needs a hidden size among"):
         start_engine(model, moe_a2a_backend="nixl")
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"tp_size": 8, "attn_dp_size": 8}, r"needs --ep-size 8, .* works is .*--ep-size 8"),
+        ({"tp_size": 16, "attn_dp_size": 16, "ep_size": 6}, r"works is --tp-size 16 .*--ep-size 16"),
+        ({"tp_size": 8, "attn_dp_size": 4, "ep_size": 8, "single_rank": True}, "sets of one rank"),
+        ({"device": "cpu"}, "needs a GPU; and --dtype bfloat16"),
+    ],
+)
+def test_nixl_is_refused_before_any_weights_are_fetched(settings, named):
+    model, worker = ModelConfig("671b"), EngineConfig(moe_a2a_backend="nixl", **settings)
+    with pytest.raises(UsageError, match=named):
+        prepare_weights(model, describe_model(model), [worker], SpeculationConfig())

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdserve.models.experts.nixl import BUILDS
+from pdserve.models.experts.sizes import NIXL_BUILDS
 from pdserve.models.shapes import SHAPES
 from tests.conftest import SMALL_PAGES
 from tests.engine.driving import run, start_engine
@@ -58,7 +58,7 @@ def test_sets_with_drafts_overlap_and_balancing(tmp_path):
 
 @pytest.mark.parametrize("backend", ["nccl", "nixl"])
 def test_fp8_rows_to_block_fp8_experts(tmp_path, backend):
-    if backend == "nixl" and not any(map(importlib.util.find_spec, BUILDS)):
+    if backend == "nixl" and not any(map(importlib.util.find_spec, NIXL_BUILDS)):
         pytest.skip("nixl_ep is not installed")
     small = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "hidden_size": 2048, "vocab_size": 512}
     small |= {"moe_intermediate_size": 256, "num_attention_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128}

@@ -132,10 +132,16 @@ def test_refusals(settings, named):
 @pytest.mark.parametrize(
     ("shape", "settings", "card", "tp_size", "message"),
     [
-        ("671b", None, H200, 1, "need 646.* GiB on cuda:0.*smallest layout that holds them is --tp-size 8:"),
-        ("671b", None, H100, 8, "smallest layout that holds them is --tp-size 16:"),
-        ("120b-window", None, 24 << 30, 2, "holds them is --tp-size 4:"),
-        ("671b", None, 1 << 30, 1, "no --tp-size holds all 646"),
+        (
+            "671b",
+            None,
+            H200,
+            1,
+            "need 646.* GiB on cuda:0.*them is --tp-size 2 --pp-size 3, or --tp-size 8 without",
+        ),
+        ("671b", None, H100, 8, "them is --tp-size 1 --pp-size 11, or --tp-size 16 without"),
+        ("120b-window", None, 24 << 30, 2, "them is --tp-size 1 --pp-size 3, or --tp-size 4 without"),
+        ("671b", None, 1 << 30, 1, "no layout holds all 646"),
     ],
 )
 def test_a_layout_that_cannot_work_names_one_that_can(
@@ -158,3 +164,37 @@ def test_a_layout_may_split_groups(monkeypatch, tmp_path, shape, settings, tp_si
 def test_modelopts_file_is_not_read_if_the_config_has_settings(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text("{")
     assert describe_model(ModelConfig(save(tmp_path, "8b", BLOCK_FP8), load_format="dummy")).spec.quantization
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "expected"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 64, "desc_act": False}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "awq"),
+        ("config.json", SHAPES["8b"] | {"compression_config": compressed(INT4 | {"group_size": 64})}, "int4"),
+        (
+            "config.json",
+            SHAPES["8b"] | {"quantization_config": {"quant_method": "AWQ", "group_size": 64}},
+            "awq",
+        ),
+    ],
+)
+def test_settings_are_found_where_older_libraries_put_them(tmp_path, file, settings, expected):
+    folder = save(tmp_path, "8b")
+    (tmp_path / file).write_text(json.dumps(settings))
+    spec = describe_model(ModelConfig(folder, load_format="dummy")).spec
+    scheme = spec.quantization.scheme("model.layers.0.mlp.up_proj")
+    assert (scheme.format, scheme.group) == (expected, 64)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"quantization_config": compressed(INT4, format="naive-quantized")}, "unpacked naive-quantized"),
+        ({"num_experts_per_tok": 99}, "cannot choose 99 of 32 experts"),
+        ({"sliding_window": -5}, "sliding_window is negative"),
+    ],
+)
+def test_a_config_that_could_not_serve_is_refused_before_loading(changes, named):
+    with pytest.raises(UsageError, match=named):
+        parse_spec(SHAPES["20b-window"] | changes)

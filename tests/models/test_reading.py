@@ -67,6 +67,6 @@ def test_a_file_that_shrinks_while_loading_is_named(tmp_path, layers):
 def test_progress_is_logged_every_ten_seconds(caplog):
     progress = read_ahead.LoadProgress(61, iter([0, 4, 10, 12]).__next__)
     with caplog.at_level(logging.INFO, read_ahead.log.name):
-        for layer in range(3):
+        for layer in (0, 16, 20):
             progress.add(layer, 10 << 30)
-    assert caplog.messages == ["loading layer 2 of 61: 20.00 GiB at 2.00 GiB/s"]
+    assert caplog.messages == ["loading [#####...............] layer 17 of 61: 20.00 GiB at 2.00 GiB/s"]

@@ -6,6 +6,7 @@ import os
 import secrets
 import shlex
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -28,12 +29,28 @@ from pdserve.observe.config import ObserveConfig
 
 if TYPE_CHECKING:
     from pdserve.common.card import ModelCard
+    from pdserve.models.spec import ModelSpec
     from pdserve.router.server.service import Router
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 5.0
 Mode = Literal["null", "prefill", "decode"]
+
+
+def _check_pools(
+    spec: "ModelSpec", sizes: SizesByPool, modes: Sequence[str], layouts: list[EngineConfig]
+) -> None:
+    """The advice names plain flags, which a pool's own flags would override."""
+    from pdserve.models.loading.layouts import check_topology
+
+    for mode, layout in zip(modes, layouts, strict=True):
+        try:
+            check_topology(spec, layout)
+        except UsageError as error:
+            if not sizes.given(mode):
+                raise
+            raise UsageError(f"for the {mode} pool, whose sizes begin with --{mode}-: {error}") from None
 
 
 def _modes(prefill: int | None, decode: int | None, colocated: int) -> list[Mode]:
@@ -126,6 +143,7 @@ def up(
         modes = _modes(prefill, 0, colocated)
         layouts = lay_out(engine, sizes, modes)
         spec = replace(spec, expected_workers=sum(each.attn_dp_size for each in layouts))
+    _check_pools(files.spec, sizes, modes, layouts)
     shares = share_machine(layouts)
     if host_cache.enable_hierarchical_cache:
         host_cache = replace(host_cache, hicache_ranks=sum(each.topology.ranks for each in layouts))

@@ -34,7 +34,7 @@ class _CheckedFlags:
             raise UsageError(f"pdserve lacks {', '.join(refused)}: leave {pronoun} out")
 
 
-NO_DEEPEP = "use --moe-a2a-backend nccl"
+NO_DEEPEP = "use --moe-a2a-backend nccl or nixl"
 
 
 @dataclass(frozen=True)

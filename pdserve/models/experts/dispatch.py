@@ -18,7 +18,7 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.kernels.dispatch import DispatchKernels, RowFormat, Senders, SlotTable, Spread, TokenRoutes
 from pdserve.kernels.interface import Batch, Experts
 from pdserve.kernels.routing import Routing
-from pdserve.models.experts.nixl import NixlExchange, check_supported
+from pdserve.models.experts.nixl import NixlExchange, check_card
 from pdserve.models.experts.placement import Placement, first_placement
 from pdserve.models.experts.stand_in import StandInExchange, StandInGroup
 from pdserve.models.group import Groups
@@ -111,7 +111,7 @@ class ExpertDispatch:
             layer.place(layer.placement)
             self.layers[name] = layer
             if self._config.moe_a2a_backend == "nixl" and not self._nixl:
-                check_supported(self.spread, form, router.device)
+                check_card(router.device)
                 self._nixl = self._connect_nixl(form, router)
 
     def reserve_bytes(self) -> int:

@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdserve.common.errors import UsageError
-from pdserve.kernels.dispatch import RowFormat, SlotRuns, Spread, TokenRoutes
-from pdserve.models.experts.sizes import NIXL_CHOICES, NIXL_WIDTHS
+from pdserve.kernels.dispatch import SlotRuns, Spread, TokenRoutes
+from pdserve.models.experts.sizes import NIXL_BUILDS
 from pdserve.models.group import Group
 
-BUILDS = ("nixl_ep_cu13", "nixl_ep_cu12")
 # After its time-out it would go on without the silent rank's experts, and give wrong replies. The worker's
 # own time-outs end it long before this.
 TIMEOUT_MS = 24 * 3600 * 1000
@@ -29,7 +28,7 @@ Arrive = Callable[[], object]
 def _library() -> ModuleType:
     """The build for torch's CUDA comes first. Each has its own list of torch releases."""
     reason = "it is not installed"
-    for build in sorted(BUILDS, key=lambda build: not (torch.version.cuda or "").startswith(build[-2:])):
+    for build in sorted(NIXL_BUILDS, key=lambda build: not (torch.version.cuda or "").startswith(build[-2:])):
         try:
             return importlib.import_module(build)
         except ImportError as error:
@@ -41,17 +40,9 @@ def _library() -> ModuleType:
     )
 
 
-def check_supported(spread: Spread, form: RowFormat, device: torch.device) -> None:
-    needs = {
-        "a GPU of compute capability 9.0 or newer": device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (9, 0),
-        "--ep-size equal to --tp-size": spread.group_ranks == 1,
-        "--dtype bfloat16": form.dtype == torch.bfloat16,
-        f"a hidden size among {', '.join(map(str, NIXL_WIDTHS))}": form.width in NIXL_WIDTHS,
-        f"at most {NIXL_CHOICES} experts for a token": form.top_k <= NIXL_CHOICES,
-    }
-    if lacking := [need for need, is_met in needs.items() if not is_met]:
-        raise UsageError(f"--moe-a2a-backend nixl needs {'; and '.join(lacking)}: use --moe-a2a-backend nccl")
+def check_card(device: torch.device) -> None:
+    if torch.cuda.get_device_capability(device) < (9, 0):
+        raise UsageError("--moe-a2a-backend nixl needs Hopper or a newer GPU: use --moe-a2a-backend nccl")
 
 
 def _gather_bytes(group: Group, own: bytes, device: torch.device) -> list[bytes]:

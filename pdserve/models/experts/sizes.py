@@ -1,6 +1,7 @@
 """Which layouts can dispatch a model's experts, and what share of its weights each rank then has."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
@@ -11,6 +12,7 @@ from pdserve.models.spec import ModelSpec
 # What the kernels of nixl_ep are compiled for: hidden sizes, and the most experts for a token.
 NIXL_WIDTHS = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
 NIXL_CHOICES = 9
+NIXL_BUILDS = ("nixl_ep_cu13", "nixl_ep_cu12")
 
 
 def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
@@ -31,6 +33,8 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
                 f"{name} {size} must divide --tp-size {ranks}, which counts the ranks of all sets: give "
                 f"{name} {nearest}, or --tp-size {-(-ranks // size) * size}"
             )
+    if config.moe_a2a_backend == "nixl":
+        _check_nixl_sizes(spec, config)
     count, redundant = spec.experts.routing.experts, config.ep_num_redundant_experts
     if lacking := -(count + redundant) % groups:
         raise UsageError(
@@ -51,6 +55,30 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
         _without_experts(spec).check_sizes(ranks // sets, 1)
     except UsageError as error:
         raise UsageError(f"each attention set has {ranks // sets} ranks, and {error}") from None
+
+
+def _check_nixl_sizes(spec: ModelSpec, config: EngineConfig) -> None:
+    assert spec.experts
+    width, stands_in = spec.experts.latent or spec.hidden, config.single_rank
+    needs = {
+        f"--ep-size {config.tp_size}, as --tp-size": config.ep_size == config.tp_size,
+        f"a hidden size among {', '.join(map(str, NIXL_WIDTHS))}": width in NIXL_WIDTHS,
+        f"at most {NIXL_CHOICES} experts for a token": spec.experts.routing.top_k <= NIXL_CHOICES,
+        "attention sets of one rank, with --single-rank": not stands_in or config.topology.attn_tp == 1,
+    }
+    _require_for_nixl(needs)
+
+
+def check_nixl_worker(config: EngineConfig, on_gpu: bool, dtype: str) -> None:
+    is_installed = config.single_rank or any(map(find_spec, NIXL_BUILDS))
+    _require_for_nixl(
+        {"a GPU": on_gpu, "--dtype bfloat16": dtype == "bfloat16", "NIXL 1.5.2 or newer": is_installed}
+    )
+
+
+def _require_for_nixl(needs: dict[str, bool]) -> None:
+    if lacking := [need for need, is_met in needs.items() if not is_met]:
+        raise UsageError(f"--moe-a2a-backend nixl needs {'; and '.join(lacking)}. nccl does not")
 
 
 def rank_share(model: ModelConfig, spec: ModelSpec, config: EngineConfig) -> float:

@@ -117,6 +117,15 @@ def _mxfp4(settings: dict[str, Any]) -> Quantization:
     return Quantization((rule,), _any_of(settings.get("modules_to_not_convert")))
 
 
+# The files in which some libraries keep their settings, and the method that each implies.
+SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+AUTOAWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
 def _modelopt(settings: dict[str, Any]) -> Quantization | None:
     settings = settings.get("quantization") or settings  # hf_quant_config.json nests them
     algorithm, ignored = settings.get("quant_algo"), settings.get("exclude_modules") or settings.get("ignore")
@@ -161,6 +170,11 @@ def _compressed_tensors(settings: dict[str, Any]) -> Quantization | None:
     if "marlin" in str(settings.get("format")):
         raise _refusal(f"{settings['format']} layout")
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
+    for group in groups:
+        layout = group.get("format") or settings.get("format")
+        is_int4 = (group["weights"].get("type", "int"), group["weights"].get("num_bits")) == ("int", 4)
+        if is_int4 and layout in ("naive-quantized", "int-quantized"):
+            raise _refusal(f"int4 quantisation in the unpacked {layout} layout")
     groups.sort(key=lambda group: "Linear" in group.get("targets", ["Linear"]))  # names come before classes
     rules = [
         (_any_of(each.get("targets", ["Linear"])), _compressed_scheme(each["weights"])) for each in groups
@@ -169,6 +183,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Quantization | None:
 
 
 def _awq(settings: dict[str, Any]) -> Quantization:
+    settings = {AUTOAWQ_NAMES.get(name, name): value for name, value in settings.items()}
     bits, version = settings.get("bits", 4), str(settings.get("version") or "gemm").lower()
     if bits != 4 or version != "gemm":
         raise _refusal(f"{bits}-bit AWQ quantisation in the {version} layout")
@@ -205,11 +220,11 @@ READERS = {
 
 
 def read_quantization(settings: dict[str, Any] | None) -> Quantization | None:
-    """From config.json's `quantization_config`, or from ModelOpt's hf_quant_config.json."""
+    """From config.json's `quantization_config`, or from one of `SETTINGS_FILES`."""
     if not settings:
         return None
     is_modelopt = "quant_algo" in (settings.get("quantization") or settings)
-    method = settings.get("quant_method") or ("modelopt" if is_modelopt else None)
+    method = str(settings.get("quant_method") or ("modelopt" if is_modelopt else "")).lower()
     if method not in READERS:
         raise _refusal(f"{method} quantisation" if method else "quantisation, which names no quant_method,")
     return READERS[method](settings)

@@ -14,6 +14,7 @@ from pdserve.common.net.downloads import Folder, locate
 from pdserve.common.system.extras import how_to_install
 from pdserve.models.architectures import UnknownArchitecture, parse_spec, text_config
 from pdserve.models.fallback.spec import refusal
+from pdserve.models.formats.settings import SETTINGS_FILES
 from pdserve.models.loading.pooling_files import MODULES, DenseLayer, read_pooling, without_head
 from pdserve.models.shapes import SHAPES
 from pdserve.models.spec import ModelSpec, reading_config
@@ -21,9 +22,8 @@ from pdserve.models.vision.spec import NoImages, VisionSpec, describe_vision
 
 log = logging.getLogger(__name__)
 
-MODELOPT_SETTINGS = "hf_quant_config.json"
 TEXT_FILES = [
-    MODELOPT_SETTINGS,
+    *SETTINGS_FILES,
     MODULES,
     "generation_config.json",
     "preprocessor_config.json",
@@ -207,6 +207,18 @@ def _vision(
         return None, str(reason)
 
 
+def _declares_quantization(settings: dict[str, Any]) -> bool:
+    return any(each.get("quantization_config") for each in (settings, settings.get("text_config") or {}))
+
+
+def _other_quantization(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Its settings from a library's own file, or under the key that compressed-tensors once used."""
+    for name, method in SETTINGS_FILES.items():
+        if found := read_json(folder / name):
+            return {"quant_method": method} | found
+    return settings.get("compression_config")
+
+
 def _locate_model(name: str, revision: str | None) -> Folder:
     try:
         return locate(name, revision, "model")
@@ -230,9 +242,8 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
-    is_declared = settings.get("quantization_config")
-    if folder and not is_declared and (modelopt := read_json(folder / MODELOPT_SETTINGS)):
-        settings["quantization_config"] = modelopt
+    if folder and not _declares_quantization(settings) and (found := _other_quantization(folder, settings)):
+        settings["quantization_config"] = found
     with reading_config("model"):
         pooling = read_pooling(config, source, settings)
     spec = _choose_spec(config, without_head(settings) if pooling.pooling else settings)

@@ -7,9 +7,12 @@ from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
+from pdserve.common.layout import stage_layers
+from pdserve.common.peers import MAX_RANKS
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
 from pdserve.models.drafts.files import DraftFiles, describe_drafter, fetch_drafter
-from pdserve.models.experts.sizes import rank_share
+from pdserve.models.experts.sizes import check_nixl_worker, rank_share
+from pdserve.models.fallback.spec import FallbackSpec
 from pdserve.models.formats.sizing import layer_bytes, layouts
 from pdserve.models.loading.deterministic import check_deterministic
 from pdserve.models.loading.files import ModelFiles, fetch_weights
@@ -40,6 +43,9 @@ def prepare_weights(
     """Put the model's and the drafter's weights on disk, and return the drafter if it has a model."""
     for worker in workers:
         check_topology(files.spec, worker)
+        if worker.moe_a2a_backend == "nixl":
+            on_gpu = worker.device == "cuda" or (worker.device == "auto" and bool(gpu_memory()))
+            check_nixl_worker(worker, on_gpu, serving_dtype(model, files.spec, on_gpu))
     check_deterministic(model, files.spec, workers)
     draft = describe_drafter(speculation, model, files, [worker.topology.attn_tp for worker in workers])
     _check_memory(model, files.spec, draft, workers)
@@ -70,22 +76,32 @@ def _check_memory(
             needed[f"cuda:{index}" if on_gpu else "cpu"] += share
     for device, size in needed.items():
         if size > totals[device]:
-            remedy = (
-                "use a smaller or a quantised model, fewer workers, a 16-bit --dtype or --quantization fp8"
-            )
+            packing = "" if spec.quantization else ", a quantised one or --quantization fp8"
+            remedy = f"use fewer workers, a 16-bit --dtype, or a smaller model{packing}"
             if device != "cpu":
                 remedy = _gpu_remedy(model, spec, draft, totals[device])
+            whose = f" of {len(workers)} workers" * (device == "cpu" and len(workers) > 1)
             raise UsageError(
-                f"the weights need {gib(size)} on {device}, which has {gib(totals[device])}: {remedy}"
+                f"the weights{whose} need {gib(size)} on {device}, which has {gib(totals[device])}: {remedy}"
             )
 
 
 def _gpu_remedy(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, card_bytes: int) -> str:
     total = weight_bytes(model, spec, draft, on_gpu=True)
     smaller = "a smaller model" if spec.quantization or model.quantization else "--quantization fp8"
-    for size, flags in layouts(spec).items():
-        if total / size <= WEIGHTS_SHARE * card_bytes:
-            if size == 1:
-                return f"give each worker a GPU of its own, or use {smaller}"
-            return f"the smallest layout that holds them is {flags}: give that, or use {smaller}"
-    return f"no --tp-size holds all {gib(total)} on such GPUs, so use larger ones or {smaller}"
+    allowed = 1 if isinstance(spec, FallbackSpec) else len(spec.cuts) - 1
+    fitting = []  # the GPUs, stages and flags of each layout that holds them
+    for stages in range(1, allowed + 1):
+        share = max(map(len, stage_layers(spec.cuts, stages))) / spec.layers
+        for size, flags in layouts(spec).items():
+            if total * share / size <= WEIGHTS_SHARE * card_bytes and size * stages <= MAX_RANKS:
+                fitting.append((size * stages, stages, flags + f" --pp-size {stages}" * (stages > 1)))
+    if not fitting:
+        return f"no layout holds all {gib(total)} on such GPUs, so use larger ones or {smaller}"
+    count, stages, flags = min(fitting)
+    if count == 1:
+        return f"give each worker a GPU of its own, or use {smaller}"
+    if stages > 1 and (flat := [each for each in fitting if each[1] == 1]):
+        flags += f", or {min(flat)[2]} without a pipeline, which is better for decode"
+    hosts = ", with --nnodes for several hosts" * (count > len(gpu_memory()))
+    return f"the smallest layout that holds them is {flags}: give that{hosts}, or use {smaller}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 THREADS = 8
 PIECE_BYTES = 8 << 20  # read at once, by one thread
 SMALLEST_BYTES = 128 << 10  # the system's own read-ahead covers less than this
-PROGRESS_SECONDS = 10.0
+PROGRESS_SECONDS, TERMINAL_SECONDS, BAR_WIDTH = 10.0, 2.0, 20
 
 
 def _read(path: Path, start: int, length: int) -> None:
@@ -39,16 +40,17 @@ class ReadAhead:
 
 
 class LoadProgress:
-    """A log line now and then. A small model is loaded before the first."""
+    """A bar in a log line now and then. It is not redrawn in place, because many ranks share a terminal."""
 
     def __init__(self, layers: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._layers, self._clock, self._bytes = layers, clock, 0
         self._started = self._reported = clock()
+        self._every = TERMINAL_SECONDS if sys.stderr.isatty() else PROGRESS_SECONDS
 
     def add(self, layer: int, size: int) -> None:
         self._bytes += size
-        if (now := self._clock()) - self._reported >= PROGRESS_SECONDS:
+        if (now := self._clock()) - self._reported >= self._every:
             self._reported, rate = now, int(self._bytes / (now - self._started))
-            log.info(
-                "loading layer %d of %d: %s at %s/s", layer + 1, self._layers, gib(self._bytes), gib(rate)
-            )
+            bar = ("#" * (BAR_WIDTH * layer // max(self._layers, 1))).ljust(BAR_WIDTH, ".")
+            done = f"layer {layer + 1} of {self._layers}: {gib(self._bytes)} at {gib(rate)}/s"
+            log.info("loading [%s] %s", bar, done)

@@ -48,6 +48,8 @@ def measure_profile(model: ModelConfig, config: EngineConfig, worker_flags: list
         )
     if config.dispatch_flag and not parallel.dispatches:
         raise UsageError(f"the planner has no layout with {config.dispatch_flag} alone: add --attn-dp-size")
+    if config.moe_a2a_backend == "nixl":  # or a plan for NCCL would take its times for its own
+        raise UsageError("a profile is measured with NCCL's copies: leave --moe-a2a-backend nixl out")
     engine = Engine(EngineSettings(model, config))
     loaded = engine.runner.model
     has_fp8_kv, value_bytes = model.kv_cache_dtype != "auto", loaded.embedding.element_size()

@@ -132,6 +132,7 @@ def test_your_own_etcd_and_secret_replace_the_charts():
         ({"settings": {"api_key": "k"}}, "give it under secrets"),
         ({"prefill": {"settings": {"metrics-port": 1}}}, "the chart sets metrics-port"),
         ({"decode": {"hosts": 2, "gpu": {"count": 8}}}, "make its tp-size times its pp-size 16"),
+        ({"decode": {"settings": {"tp-size": 8}}}, "decode has 8 ranks, but a gpu.count of 1"),
         ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
     ],
 )

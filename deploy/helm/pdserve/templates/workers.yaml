@@ -22,6 +22,9 @@
 {{- if and (gt $hosts 1) $pool.gpu.count (ne $ranks (mul $hosts $pool.gpu.count | int)) }}
 {{- fail (printf "%s has %d hosts with a gpu.count of %v: make its tp-size times its pp-size %d" $role $hosts $pool.gpu.count (mul $hosts $pool.gpu.count)) }}
 {{- end }}
+{{- if and (eq $hosts 1) $pool.gpu.resource $pool.gpu.count (gt $ranks (int $pool.gpu.count)) (ne (toString (get $given "gpu-id-step")) "0") }}
+{{- fail (printf "%s has %d ranks, but a gpu.count of %v: raise it to %d" $role $ranks $pool.gpu.count $ranks) }}
+{{- end }}
 {{- $each := max 1 (div $tp $sets) | int }}
 {{- $pod := include "pdserve.worker" (list $ $role $pool $settings (untilStep $each (min $tp (div $ranks $hosts) | int) $each)) }}
 ---
