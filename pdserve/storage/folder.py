@@ -46,6 +46,7 @@ class FolderStore:
         # Only this subfolder is ever changed. KV gives prompts away, so other users may not read it.
         self._root, self._limit = Path(path).expanduser().absolute() / f"pdserve-kv-v{VERSION}", limit
         self._threads = threading.Lock()  # on NFS, a process's threads share a file lock
+        self._touched_at, self._id = 0, secrets.token_hex(8)
         try:
             self._root.mkdir(0o770, parents=True, exist_ok=True)
             self.name = f"file:{self._identify()}"
@@ -102,8 +103,13 @@ class FolderStore:
                 os.pwrite(ledger, USED.pack(self._evict(self._limit, KEPT_SHARE)), 0)
 
     def _touch(self, name: str) -> bool:
+        """The kernel's clock is too coarse to keep the order of a prefix's pages, which eviction needs."""
+        self._touched_at = now = max(time.time_ns(), self._touched_at + 1)
         try:
-            os.utime(self._path(name))
+            try:
+                os.utime(self._path(name), ns=(now, now))
+            except PermissionError:  # only a file's owner may choose its time
+                os.utime(self._path(name))
         except FileNotFoundError:
             return False
         return True
@@ -113,8 +119,9 @@ class FolderStore:
         if not os.access(self._root, os.W_OK):
             raise PermissionError(0, "Permission denied")
         with suppress(FileExistsError):
-            os.symlink(secrets.token_hex(8), self._root / "id")
-        return os.readlink(self._root / "id")
+            os.symlink(self._id, self._root / "id")
+        self._id = os.readlink(self._root / "id")
+        return self._id
 
     @contextmanager
     def _ledger(self) -> Iterator[int]:
@@ -142,6 +149,8 @@ class FolderStore:
                     return None
                 os.unlink(path)
             used = self._counted(ledger)
+            if used is None:  # it may have been emptied, and later workers must find the same name
+                self._identify()
             if used is None or used + size > self._limit:
                 used = self._evict(min(int(KEPT_SHARE * self._limit), self._limit - size))
             os.pwrite(ledger, USED.pack(used + size), 0)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -70,6 +71,24 @@ class Ranks:
 
 def files(folder):
     return {path.name: path for path in Path(folder).glob("pdserve-kv-v1/*/*")}
+
+
+def test_eviction_keeps_the_order_of_uses_that_follow_each_other_at_once(tmp_path):
+    store, buffer = FolderStore(str(tmp_path), 41 * 4096), StoreBuffer(0, memoryview(bytes(4096)))
+    names = [random.Random(n).randbytes(16).hex() for n in range(42)]
+    for name in names[:40]:
+        store.put(name, buffer, 4096)
+    store.has(names[39::-1])
+    for name in names[40:]:
+        store.put(name, buffer, 4096)
+    assert store.has(names) == [True] * 35 + [False] * 5 + [True] * 2
+
+
+def test_an_emptied_folder_keeps_its_name(tmp_path):
+    store = FolderStore(str(tmp_path), 10**6)
+    shutil.rmtree(tmp_path / "pdserve-kv-v1")
+    store.put("ab", StoreBuffer(0, memoryview(bytes(4096))), 8)
+    assert FolderStore(str(tmp_path), 10**6).name == store.name
 
 
 @pytest.mark.parametrize(("first", "second"), [(2, 4), (4, 2)])

@@ -76,6 +76,9 @@ def test_an_offline_caller_gives_images_in_any_form(image_model, tmp_path):
     assert large.prompt_token_ids.count(MARKER) == 12
     with pytest.raises(ValueError, match="Image 1 cannot be used"):
         llm.generate("<image>?", image_data=b"not a picture")
+    for wrong, named in ("photos/cat.png", "there is no file"), (torch.zeros(3), "not Tensor"):
+        with pytest.raises(ValueError, match=named):
+            llm.generate("<image>?", image_data=wrong)
 
 
 def test_what_cannot_work_is_refused_by_name(image_model):

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import os
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from pdserve.common.images.files import as_seen
 
 T = TypeVar("T")
 _IMAGE_KEYS = ("image", "image_pil", "url", "path")  # as Transformers and vLLM name them in a part
+_LIKELY_PATH = re.compile(r"[^:]{0,4000}\.\w{2,5}")  # base64 has no dot, and a URL has a colon
 
 
 def as_urls(given: Any) -> Any:
@@ -34,6 +36,10 @@ def as_urls(given: Any) -> Any:
             given = Path(given).read_bytes()
         except OSError as error:
             raise ValueError(f"An image cannot be read: {error}") from None
+    elif isinstance(given, str) and _LIKELY_PATH.fullmatch(given):
+        raise ValueError(f"An image cannot be read: there is no file {given!r}.")
+    if not isinstance(given, bytes | str | Mapping | None):
+        raise ValueError(f"An image is a Pillow image, bytes, a path or a URL, not {type(given).__name__}.")
     return base64.b64encode(given).decode() if isinstance(given, bytes) else given
 
 

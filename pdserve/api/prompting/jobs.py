@@ -115,7 +115,9 @@ class JobPlanner:
     def check_count(self, samples: int) -> None:
         if samples > (limit := self.config.max_samples_per_request):
             raise Refused(
-                400, f"The request asks for {samples} samples (prompts times n); the limit is {limit}."
+                400,
+                f"The request asks for {samples} samples (prompts times n); the limit is {limit}. "
+                "Send fewer, or raise --max-samples-per-request.",
             )
 
     def samples(self, specs: Sequence[PromptSpec]) -> list[OutputSample]:
