@@ -8,6 +8,7 @@ output is what plain decoding gives.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,8 @@ class Samples:
     """A step's samples, on their way to the host."""
 
     slots: list[int]
-    drawn: Tensor  # [2, sequence, row]: tokens, and whether their logits were not finite
+    drawn: Tensor  # [2, sequence * length]: tokens, and whether their logits were not finite
+    length: int  # a sequence's rows
     wait: Callable[[], None]  # returns once the step has completed
     errors: dict[int, str]
     accepted: Tensor | None = None  # [sequence, 1]: how many drafts
@@ -47,24 +49,32 @@ class Samples:
 
     def last_tokens(self) -> list[int]:
         self.wait()
-        tokens = self.drawn if self.accepted is None else self.drawn[0].gather(1, self.accepted)[None]
-        return tokens.numpy()[0, : len(self.slots), 0].tolist()
+        return self._last_of(self.drawn[0].tolist())
 
     def add_to(self, result: StepResult) -> None:
-        result.tokens, result.errors = self.last_tokens(), self.errors
-        (tokens, nonfinite), length = self.drawn.numpy()[:, : len(self.slots)], self.drawn.shape[2]
+        """It works on lists, because each torch operation would hand the GIL to the launching thread."""
+        self.wait()
+        tokens, nonfinite = self.drawn.tolist()
+        result.tokens, result.errors = self._last_of(tokens), self.errors
         logprobs = dict(zip(self.scored_rows, self.read_logprobs(), strict=True))
         if self.accepted is None:
             result.logprobs = {self.slots[row]: logprob for row, logprob in logprobs.items()}
-            result.nonfinite.update(self.slots[row] for row in nonfinite.nonzero()[0])
+            result.nonfinite.update(compress(self.slots, nonfinite))
             return
         for index, (slot, (count,)) in enumerate(zip(self.slots, self.accepted.tolist(), strict=False)):
-            scores = [logprobs[index * length + at] for at in range(count + 1) if index * length in logprobs]
-            result.accepted[slot] = AcceptedDrafts(tokens[index, :count].tolist(), scores[:-1])
+            first = index * self.length
+            scores = [logprobs[first + at] for at in range(count + 1) if first in logprobs]
+            result.accepted[slot] = AcceptedDrafts(tokens[first : first + count], scores[:-1])
             if scores:
                 result.logprobs[slot] = scores[-1]
-            if nonfinite[index, : count + 1].any():  # the rows after a rejected draft are thrown away
+            if any(nonfinite[first : first + count + 1]):  # the rows after a rejected draft are thrown away
                 result.nonfinite.add(slot)
+
+    def _last_of(self, tokens: list[int]) -> list[int]:
+        if self.accepted is None:
+            return tokens[: len(self.slots)]
+        counts = self.accepted.tolist()[: len(self.slots)]
+        return [tokens[index * self.length + count] for index, (count,) in enumerate(counts)]
 
 
 class Sampler:
@@ -126,13 +136,16 @@ class Sampler:
             owners = [slot if at <= count else NO_SLOT for slot, count in pairs for at in range(length)]
         logits = self._model.logits(hidden)
         processed, errors = self._processors.apply(logits, owners, drafts.tokens if drafts else None)
-        drawn = self.draw(processed, *rows).view(2, -1, length)
+        drawn = self.draw(processed, *rows)
+        last = tokens = drawn[0]
         if drafts:
-            is_accepted = ((drawn[0, :, :-1] == drafts.tokens) & drafts.offered).cumprod(1)
+            by_sequence = tokens.view(-1, length)
+            is_accepted = ((by_sequence[:, :-1] == drafts.tokens) & drafts.offered).cumprod(1)
             accepted = is_accepted.sum(1, keepdim=True)
             self._processors.record_drafts(drafts.tokens, is_accepted, slots)
-        out.copy_(drawn[0, :, 0] if accepted is None else drawn[0].gather(1, accepted)[:, 0])
-        samples = Samples(slots, drawn.to("cpu", non_blocking=True), wait, errors)
+            last = by_sequence.gather(1, accepted)[:, 0]
+        out.copy_(last)
+        samples = Samples(slots, drawn.to("cpu", non_blocking=True), length, wait, errors)
         if accepted is not None:
             samples.accepted = accepted.to("cpu", non_blocking=True)
         self._processors.record(out, slots, samples.last_tokens)
@@ -142,7 +155,7 @@ class Sampler:
             index = upload(np.array(scored), self._device)
             tops = [self._top_logprobs[owners[row]] for row in scored]
             samples.scored_rows = scored
-            samples.read_logprobs = self._score(logits[index], drawn[0].view(-1)[index], tops)
+            samples.read_logprobs = self._score(logits[index], tokens[index], tops)
         return samples, accepted
 
     def score_prompt(self, chunk: StepChunk, hidden: Tensor) -> Callable[[], list[Logprob]]:

@@ -39,8 +39,10 @@ def finalists(candidates: Candidates, kind: Kind, gpus: int, most: int) -> list[
     likely = [each for each in found if each.bound.guess >= LONG_SHOT * found[0].bound.guess]
     kept = sorted(likely, key=lambda each: -scores[each])[:most]
     # Arithmetic is least sure of data-parallel attention, so the best without it always gets a try.
-    plain = next((each for each in found if not any(ranks.dispatches for ranks in each.family.layouts)), None)
-    return [*kept, plain] if plain and plain not in kept else kept
+    plain = [each for each in found if not any(ranks.dispatches for ranks in each.family.layouts)]
+    # In a pipeline, chunks delay a token at every stage, which arithmetic does not see either.
+    best = min(plain, key=lambda each: each.family.ranks.pp_size > 1, default=None)
+    return [*kept, best] if best and best not in kept else kept
 
 
 class GoodputSearch:
