@@ -24,7 +24,3 @@ class Routing:
     # of their top two. False: softmax scores, and groups ranked by their best.
     biased: bool = False
     softplus: bool = False  # as in DeepSeek-V4: a score is the square root of its logit's softplus
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.top_k <= self.experts:
-            raise ValueError(f"a token cannot choose {self.top_k} of {self.experts} experts")

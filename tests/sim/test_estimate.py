@@ -91,8 +91,8 @@ def test_each_kind_of_cache_grows_as_it_should(tmp_path):
     assert growth(tmp_path, Parallel(32, 32, 32)) < 0.25  # only the indexer reads on
     hybrid = worker("9b-hybrid")
     assert hybrid.cache(PoolConfig()).layout.state_pages == pytest.approx(52.7 / 2.1, rel=0.1)  # MB each
-    # 24 layers read and write 2 MB of state each, at no more than the card's 3.35 TB/s.
-    assert 0.03 < hybrid.profile.steps.mixed_row_us / 1000 < 0.09
+    # 24 layers read 2 MB of state each, and write it every fourth token, at no more than 3.35 TB/s.
+    assert 0.019 < hybrid.profile.steps.mixed_row_us / 1000 < 0.04
 
 
 def test_packed_weights_take_less_memory_and_less_time(tmp_path):

@@ -13,8 +13,9 @@ from pdserve.sim.cluster import ClusterSpec
 from pdserve.sim.config import Hardware, Layout, Parallel, PoolConfig
 from pdserve.sim.parallel import shard_profile
 from pdserve.sim.planning import trials
-from pdserve.sim.planning.candidates import Candidates, Family
+from pdserve.sim.planning.candidates import Candidates, Family, Kind
 from pdserve.sim.planning.planner import Planner, PlanQuestion
+from pdserve.sim.planning.search import finalists
 from pdserve.sim.planning.trials import Outcome, cell_of, probe
 from pdserve.sim.planning.verdict import choose
 from pdserve.sim.profile import ModelShape
@@ -72,6 +73,14 @@ def test_so_it_is_for_other_caches_and_layouts(model, ranks):
         catalog_of(model), Family(ONE, ranks, 2048, "fixed"), Layout(1, 1, 0, 2048), traffic
     )
     assert 0.85 * bound.ceiling < served < 1.02 * bound.ceiling
+
+
+def test_a_layout_with_no_pipeline_is_always_a_finalist():
+    """The pipeline has the higher ceiling, but misses this ITL limit at nearly any rate."""
+    traffic = Workload(WorkloadConfig(8192, 256, num_requests=1), LoadConfig()).schedule()
+    layouts = [Parallel(tp_size=8, ep_size=8, pp_size=2), Parallel(tp_size=16, ep_size=16)]
+    found = Candidates(catalog_of("671b"), HostCacheConfig(), layouts, traffic, Slo(5000, None, 100), 16)
+    assert [each.family.ranks for each in finalists(found, Kind(False, "adaptive"), 16, 1)] == layouts
 
 
 @pytest.mark.parametrize("itl_ms", [15, 22, 30])

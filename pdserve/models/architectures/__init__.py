@@ -54,6 +54,9 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
                 spec = module.describe(text)
                 if not spec.layer_windows:
                     raise UsageError("models with no attention layer are not supported: use a hybrid one")
+                routing = spec.experts.routing if spec.experts else None
+                if routing and not 1 <= routing.top_k <= routing.experts:
+                    raise ValueError(f"a token cannot choose {routing.top_k} of {routing.experts} experts")
                 return _with_tying(spec, config)
     known = ", ".join(module.NAMES[0] for module in modules)
     raise UnknownArchitecture(wanted, known)

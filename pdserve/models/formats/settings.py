@@ -224,7 +224,7 @@ def read_quantization(settings: dict[str, Any] | None) -> Quantization | None:
     if not settings:
         return None
     is_modelopt = "quant_algo" in (settings.get("quantization") or settings)
-    method = str(settings.get("quant_method") or ("modelopt" if is_modelopt else "")).lower()
+    method = (settings.get("quant_method") or ("modelopt" if is_modelopt else "")).lower()
     if method not in READERS:
         raise _refusal(f"{method} quantisation" if method else "quantisation, which names no quant_method,")
     return READERS[method](settings)
