@@ -207,10 +207,6 @@ def _vision(
         return None, str(reason)
 
 
-def _declares_quantization(settings: dict[str, Any]) -> bool:
-    return any(each.get("quantization_config") for each in (settings, settings.get("text_config") or {}))
-
-
 def _other_quantization(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
     """Its settings from a library's own file, or under the key that compressed-tensors once used."""
     for name, method in SETTINGS_FILES.items():
@@ -242,7 +238,8 @@ def describe_model(config: ModelConfig) -> ModelFiles:
         settings = read_json(folder / "config.json")
         if not settings:
             raise UsageError(f"{name} has no config.json: give a model in the Hugging Face format")
-    if folder and not _declares_quantization(settings) and (found := _other_quantization(folder, settings)):
+    is_declared = settings.get("quantization_config")
+    if folder and not is_declared and (found := _other_quantization(folder, settings)):
         settings["quantization_config"] = found
     with reading_config("model"):
         pooling = read_pooling(config, source, settings)

@@ -109,9 +109,8 @@ class Fleet:
 
     def version_to_change(self, name: str | None, new_label: str | None = None) -> ModelVersion:
         """The version that a pause or an update is for."""
-        if (
-            not name and len(self.models) > 1
-        ):  # the first would be a guess, and the others would go on serving
+        # To take the first model, as a request does, would leave the others serving with no word of it.
+        if not name and len(self.models) > 1:
             known = ", ".join(model.name for model in self.models)
             raise Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
         model, label = self.find(name)
