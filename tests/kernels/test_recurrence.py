@@ -152,6 +152,8 @@ class Step:
         assert torch.equal(pool.nan_to_num(), expected_pool.nan_to_num())  # the rest is copied or left
         for got, wanted in ((out, expected), (matrices, expected_matrices)):
             errors, sizes = (got.float() - wanted.float()).norm(dim=1), wanted.float().norm(dim=1)
+            # A first token's output is its key times its query, which may nearly cancel.
+            sizes = torch.where(sizes > 0, sizes.clamp(min=sizes.median() / 20), 0)
             assert (errors <= 2 * TOLERANCE[self.layer.dtype] * sizes).all()
 
 

@@ -80,9 +80,9 @@ def _check_memory(
             remedy = f"use fewer workers, a 16-bit --dtype, or a smaller model{packing}"
             if device != "cpu":
                 remedy = _gpu_remedy(model, spec, draft, totals[device])
-            whose = f" of {len(workers)} workers" * (device == "cpu" and len(workers) > 1)
+            whose = f" for {len(workers)} workers" * (device == "cpu" and len(workers) > 1)
             raise UsageError(
-                f"the weights{whose} need {gib(size)} on {device}, which has {gib(totals[device])}: {remedy}"
+                f"the weights need {gib(size)}{whose} on {device}, which has {gib(totals[device])}: {remedy}"
             )
 
 
