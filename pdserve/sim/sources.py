@@ -10,7 +10,7 @@ from pdserve.common.config.speculation import SpeculationConfig
 from pdserve.common.errors import UsageError
 from pdserve.models.architectures import UnknownArchitecture
 from pdserve.models.drafts.files import DraftFiles, describe_drafter
-from pdserve.models.experts.sizes import NIXL_CHOICES, NIXL_WIDTHS
+from pdserve.models.experts.sizes import nixl_model_needs
 from pdserve.models.loading.files import ModelFiles
 from pdserve.models.shapes import SHAPES
 from pdserve.sim.config import Hardware, Parallel, Serving
@@ -74,7 +74,7 @@ def _check_nixl(sources: Sources) -> None:
     spec, remedy = sources.model.spec if sources.model else None, "leave --moe-a2a-backend out"
     if not (spec and spec.experts):
         raise UsageError(f"{sources.name} has no experts that pdserve dispatches: {remedy}")
-    if (spec.experts.latent or spec.hidden) not in NIXL_WIDTHS or spec.experts.routing.top_k > NIXL_CHOICES:
+    if not all(nixl_model_needs(spec).values()):
         raise UsageError(f"NIXL's kernels are not compiled for the sizes of {sources.name}: {remedy}")
     if sources.card in (CARDS["a100"], CARDS["l40s"]):
         raise UsageError(f"NIXL's dispatch needs Hopper or newer, not the {sources.device}: {remedy}")

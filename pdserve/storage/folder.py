@@ -103,7 +103,7 @@ class FolderStore:
                 os.pwrite(ledger, USED.pack(self._evict(self._limit, KEPT_SHARE)), 0)
 
     def _touch(self, name: str) -> bool:
-        """The kernel's clock is too coarse to keep the order of a prefix's pages, which eviction needs."""
+        """A file system's own timestamps are too coarse to order a prefix's pages for eviction."""
         self._touched_at = now = max(time.time_ns(), self._touched_at + 1)
         try:
             try:

@@ -57,13 +57,21 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
         raise UsageError(f"each attention set has {ranks // sets} ranks, and {error}") from None
 
 
-def _check_nixl_sizes(spec: ModelSpec, config: EngineConfig) -> None:
+def nixl_model_needs(spec: ModelSpec) -> dict[str, bool]:
+    """What NIXL's dispatch requires of a model, and whether this one has it."""
     assert spec.experts
-    width, stands_in = spec.experts.latent or spec.hidden, config.single_rank
-    needs = {
-        f"--ep-size {config.tp_size}, as --tp-size": config.ep_size == config.tp_size,
+    width = spec.experts.latent or spec.hidden
+    return {
         f"a hidden size among {', '.join(map(str, NIXL_WIDTHS))}": width in NIXL_WIDTHS,
         f"at most {NIXL_CHOICES} experts for a token": spec.experts.routing.top_k <= NIXL_CHOICES,
+    }
+
+
+def _check_nixl_sizes(spec: ModelSpec, config: EngineConfig) -> None:
+    stands_in = config.single_rank
+    needs = {
+        f"--ep-size {config.tp_size}, as --tp-size": config.ep_size == config.tp_size,
+        **nixl_model_needs(spec),
         "attention sets of one rank, with --single-rank": not stands_in or config.topology.attn_tp == 1,
     }
     _require_for_nixl(needs)

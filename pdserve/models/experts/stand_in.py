@@ -29,7 +29,7 @@ class StandInGroup(Group):
         return 0 if self._sent is None else int(self._sent)
 
     def count_bytes(self, size: int, device: torch.device) -> None:
-        """So many are divided evenly among all ranks, this one included."""
+        """`size` bytes are spread evenly over all ranks. This rank's share is not sent."""
         with torch.inference_mode():
             if self._sent is None:
                 self._sent = torch.zeros((), dtype=torch.int64, device=device)

@@ -27,8 +27,12 @@ def check_topology(spec: ModelSpec, config: EngineConfig) -> None:
     raise UsageError(problem)
 
 
+def most_stages(spec: ModelSpec) -> int:
+    return 1 if isinstance(spec, FallbackSpec) else len(spec.cuts) - 1
+
+
 def _problem(spec: ModelSpec, config: EngineConfig) -> str | None:
-    layout, stages = config.topology, 1 if isinstance(spec, FallbackSpec) else len(spec.cuts) - 1
+    layout, stages = config.topology, most_stages(spec)
     if layout.ranks > MAX_RANKS:
         return f"--tp-size times --pp-size is {layout.ranks}: a worker may have up to {MAX_RANKS} ranks"
     if layout.ranks % layout.hosts:

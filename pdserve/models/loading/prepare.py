@@ -12,11 +12,10 @@ from pdserve.common.peers import MAX_RANKS
 from pdserve.common.system.devices import driver_problem, gib, gpu_memory, host_memory
 from pdserve.models.drafts.files import DraftFiles, describe_drafter, fetch_drafter
 from pdserve.models.experts.sizes import check_nixl_worker, rank_share
-from pdserve.models.fallback.spec import FallbackSpec
 from pdserve.models.formats.sizing import layer_bytes, layouts
 from pdserve.models.loading.deterministic import check_deterministic
 from pdserve.models.loading.files import ModelFiles, fetch_weights
-from pdserve.models.loading.layouts import check_topology
+from pdserve.models.loading.layouts import check_topology, most_stages
 from pdserve.models.spec import ModelSpec
 
 WEIGHTS_SHARE = 0.85  # of a card, in a layout that is recommended: the rest is for KV and working memory
@@ -89,9 +88,8 @@ def _check_memory(
 def _gpu_remedy(model: ModelConfig, spec: ModelSpec, draft: DraftFiles | None, card_bytes: int) -> str:
     total = weight_bytes(model, spec, draft, on_gpu=True)
     smaller = "a smaller model" if spec.quantization or model.quantization else "--quantization fp8"
-    allowed = 1 if isinstance(spec, FallbackSpec) else len(spec.cuts) - 1
     fitting = []  # the GPUs, stages and flags of each layout that holds them
-    for stages in range(1, allowed + 1):
+    for stages in range(1, most_stages(spec) + 1):
         share = max(map(len, stage_layers(spec.cuts, stages))) / spec.layers
         for size, flags in layouts(spec).items():
             if total * share / size <= WEIGHTS_SHARE * card_bytes and size * stages <= MAX_RANKS:

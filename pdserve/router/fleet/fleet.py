@@ -15,6 +15,10 @@ from pdserve.router.fleet.model import NOT_READY, ServedModel
 from pdserve.router.fleet.version import ModelVersion
 
 
+def _model_is_needed(known: str) -> Refused:
+    return Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
+
+
 class Fleet:
     def __init__(
         self,
@@ -92,7 +96,7 @@ class Fleet:
         if len(self.models) == 1 or (not name and (self.declared or len(usable) == 1)):
             return usable[0], None
         if not name:
-            raise Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
+            raise _model_is_needed(known)
         raise Refused(404, f"The model {name[:100]!r} is not served here. Those that are: {known}.", "model")
 
     def _named(self, name: str) -> tuple[ServedModel | None, str | None]:
@@ -111,8 +115,7 @@ class Fleet:
         """The version that a pause or an update is for."""
         # To take the first model, as a request does, would leave the others serving with no word of it.
         if not name and len(self.models) > 1:
-            known = ", ".join(model.name for model in self.models)
-            raise Refused(400, f"Several models are served: give one of {known} as `model`.", "model")
+            raise _model_is_needed(", ".join(model.name for model in self.models))
         model, label = self.find(name)
         versions = [model.versions[label]] if label else list(model.versions.values())
         if not versions:

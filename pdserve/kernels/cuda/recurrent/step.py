@@ -20,13 +20,13 @@ from pdserve.kernels.cuda.recurrent.state import head_channels, head_sizes, soft
 from pdserve.kernels.cuda.recurrent.tiles import RecurrentTiles
 from pdserve.kernels.interface import Batch, Recurrence
 
+STEP_UNSPECIALIZED = [
+    *MATRIX_UNSPECIALIZED, "gates", "gates_stride", "decay_rate", "step_bias", "skip", "sequences",
+    "clears", "repeats",
+]  # fmt: skip
 
-@triton.jit(
-    do_not_specialize=[
-        *MATRIX_UNSPECIALIZED, "gates", "gates_stride", "decay_rate", "step_bias", "skip", "sequences",
-        "clears", "repeats",
-    ]
-)  # fmt: skip
+
+@triton.jit(do_not_specialize=STEP_UNSPECIALIZED)
 def _step_kernel(
     mixed, gates, gates_stride, decay_rate, step_bias, skip, out, sequences, clears, repeats,
     SHORT: tl.constexpr, PENDING: tl.constexpr,

@@ -13,7 +13,6 @@ from triton.experimental.gluon import language as gl
 
 from pdserve.kernels.cuda.launch import Gpu, await_inputs
 from pdserve.kernels.cuda.recurrent.matrices import (
-    MATRIX_UNSPECIALIZED,
     load_count,
     locate_tile,
     matrix_arguments,
@@ -21,6 +20,7 @@ from pdserve.kernels.cuda.recurrent.matrices import (
 )
 from pdserve.kernels.cuda.recurrent.plan import load_sequence
 from pdserve.kernels.cuda.recurrent.state import head_channels, head_sizes, softplus
+from pdserve.kernels.cuda.recurrent.step import STEP_UNSPECIALIZED
 from pdserve.kernels.interface import Batch, Recurrence
 
 MOST_TOKENS = 4  # each has its own code, and its own registers
@@ -99,12 +99,7 @@ def _write(pages, tile, stored, terms, count, SHAPE: gl.constexpr):
     gl.store(_updates_at(pages, tile, SHAPE.pending, SHAPE), 0.0)
 
 
-@gluon.jit(
-    do_not_specialize=[
-        *MATRIX_UNSPECIALIZED, "gates", "gates_stride", "decay_rate", "step_bias", "skip", "sequences",
-        "clears", "repeats",
-    ]
-)  # fmt: skip
+@gluon.jit(do_not_specialize=STEP_UNSPECIALIZED)
 def _step_hopper_kernel(
     mixed, gates, gates_stride, decay_rate, step_bias, skip, out, sequences, clears, repeats,
     TOKENS: gl.constexpr, pool, live, snapshot, table_stride, first, first_pending, SHAPE: gl.constexpr,
