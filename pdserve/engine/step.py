@@ -26,6 +26,11 @@ class StepChunk(NamedTuple):
     score_targets: list[int]  # prompt tokens whose log-probabilities are wanted
     pooling: Pooling | None = None
 
+    @property
+    def needs_every_state(self) -> bool:
+        """Whether the last hidden state of each token is read, and not only that of the last one."""
+        return bool(self.score_targets) or (self.pooling is not None and self.pooling.kind == "mean")
+
 
 class StateUpdate(NamedTuple):
     slot: int

@@ -256,6 +256,8 @@ class Batch:
     is_tentative: bool = False  # its tokens include drafts, so recurrent state is read but not advanced
     repeats_round: bool = False  # its chunks are the starts of those in the last tentative batch
     max_chunk_length: int | None = None  # a bound, where one is known under a graph too
+    # For the model: the only rows whose last hidden states will be read. Each is a decode, or ends a chunk.
+    output_rows: Tensor | None = None
     images: ImageRows | None = None  # for the model; kernels read only the next two
     cos_sin: Tensor | None = None  # [tokens, head_dim]: replaces the angles of each token's position
     # [tokens]: a token of a chunk also attends to so many later ones. They are in that chunk, and the last
@@ -263,6 +265,19 @@ class Batch:
     lookahead: Tensor | None = None
     # Built by a step's first recurrent layer, for the others. `replace` does not copy it.
     state_plan: Any = field(default=None, init=False)
+
+    def as_decodes(self, rows: Tensor) -> "Batch":
+        """Some rows as a batch of their own, for attention once the KV of the others is in the cache."""
+        return Batch(
+            self.positions.index_select(0, rows),
+            self.slots.index_select(0, rows),
+            self.page_table,
+            rows.new_full((1,), len(rows)),
+            len(rows),
+            self.chunks[:0],
+            [],
+            cos_sin=None if self.cos_sin is None else self.cos_sin.index_select(0, rows),
+        )
 
 
 @dataclass
@@ -393,7 +408,7 @@ class Kernels(Protocol):
         """
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
-        """Only the KV write of `attend`, for [tokens, 2 * kv_heads * head_dim]; it needs no `prepare`."""
+        """Only the KV write of `attend`, from its input with or without queries. It needs no `prepare`."""
 
     def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
         """Advance each sequence's state over its tokens, and return their outputs. No input is changed.

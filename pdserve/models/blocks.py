@@ -183,6 +183,24 @@ class GroupedQueryBlock(Block):
         self.shares_kv, self._carried = False, context.carried  # set by a later layer that reads this KV
 
     def __call__(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        qkv, gate = self._project(hidden, batch)
+        if self.shares_kv:
+            self._carried[self] = qkv[:, self.attention.heads * self.attention.head_dim :]
+        attended = self._kernels.attend(qkv, self.attention, cache, batch)
+        if self._kv_scales:
+            self._kv_scales.scale_output(attended)
+        if gate is not None:
+            attended = self._kernels.sigmoid_gate(attended, gate)
+        self.add_projection(attended, self.output, hidden)
+
+    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Only write the tokens' KV. Returns the projections that it is made from."""
+        qkv, _ = self._project(hidden, batch)
+        self._kernels.store(qkv, self.attention, cache, batch)
+        return qkv[:, self.attention.heads * self.attention.head_dim :]
+
+    def _project(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The queries, keys and values, and any output gates."""
         qkv = self._kernels.norm_linear(hidden, self.norm, self.qkv)
         gate = None
         if self._is_gated:
@@ -194,21 +212,7 @@ class GroupedQueryBlock(Block):
             queries *= self._query_scales.index_select(0, batch.positions)
         if self._kv_scales:
             self._kv_scales.scale_inputs(qkv)
-        if self.shares_kv:
-            self._carried[self] = qkv[:, self.attention.heads * self.attention.head_dim :]
-        attended = self._kernels.attend(qkv, self.attention, cache, batch)
-        if self._kv_scales:
-            self._kv_scales.scale_output(attended)
-        if gate is not None:
-            attended = self._kernels.sigmoid_gate(attended, gate)
-        self.add_projection(attended, self.output, hidden)
-
-    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
-        """Only write the tokens' KV. It suits blocks that change k and v nowhere but in the kernel."""
-        attention = self.attention
-        start, width = attention.heads * attention.head_dim, 2 * attention.kv_heads * attention.head_dim
-        kv = self._kernels.norm_linear(hidden, self.norm, self.qkv.rows(slice(start, start + width)))
-        self._kernels.store(kv, attention, cache, batch)
+        return qkv, gate
 
     def _normalize_across_heads(self, qkv: Tensor) -> None:
         """RMS norms of q and of k, in place. Each rank has only its own heads, so the ranks average."""
@@ -278,10 +282,11 @@ class LatentBlock(Block):
         """The first two arguments are for sparse attention, whose indexer reads them."""
         return self._kernels.attend_latent(q, compressed, self.attention, cache, batch)
 
-    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
-        """Only write the tokens' KV."""
-        compressed = self._kernels.norm_linear(hidden, self.norm, self._down.rows(slice(self._cached)))
+    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Only write the tokens' KV. Returns the projections that it is made from."""
+        compressed = self._kernels.norm_linear(hidden, self.norm, self._down)[:, : self._cached]
         self._kernels.store_latent(compressed, self.attention, cache, batch)
+        return compressed
 
 
 class MlpBlock(Block):

@@ -95,6 +95,10 @@ class Decoder:
         self._recurrences = {
             layer: mixer.core for layer, mixer in enumerate(mixers) if isinstance(mixer, RecurrentBlock)
         }
+        # Dispatch has agreed on its sizes with other ranks, and per-layer inputs have a row for every token.
+        is_prunable = stage.is_last and not (self.dispatch or spec.per_layer_input)
+        is_prunable &= type(mixers[-1]) in (GroupedQueryBlock, LatentBlock)
+        self._pruned_layer = spec.layers - 1 if is_prunable else None
         # Hooks on the residual stream, by the index of the layer that it is about to enter.
         # Where there are several streams, a hook gets them all: [tokens, stream, hidden].
         self.taps: dict[int, Callable[[Tensor], None]] = stage.taps
@@ -109,7 +113,7 @@ class Decoder:
         caches: list[Tensor],
         on_layer: LayerCallback | None = None,
     ) -> None:
-        """Fill `hidden` with the tokens' last hidden states."""
+        """Fill `hidden` with the last hidden states of the tokens, or at least of `batch.output_rows`."""
         if self._overlap:
             return self._overlap.run(self._forward, tokens, hidden, batch, caches, on_layer, self.taps)
         self._forward(tokens, hidden, batch, caches, on_layer)
@@ -142,13 +146,14 @@ class Decoder:
                 batches[kind].lookahead = self.images.lookahead(batch, has_window=kind[1] is not None)
             if isinstance(attention, Attention):
                 self.kernels.prepare(batches[kind], attention)
-        for index, ((attend, feed_forward), cache) in enumerate(zip(self.layers, caches, strict=True)):
+        for index, cache in enumerate(caches):
             if (tap := self.taps.get(index)) and index in self.stage.layers:
                 tap(self._carried.get(STREAMS, hidden))
-            if attend:
-                attend(hidden, cache, batches[self._kinds[index]] if index in self._kinds else batch)
-            if feed_forward:
-                feed_forward(hidden)
+            own = batches[self._kinds[index]] if index in self._kinds else batch
+            if index == self._pruned_layer and batch.output_rows is not None:
+                self._run_pruned(index, hidden, cache, own, batch.output_rows)
+            else:
+                self._run_layer(index, hidden, cache, own)
             if self.images and index in self.stage.layers:
                 self.images.after_layer(index, hidden, batch)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
@@ -159,6 +164,27 @@ class Decoder:
         if self._streams:
             self._streams.read(hidden)
         self._carried.clear()
+
+    def _run_layer(self, index: int, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+        attend, feed_forward = self.layers[index]
+        if attend:
+            attend(hidden, cache, batch)
+        if feed_forward:
+            feed_forward(hidden)
+
+    def _run_pruned(self, index: int, hidden: Tensor, cache: Tensor, batch: Batch, rows: Tensor) -> None:
+        """Store every token's KV, and run the rest of the last layer only for the rows that will be read."""
+        mixer = cast(GroupedQueryBlock | LatentBlock, self.layers[index][0])
+        # The cache cannot hold a NaN, so the token's hidden state has to show it.
+        faults = 0 * mixer.store(hidden, cache, batch).sum(1, dtype=torch.float32)
+        if len(rows):
+            kept, decodes = hidden.index_select(0, rows), batch.as_decodes(rows)
+            self.on_batch(decodes)
+            if isinstance(mixer.attention, Attention):
+                self.kernels.prepare(decodes, mixer.attention)
+            self._run_layer(index, kept, cache, decodes)
+            hidden.index_copy_(0, rows.long(), kept)
+        hidden[:, 0].add_(self.group.all_reduce(faults))
 
     def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """A multi-token head shares the LM head, and brings its own final norm."""

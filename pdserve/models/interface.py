@@ -31,7 +31,10 @@ class LanguageModel(Protocol):
         caches: list[Tensor],
         on_layer: LayerCallback | None = None,
     ) -> None:
-        """Store the tokens' KV, and fill `hidden` with their last hidden states."""
+        """Store the tokens' KV, and fill `hidden` with their last hidden states.
+
+        If the batch has `output_rows`, the other rows need only show whether they were finite.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], for any rows of what `forward` gave."""

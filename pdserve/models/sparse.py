@@ -67,12 +67,13 @@ class SparseLatentBlock(LatentBlock):
             )
         return kernels.attend_selected(q, compressed, self.attention, latents, batch, self._carried[Selector])
 
-    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+    def store(self, hidden: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         latents, keys = self._divide(cache)
-        super().store(hidden, latents, batch)
+        compressed = super().store(hidden, latents, batch)
         if selector := self._selector:
             key_weights = self._backend.norm_linear(hidden, self.norm, selector.key_weights)
             self._backend.store_index_keys(key_weights, selector.indexer, keys, batch)
+        return compressed
 
     def _divide(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         pages, page_size, width = len(cache), *cache.shape[3:]

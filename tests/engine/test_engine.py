@@ -75,6 +75,17 @@ def test_a_small_models_full_steps_run_as_graphs(llama, monkeypatch):
     )
     assert replies(engine, prompts, 8) == [Reference(llama).greedy(prompt, 8) for prompt in prompts]
     assert max(shape.tokens for shape in replayed) == 1108
+    assert replayed[-1] == replayed[-2], "a small step's sampling is a graph too"
+
+
+def test_the_last_layer_runs_only_for_the_tokens_that_sample(llama, device):
+    prompts = [random_prompt(index, 50) for index in range(3)]
+    engine = start_engine(llama, device, chunked_prefill_size=128, disable_cuda_graph=True)
+    layers, rows = engine.runner.model.layers, []
+    attend, feed_forward = layers[-1]
+    layers[-1] = attend, lambda hidden: (rows.append(len(hidden)), feed_forward(hidden))
+    assert replies(engine, prompts, 4) == [Reference(llama).greedy(prompt, 4) for prompt in prompts]
+    assert sum(rows) == 3 * 4
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pdserve.engine.step import Step, StepChunk
 from tests.engine.driving import replies, run, start_engine
 from tests.support.models import make_model, random_prompt
 
@@ -59,3 +60,12 @@ def test_a_reply_fails_at_the_token_where_the_nan_arises(tmp_path, device, specu
     (deltas,) = run(start_engine(folder, device, **speculation), [prompt], 12)
     assert [token for delta in deltas for token in delta.tokens] == reply[: at + 1]
     assert_failed(deltas[-1:])
+
+
+def test_values_that_overflow_only_in_the_last_layer_fail_the_request(tmp_path, device):
+    """That layer attends for no token of this chunk, and the cache clamps what it stores."""
+    engine = start_engine(make_model(tmp_path), device, disable_cuda_graph=True)
+    with torch.inference_mode():
+        engine.runner.model.layers[-1][0].qkv.weight[-1] = torch.inf
+    step = Step(chunks=[StepChunk(0, 0, random_prompt(0, 8), False, 1, [])])
+    assert engine.submit(step).result().result().nonfinite == {0}

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from pdserve.kernels.cuda.launch import Gpu
 from pdserve.kernels.interface import Batch
 from tests.kernels.cases import (
     DEVICE,
+    FP8,
     Shape,
     assert_attention_matches,
     attend,
@@ -60,12 +62,25 @@ def seeded():
     torch.manual_seed(0)
 
 
-def check(shape, decodes, chunks, backend=None, padding=None):
+def put_on_fp8_grid(qkv, attention, positions):
+    """Changes the queries, so that after their norm and rope a scale for each head makes them fp8 values."""
+    if attention.q_norm:
+        attention.q_norm.weight.fill_(2)
+    queries = qkv.view(len(qkv), -1, attention.head_dim)[:, : attention.heads]
+    step = queries.float().abs().amax(2, keepdim=True) / 448
+    low, high = ((queries / step).to(FP8).float() * step).chunk(2, 2)
+    cos, sin = attention.cos_sin[positions, None].chunk(2, 2)
+    queries.copy_(torch.cat([low * cos + high * sin, high * cos - low * sin], 2))
+
+
+def check(shape, decodes, chunks, backend=None, padding=None, rounds_queries=False):
     pages = sum(shape.pages_for(decodes, chunks)) + 2
     batch = make_batch(shape, decodes, chunks, pages)
     attention, pool = shape.attention(int(batch.positions.max()) + 1), shape.pool(pages)
     run = padded(batch, *padding) if padding else batch
     qkv = 2 * randn(len(run.positions), shape.width, dtype=shape.dtype)  # sharp enough that each key counts
+    if rounds_queries:
+        put_on_fp8_grid(qkv, attention, run.positions)
     expected = expected_attention(qkv[: len(batch.positions)], attention, pool, batch)
     torch.full((qkv.numel() * 4,), torch.nan, dtype=shape.dtype, device=DEVICE)  # poisons free memory
     got = attend(backend or kernels(), qkv, attention, pool[:, 1], run)
@@ -171,18 +186,22 @@ def test_a_padded_step_with_one_short_chunk_after_a_long_context(window):
         Shape(8, 64, BF16, kv_heads=4, sinks=True),
         Shape(8, 64, BF16, kv_heads=4, sinks=True, window=1024),
         Shape(7, 128, BF16, scale=0.07, soft_cap=5.0),
+        Shape(4, 128, BF16, kv_heads=8, fp8=True),
+        Shape(2, 128, FP16, kv_heads=8, page=256, fp8=True, norms=True, window=1100, sinks=True),
+        Shape(7, 128, BF16, fp8=True, scale=0.07),
     ],
     ids=str,
 )
 def test_large_steps_on_hopper(shape):
     if not Gpu.of(DEVICE).is_hopper:
         pytest.skip("needs an H100 or H200")
-    backend = kernels()
+    backend = kernels("auto" if shape.fp8 else "triton")
     backend.warm_up(shape.attention(1), shape.pool(1)[:, 1], shape.dtype)
+    step = partial(check, shape, backend=backend, rounds_queries=shape.fp8)
     with mock.patch.object(prefill_hopper, "attend", wraps=prefill_hopper.attend) as launch:
-        check(shape, [], [(0, 3000)], backend)
-        check(shape, [70], [(0, 1), (63, 2), (64, 65), (20001, 130), (127, 2300)], backend)
-        check(shape, [5], [(index, 1 + index) for index in range(80)], backend, padding=(3300, 4, 200))
+        step([], [(0, 3000)])
+        step([70], [(0, 1), (63, 2), (64, 65), (20001, 130), (127, 2300)])
+        step([5], [(index, 1 + index) for index in range(80)], padding=(3300, 4, 200))
     assert launch.call_count == 3
 
 

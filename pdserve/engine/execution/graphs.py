@@ -14,6 +14,7 @@ MIXED_TOKENS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896
 LAUNCH_WORK = 2e11  # an H100 does this many multiplications while Python launches one layer's kernels
 FULL_GRAPH_CONTEXT = 4096  # beyond it, attention hides the launches, and may be faster outside a graph
 FULL_GRAPH_PADDING = 128
+SAMPLING_GRAPH_ROWS = 16  # a larger step hides the launches of sampling, and its logits would take memory
 
 
 def row_buckets(max_sequences: int) -> list[int]:
@@ -55,6 +56,11 @@ class GraphShapes:
         shapes += map(self._mixed, self._mixed_sizes)
         return sorted(shapes, key=lambda shape: -shape.tokens)
 
+    @property
+    def with_sampling(self) -> list[Shape]:
+        """Those whose logits and sampling have a graph too."""
+        return [shape for shape in self.all if not shape.chunks and shape.tokens <= SAMPLING_GRAPH_ROWS]
+
     def fit(self, exact: Shape, context: int = 0) -> Shape | None:
         """The smallest graph that fits a step whose longest chunk ends at `context`."""
         if not exact.chunks:
@@ -81,6 +87,9 @@ class CudaGraphs:
 
     def __bool__(self) -> bool:
         return bool(self._graphs)
+
+    def __contains__(self, shape: Shape) -> bool:
+        return shape in self._graphs
 
     def capture(
         self, shapes: list[Shape], load_padding: Callable[[Shape], object], forward: Callable[[Shape], None]

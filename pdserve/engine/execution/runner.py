@@ -1,6 +1,7 @@
 """Executes steps on the device. On a GPU, `launch` only queues work, so the host runs a step ahead."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from pdserve.engine.execution.layer_progress import LayerProgress
 from pdserve.engine.execution.pooler import Pooler
 from pdserve.engine.sampling.logprobs import SCORE_ROWS
 from pdserve.engine.sampling.masks import TokenMasks
-from pdserve.engine.sampling.sampler import Sampler
+from pdserve.engine.sampling.sampler import Sampler, Samples
 from pdserve.engine.scheduling.draft_policy import RoundSizes
 from pdserve.engine.speculation.drafters import ModelDrafter
 from pdserve.engine.speculation.verifier import Verifier
@@ -78,7 +79,8 @@ class Runner:
         )
         if group_steps:  # chunks are dispatched with exact sizes, which no graph can have
             self._shapes = GraphShapes(0, limits.max_sequences)
-        self._graphs = CudaGraphs()
+        self._graphs, self._sampling_graphs = CudaGraphs(), CudaGraphs()
+        self._drawn: dict[Shape, Tensor] = {}  # where each sampling graph leaves its result
         self.largest_graph = self._shapes.all[0].tokens
         # On a GPU, padding the sampled rows keeps to matmul shapes that start-up has seen.
         self._row_buckets = row_buckets(limits.max_sequences) if device.type == "cuda" else None
@@ -139,6 +141,8 @@ class Runner:
         step.decode_positions = step.decode_tokens = [0] * len(step.decode_slots)
         with self.images.at_largest() if self.images else nullcontext():
             self.launch(step).result()
+        # That step scored its prompts. One that does not has other kernels in its last layer.
+        self.launch(Step(chunks=[StepChunk(0, 0, [0, 0], True, 1, [])])).result()
         if self.model.stage.is_last:
             self.pooler.warm_up(self._hidden)
         self._sampler.start([SlotStart(slot, Sampling(1), [0], 1) for slot in slots])
@@ -147,9 +151,10 @@ class Runner:
     def warm_up(self, capture_graphs: bool) -> None:
         """Run every shape that could otherwise compile while serving."""
         if capture_graphs:
-            self._graphs.capture(
-                self._shapes.all, lambda shape: self._inputs.write(Step(), shape), self._forward
-            )
+            load_padding = partial(self._inputs.write, Step())
+            self._graphs.capture(self._shapes.all, load_padding, self._forward)
+            if self.model.stage.is_last and self.model.group.shard.size == 1:
+                self._sampling_graphs.capture(self._shapes.with_sampling, load_padding, self._draw)
         steps = [Step.of_scratch_decodes(count) for count in self._row_buckets or []]
         if self.images and self._row_buckets:
             steps += self.images.warm_up_steps()
@@ -180,16 +185,13 @@ class Runner:
         if padded and self._graphs:
             self._graphs.replay(padded)
         else:
-            self._forward(shape, chunks, on_layer)
+            reads_all = self._drafter or any(chunk.needs_every_state for chunk in step.chunks)
+            outputs = inputs.sample_rows[: len(slots)] if chunks and not reads_all else None
+            self._forward(shape, chunks, on_layer, outputs)
         if not self.model.stage.is_last:
             return
         if slots:
-            count = round_up(self._row_buckets, len(slots)) if self._row_buckets else len(slots)
-            hidden = (
-                self._hidden.index_select(0, inputs.sample_rows[:count]) if chunks else self._hidden[:count]
-            )
-            rows, out = inputs.sampling_views(count)
-            launched.samples, _ = self._sampler.sample(hidden, rows, slots, out, launched.wait)
+            launched.samples = self._sample(shape, slots, launched)
         if chunks:
             # Most prompt tokens get no logits, but a NaN at any of them would spoil the KV that is cached.
             sums = self._hidden[decodes : exact.tokens].sum(1, dtype=torch.float32)
@@ -200,10 +202,31 @@ class Runner:
                 hidden = self._hidden[placed.offset :]
                 launched.prompt_logprobs[chunk.slot] = self._sampler.score_prompt(chunk, hidden)
 
+    def _sample(self, shape: Shape, slots: list[int], launched: LaunchedStep) -> Samples:
+        if shape in self._sampling_graphs and self._sampler.is_plain(slots):
+            self._sampling_graphs.replay(shape)
+            return Samples(slots, self._drawn[shape].to("cpu", non_blocking=True), 1, launched.wait, {})
+        count = round_up(self._row_buckets, len(slots)) if self._row_buckets else len(slots)
+        own = self._inputs.sample_rows
+        hidden = self._hidden.index_select(0, own[:count]) if shape.chunks else self._hidden[:count]
+        rows, out = self._inputs.sampling_views(count)
+        return self._sampler.sample(hidden, rows, slots, out, launched.wait)[0]
+
+    def _draw(self, shape: Shape) -> None:
+        """What `Sampler.sample` does on the device for decodes with plain settings."""
+        rows, out = self._inputs.sampling_views(shape.tokens)
+        self._drawn[shape] = self._sampler.draw(self.model.logits(self._hidden[: shape.tokens]), *rows)
+        out.copy_(self._drawn[shape][0])
+
     def _forward(
-        self, shape: Shape, chunks: list[Chunk] | None = None, on_layer: LayerCallback | None = None
+        self,
+        shape: Shape,
+        chunks: list[Chunk] | None = None,
+        on_layer: LayerCallback | None = None,
+        output_rows: Tensor | None = None,
     ) -> None:
         tokens, batch = self._inputs.token_ids(shape), self._inputs.batch(shape, chunks)
+        batch.output_rows = output_rows
         own = self.images.with_rows(batch) if self.images else batch  # a drafter sees only the tokens
         self.model.forward(tokens, self._hidden[: shape.tokens], own, self._caches, on_layer)
         if self._drafter and (shape.chunks or self._drafter.follows_plain_steps):

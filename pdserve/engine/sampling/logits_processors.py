@@ -49,6 +49,9 @@ class LogitsProcessors:
         if penalised or sampling.logit_bias or sampling.grammar or sampling.min_tokens > len(generated):
             self._slots[start.slot] = _Slot(sampling, penalised, len(generated))
 
+    def serves_any(self, slots: list[int]) -> bool:
+        return not self._slots.keys().isdisjoint(slots)
+
     def apply(
         self, logits: Tensor, slots: list[int], drafts: Tensor | None = None
     ) -> tuple[Tensor, dict[int, str]]:

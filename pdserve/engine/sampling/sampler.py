@@ -106,6 +106,10 @@ class Sampler:
             np.array(reals).clip(max=1e30).astype(np.float32).T.copy(), self._device
         )
 
+    def is_plain(self, slots: list[int]) -> bool:
+        """Whether `draw` is all that these slots need: none has logits processors or log-probabilities."""
+        return self._top_logprobs.keys().isdisjoint(slots) and not self._processors.serves_any(slots)
+
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """As `Kernels.sample`. Only the first rank samples, so the ranks can never disagree."""
         model = self._model

@@ -230,7 +230,9 @@ class CudaKernels:
 
     def store(self, kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
         as_chunks = replace(batch, num_decodes=self._zero)  # or the kernel would skip the decodes
-        store_kv(self._gpu, kv.contiguous(), replace(attention.in_batch(batch), heads=0), cache, as_chunks)
+        heads = kv.shape[1] // attention.head_dim - 2 * attention.kv_heads
+        attention = replace(attention.in_batch(batch), heads=heads)
+        store_kv(self._gpu, kv.contiguous(), attention, cache, as_chunks)
 
     def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, pool: Tensor, batch: Batch) -> Tensor:
         tiles = choose_tiles(self._gpu, qkv.dtype, recurrence.layout.value_dim)
@@ -242,9 +244,13 @@ class CudaKernels:
     def warm_up(self, attention: AnyAttention, cache: Tensor, dtype: torch.dtype) -> None:
         check_cache(self._gpu, cache)
         self._cache_dtype = cache.dtype
-        self._has_hopper_prefill = prefill_hopper.reads(self._gpu, cache)
-        inputs = self._attend_once(attention, cache, dtype)
         choice = self._limits.prefill_attention
+        # That kernel rounds queries to an fp8 cache's precision, so naming a backend turns it off.
+        may_round = choice == "auto" and dtype != torch.float32
+        self._has_hopper_prefill = prefill_hopper.reads(self._gpu, cache) and (
+            cache.itemsize > 1 or may_round
+        )
+        inputs = self._attend_once(attention, cache, dtype)
         unsupported = self._cudnn_unsupported(attention, dtype)
         if unsupported and isinstance(attention, LatentAttention):
             return
@@ -326,9 +332,9 @@ class CudaKernels:
         return qkv
 
     def _takes_hopper_prefill(self, attention: AnyAttention) -> bool:
-        return (
-            self._has_hopper_prefill and isinstance(attention, Attention) and prefill_hopper.serves(attention)
-        )
+        if not self._has_hopper_prefill or not isinstance(attention, Attention):
+            return False
+        return prefill_hopper.serves(attention, self._cache_dtype)
 
     def _has_window(self, attention: AnyAttention) -> bool:
         window = attention.window if isinstance(attention, Attention) else None

@@ -161,7 +161,7 @@ def attend(qkv: Tensor, attention: Attention, cache: Tensor, plan: AttentionPlan
 
 def store(kv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> None:
     plan = _place(batch, attention.cos_sin, cache.shape[3], [])
-    k, v = kv.view(len(kv), -1, attention.head_dim).chunk(2, 1)
+    k, v = kv.view(len(kv), -1, attention.head_dim)[:, -2 * attention.kv_heads :].chunk(2, 1)
     k = rms_norm(k, attention.k_norm) if attention.k_norm else k
     _store(cache, [_rotate(k, plan), _values(v, attention)], plan)
 

@@ -103,6 +103,8 @@ class Profiler:
         with progress_bar() as bar:
             shapes = list(filter(self._fits, shapes))
             task = bar.add_task("steps", total=len(shapes))
+            for shape in shapes[:1]:  # whatever is timed first comes out too slow
+                engine.call(self._time, shape)
             for shape in shapes:
                 seconds = engine.call(self._time, shape)  # the thread that was warmed up
                 samples.append(msgspec.structs.replace(shape, ms=round(seconds * 1000, 4)))

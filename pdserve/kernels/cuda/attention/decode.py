@@ -25,6 +25,8 @@ from pdserve.kernels.cuda.attention.paged import (
     load_tile,
     norm_arguments,
     normalize_values,
+    prefetch,
+    prefetch_kv,
     score_cap,
     score_scale,
     softmax_step,
@@ -44,6 +46,9 @@ class DecodeTile(NamedTuple):
     warps: int
     stages: int
     per_sm: int  # programs that run at once on one SM
+    ahead: int = 0  # tiles that a program asks the L2 cache for while it waits for its queries
+    merged: int = 32
+    spread: int = 0
 
 
 class DecodePlan(NamedTuple):
@@ -120,9 +125,9 @@ def _plan_kernel(
 @triton.jit
 def _merge(
     partials, lses, out, first, splits, kv_head,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
-    AT_ONCE: tl.constexpr = 32 if DIM <= 256 else 16  # heads in registers
+    AT_ONCE: tl.constexpr = MERGED if DIM <= 256 else 16  # heads in registers
     UNROLL: tl.constexpr = AT_ONCE // ROWS if ROWS < AT_ONCE else 1
     q_row, dim = tl.arange(0, ROWS), head_lanes(DIM)
     head = kv_head * GROUP + tl.minimum(q_row, GROUP - 1)
@@ -153,7 +158,7 @@ def _decode_kernel(
     q_norm_w, q_eps, k_norm_w, k_eps, V_EPS: tl.constexpr, sinks, CAP: tl.constexpr,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     TILE: tl.constexpr, FIRST: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, AHEAD: tl.constexpr, MERGED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16  # tl.dot needs 16 rows
@@ -161,8 +166,8 @@ def _decode_kernel(
     item = items + index * FIELDS
     token, slot, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     split, splits = tl.load(item + 3), tl.load(item + 4)
-    await_inputs(OVERLAP)
     if splits == 0:
+        await_inputs(OVERLAP)
         return
     pages = page_table + slot.to(tl.int64) * table_stride
     oldest = FIRST
@@ -171,11 +176,15 @@ def _decode_kernel(
     tiles = tl.cdiv(position, TILE) - oldest // TILE
     begin = (oldest // TILE + tiles * split // splits) * TILE
     end = tl.minimum((oldest // TILE + tiles * (split + 1) // splits) * TILE, position)
+    angles = cos_sin + tl.where(by_row != 0, token, position).to(tl.int64) * DIM
+    if OVERLAP and AHEAD:
+        prefetch(angles + tl.minimum(tl.arange(0, 16) * 32, DIM - 1))
+        prefetch_kv(cache, pages, kv_head, begin, end, DIM, PAGE, PAGE_STRIDE, AHEAD * TILE)
+    await_inputs(OVERLAP)
 
     q_row, dim = tl.arange(0, ROWS)[:, None], head_lanes(DIM)[None, :]
     head = kv_head * GROUP + q_row
     source = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM)
-    angles = cos_sin + tl.where(by_row != 0, token, position).to(tl.int64) * DIM
     q = load_rotated(source + head * DIM, q_row < GROUP, q_norm_w, q_eps, angles, DIM)
     new = source + (HEADS + kv_head + tl.zeros([1, 1], tl.int32)) * DIM
     k = load_rotated(new, True, k_norm_w, k_eps, angles, DIM)
@@ -216,7 +225,9 @@ def _decode_kernel(
         tl.store(partials + (index * HEADS + head) * DIM + dim, acc, mask=unpadded(q_row < GROUP, dim, DIM))
         tl.store(lses + index * HEADS + head, (row_max + tl.log2(row_sum))[:, None], mask=q_row < GROUP)
         if is_last_to_arrive(arrivals + token * KV_HEADS + kv_head, splits):
-            _merge(partials, lses, out, index - split, splits, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK)
+            _merge(
+                partials, lses, out, index - split, splits, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK, MERGED
+            )
 
 
 def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
@@ -227,7 +238,7 @@ def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
     return min(128, 1 << (fitting.bit_length() - 1))
 
 
-def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> DecodeTile:
+def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype, decodes: int) -> DecodeTile:
     if attention.head_dim > 256:
         keys = 32 if cache_dtype.itemsize == 2 else 16  # fp8 is converted, perhaps to float32
         return DecodeTile(keys, 8, 1 if cache_dtype == torch.float32 else 3, per_sm=2)
@@ -239,12 +250,12 @@ def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype) -> Dec
         return DecodeTile(32, 4, 2, per_sm=4)
     if cache_dtype == torch.float8_e4m3fn:
         # One warp: fp8 halves the memory traffic, so reductions across warps would be the bottleneck.
-        return DecodeTile(32, 1, 3, per_sm=8)
-    return DecodeTile(64, 4, 3, per_sm=4)
+        return DecodeTile(32, 1, 3, per_sm=8, ahead=1)
+    return DecodeTile(64, 4, 3, per_sm=4, ahead=1)
 
 
 def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention, cache_dtype: torch.dtype) -> DecodePlan:
-    return plan_splits(gpu, batch, attention, choose_tile(gpu, attention, cache_dtype))
+    return plan_splits(gpu, batch, attention, choose_tile(gpu, attention, cache_dtype, batch.max_decodes))
 
 
 def plan_splits(gpu: Gpu, batch: Batch, attention: Attention, tile: DecodeTile) -> DecodePlan:
@@ -253,6 +264,7 @@ def plan_splits(gpu: Gpu, batch: Batch, attention: Attention, tile: DecodeTile) 
     capacity = batch.max_decodes + (2 if batch.max_decodes > wave else 1) * wave
     # More splits than half a wave cost more to merge than they save, unless half leaves SMs idle.
     most = wave // 2 if tile.per_sm > 1 else wave
+    most = wave * tile.spread // tile.per_sm if tile.spread else most
     empty = batch.positions.new_empty
     plan = DecodePlan(
         empty((capacity, FIELDS.value)),
@@ -276,13 +288,13 @@ def attend_decodes(
     plan: DecodePlan,
     out: Tensor,
 ) -> None:
-    tile = choose_tile(gpu, attention, cache.dtype)
+    tile = choose_tile(gpu, attention, cache.dtype, len(plan.arrivals))
     group = attention.heads // attention.kv_heads
     _decode_kernel[(attention.kv_heads, plan.items.shape[0])](
         qkv, cache, out, *plan, page_table, page_table.stride(0), attention.cos_sin,
         int(attention.rope_by_row), *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
         attention.v_norm_eps, attention.sinks, score_cap(attention),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
-        attention.first_position,
+        attention.first_position, AHEAD=tile.ahead, MERGED=tile.merged,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip

@@ -89,6 +89,26 @@ def load_tile(
 
 
 @triton.jit
+def prefetch(addresses):
+    """Starts to read the 128 bytes around each address into the L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_kv(
+    cache, pages, kv_head, start, end,
+    DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, COUNT: tl.constexpr,
+):  # fmt: skip
+    """The keys and values of up to COUNT positions from `start`."""
+    LINE: tl.constexpr = 1024 // cache.dtype.element_ty.primitive_bitwidth
+    element = tl.arange(0, COUNT * triton.next_power_of_2(DIM) // LINE) * LINE
+    position = tl.maximum(tl.minimum(start + element // DIM, end - 1), start)
+    keys = key_address(cache, pages, kv_head, position, DIM, PAGE, PAGE_STRIDE) + element % DIM
+    prefetch(keys)
+    prefetch(keys + PAGE * DIM)
+
+
+@triton.jit
 def load_rotated(heads, mask, norm_w, eps, cos_sin, DIM: tl.constexpr):
     """Loads the heads that start at `heads` [n, 1], applies their norm if any, and rotates them."""
     if triton.next_power_of_2(DIM) == DIM:

@@ -4,10 +4,14 @@ One program stays on each SM, and its warps have four jobs. One warp loads keys 
 rotate the next block's queries. Two warpgroups (the consumers) each attend for 64 rows.
 
 A block's rows are a few heads of one KV head, for fewer tokens. That wastes less on the causal diagonal.
+
+With an fp8 cache, each query is scaled and rounded to fp8 too, and the scores take fp8 arithmetic. Two more
+warps widen the values to float16, because Hopper's fp8 sums are too coarse for a long context.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,6 +28,7 @@ from pdserve.kernels.cuda.attention.paged import (
     add_sinks,
     cap_scores,
     norm_arguments,
+    prefetch,
     score_cap,
     score_scale,
 )
@@ -34,8 +39,9 @@ from pdserve.kernels.interface import Attention
 
 ROWS = TILE = gl.constexpr(128)
 _OWN_ROWS = gl.constexpr(64)  # of a consumer
-_BOX = gl.constexpr(64)  # TMA copies this many keys by this many dimensions, so a copy stays within a page
+_BOX = gl.constexpr(64)  # TMA copies this many keys at once, so a copy stays within a page
 _RUN = gl.constexpr(16)  # adjacent rows that are one head's tokens
+_FP8_MAX = gl.constexpr(448.0)
 
 
 class _Sizes(NamedTuple):
@@ -50,6 +56,7 @@ class _Sizes(NamedTuple):
     cap: float | None
     fields: int  # of a work item
     stages: int
+    is_fp8: bool
 
 
 class _Work(NamedTuple):
@@ -58,7 +65,9 @@ class _Work(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    queries: Any  # [2 blocks, row, dim]. A consumer's results leave through its rows too
+    queries: Any  # [2 blocks, row, dim]
+    results: Any  # on their way out. With a 16-bit cache, these are the queries' buffers
+    query_scales: Any  # [2 blocks, row], with an fp8 cache
     key_tiles: Any  # [stage and box of dimensions, key, dimension]
     value_tiles: Any  # [stage and box of keys, key, dim]
     queries_full: Any  # the rest are barriers
@@ -67,6 +76,14 @@ class _Shared(NamedTuple):
     keys_free: Any
     values_full: Any
     values_free: Any
+
+
+class _Values(NamedTuple):
+    """Where TMA puts the values. With a 16-bit cache, the consumers read them there."""
+
+    tiles: Any
+    full: Any
+    free: Any
 
 
 @gluon.jit
@@ -103,8 +120,10 @@ def _key_row(pages, position, S: gl.constexpr):
 
 
 @gluon.jit
-def _load_kv(shared, work, key_boxes, value_boxes, page_table, table_stride, S: gl.constexpr):
-    ACROSS: gl.constexpr = S.dim // _BOX
+def _load_kv(shared, values, work, key_boxes, value_boxes, page_table, table_stride, S: gl.constexpr):
+    WIDTH: gl.constexpr = shared.key_tiles.shape[2]
+    ACROSS: gl.constexpr = S.dim // WIDTH
+    BYTES: gl.constexpr = TILE * S.dim * (1 if S.is_fp8 else 2)
     step, done = 0, 0
     _, length, slot, position, head = _block(work, done, S)
     while length > 0:
@@ -117,20 +136,43 @@ def _load_kv(shared, work, key_boxes, value_boxes, page_table, table_stride, S: 
             stage, phase = step % S.stages, (step // S.stages & 1) ^ 1
             mbarrier.wait(shared.keys_free.index(stage), phase)
             full = shared.keys_full.index(stage)
-            mbarrier.expect(full, TILE * S.dim * 2)
+            mbarrier.expect(full, BYTES)
             for box in gl.static_range(2):
                 for across in gl.static_range(ACROSS):
                     target = shared.key_tiles.index(stage * ACROSS + across).slice(box * _BOX, _BOX, 0)
-                    tma_load(key_boxes, [rows[box], across * _BOX], full, target)
-            mbarrier.wait(shared.values_free.index(stage), phase)
-            full = shared.values_full.index(stage)
-            mbarrier.expect(full, TILE * S.dim * 2)
+                    tma_load(key_boxes, [rows[box], across * WIDTH], full, target)
+            mbarrier.wait(values.free.index(stage), phase)
+            full = values.full.index(stage)
+            mbarrier.expect(full, BYTES)
             for box in gl.static_range(2):
-                target = shared.value_tiles.index(stage * 2 + box)
-                tma_load(value_boxes, [rows[box] + S.page, 0], full, target)
+                tma_load(value_boxes, [rows[box] + S.page, 0], full, values.tiles.index(stage * 2 + box))
             step += 1
         done += 1
         _, length, slot, position, head = _block(work, done, S)
+
+
+@gluon.jit
+def _widen_values(shared, values, work, S: gl.constexpr):
+    AT_ONCE: gl.constexpr = 16  # keys, which is what these warps' registers hold
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [2, 1], [1, 0])
+    step, done = 0, 0
+    _, length, _, position, _ = _block(work, done, S)
+    while length > 0:
+        for _start in range(_first_key(position, S), position + length, TILE):
+            stage, phase = step % S.stages, step // S.stages & 1
+            mbarrier.wait(values.full.index(stage), phase)
+            mbarrier.wait(shared.values_free.index(stage), phase ^ 1)
+            for box in range(stage * 2, stage * 2 + 2):
+                for top in gl.static_range(0, _BOX, AT_ONCE):
+                    narrow = values.tiles.index(box).slice(top, AT_ONCE, 0).load(layout)
+                    shared.value_tiles.index(box).slice(top, AT_ONCE, 0).store(narrow.to(gl.float16))
+            fence_async_shared()
+            sync_warps()
+            mbarrier.arrive(shared.values_full.index(stage))
+            mbarrier.arrive(values.free.index(stage))
+            step += 1
+        done += 1
+        _, length, _, position, _ = _block(work, done, S)
 
 
 @gluon.jit
@@ -140,13 +182,14 @@ def _prefetch_queries(qkv, offset, length, head, S: gl.constexpr):
     line = gl.arange(0, ROWS * S.dim // 64, gl.BlockedLayout([1], [32], [4], [0]))
     token = offset.to(gl.int64) + gl.minimum(line // LINES, length - 1)
     at = qkv + (token * (S.heads + 2 * S.kv_heads) + head) * S.dim + line % LINES * 64
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], gl.int32, False, 1)
+    prefetch(at)
 
 
 @gluon.jit
 def _load_queries(shared, work, qkv, cos_sin, by_row, norm_w, eps, S: gl.constexpr):
     """A thread has the same dimensions of each head of a token, so it reads their angles once."""
     HALF: gl.constexpr = S.dim // 2
+    PART: gl.constexpr = _RUN * S.pack
     layout: gl.constexpr = gl.BlockedLayout([S.pack, 1, HALF // 8], [1, 4, 8], [1, 4, 1], [2, 1, 0])
     packed = gl.arange(0, S.pack, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None]
     run = gl.arange(0, _RUN, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
@@ -160,7 +203,7 @@ def _load_queries(shared, work, qkv, cos_sin, by_row, norm_w, eps, S: gl.constex
         source = qkv + (offset.to(gl.int64) * (S.heads + 2 * S.kv_heads) + head) * S.dim
         angles = cos_sin + gl.where(by_row != 0, offset, position).to(gl.int64) * S.dim
         mbarrier.wait(shared.queries_free.index(done & 1), (done >> 1 & 1) ^ 1)
-        for part in gl.static_range(ROWS // (_RUN * S.pack)):
+        for part in gl.static_range(ROWS // PART):
             token = gl.minimum(part * _RUN + run, length - 1)
             at = source + (token * (S.heads + 2 * S.kv_heads) + packed) * S.dim + dim
             low, high = gl.load(at).to(gl.float32), gl.load(at + HALF).to(gl.float32)
@@ -169,9 +212,14 @@ def _load_queries(shared, work, qkv, cos_sin, by_row, norm_w, eps, S: gl.constex
                 inverse = gl.rsqrt(gl.sum(low * low + high * high, 2) / S.dim + eps)[:, :, None]
                 low *= inverse * gl.load(norm_w + dim).to(gl.float32)
                 high *= inverse * gl.load(norm_w + HALF + dim).to(gl.float32)
-            halves = gl.join(low * cos - high * sin, high * cos + low * sin).to(qkv.dtype.element_ty)
-            target = shared.queries.index(done & 1).slice(part * _RUN * S.pack, _RUN * S.pack, 0)
-            target.store(halves.permute((0, 1, 3, 2)).reshape([_RUN * S.pack, S.dim]))
+            low, high = low * cos - high * sin, high * cos + low * sin
+            if S.is_fp8:
+                scales = gl.maximum(gl.max(gl.maximum(gl.abs(low), gl.abs(high)), 2), 1e-12) * (1 / _FP8_MAX)
+                shared.query_scales.index(done & 1).slice(part * PART, PART, 0).store(scales.reshape([PART]))
+                inverse = gl.fdiv(1.0, scales)[:, :, None]
+                low, high = low * inverse, high * inverse
+            halves = gl.join(low, high).to(shared.queries.dtype).permute((0, 1, 3, 2))
+            shared.queries.index(done & 1).slice(part * PART, PART, 0).store(halves.reshape([PART, S.dim]))
         fence_async_shared()
         sync_warps()
         mbarrier.arrive(shared.queries_full.index(done & 1))
@@ -180,18 +228,19 @@ def _load_queries(shared, work, qkv, cos_sin, by_row, norm_w, eps, S: gl.constex
 
 
 @gluon.constexpr_function
-def _sums_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def _sums_layout(columns, is_fp8=False):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if is_fp8 else 16])
 
 
 @gluon.jit
 def _start_scores(shared, queries, step, S: gl.constexpr):
-    ACROSS: gl.constexpr = S.dim // _BOX
-    stage, scores = step % S.stages, gl.zeros([_OWN_ROWS, TILE], gl.float32, _sums_layout(TILE))
+    WIDTH: gl.constexpr = shared.key_tiles.shape[2]
+    ACROSS: gl.constexpr = S.dim // WIDTH
+    stage, scores = step % S.stages, gl.zeros([_OWN_ROWS, TILE], gl.float32, _sums_layout(TILE, S.is_fp8))
     mbarrier.wait(shared.keys_full.index(stage), step // S.stages & 1)
     for across in gl.static_range(ACROSS):
         keys = shared.key_tiles.index(stage * ACROSS + across).permute((1, 0))
-        own = queries.slice(across * _BOX, _BOX, 1)
+        own = queries.slice(across * WIDTH, WIDTH, 1)
         scores = warpgroup_mma(own, keys, scores, use_acc=across > 0, is_async=True)
     return scores
 
@@ -208,7 +257,7 @@ def _start_results(shared, weights, results, step, S: gl.constexpr):
 
 
 @gluon.jit
-def _softmax(scores, row_max, row_sum, behind, token, S: gl.constexpr):
+def _softmax(scores, scales, row_max, row_sum, behind, token, S: gl.constexpr):
     """`behind` is how far the tile's first key lies behind the block's first token."""
     scores = cap_scores(scores, S.cap)
     is_edge = behind < TILE - 1
@@ -222,16 +271,16 @@ def _softmax(scores, row_max, row_sum, behind, token, S: gl.constexpr):
         if S.window is not None:
             visible &= key > last - S.window
         scores = gl.where(visible, scores, float("-inf"))
-    new_max = gl.maximum(row_max, gl.max(scores, 1) * S.scale)
-    weights, factors = gl.exp2(scores * S.scale - new_max[:, None]), gl.exp2(row_max - new_max)
+    new_max = gl.maximum(row_max, gl.max(scores, 1) * scales)
+    weights, factors = gl.exp2(scores * scales[:, None] - new_max[:, None]), gl.exp2(row_max - new_max)
     return weights, factors, new_max, row_sum * factors + gl.sum(weights, 1)
 
 
 @gluon.jit
 def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
     """A tile's softmax runs while the tile before it is multiplied by its values."""
-    dtype: gl.constexpr = out.dtype.element_ty
-    by_row: gl.constexpr = gl.SliceLayout(1, _sums_layout(TILE))
+    dtype: gl.constexpr = shared.value_tiles.dtype
+    by_row: gl.constexpr = gl.SliceLayout(1, _sums_layout(TILE, S.is_fp8))
     of_results: gl.constexpr = gl.SliceLayout(1, _sums_layout(S.dim))
     rows: gl.constexpr = gl.BlockedLayout([1, 8], [256 // S.dim, S.dim // 8], [4, 1], [1, 0])
     step, done = 0, 0
@@ -244,10 +293,15 @@ def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
         row_max = gl.full([_OWN_ROWS], MIN_SCORE, gl.float32, by_row)
         results = gl.zeros([_OWN_ROWS, S.dim], gl.float32, _sums_layout(S.dim))
         mbarrier.wait(shared.queries_full.index(done & 1), done >> 1 & 1)
+        scales = gl.full([_OWN_ROWS], S.scale, gl.float32, by_row)
+        if S.is_fp8:
+            scales *= (
+                shared.query_scales.index(done & 1).slice(CONSUMER * _OWN_ROWS, _OWN_ROWS, 0).load(by_row)
+            )
         scores = warpgroup_mma_wait(0, deps=[_start_scores(shared, queries, step, S)])
         mbarrier.arrive(shared.keys_free.index(step % S.stages))
         weights, factors, row_max, row_sum = _softmax(
-            scores, row_max, gl.zeros_like(row_max), position - first, token, S
+            scores, scales, row_max, gl.zeros_like(row_max), position - first, token, S
         )
         rounded = weights.to(dtype)
         mbarrier.wait(shared.values_full.index(step % S.stages), step // S.stages & 1)
@@ -257,7 +311,7 @@ def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
             scores = warpgroup_mma_wait(2, deps=[next_scores])
             mbarrier.arrive(shared.keys_free.index((step + 1) % S.stages))
             weights, factors, row_max, row_sum = _softmax(
-                scores, row_max, row_sum, position - start, token, S
+                scores, scales, row_max, row_sum, position - start, token, S
             )
             # This wait is a loop, which keeps the assembler from moving the next one before the softmax.
             mbarrier.wait(shared.values_full.index((step + 1) % S.stages), (step + 1) // S.stages & 1)
@@ -275,13 +329,16 @@ def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
             _own, packed = _token_and_head(gl.arange(0, _OWN_ROWS, of_results), S)
             top = gl.convert_layout(row_max, of_results, assert_trivial=True)
             results, _top, total = add_sinks(results, top, total, gl.load(sinks + head + packed), 0)
-        queries.store((results * (1.0 / gl.maximum(total, 1e-30))[:, None]).to(dtype))
+        staged = shared.results.index(done % shared.results.shape[0]).slice(
+            CONSUMER * _OWN_ROWS, _OWN_ROWS, 0
+        )
+        staged.store((results * (1.0 / gl.maximum(total, 1e-30))[:, None]).to(staged.dtype))
         row = CONSUMER * _OWN_ROWS + gl.arange(0, _OWN_ROWS, gl.SliceLayout(1, rows))[:, None]
         row_token, row_head = _token_and_head(row, S)
         target = out + (offset.to(gl.int64) * S.heads + head) * S.dim
         column = gl.arange(0, S.dim, gl.SliceLayout(0, rows))[None, :]
         within = (row_token * S.heads + row_head) * S.dim + column
-        gl.store(target + within, queries.load(rows), mask=row_token < length)
+        gl.store(target + within, staged.load(rows), mask=row_token < length)
         sync_warps()
         mbarrier.arrive(shared.queries_free.index(done & 1))
         done += 1
@@ -296,42 +353,71 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return barriers
 
 
+@gluon.jit
+def _tiles(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, dtype.primitive_bitwidth, 2)
+    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], swizzled)
+
+
 @gluon.jit(do_not_specialize=["count", "page_table", "table_stride", "by_row"])
 def _prefill_hopper_kernel(
     qkv, key_boxes, value_boxes, out, items, count, page_table, table_stride, cos_sin, by_row,
     norm_w, eps, sinks, S, OVERLAP: gl.constexpr,
 ):  # fmt: skip
-    dtype: gl.constexpr = qkv.dtype.element_ty
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    stored: gl.constexpr = key_boxes.dtype
+    WIDTH: gl.constexpr = key_boxes.block_type.shape[1]
+    queries = _tiles(stored, 2, ROWS, S.dim)
+    loaded = _tiles(stored, S.stages * 2, _BOX, S.dim)
     shared = _Shared(
-        gl.allocate_shared_memory(dtype, [2, ROWS, S.dim], swizzled),
-        gl.allocate_shared_memory(dtype, [S.stages * S.dim // _BOX, TILE, _BOX], swizzled),
-        gl.allocate_shared_memory(dtype, [S.stages * 2, _BOX, S.dim], swizzled),
+        queries,
+        _tiles(out.dtype.element_ty, 1, ROWS, S.dim) if S.is_fp8 else queries,
+        gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        _tiles(stored, S.stages * S.dim // WIDTH, TILE, WIDTH),
+        _tiles(gl.float16, S.stages * 2, _BOX, S.dim) if S.is_fp8 else loaded,
         _barriers(2, 1), _barriers(2, 2),
         _barriers(S.stages, 1), _barriers(S.stages, 2), _barriers(S.stages, 1), _barriers(S.stages, 2),
     )  # fmt: skip
+    if S.is_fp8:
+        values = _Values(loaded, _barriers(S.stages, 1), _barriers(S.stages, 1))
+    else:
+        values = _Values(loaded, shared.values_full, shared.values_free)
     fence_async_shared()
     await_inputs(OVERLAP)
     work = _Work(items, count)
-    gl.warp_specialize(
-        [
-            (_consume, (shared, work, out, sinks, 0, S)),
-            (_consume, (shared, work, out, sinks, 1, S)),
-            (_load_queries, (shared, work, qkv, cos_sin, by_row, norm_w, eps, S)),
-            (_load_kv, (shared, work, key_boxes, value_boxes, page_table, table_stride, S)),
-        ],
-        [4, 4, 1],
-        [200, 80, 32],
-    )
+    if S.is_fp8:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, work, out, sinks, 0, S)),
+                (_consume, (shared, work, out, sinks, 1, S)),
+                (_load_queries, (shared, work, qkv, cos_sin, by_row, norm_w, eps, S)),
+                (_widen_values, (shared, values, work, S)),
+                (_load_kv, (shared, values, work, key_boxes, value_boxes, page_table, table_stride, S)),
+            ],
+            [4, 4, 2, 1],
+            [192, 88, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, work, out, sinks, 0, S)),
+                (_consume, (shared, work, out, sinks, 1, S)),
+                (_load_queries, (shared, work, qkv, cos_sin, by_row, norm_w, eps, S)),
+                (_load_kv, (shared, values, work, key_boxes, value_boxes, page_table, table_stride, S)),
+            ],
+            [4, 4, 1],
+            [200, 80, 32],
+        )
 
 
 def reads(gpu: Gpu, cache: Tensor) -> bool:
     """Whether TMA can address this cache as rows of one head."""
-    return gpu.is_hopper and cache.itemsize == 2 and cache.shape[3] >= 64 and cache.stride(0) % 128 == 0
+    return gpu.is_hopper and cache.itemsize <= 2 and cache.shape[3] >= 64 and cache.stride(0) % 128 == 0
 
 
-def serves(attention: Attention) -> bool:
+def serves(attention: Attention, cache_dtype: torch.dtype) -> bool:
     """A block of a short window has too few keys to pay for the start and the end of its pipeline."""
+    if cache_dtype.itemsize == 1 and (attention.head_dim != 128 or attention.soft_cap):
+        return False
     return attention.head_dim in (64, 128) and (attention.window is None or attention.window >= 1024)
 
 
@@ -355,13 +441,14 @@ def attend(
     pages, kv_heads, _, page, dim = cache.shape
     pack, page_rows = packed_heads(attention), cache.stride(0) // dim
     shape = [(pages - 1) * page_rows + kv_heads * 2 * page, dim]
+    swizzled = gl.NVMMASharedLayout(128, 8 * cache.itemsize, 2)
     key_boxes, value_boxes = (
-        TensorDescriptor(cache, shape, [dim, 1], [_BOX.value, width], gl.NVMMASharedLayout(128, 16, 2))
-        for width in (_BOX.value, dim)
+        TensorDescriptor(cache, shape, [dim, 1], [_BOX.value, width], swizzled)
+        for width in (128 // cache.itemsize, dim)
     )
     sizes = _Sizes(
         attention.heads, kv_heads, dim, pack, page, page_rows, attention.window, score_scale(attention),
-        score_cap(attention), items.shape[1], 256 // dim,
+        score_cap(attention), items.shape[1], 256 // dim, cache.itemsize == 1,
     )  # fmt: skip
     count = len(items) * attention.heads // pack
     _prefill_hopper_kernel[(min(count, gpu.num_sms),)](
