@@ -68,6 +68,12 @@ def await_inputs(OVERLAP: tl.constexpr):
         gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch(addresses):
+    """Starts to read the 128 bytes around each address into the L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
 # Triton's own versions of these two cost microseconds a call on the host.
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

@@ -25,7 +25,6 @@ from pdserve.kernels.cuda.attention.paged import (
     load_tile,
     norm_arguments,
     normalize_values,
-    prefetch,
     prefetch_kv,
     score_cap,
     score_scale,
@@ -34,7 +33,7 @@ from pdserve.kernels.cuda.attention.paged import (
     unpadded,
     zero_or_nan,
 )
-from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two
+from pdserve.kernels.cuda.launch import Gpu, await_inputs, power_of_two, prefetch
 from pdserve.kernels.interface import Attention, Batch
 
 FIELDS = tl.constexpr(8)  # a work item: token, slot, position, split, splits (0 if unused), and padding
@@ -129,27 +128,21 @@ def _merge(
 ):  # fmt: skip
     AT_ONCE: tl.constexpr = MERGED if DIM <= 256 else 16  # heads in registers
     UNROLL: tl.constexpr = AT_ONCE // ROWS if ROWS < AT_ONCE else 1
-    q_row, dim = tl.arange(0, ROWS), head_lanes(DIM)
+    q_row, dim = tl.arange(0, ROWS)[:, None], head_lanes(DIM)[None, :]
     head = kv_head * GROUP + tl.minimum(q_row, GROUP - 1)
-    acc = tl.zeros([ROWS, dim.shape[0]], tl.float32)
-    row_max, row_sum = tl.full([ROWS], MIN_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, dim.shape[1]], tl.float32)
+    row_max, row_sum = tl.full([ROWS, 1], MIN_SCORE, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for base in tl.range(0, splits, UNROLL, num_stages=1):
-        split = base + tl.arange(0, UNROLL)[:, None]
-        row = (first + split) * HEADS + head[None, :]
-        # Other SMs wrote these during this launch, so the loads bypass the L1 cache.
-        lse = tl.load(lses + row, mask=split < splits, other=float("-inf"), cache_modifier=".cg")
-        pieces = tl.load(
-            partials + row[:, :, None] * DIM + dim,
-            mask=unpadded((split < splits)[:, :, None], dim, DIM),
-            other=0.0,
-            cache_modifier=".cg",
-        )
-        new_max = tl.maximum(row_max, tl.max(lse, 0))
-        weights, alpha = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
-        acc = acc * alpha[:, None] + tl.sum(pieces * weights[:, :, None], 0)
-        row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 0)
-    valid = unpadded(q_row[:, None] < GROUP, dim, DIM)
-    tl.store(out + head[:, None] * DIM + dim[None, :], acc / row_sum[:, None], mask=valid)
+        # One split at a time, so that no sum crosses threads. Unrolled, so that the loads overlap.
+        for index in tl.static_range(UNROLL):
+            row, exists = (first + base + index) * HEADS + head, (base + index + 0 * head) < splits
+            # Other SMs wrote these during this launch, so the loads bypass the L1 cache.
+            lse = tl.load(lses + row, exists, float("-inf"), cache_modifier=".cg")
+            piece = tl.load(partials + row * DIM + dim, unpadded(exists, dim, DIM), 0.0, cache_modifier=".cg")
+            new_max = tl.maximum(row_max, lse)
+            weight, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+            acc, row_max, row_sum = acc * alpha + piece * weight, new_max, row_sum * alpha + weight
+    tl.store(out + head * DIM + dim, acc / row_sum, mask=unpadded(q_row < GROUP, dim, DIM))
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "by_row"])

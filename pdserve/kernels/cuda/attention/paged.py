@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pdserve.kernels.cuda.launch import prefetch
 from pdserve.kernels.interface import Attention, Norm
 
 # The running maximum before any key. It is finite so that a wholly masked tile gives weights of 0, not NaN.
@@ -86,12 +87,6 @@ def load_tile(
     keys = rows[:, None] + head_lanes(DIM)[None, :]
     mask = unpadded(inside[:, None], head_lanes(DIM)[None, :], DIM)
     return tl.load(keys, mask=mask, other=0.0), tl.load(keys + PAGE * DIM, mask=mask, other=0.0)
-
-
-@triton.jit
-def prefetch(addresses):
-    """Starts to read the 128 bytes around each address into the L2 cache."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit

@@ -28,13 +28,12 @@ from pdserve.kernels.cuda.attention.paged import (
     add_sinks,
     cap_scores,
     norm_arguments,
-    prefetch,
     score_cap,
     score_scale,
 )
 from pdserve.kernels.cuda.attention.prefill import plan_blocks
 from pdserve.kernels.cuda.gluon_names import sync_warps, tma_load
-from pdserve.kernels.cuda.launch import Gpu, await_inputs
+from pdserve.kernels.cuda.launch import Gpu, await_inputs, prefetch
 from pdserve.kernels.interface import Attention
 
 ROWS = TILE = gl.constexpr(128)
@@ -56,6 +55,7 @@ class _Sizes(NamedTuple):
     cap: float | None
     fields: int  # of a work item
     stages: int
+    value_stages: int  # that the consumers read
     is_fp8: bool
 
 
@@ -161,14 +161,16 @@ def _widen_values(shared, values, work, S: gl.constexpr):
         for _start in range(_first_key(position, S), position + length, TILE):
             stage, phase = step % S.stages, step // S.stages & 1
             mbarrier.wait(values.full.index(stage), phase)
-            mbarrier.wait(shared.values_free.index(stage), phase ^ 1)
-            for box in range(stage * 2, stage * 2 + 2):
+            wide = step % S.value_stages
+            mbarrier.wait(shared.values_free.index(wide), (step // S.value_stages & 1) ^ 1)
+            for box in range(2):
                 for top in gl.static_range(0, _BOX, AT_ONCE):
-                    narrow = values.tiles.index(box).slice(top, AT_ONCE, 0).load(layout)
-                    shared.value_tiles.index(box).slice(top, AT_ONCE, 0).store(narrow.to(gl.float16))
+                    narrow = values.tiles.index(stage * 2 + box).slice(top, AT_ONCE, 0).load(layout)
+                    target = shared.value_tiles.index(wide * 2 + box).slice(top, AT_ONCE, 0)
+                    target.store(narrow.to(gl.float16))
             fence_async_shared()
             sync_warps()
-            mbarrier.arrive(shared.values_full.index(stage))
+            mbarrier.arrive(shared.values_full.index(wide))
             mbarrier.arrive(values.free.index(stage))
             step += 1
         done += 1
@@ -248,7 +250,7 @@ def _start_scores(shared, queries, step, S: gl.constexpr):
 @gluon.jit
 def _start_results(shared, weights, results, step, S: gl.constexpr):
     operand: gl.constexpr = gl.DotOperandLayout(0, _sums_layout(S.dim), 2)
-    stage = step % S.stages
+    stage = step % S.value_stages
     boxes = gl.split(weights.reshape([_OWN_ROWS, 2, _BOX]).permute((0, 2, 1)))
     for box in gl.static_range(2):
         left = gl.convert_layout(boxes[box], operand, assert_trivial=True)
@@ -304,7 +306,7 @@ def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
             scores, scales, row_max, gl.zeros_like(row_max), position - first, token, S
         )
         rounded = weights.to(dtype)
-        mbarrier.wait(shared.values_full.index(step % S.stages), step // S.stages & 1)
+        mbarrier.wait(shared.values_full.index(step % S.value_stages), step // S.value_stages & 1)
         for start in range(first + TILE, position + length, TILE):
             next_scores = _start_scores(shared, queries, step + 1, S)
             sums = _start_results(shared, rounded, results, step, S)
@@ -314,14 +316,15 @@ def _consume(shared, work, out, sinks, CONSUMER: gl.constexpr, S: gl.constexpr):
                 scores, scales, row_max, row_sum, position - start, token, S
             )
             # This wait is a loop, which keeps the assembler from moving the next one before the softmax.
-            mbarrier.wait(shared.values_full.index((step + 1) % S.stages), (step + 1) // S.stages & 1)
+            full = shared.values_full.index((step + 1) % S.value_stages)
+            mbarrier.wait(full, (step + 1) // S.value_stages & 1)
             results, weights = warpgroup_mma_wait(0, deps=[sums, weights])
-            mbarrier.arrive(shared.values_free.index(step % S.stages))
+            mbarrier.arrive(shared.values_free.index(step % S.value_stages))
             results *= gl.convert_layout(factors, of_results, assert_trivial=True)[:, None]
             rounded = weights.to(dtype)
             step += 1
         results = warpgroup_mma_wait(0, deps=[_start_results(shared, rounded, results, step, S)])
-        mbarrier.arrive(shared.values_free.index(step % S.stages))
+        mbarrier.arrive(shared.values_free.index(step % S.value_stages))
         step += 1
 
         total = gl.convert_layout(row_sum, of_results, assert_trivial=True)
@@ -373,9 +376,10 @@ def _prefill_hopper_kernel(
         _tiles(out.dtype.element_ty, 1, ROWS, S.dim) if S.is_fp8 else queries,
         gl.allocate_shared_memory(gl.float32, [2, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         _tiles(stored, S.stages * S.dim // WIDTH, TILE, WIDTH),
-        _tiles(gl.float16, S.stages * 2, _BOX, S.dim) if S.is_fp8 else loaded,
+        _tiles(gl.float16, S.value_stages * 2, _BOX, S.dim) if S.is_fp8 else loaded,
         _barriers(2, 1), _barriers(2, 2),
-        _barriers(S.stages, 1), _barriers(S.stages, 2), _barriers(S.stages, 1), _barriers(S.stages, 2),
+        _barriers(S.stages, 1), _barriers(S.stages, 2),
+        _barriers(S.value_stages, 1), _barriers(S.value_stages, 2),
     )  # fmt: skip
     if S.is_fp8:
         values = _Values(loaded, _barriers(S.stages, 1), _barriers(S.stages, 1))
@@ -446,9 +450,10 @@ def attend(
         TensorDescriptor(cache, shape, [dim, 1], [_BOX.value, width], swizzled)
         for width in (128 // cache.itemsize, dim)
     )
+    is_fp8 = cache.itemsize == 1  # then values take one more stage, in which they are widened
     sizes = _Sizes(
         attention.heads, kv_heads, dim, pack, page, page_rows, attention.window, score_scale(attention),
-        score_cap(attention), items.shape[1], 256 // dim, cache.itemsize == 1,
+        score_cap(attention), items.shape[1], 256 // dim, 256 // dim + is_fp8, is_fp8,
     )  # fmt: skip
     count = len(items) * attention.heads // pack
     _prefill_hopper_kernel[(min(count, gpu.num_sms),)](
