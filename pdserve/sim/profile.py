@@ -79,6 +79,7 @@ class StepModel(Struct, frozen=True):
     mixed_row_us: Cost
     mixed_chunk_us: Cost
     bounded: list[Bounded] = []
+    launch_ms: Cost = 0.0  # the host's time for a step outside a graph. The GPU's runs beside it
 
     def decode_cost(self, rows: int) -> tuple[float, float]:
         """Milliseconds for the rows, and for each token of their KV."""
@@ -121,7 +122,8 @@ class StepModel(Struct, frozen=True):
         key_ns = self.graph_key_ns if in_graph else self.eager_key_ns
         attention = sum(key_ns.at(length) * self.chunk_keys(length, position) for length, position in chunks)
         extras = self.mixed_row_us * decodes + self.mixed_chunk_us * len(chunks)
-        return base + (attention + self.mixed_key_ns * context) * 1e-6 + extras * 1e-3
+        on_gpu = base + (attention + self.mixed_key_ns * context) * 1e-6 + extras * 1e-3
+        return on_gpu if in_graph else max(on_gpu, self.launch_ms)
 
     def errors(self, samples: Iterable[TimedStep]) -> list[float]:
         return [self.step_ms(each.decodes, each.context, each.chunks) / each.ms - 1 for each in samples]

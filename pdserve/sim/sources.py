@@ -120,7 +120,8 @@ def _from_profiles(
             raise UsageError(f"{names[0]} was measured without {flag} {value}: leave one of the two out")
     card = load_card(hardware.gpu) if names_gpu else card_of(first.device)
     if card in CARDS.values() and card != card_of(first.device):
-        raise UsageError(f"{names[0]} was measured on {first.device}: leave out --gpu, or --profile")
+        remedy = "leave out --gpu" if card_of(first.device) else "give --gpu a file that describes it"
+        raise UsageError(f"{names[0]} was measured on {first.device}: {remedy}, or leave out --profile")
     files = None
     if needs_config or any(parallel.gpus > 1 for parallel in profiles):
         files = read_model(name)

@@ -217,7 +217,15 @@ def test_a_role_sent_at_once_is_never_the_first_token():
 
 def test_heartbeats_do_not_hide_a_stall():
     heartbeats = [(2 + n / 10, text("")) for n in range(1, 40)]
-    assert read([(2, text("a")), *heartbeats, (6, text("b c", "length")), (7, usage(3))])[4] == 3900
+    assert read([(2, text("a")), *heartbeats, (6, text("b c", "length")), (7, usage(3))])[4] == 4000
+
+
+@pytest.mark.parametrize("count", [10, 100])  # fewer tokens than heartbeats, and more
+def test_heartbeats_hide_no_stall_when_events_bring_several_tokens(count):
+    heartbeats = [(2 + n / 10, text("")) for n in range(1, 40)]
+    rest = [(6, text("b c d")), (6.1, text("e f g", "length")), (7, usage(count))]
+    assert read([(2, text("a")), *heartbeats, *rest], count)[4] == 4000
+    assert read([*heartbeats, *rest], count)[1] == 5000
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,8 @@ def test_seconds_are_never_played_as_milliseconds_without_a_word(tmp_path):
     assert (
         "--trace-time-unit s" in Workload(WorkloadConfig(trace=saved(tmp_path, whole)), LoadConfig()).notes[0]
     )
+    sparse = saved(tmp_path, json_lines({"timestamp": 0}, {"timestamp": 60.5}))
+    assert "--trace-time-unit s" in Workload(WorkloadConfig(trace=sparse), LoadConfig()).notes[0]
     assert not Workload(WorkloadConfig(trace=saved(tmp_path, LINES)), LoadConfig()).notes
     assert times(tmp_path, json_lines({"timestamp": 1700000000}, {"timestamp": 1700000002.5})) == [0, 2.5]
     spreadsheet = "TIMESTAMP,ContextTokens,GeneratedTokens\n45246.5,1,1\n45246.75,1,1\n"
@@ -264,6 +266,7 @@ def test_sharegpt_pairs_questions_with_answers(tmp_path, tokenizer_file):
         ({}, {"rate": 0}, "positive"),
         ({}, {"rate": 1, "concurrency": 2}, "give one"),
         ({}, {"duration": 5}, "needs a rate"),
+        ({}, {"duration": 5, "concurrency": 4}, "--concurrency has none"),
         ({"sharegpt": "x"}, {}, "--tokenizer"),
         ({"trace": "/no/such/file"}, {}, "cannot read"),
     ],

@@ -1,5 +1,6 @@
 import json
 import random
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -12,10 +13,11 @@ from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.sim.cluster import ClusterSpec
-from pdserve.sim.config import Hardware, Layout, PoolConfig
+from pdserve.sim.config import Hardware, Layout, Parallel, PoolConfig
 from pdserve.sim.replay import Simulation
 from tests.bench.made_up import made_up_profile
 from tests.sim import prediction
+from tests.sim.estimated import catalog_of
 
 
 def schedule(rate=None, concurrency=None, **config):
@@ -139,3 +141,14 @@ def test_the_shipped_profile_predicts_real_h100_runs():
         assert simulated["throughput_rps"] == pytest.approx(real["throughput_rps"], rel=0.10)
         for name in ("ttft_ms", "tpot_ms", "e2e_ms"):
             assert (simulated[name] or 0) == pytest.approx(real[name] or 0, rel=0.15)
+
+
+def test_unpaced_workers_share_the_replies_evenly_long_before_they_are_full():
+    catalog = catalog_of("8b")
+    catalog.sources.profiles.clear()
+    worker = catalog.worker(Parallel(), 2048)
+    setup = ClusterSpec(worker.profile, models={"colocated": worker})
+    traffic = schedule(rate=40, num_requests=900, input_len=1200, output_len=250, length_spread=0.9)
+    run = simulate(setup, Layout(colocated=8, chunked_prefill_size=2048), traffic)
+    counts = Counter(record.timings.decode_worker for record in run.requests)
+    assert len(counts) == 8 and max(counts.values()) < 1.3 * min(counts.values())

@@ -34,11 +34,19 @@ class Arrivals:
             times = sorted(self.tokens + self.blanks) + ([] if self.tokens else finish)
             return self._opening(times, 1 if self.starts_hidden else 0) + times
         missing = count - len(self.tokens)
-        # If there are too many blanks, the early ones are taken for framing, so that none can hide a stall.
-        times = sorted(self.tokens + self.blanks[-missing:]) if missing > 0 else self.tokens
+        times = sorted(self.tokens + self._blank_tokens(missing))
         ends_hidden = self.has_stopped and finish and not self.starts_hidden and self.counted_opening is None
         times = self._opening(times, count - len(times) - bool(ends_hidden)) + times
         return times + finish if len(times) < count else times
+
+    def _blank_tokens(self, missing: int) -> list[float]:
+        """The blanks that were tokens. A heartbeat that is taken for one would hide a stall.
+
+        Tokens are also missing if events bring several each, so many blanks count only if they fit the count.
+        """
+        fit = abs(missing - len(self.blanks)) <= HIDDEN_TAGS
+        are_tokens = fit or not self.tokens or len(self.blanks) <= HIDDEN_TAGS
+        return self.blanks[-missing:] if missing > 0 and are_tokens else []
 
     def _opening(self, times: list[float], missing: int) -> list[float]:
         """The opening event, if it stands for a first token that had no text.

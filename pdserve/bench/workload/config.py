@@ -76,7 +76,7 @@ class LoadConfig:
         None, "Closed loop: keep this many conversations open, instead of sending at a rate.", minimum=1
     )
     duration: float | None = setting(
-        None, "Send for this many seconds, instead of a number of requests.", minimum=0.001
+        None, "With a rate: send for this many seconds, instead of a number of requests.", minimum=0.001
     )
 
 

@@ -121,8 +121,7 @@ class Workload:
         count = self.config.num_requests
         if self.load.duration:
             if rate is None:
-                remedy = "" if self.load.concurrency else "add --rate, or "
-                raise UsageError(f"--duration needs a rate: {remedy}use --num-requests")
+                raise UsageError("--duration needs a rate: add --rate, or use --num-requests")
             count = max(1, round(rate * self.load.duration))
             if count > MAX_REQUESTS:
                 raise UsageError(f"a run has at most {MAX_REQUESTS:,} requests: lower --duration or --rate")
@@ -210,6 +209,8 @@ def _check(config: WorkloadConfig, load: LoadConfig) -> None:
         )
     if load.rate and load.concurrency:
         raise UsageError("--rate is open-loop and --concurrency is closed-loop: give one")
+    if load.duration and load.concurrency:
+        raise UsageError("--duration needs a rate, and --concurrency has none: use --num-requests")
     if load.duration and config.num_requests:
         raise UsageError("--duration and --num-requests both set a run's size: give one")
     if config.sharegpt and not config.tokenizer:

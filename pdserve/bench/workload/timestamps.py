@@ -96,12 +96,13 @@ def _usual_unit(
         )
     span = (max(values) - min(values)) * UNITS[unit]
     rate = (len(values) - 1) / span if span else 0
-    if unit == "ms" and rate > DOUBTFUL_RATE:
+    has_fractions = not all(value.is_integer() for value in values)  # milliseconds are mostly whole
+    if unit == "ms" and rate and (rate > DOUBTFUL_RATE or has_fractions):
         doubt = (
             f"read as milliseconds, the trace's timestamps give {len(values):,} requests in {span:.3g} s. "
             "If they are seconds, add --trace-time-unit s; if not, --trace-time-unit ms"
         )
-        if rate > IMPOSSIBLE_RATE and not all(value.is_integer() for value in values):
+        if rate > IMPOSSIBLE_RATE and has_fractions:
             raise UsageError(doubt)
         note(f"R{doubt[1:]}.")
     return unit

@@ -188,7 +188,7 @@ class StatusBuilder:
         finished = range(slice_at(self._started_at), slice_at(now))[-HISTORY_SLICES:]
         self._history = {n: self._history.get(n) or self._summarise(n, stats) for n in finished}
         events = events + [event for each in stats for event in each.events]
-        sizing = Sizing(meter, workers, recent)
+        sizing = Sizing(meter, workers, recent, deaths)
         return ClusterStatus(
             version=STATUS_VERSION,
             time=time.time(),

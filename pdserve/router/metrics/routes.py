@@ -99,14 +99,14 @@ def observe_router(app: FastAPI, router: Router, config: ObserveConfig, board: B
         states = [(worker.info.role, worker.state) for worker in workers]
         recent = Tally.sum(each.during(recent_slices(time.monotonic())) for each in stats)
         total = Tally.sum(each.total for each in stats)
-        by_model = {
-            model.name: Sizing(meter, model.workers, recent.of_model(model.names)).pools
-            for model in router.fleet.models
-        }
+        deaths, by_model = departures.deaths(time.monotonic()), {}
+        for model in router.fleet.models:
+            own = [death for death in deaths if death.worker.info.model in model.names]
+            by_model[model.name] = Sizing(meter, model.workers, recent.of_model(model.names), own).pools
         body = render(
             request_families(total, queued, in_flight, slo),
             model_families(total, by_model),
-            pool_families(router.obstacle is None, Sizing(meter, workers, recent).pools, states),
+            pool_families(router.obstacle is None, Sizing(meter, workers, recent, deaths).pools, states),
             worker_families([(worker.info, worker.status) for worker in workers if worker.status]),
             gateway_families(ready, model_name(), queued),
         )

@@ -5,12 +5,14 @@ that makes too many requests miss them counts as full.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from statistics import fmean
 
 from msgspec import Struct
 
 from pdserve.common.peers import Role
+from pdserve.router.metrics.departures import Death
 from pdserve.router.metrics.pools import PoolMeter, Utilisation
 from pdserve.router.metrics.tally import SLICE_SECONDS, Tally
 from pdserve.router.workers.state import Worker
@@ -42,8 +44,11 @@ class PoolSize(Struct):
 class Sizing:
     """`recent` has the router's counts over the same window as the meter's reports."""
 
-    def __init__(self, meter: PoolMeter, workers: Collection[Worker], recent: Tally) -> None:
+    def __init__(
+        self, meter: PoolMeter, workers: Collection[Worker], recent: Tally, deaths: Collection[Death] = ()
+    ) -> None:
         self._recent = recent
+        self._lost = Counter(death.worker.info.role for death in deaths if not death.is_replaced)
         self._usage = {worker.id: meter.usage(worker.id) for worker in workers}
         roles = {worker.info.role for worker in workers}
         self._only_embeds = bool(workers) and not any(worker.info.generates for worker in workers)
@@ -119,8 +124,11 @@ class Sizing:
             return "colocated"
         if self._only_embeds:
             return "prefill"
-        if missing := next((role for role in ROLES[:2] if not self._usages(role)), None):
-            return missing
+        # Decode workers serve without a prefill pool, and adaptive placement may have emptied it for them.
+        if not self._usages("prefill") and (stage == "transfer" or not self._usages("decode")):
+            return "prefill"
+        if not self._usages("decode"):
+            return "decode"
         room_used = self._mean("decode", "room_used")
         if stage == "transfer":  # a hand-off also waits for pages
             return "decode" if room_used > TARGET_LOAD else None
@@ -148,7 +156,7 @@ class Sizing:
         """Work that adaptive placement gave to the other pool counts for the pool that it belongs to."""
         members = self._members[role]
         longest = max((self._usage[worker.id].seconds for worker in members), default=0)
-        load = 0.0
+        load = float(self._lost[role] * is_full)  # or a death would lower what a full pool asks for
         for worker in members:
             usage = self._usage[worker.id]
             # A worker that has just been added did not cause the misses, so it asks for no more.

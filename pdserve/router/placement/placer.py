@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 from pdserve.common.config.routing import RoutingConfig
@@ -21,6 +22,7 @@ from pdserve.router.workers.state import Worker
 OVERBOOKING = 1.25
 SAFETY = 0.9  # of the time left to a deadline
 IDLE_WAIT = 0.25  # of the TTFT limit: a worker with a shorter queue takes a deferred request
+STALL = 8.0  # stalling the replies of an average worker counts as this many times the prompt's own time
 
 
 class Placement(NamedTuple):
@@ -170,12 +172,24 @@ class _Choice:
         roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
             return None
-        best = self._placer.pick(
-            "unsplit",
-            level_sets(roomy, self._request),
-            lambda each: (each.prefill_cost + each.crowding(self._most_cached), len(each.worker.requests)),
-        )
-        return self._on(best, None, reason)
+        stall = self._stall(pool)
+
+        def rank(each: Estimate) -> tuple[float, int]:
+            penalty = each.crowding(self._most_cached) + stall * each.worker.decodes
+            return each.prefill_cost + penalty, len(each.worker.requests)
+
+        return self._on(self._placer.pick("unsplit", level_sets(roomy, self._request), rank), None, reason)
+
+    def _stall(self, pool: list[Estimate]) -> float:
+        """A penalty in seconds for each reply that would wait while its worker computes this prompt.
+
+        TPOT suffers from that long before a worker is full. Adaptive placement paces prompts instead.
+        """
+        if self._slo.is_adaptive:
+            return 0.0
+        costs, known = self._placer.costs, self._request.known
+        prompt = fmean(costs.work(each.worker, known, self._most_cached) for each in pool)
+        return STALL * prompt / (1 + fmean(each.worker.decodes for each in pool))
 
     def _on(
         self, source: Estimate, target: Worker | None, reason: PlacementReason | None = None

@@ -45,8 +45,12 @@ class Efficiency(Struct, frozen=True):
     latent_layer_us: float = 15.0
     recurrent_layer_us: float = 8.0
     recurrent_chunk_us: float = 30.0
-    python_layer_us: float = 250.0  # to launch one outside a CUDA graph
-    dispatch_launches: float = 2.0  # the same for dispatch, which waits for counts, in half layers
+    # Microseconds of the host's time to launch a layer outside a CUDA graph, and what each kind adds
+    launch_layer_us: float = 450.0
+    launch_experts_us: float = 400.0
+    launch_dispatch_us: float = 1500.0
+    launch_latent_us: float = 500.0
+    launch_recurrent_us: float = 400.0
     # How often a token's values pass through memory
     hidden_passes: float = 12.0
     head_passes: float = 6.0

@@ -6,7 +6,6 @@ peak that such kernels have reached on an H100. Each layer adds a fixed time.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from pdserve.sim.estimate.cards import GpuCard
 from pdserve.sim.estimate.efficiency import Efficiency
@@ -41,6 +40,8 @@ class RankEstimate:
         self._bytes_a_ms, self._flops_a_ms = card.memory_tb_s * 1e9, card.bf16_tflops * 1e9
         # Dispatch to experts has exact sizes in a step with chunks, so only decodes run in graphs.
         self._graph_tokens = 1 if work.parallel.dispatches else GRAPH_TOKENS[-1]
+        # Outside a graph, the last layer runs only for the tokens that sample.
+        self._unpruned = 1 if work.parallel.dispatches else 1 - 1 / work.spec.layers
 
     def steps(self) -> StepModel:
         of, work = self._of, self._work
@@ -56,7 +57,7 @@ class RankEstimate:
             decode_key_ns=Curve([1], [decode_ns]),
             mixed_ms=curve(TOKENS, self._mixed),
             graph_key_ns=curve(LENGTHS, self._key_ns),
-            eager_key_ns=curve(LENGTHS, partial(self._key_ns, is_eager=True)),
+            eager_key_ns=curve(LENGTHS, lambda length: self._unpruned * self._key_ns(length, is_eager=True)),
             mixed_key_ns=decode_ns,
             mixed_row_us=row_ms * 1000,
             mixed_chunk_us=state_ms * 1000,
@@ -64,6 +65,7 @@ class RankEstimate:
                 Bounded(bound, self._share(bound, 1), self._share(bound, TYPICAL_CHUNK))
                 for bound in sorted({each.bound for each in work.attention if each.bound})
             ],
+            launch_ms=self._launching(),
         )
 
     def experts(self, all_tokens: float, of_busiest_rank: bool = False) -> float:
@@ -150,13 +152,20 @@ class RankEstimate:
         work, of = self._work, self._of
         fixed_us = work.blocks / 2 * of.chunk_layer_us + work.recurrent_layers * of.recurrent_chunk_us
         scanning = 2 * tokens * work.state_bytes / (self._flops_a_ms * of.recurrence)
-        on_gpu = self._layers(tokens) + self._head(1) + fixed_us / 1000 + scanning
-        if tokens <= self._graph_tokens:
-            return on_gpu
-        # Experts, latent attention and recurrence each have about half a layer's kernels more.
-        launches: float = work.blocks + work.latent_layers + work.recurrent_layers
-        launches += work.expert_layers.total() * (1 + of.dispatch_launches * work.parallel.dispatches)
-        return max(on_gpu, launches / 2 * of.python_layer_us / 1000 * self._halves(tokens))
+        layers = self._layers(tokens) * (1 if tokens <= self._graph_tokens else self._unpruned)
+        return layers + self._head(1) + fixed_us / 1000 + scanning
+
+    def _launching(self) -> float:
+        """The host's time for a step outside a CUDA graph."""
+        work, of = self._work, self._of
+        experts_us = of.launch_experts_us + of.launch_dispatch_us * work.parallel.dispatches
+        microseconds = (
+            work.blocks / 2 * of.launch_layer_us
+            + work.expert_layers.total() * experts_us
+            + work.latent_layers * of.launch_latent_us
+            + work.recurrent_layers * of.launch_recurrent_us
+        )
+        return microseconds / 1000 * self._halves(TYPICAL_CHUNK)
 
     def _layer_key_ms(self, work: AttentionWork, length: int, is_eager: bool, tile: int) -> float:
         """For one token of context, and a chunk of this length. A length of 1 is a decode."""

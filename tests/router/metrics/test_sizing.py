@@ -6,7 +6,7 @@ from pdserve.common.messages import Status
 from pdserve.common.peers import WorkerInfo
 from pdserve.common.stats import Counters, PageCounts, StepCost
 from pdserve.router.dispatch.outbox import Note
-from pdserve.router.metrics.departures import KEPT_SECONDS, Departures
+from pdserve.router.metrics.departures import KEPT_SECONDS, Death, Departures
 from pdserve.router.metrics.pools import PoolMeter
 from pdserve.router.metrics.sizing import Sizing
 from pdserve.router.metrics.tally import Tally
@@ -35,7 +35,7 @@ def load(role, decodes=0, prompts=0, step_ms=20, pages=100, joins_at=0, cost=Non
     )
 
 
-def sized(*loads, placements=None, pooling="none", **delays):
+def sized(*loads, placements=None, pooling="none", deaths=(), **delays):
     """After 30 s of these reports and 100 requests, under an ITL limit of 100 ms."""
     meter, workers = (
         PoolMeter(None, 100),
@@ -45,7 +45,8 @@ def sized(*loads, placements=None, pooling="none", **delays):
         for each, (_, joins_at, report) in zip(workers, loads, strict=True):
             each.status = report(each.id, now) if now >= joins_at else None
         meter.sample(workers, now)
-    sizing = Sizing(meter, workers, Tally(verdicts={"met": 100}, delays=delays, placements=placements or {}))
+    recent = Tally(verdicts={"met": 100}, delays=delays, placements=placements or {})
+    sizing = Sizing(meter, workers, recent, deaths)
     return {pool.role: pool.needed for pool in sizing.pools}, sizing.bottleneck
 
 
@@ -79,6 +80,12 @@ def test_slow_steps_count_before_any_request_has_ended(slow):
     assert sized(IDLE, slow, slow)[0]["decode"] == 3
 
 
+def test_a_death_does_not_lower_what_a_full_pool_needs():
+    deaths = [Death(worker("dead", "decode"), 0, "it broke")]
+    assert sized(IDLE, DECODING, decode=92, deaths=deaths)[0]["decode"] == 3
+    assert sized(IDLE, DECODING, deaths=deaths)[0]["decode"] == 1
+
+
 def test_a_new_worker_is_not_blamed_for_earlier_misses():
     assert sized(IDLE, DECODING, DECODING, load("decode", pages=0, joins_at=25), decode=92)[0]["decode"] == 3
 
@@ -99,6 +106,12 @@ def test_a_new_worker_is_not_blamed_for_earlier_misses():
             {"decode": 50, "placements": {"decode_slack": 40}},
             (3, 1),
             "The prefill pool is the bottleneck: 50% of recent requests got their tokens too slowly, and",
+        ),
+        (
+            [load("decode", 75, prompts=1, step_ms=120)] * 3,  # every prefill worker has changed its role
+            {"decode": 99, "placements": {"short_prompt": 100}},
+            (1, 5),
+            "The decode pool is the bottleneck: 99%",
         ),
         (
             [load("prefill", 128), load("decode", 250)],
