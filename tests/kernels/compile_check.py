@@ -67,6 +67,7 @@ def record_launches(capability, case):
 
     # Asking for cuDNN, where it can serve the case, also reaches the kernels that prepare its inputs.
     backend = "cudnn" if getattr(case, "allows_cudnn", False) else "triton"
+    backend = "auto" if getattr(case, "rounds_queries", False) else backend
     triton.runtime.driver.set_active(driver)
     with (
         triton.knobs.runtime.scope(),

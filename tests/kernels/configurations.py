@@ -77,6 +77,7 @@ class GroupedQuery:
     soft_cap: float | None = None
     v_norm: bool = False
     images: bool = False
+    rounds_queries: bool = False  # to fp8, which only the default backend may
 
     @property
     def allows_cudnn(self):
@@ -383,6 +384,7 @@ def small_cases(gpu):
         *([Compressed(BF16, 16, 32, fp8=fp8), Dispatched(fp8)] if gpu.is_hopper else []),
         *([Latent(BF16, heads=16), Sparse(BF16, heads=16)] if gpu.is_hopper else []),  # Gluon's one size
         *([GroupedQuery(BF16, 64), Recurrent(BF16, value_dim=64)] if gpu.is_hopper else []),  # and its least
+        *([GroupedQuery(BF16, 128, fp8=True, rounds_queries=True)] if gpu.is_hopper else []),
         *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8, NVFP4], (10, 0): [INT4]}.get(gpu.capability, []),
         *([Recurrent(BF16, key_dim=16, value_dim=64)] if gpu.capability in ((8, 0), (9, 0)) else []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),

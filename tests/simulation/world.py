@@ -27,6 +27,7 @@ from tests.simulation.tiers import FIRST_SEED, Store, check_fetches, converse
 
 FAULTS_BEGIN, FAULTS_END = 0.7, 4.0
 STORM = 50_000  # events in half a second
+DRAIN_TIMEOUT = 120.0  # a worker's default
 REST_TIMEOUT = 300.0  # simulated seconds for the cluster to come to rest
 
 
@@ -205,9 +206,11 @@ class World:
                 assert number - first < STORM, "messages breed"
                 call(*arguments)
             self.now = pause
-            for node in self.workers:
-                if node.never_settles and self.now > FAULTS_END:
-                    node.core.drain()  # as an operator would
+            for node in [node for node in self.workers if node.never_settles and self.now > FAULTS_END]:
+                node.core.drain()  # as an operator would
+                # Its requests may be waiting for the very pages that only its exit frees.
+                if self.now > deadline - REST_TIMEOUT + DRAIN_TIMEOUT:
+                    self.replace(node)
 
     # Workers and faults
 
