@@ -45,7 +45,8 @@ def test_dummy_weights_spread_a_step_over_the_experts(tmp_path):
     flags = f"--model {tmp_path} --load-format dummy --skip-tokenizer-init --max-total-tokens 256"
     output = run(f"{flags} --row 1x32/1 --json {tmp_path}/result.json").output
     touched = json.loads((tmp_path / "result.json").read_text())["rows"][0]["experts_touched"]
-    assert 25 < touched <= 32 and "experts touched" in output and f"{touched:.1f}" in output
+    # The last of the six layers runs for one token, which touches two.
+    assert 25 < (6 * touched - 2) / 5 <= 32 and "experts touched" in output and f"{touched:.1f}" in output
 
 
 def test_the_shape_wins_over_a_shared_model_path(monkeypatch):

@@ -384,7 +384,6 @@ def small_cases(gpu):
         *([Compressed(BF16, 16, 32, fp8=fp8), Dispatched(fp8)] if gpu.is_hopper else []),
         *([Latent(BF16, heads=16), Sparse(BF16, heads=16)] if gpu.is_hopper else []),  # Gluon's one size
         *([GroupedQuery(BF16, 64), Recurrent(BF16, value_dim=64)] if gpu.is_hopper else []),  # and its least
-        *([GroupedQuery(BF16, 128, fp8=True, rounds_queries=True)] if gpu.is_hopper else []),
         *{(8, 0): [NVFP4], (9, 0): [BLOCK_FP8, NVFP4], (10, 0): [INT4]}.get(gpu.capability, []),
         *([Recurrent(BF16, key_dim=16, value_dim=64)] if gpu.capability in ((8, 0), (9, 0)) else []),
         Mlp(BF16, hidden=256, inner=256, fp8=True, bias=True),
@@ -428,7 +427,7 @@ def worst_cases(gpu):
         widest(BF16, 256, norms=True),
         widest(BF16, 128, norms=True),
         widest(FP16, 128, page=16, window=1000),
-        widest(BF16, 128, fp8=True),
+        widest(BF16, 128, fp8=True, rounds_queries=True),
         widest(FP32, 128),
         widest(FP32, 256, norms=True),
         widest(FP32, 256, fp8=True),

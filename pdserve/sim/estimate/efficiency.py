@@ -48,6 +48,7 @@ class Efficiency(Struct, frozen=True):
     # Microseconds of the host's time to launch a layer outside a CUDA graph, and what each kind adds
     launch_layer_us: float = 450.0
     launch_experts_us: float = 400.0
+    launch_packed_us: float = 200.0  # more for experts with packed weights
     launch_dispatch_us: float = 1500.0
     launch_latent_us: float = 500.0
     launch_recurrent_us: float = 400.0

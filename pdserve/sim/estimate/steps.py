@@ -159,9 +159,11 @@ class RankEstimate:
         """The host's time for a step outside a CUDA graph."""
         work, of = self._work, self._of
         experts_us = of.launch_experts_us + of.launch_dispatch_us * work.parallel.dispatches
+        packed = sum(count for kind, count in work.expert_layers.items() if kind.arithmetic != "16bit")
         microseconds = (
             work.blocks / 2 * of.launch_layer_us
             + work.expert_layers.total() * experts_us
+            + packed * of.launch_packed_us
             + work.latent_layers * of.launch_latent_us
             + work.recurrent_layers * of.launch_recurrent_us
         )

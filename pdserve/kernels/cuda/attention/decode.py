@@ -45,9 +45,8 @@ class DecodeTile(NamedTuple):
     warps: int
     stages: int
     per_sm: int  # programs that run at once on one SM
-    ahead: int = 0  # tiles that a program asks the L2 cache for while it waits for its queries
-    merged: int = 32
-    spread: int = 0
+    may_fill: bool = False  # one sequence's splits may take all of those
+    registers: int | None = None  # a limit for each thread, if more would leave room for fewer programs
 
 
 class DecodePlan(NamedTuple):
@@ -124,9 +123,9 @@ def _plan_kernel(
 @triton.jit
 def _merge(
     partials, lses, out, first, splits, kv_head,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, MERGED: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    AT_ONCE: tl.constexpr = MERGED if DIM <= 256 else 16  # heads in registers
+    AT_ONCE: tl.constexpr = 32 if DIM <= 256 else 16  # heads in registers
     UNROLL: tl.constexpr = AT_ONCE // ROWS if ROWS < AT_ONCE else 1
     q_row, dim = tl.arange(0, ROWS)[:, None], head_lanes(DIM)[None, :]
     head = kv_head * GROUP + tl.minimum(q_row, GROUP - 1)
@@ -151,7 +150,7 @@ def _decode_kernel(
     q_norm_w, q_eps, k_norm_w, k_eps, V_EPS: tl.constexpr, sinks, CAP: tl.constexpr,
     GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SCALE: tl.constexpr,
     TILE: tl.constexpr, FIRST: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, AHEAD: tl.constexpr, MERGED: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     ROWS: tl.constexpr = GROUP_BLOCK if GROUP_BLOCK > 16 else 16  # tl.dot needs 16 rows
@@ -170,9 +169,10 @@ def _decode_kernel(
     begin = (oldest // TILE + tiles * split // splits) * TILE
     end = tl.minimum((oldest // TILE + tiles * (split + 1) // splits) * TILE, position)
     angles = cos_sin + tl.where(by_row != 0, token, position).to(tl.int64) * DIM
-    if OVERLAP and AHEAD:
+    if OVERLAP:  # memory can work on the first keys while the kernel before still runs
+        AHEAD: tl.constexpr = min(TILE, 8192 // triton.next_power_of_2(DIM))
         prefetch(angles + tl.minimum(tl.arange(0, 16) * 32, DIM - 1))
-        prefetch_kv(cache, pages, kv_head, begin, end, DIM, PAGE, PAGE_STRIDE, AHEAD * TILE)
+        prefetch_kv(cache, pages, kv_head, begin, end, DIM, PAGE, PAGE_STRIDE, AHEAD)
     await_inputs(OVERLAP)
 
     q_row, dim = tl.arange(0, ROWS)[:, None], head_lanes(DIM)[None, :]
@@ -218,9 +218,7 @@ def _decode_kernel(
         tl.store(partials + (index * HEADS + head) * DIM + dim, acc, mask=unpadded(q_row < GROUP, dim, DIM))
         tl.store(lses + index * HEADS + head, (row_max + tl.log2(row_sum))[:, None], mask=q_row < GROUP)
         if is_last_to_arrive(arrivals + token * KV_HEADS + kv_head, splits):
-            _merge(
-                partials, lses, out, index - split, splits, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK, MERGED
-            )
+            _merge(partials, lses, out, index - split, splits, kv_head, HEADS, GROUP, DIM, GROUP_BLOCK)
 
 
 def max_group_size(gpu: Gpu, head_dim: int, dtype: torch.dtype) -> int:
@@ -241,10 +239,15 @@ def choose_tile(gpu: Gpu, attention: Attention, cache_dtype: torch.dtype, decode
         return DecodeTile(64, 4, 3, per_sm=2)
     if cache_dtype == torch.float32 or attention.head_dim > 128:
         return DecodeTile(32, 4, 2, per_sm=4)
+    if gpu.is_hopper and attention.head_dim == 128 and attention.heads <= 16 * attention.kv_heads:
+        if cache_dtype == torch.float8_e4m3fn:
+            return DecodeTile(64, 4, 5, per_sm=4, registers=128)
+        if decodes * attention.kv_heads <= 2 * gpu.num_sms:
+            return DecodeTile(64, 4, 7, per_sm=2, may_fill=True)  # few programs, so each reads further ahead
     if cache_dtype == torch.float8_e4m3fn:
         # One warp: fp8 halves the memory traffic, so reductions across warps would be the bottleneck.
-        return DecodeTile(32, 1, 3, per_sm=8, ahead=1)
-    return DecodeTile(64, 4, 3, per_sm=4, ahead=1)
+        return DecodeTile(32, 1, 5, per_sm=8)
+    return DecodeTile(64, 4, 3, per_sm=4)
 
 
 def plan_decodes(gpu: Gpu, batch: Batch, attention: Attention, cache_dtype: torch.dtype) -> DecodePlan:
@@ -256,8 +259,7 @@ def plan_splits(gpu: Gpu, batch: Batch, attention: Attention, tile: DecodeTile) 
     wave = max(1, gpu.num_sms * tile.per_sm // attention.kv_heads)
     capacity = batch.max_decodes + (2 if batch.max_decodes > wave else 1) * wave
     # More splits than half a wave cost more to merge than they save, unless half leaves SMs idle.
-    most = wave // 2 if tile.per_sm > 1 else wave
-    most = wave * tile.spread // tile.per_sm if tile.spread else most
+    most = wave if tile.may_fill or tile.per_sm == 1 else wave // 2
     empty = batch.positions.new_empty
     plan = DecodePlan(
         empty((capacity, FIELDS.value)),
@@ -288,6 +290,6 @@ def attend_decodes(
         int(attention.rope_by_row), *norm_arguments(attention.q_norm), *norm_arguments(attention.k_norm),
         attention.v_norm_eps, attention.sinks, score_cap(attention),
         group, power_of_two(group), attention.window, score_scale(attention), tile.keys,
-        attention.first_position, AHEAD=tile.ahead, MERGED=tile.merged,
+        attention.first_position, maxnreg=tile.registers,
         num_warps=tile.warps, num_stages=tile.stages, **cache_sizes(attention, cache), **gpu.overlap,
     )  # fmt: skip

@@ -19,7 +19,7 @@ from pdserve.kernels.routing import Activation
 LinearTile = ProductTile | MatmulTile | PackedTile | HopperTile
 
 _HOPPER_TILES = (
-    TILES[0],
+    ProductTile(16, 16, 512, 2, 3),
     MatmulTile(64, 32, 256, 4, 4),
     MatmulTile(64, 128, 128, 4, 4),
     MatmulTile(128, 128, 64, 4, 5),

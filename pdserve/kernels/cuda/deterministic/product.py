@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two, prefetch
+from pdserve.kernels.cuda.launch import Gpu, await_inputs, ceil_div, power_of_two
 from pdserve.kernels.cuda.linear.rowwise import act_and_mul
 from pdserve.kernels.interface import Linear
 from pdserve.kernels.routing import Activation
@@ -19,7 +19,6 @@ class ProductTile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: int = 0  # inputs whose weights are asked into the L2 cache while the kernel before still runs
 
 
 # They fit every card's shared memory, and have not been tuned on any.
@@ -34,8 +33,7 @@ def _product_kernel(
     X_HEAD: tl.constexpr, X_ROW: tl.constexpr, W_HEAD: tl.constexpr, W_ROW: tl.constexpr,
     W_COLUMN: tl.constexpr, OUT_HEAD: tl.constexpr, OUT_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr, ADD: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     TILES_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     top, within = tl.program_id(0) // (_GROUP * TILES_N) * _GROUP, tl.program_id(0) % (_GROUP * TILES_N)
@@ -47,9 +45,6 @@ def _product_kernel(
     inputs = x + head * X_HEAD + token * X_ROW + depth
     weights = weight + head * W_HEAD + line[:, None] * W_ROW + depth * W_COLUMN
     result = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    if OVERLAP and AHEAD and W_COLUMN == 1:
-        lines = tl.minimum(tl.arange(0, AHEAD // 64) * 64, K - 1)
-        prefetch(weight + head * W_HEAD + line[:, None] * W_ROW + lines[None, :])
     await_inputs(OVERLAP)
     for done in range(0, K, BLOCK_K):
         if K % BLOCK_K == 0:
@@ -100,7 +95,7 @@ def product(
     _product_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(height, tile.outputs), heads)](
         x, x_scale, weight, linear.scale, linear.bias, out, tokens, height, width,
         x_head, x.stride(0), weight_head, *weight.stride()[-2:], out_head, out.stride(0), activation, add,
-        *tile[:3], tile.ahead, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+        *tile[:3], num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
     )  # fmt: skip
     return out
 
