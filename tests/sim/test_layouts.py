@@ -50,6 +50,13 @@ def test_pacing_keeps_the_other_sets_decodes_within_their_limit(monkeypatch):
     assert run.summary.attainment > 0.8
 
 
+def test_adaptive_placement_gives_no_prompt_to_a_decode_worker_with_attention_sets():
+    traffic = {"num_requests": 24, "input_len": 100, "output_len": 50, "load": {"rate": 3}}
+    run = simulate("30b-a3b", Layout(2, 2), Parallel(2, 2, 2), Slo(5000, None, 70), **traffic)
+    assert all(record.timings.prefill_worker.startswith("prefill") for record in run.requests)
+    assert run.summary.attainment == 1
+
+
 def test_sets_that_are_left_out_still_delay_the_others():
     def tpot(sets):
         traffic = {"num_requests": 16 * sets, "output_len": 40, "input_len": 2000, "load": {"rate": 2 * sets}}

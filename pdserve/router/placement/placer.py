@@ -145,7 +145,8 @@ class _Choice:
         if unsplit.source.info.role == "decode":
             encoding = encoding_work(self._request.job.sampling.images, unsplit.cached)
             is_short = "short" in uses and known - unsplit.cached + encoding <= SHORT_TOKENS
-            if split and not is_short and "slack" not in uses:
+            # A chunk in one attention set would stall all of them, in a slow step that has no CUDA graph.
+            if split and (unsplit.source.info.group or not (is_short or "slack" in uses)):
                 return [split]
             if is_short or split:
                 unsplit = unsplit._replace(reason="short_prompt" if is_short else "decode_slack")
