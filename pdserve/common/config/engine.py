@@ -105,7 +105,7 @@ class EngineConfig:
         False, "The same, and keep released weights in host memory, so that resuming brings them back."
     )
     prefill_attention_backend: Literal["auto", "triton", "cudnn"] = setting(
-        "auto", "auto takes cuDNN for long chunks and Triton for the rest."
+        "auto", "auto takes the fastest for each chunk. With an fp8 KV cache, it may round queries to fp8."
     )
     radix_eviction_policy: Literal["lru", "lfu"] = setting(
         "lru", "Which cached pages are evicted first: the least recently or the least frequently used."
