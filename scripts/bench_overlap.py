@@ -111,9 +111,8 @@ def main() -> None:
         (multiplied,), power = together(meter, (streams[0], products(gpu)))
         print(f"products alone: {multiplied * 4 * TOKENS * HIDDEN * INNER / 1e12:.0f} TFLOP/s, {power}")
         (attended,), power = together(meter, (streams[0], attend))
-        print(
-            f"attention alone: {attended * DECODES * PAGES * PAGE * KV_HEADS * DIM * 4 / 1e12:.2f} TB/s, {power}"
-        )
+        kv_bytes = DECODES * PAGES * PAGE * KV_HEADS * DIM * 4
+        print(f"attention alone: {attended * kv_bytes / 1e12:.2f} TB/s, {power}")
         for sms in 0, *ATTENTION_SMS:
             (few, _), (many, rest) = partition(sms) if sms else [(each, gpu.num_sms) for each in streams]
             rates, power = together(meter, (many, products(replace(gpu, num_sms=rest))), (few, attend))
