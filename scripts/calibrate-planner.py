@@ -4,7 +4,7 @@
     python scripts/calibrate-planner.py fit [steps.log]                  # anywhere
 
 `measure` times some steps of each built-in shape. `fit` replaces those cases' times in
-pdserve/sim/estimate/h100.json, fits the efficiencies there to all cases but one and to the steps of the
+pdserve/sim/estimate/h100.json, fits the efficiencies there to all cases but two and to the steps of the
 profile h100-8b, and prints the errors.
 """
 

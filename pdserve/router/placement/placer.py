@@ -173,7 +173,7 @@ class _Choice:
         roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
             return None
-        stall = self._stall(pool)
+        stall = self._stall(pool) if self._most_cached <= usual else 0.0  # a longer prefix counts for more
 
         def rank(each: Estimate) -> tuple[float, int]:
             penalty = each.crowding(self._most_cached) + stall * each.worker.decodes

@@ -14,7 +14,7 @@ from pdserve.sim.estimate.model import PlannedModel
 from pdserve.sim.estimate.steps import RankEstimate
 from pdserve.sim.estimate.work import RankWork
 
-HELD_OUT = "30b-a3b"  # each of its kernels is in another shape too
+HELD_OUT = ["30b-a3b", "8b-vl"]  # each of their kernels is in another shape too
 PRIOR_WEIGHT = 0.03  # keeps a figure near its default if the steps say little about it
 EXCESS_WEIGHT = 3.0  # keeps a share under 1, where it could otherwise make up for an error elsewhere
 LARGE_ERROR = 0.12  # larger errors weigh more, since the worst one is what counts
@@ -35,7 +35,7 @@ def errors(measured: MeasuredShape, work: RankWork, efficiency: Efficiency) -> l
 
 def fit(measurements: list[MeasuredShape]) -> Calibration:
     """Damped Gauss-Newton on the logarithms of the figures, which keeps them positive."""
-    cases = [(each, work_of(each)) for each in measurements if each.case != HELD_OUT]
+    cases = [(each, work_of(each)) for each in measurements if each.case not in HELD_OUT]
     prior = np.log(astuple(Efficiency()))
     is_share = prior < 0
 
@@ -70,7 +70,7 @@ def error_table(calibration: Calibration) -> str:
         parts = [f"{step.decodes} decodes of {step.context // step.decodes:,}"] if step.decodes else []
         parts += [f"a chunk of {length:,} after {position:,}" for length, position in step.chunks]
         notes = [each.parallel.name and f"one rank of {each.parallel.name}"]
-        notes += ["**not in the fit**"] * (each.case == calibration.held_out)
+        notes += ["**not in the fit**"] * (each.case in calibration.held_out)
         name = ", ".join([f"`{each.case}`", *filter(None, notes)])
         near = sum(abs(error) <= 0.2 for error in found)
         lines.append(

@@ -72,7 +72,7 @@ class MeasuredShape(Struct, frozen=True):
 
 class Calibration(Struct, frozen=True):
     efficiency: Efficiency
-    held_out: str  # the case that the fit did not see
+    held_out: list[str]  # the cases that the fit did not see
     measurements: list[MeasuredShape]
 
 
