@@ -28,6 +28,15 @@ from pdserve.models.vision.inputs import ImageInputs
 
 Mixer = GroupedQueryBlock | LatentBlock | CompressedBlock | RecurrentBlock | SharedKvBlock
 FeedForward = Callable[[Tensor], None]
+Layer = tuple[Mixer | None, FeedForward | None]
+
+
+def _run_layer(layer: Layer, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
+    attend, feed_forward = layer
+    if attend:
+        attend(hidden, cache, batch)
+    if feed_forward:
+        feed_forward(hidden)
 
 
 def _embedding(context: BuildContext) -> Tensor:
@@ -59,7 +68,7 @@ class Decoder:
         self._overlap = None
         if context.dispatch and context.dispatch.overlaps:
             self._overlap = TwoBatchOverlap(context, lambda batch: self.on_batch(batch))
-        self.layers: list[tuple[Mixer | None, FeedForward | None]] = []
+        self.layers: list[Layer] = []
         for index in range(spec.layers):  # a layer may refer to an earlier one
             self.layers.append(unit(self._layer, context, index) if index in stage.layers else (None, None))
         self._streams = StreamMixer(copies, "model.hc_head", is_last=True) if spec.compressed else None
@@ -146,14 +155,14 @@ class Decoder:
                 batches[kind].lookahead = self.images.lookahead(batch, has_window=kind[1] is not None)
             if isinstance(attention, Attention):
                 self.kernels.prepare(batches[kind], attention)
-        for index, cache in enumerate(caches):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             if (tap := self.taps.get(index)) and index in self.stage.layers:
                 tap(self._carried.get(STREAMS, hidden))
             own = batches[self._kinds[index]] if index in self._kinds else batch
             if index == self._pruned_layer and batch.output_rows is not None:
-                self._run_pruned(index, hidden, cache, own, batch.output_rows)
+                self._run_pruned(layer, hidden, cache, own, batch.output_rows)
             else:
-                self._run_layer(index, hidden, cache, own)
+                _run_layer(layer, hidden, cache, own)
             if self.images and index in self.stage.layers:
                 self.images.after_layer(index, hidden, batch)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
@@ -165,16 +174,9 @@ class Decoder:
             self._streams.read(hidden)
         self._carried.clear()
 
-    def _run_layer(self, index: int, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
-        attend, feed_forward = self.layers[index]
-        if attend:
-            attend(hidden, cache, batch)
-        if feed_forward:
-            feed_forward(hidden)
-
-    def _run_pruned(self, index: int, hidden: Tensor, cache: Tensor, batch: Batch, rows: Tensor) -> None:
+    def _run_pruned(self, layer: Layer, hidden: Tensor, cache: Tensor, batch: Batch, rows: Tensor) -> None:
         """Store every token's KV, and run the rest of the last layer only for the rows that will be read."""
-        mixer = cast(GroupedQueryBlock | LatentBlock, self.layers[index][0])
+        mixer = cast(GroupedQueryBlock | LatentBlock, layer[0])
         # The cache cannot hold a NaN, so the token's hidden state has to show it.
         faults = 0 * mixer.store(hidden, cache, batch).sum(1, dtype=torch.float32)
         if len(rows):
@@ -182,7 +184,7 @@ class Decoder:
             self.on_batch(decodes)
             if isinstance(mixer.attention, Attention):
                 self.kernels.prepare(decodes, mixer.attention)
-            self._run_layer(index, kept, cache, decodes)
+            _run_layer(layer, kept, cache, decodes)
             hidden.index_copy_(0, rows.long(), kept)
         hidden[:, 0].add_(self.group.all_reduce(faults))
 
@@ -245,7 +247,7 @@ class Decoder:
         clamped = rows.clamp(0, len(self.embedding) - 1)
         self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
 
-    def _layer(self, context: BuildContext, index: int) -> tuple[Mixer | None, FeedForward | None]:
+    def _layer(self, context: BuildContext, index: int) -> Layer:
         name, layer = f"model.layers.{index}", self.spec.layer(index)
         if self.spec.compressed:
             groups = cast(CompressedGroups, self.groups).from_layer(self.stage.layers.start)

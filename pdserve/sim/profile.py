@@ -79,7 +79,7 @@ class StepModel(Struct, frozen=True):
     mixed_row_us: Cost
     mixed_chunk_us: Cost
     bounded: list[Bounded] = []
-    launch_ms: Cost = 0.0  # the host's time for a step outside a graph. The GPU's runs beside it
+    launch_ms: Cost = 0.0  # the host's time to launch a step outside a graph, which no such step can beat
 
     def decode_cost(self, rows: int) -> tuple[float, float]:
         """Milliseconds for the rows, and for each token of their KV."""

@@ -69,13 +69,15 @@ def test_the_first_cosine_is_too_small_to_be_shared_between_threads(llama, monke
 def test_a_small_models_full_steps_run_as_graphs(llama, monkeypatch):
     prompts = [random_prompt(index, 290 + index) for index in range(12)]
     engine, replayed = start_engine(llama, "cuda", chunked_prefill_size=1100, max_total_tokens=8192), []
-    replay = CudaGraphs.replay
+    replay, owners = CudaGraphs.replay, set()
     monkeypatch.setattr(
-        CudaGraphs, "replay", lambda self, shape: (replayed.append(shape), replay(self, shape))
+        CudaGraphs,
+        "replay",
+        lambda self, shape: (replayed.append(shape), owners.add(self), replay(self, shape)),
     )
     assert replies(engine, prompts, 8) == [Reference(llama).greedy(prompt, 8) for prompt in prompts]
     assert max(shape.tokens for shape in replayed) == 1108
-    assert replayed[-1] == replayed[-2], "a small step's sampling is a graph too"
+    assert replayed[-1] == replayed[-2] and len(owners) == 2, "a small step's sampling is a graph too"
 
 
 def test_the_last_layer_runs_only_for_the_tokens_that_sample(llama, device):

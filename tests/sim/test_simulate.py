@@ -13,11 +13,11 @@ from pdserve.common.config.routing import RoutingConfig
 from pdserve.common.errors import UsageError
 from pdserve.engine.scheduling.scheduler import Scheduler
 from pdserve.sim.cluster import ClusterSpec
-from pdserve.sim.config import Hardware, Layout, Parallel, PoolConfig
+from pdserve.sim.config import Hardware, Layout, PoolConfig
 from pdserve.sim.replay import Simulation
 from tests.bench.made_up import made_up_profile
 from tests.sim import prediction
-from tests.sim.estimated import catalog_of
+from tests.sim.suite import estimated_worker
 
 
 def schedule(rate=None, concurrency=None, **config):
@@ -144,9 +144,7 @@ def test_the_shipped_profile_predicts_real_h100_runs():
 
 
 def test_unpaced_workers_share_the_replies_evenly_long_before_they_are_full():
-    catalog = catalog_of("8b")
-    catalog.sources.profiles.clear()
-    worker = catalog.worker(Parallel(), 2048)
+    worker = estimated_worker("8b")
     setup = ClusterSpec(worker.profile, models={"colocated": worker})
     traffic = schedule(rate=40, num_requests=900, input_len=1200, output_len=250, length_spread=0.9)
     run = simulate(setup, Layout(colocated=8, chunked_prefill_size=2048), traffic)

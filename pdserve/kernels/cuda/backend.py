@@ -245,7 +245,7 @@ class CudaKernels:
         check_cache(self._gpu, cache)
         self._cache_dtype = cache.dtype
         choice = self._limits.prefill_attention
-        # That kernel rounds queries to an fp8 cache's precision, so naming a backend turns it off.
+        # With an fp8 cache the Hopper kernel rounds queries to fp8, so only the default backend takes it.
         may_round = choice == "auto" and dtype != torch.float32
         self._has_hopper_prefill = prefill_hopper.reads(self._gpu, cache) and (
             cache.itemsize > 1 or may_round

@@ -156,7 +156,8 @@ class Sizing:
         """Work that adaptive placement gave to the other pool counts for the pool that it belongs to."""
         members = self._members[role]
         longest = max((self._usage[worker.id].seconds for worker in members), default=0)
-        load = float(self._lost[role] * is_full)  # or a death would lower what a full pool asks for
+        # A full pool's dead workers still count, or losing one would lower the number that it needs.
+        load = float(self._lost[role] * is_full)
         for worker in members:
             usage = self._usage[worker.id]
             # A worker that has just been added did not cause the misses, so it asks for no more.

@@ -173,7 +173,8 @@ class _Choice:
         roomy = [each for each in pool if each.has_room(OVERBOOKING if each.cached > usual else most)]
         if not roomy:
             return None
-        stall = self._stall(pool) if self._most_cached <= usual else 0.0  # a longer prefix counts for more
+        # Adaptive placement keeps stalls short by pacing, and a longer cached prefix is worth a stall.
+        stall = 0.0 if self._slo.is_adaptive or self._most_cached > usual else self._stall(pool)
 
         def rank(each: Estimate) -> tuple[float, int]:
             penalty = each.crowding(self._most_cached) + stall * each.worker.decodes
@@ -184,10 +185,8 @@ class _Choice:
     def _stall(self, pool: list[Estimate]) -> float:
         """A penalty in seconds for each reply that would wait while its worker computes this prompt.
 
-        TPOT suffers from that long before a worker is full. Adaptive placement paces prompts instead.
+        TPOT suffers from that long before a worker is full.
         """
-        if self._slo.is_adaptive:
-            return 0.0
         costs, known = self._placer.costs, self._request.known
         prompt = fmean(costs.work(each.worker, known, self._most_cached) for each in pool)
         return STALL * prompt / (1 + fmean(each.worker.decodes for each in pool))

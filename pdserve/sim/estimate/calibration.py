@@ -16,7 +16,8 @@ from pdserve.sim.estimate.work import RankWork
 
 HELD_OUT = ["30b-a3b", "8b-vl"]  # each of their kernels is in another shape too
 PRIOR_WEIGHT = 0.03  # keeps a figure near its default if the steps say little about it
-EXCESS_WEIGHT = 3.0  # keeps a share under 1, where it could otherwise make up for an error elsewhere
+# No kernel reaches the data sheet's peak, but a free fit would use such a figure to hide an error elsewhere.
+LARGEST_SHARE, EXCESS_WEIGHT = 0.95, 3.0
 LARGE_ERROR = 0.12  # larger errors weigh more, since the worst one is what counts
 CASE_STEPS = 30  # a case with more steps weighs no more
 ROUNDS, DAMPING, NUDGE = 14, 0.02, 1e-3
@@ -37,11 +38,12 @@ def fit(measurements: list[MeasuredShape]) -> Calibration:
     """Damped Gauss-Newton on the logarithms of the figures, which keeps them positive."""
     cases = [(each, work_of(each)) for each in measurements if each.case not in HELD_OUT]
     prior = np.log(astuple(Efficiency()))
-    is_share = prior < 0
+    is_share = prior < 0  # the figures whose default is under 1
 
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         efficiency = Efficiency(*np.exp(logs).tolist())
-        parts = [PRIOR_WEIGHT * (logs - prior), EXCESS_WEIGHT * is_share * np.maximum(0, logs - np.log(0.95))]
+        excess = is_share * np.maximum(0, logs - np.log(LARGEST_SHARE))
+        parts = [PRIOR_WEIGHT * (logs - prior), EXCESS_WEIGHT * excess]
         for each, work in cases:
             misses = np.log1p(errors(each, work, efficiency))
             weight = min(1.0, (CASE_STEPS / len(misses)) ** 0.5)

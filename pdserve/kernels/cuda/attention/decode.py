@@ -45,7 +45,7 @@ class DecodeTile(NamedTuple):
     warps: int
     stages: int
     per_sm: int  # programs that run at once on one SM
-    may_fill: bool = False  # one sequence's splits may take all of those
+    may_fill: bool = False  # one sequence may be split into a whole wave of programs, and not just half
     registers: int | None = None  # a limit for each thread, if more would leave room for fewer programs
 
 
