@@ -92,6 +92,7 @@ class EnginePlan:
             context_length,
             config.prefill_attention_backend,
             config.enable_deterministic_inference,
+            has_lookahead=bool(files.vision and files.vision.both_ways != "no"),
         )
         self.weight_bytes = int(weight_bytes(model, spec, draft, on_gpu) * rank_share(model, spec, config))
         self.weight_bytes += files.vision.parameters * dtype.itemsize if files.vision else 0

@@ -300,6 +300,7 @@ class KernelLimits:
     context_length: int
     prefill_attention: str = "auto"
     is_deterministic: bool = False  # a token's results must not depend on the rest of its step
+    has_lookahead: bool = False  # some steps may have `Batch.lookahead`
 
 
 class Kernels(Protocol):
@@ -316,11 +317,17 @@ class Kernels(Protocol):
         """linear(norm(x)), for x of [tokens, hidden]. None is for an x that is normalised already."""
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation = "silu",
+        down: Linear | None = None,
     ) -> Tensor:
         """activation(gate(norm(x))) * up(norm(x)), for a weight prepared by `join_gate_up`.
 
         For "relu2", which has no gate, it is relu(up(norm(x))) squared.
+        With `down`, the result is only for the next `linear_add`, of that layer, and may be quantised for it.
         """
 
     def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:

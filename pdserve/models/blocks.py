@@ -305,5 +305,7 @@ class MlpBlock(Block):
         )
 
     def __call__(self, hidden: Tensor) -> None:
-        gated = self._kernels.norm_gated_linear(hidden, self.norm, self._gate_up, self._activation)
+        gated = self._kernels.norm_gated_linear(
+            hidden, self.norm, self._gate_up, self._activation, self._down
+        )
         self.add_projection(gated, self._down, hidden)

@@ -70,7 +70,7 @@ class MlpAndExpertsBlock:
     def __call__(self, hidden: Tensor) -> None:
         kernels, normalize = self._kernels, self._kernels.normalize
         outputs = hidden.new_zeros(2, *hidden.shape)  # one tensor, so that one all-reduce serves both
-        gated = kernels.norm_gated_linear(hidden, self._mlp_norm, self._gate_up, self._activation)
+        gated = kernels.norm_gated_linear(hidden, self._mlp_norm, self._gate_up, self._activation, self._down)
         kernels.linear_add(gated, self._down, outputs[0])
         x, router_input = normalize(hidden, self._experts_norm), normalize(hidden, self._router_norm)
         self._routed.start(x, router_input)(outputs[1])

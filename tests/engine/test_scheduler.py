@@ -213,3 +213,26 @@ def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
     made = LayerGroups.of(dict(enumerate(layers)))
     assert (max(made.sizes), len(made.sizes), len({*made.places.values()})) == (size, groups, len(layers))
     assert [made.windows[made.places[layer][0]] for layer in range(len(layers))] == layers
+
+
+@pytest.mark.parametrize(
+    ("chunk", "decodes", "prompt", "expected"),
+    [
+        (512, 40, 2000, 472),  # rather than 552 tokens in the graph of 640
+        (512, 120, 2000, 512),  # that graph is nearly full
+        (512, 0, 2000, 512),
+        (512, 40, 500, 500),  # a prompt that fits is not cut
+        (20, 0, 2000, 20),  # a step this short takes as long with fewer tokens
+        (2048, 40, 4000, 2048),  # it has no graph
+    ],
+)
+def test_a_full_chunk_is_trimmed_to_fit_a_graph(chunk, decodes, prompt, expected):
+    engine = Engine(3000, chunk, 128, graph_sizes=(16, 32, 448, 512, 640, 1024))
+    for seed in range(decodes):
+        engine.add(prompt_of(seed, 2), 20)
+    engine.step()
+    engine.add(prompt_of(-1, prompt), 1)
+    engine.step()
+    step = engine.scheduler.in_flight[-1].step
+    assert (len(step.decode_slots), len(step.chunks[0].tokens)) == (decodes, expected)
+    engine.finish()

@@ -246,7 +246,10 @@ class Mlp:
             for shape in ((self.inner, self.hidden), (self.hidden, self.inner))
         )
         gate_up = kernels.join_gate_up(None if self.activation == "relu2" else up, up)
-        kernels.linear_add(kernels.norm_gated_linear(x, norm, gate_up, self.activation), down, x)
+        for only_for in down, None:
+            kernels.linear_add(
+                kernels.norm_gated_linear(x, norm, gate_up, self.activation, only_for), down, x
+            )
 
 
 @dataclass(frozen=True)

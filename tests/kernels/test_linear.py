@@ -36,11 +36,13 @@ def test_projections_match_the_reference(hidden, inner, dtype, bias, fp8, batche
         gated = ours.norm_gated_linear(x, norm, ours.join_gate_up(gate, up))
         expected = reference.norm_gated_linear(x, norm, reference.join_gate_up(gate, up))
         assert worst_row_error(gated, expected) < tolerance
-        for activation in (gated, -gated):
+        for_down = ours.norm_gated_linear(x, norm, ours.join_gate_up(gate, up), "silu", down)
+        assert (for_down.dtype == torch.float8_e4m3fn) == (fp8 and tokens > 1)
+        for given, exact in (for_down, gated), (-gated, -gated):
             got = 0.3 * randn(tokens, hidden, dtype=dtype)
             expected = got.clone()
-            ours.linear_add(activation, down, got)
-            reference.linear_add(activation, down, expected)
+            ours.linear_add(given, down, got)
+            reference.linear_add(exact, down, expected)
             assert worst_row_error(got, expected) < tolerance
 
 

@@ -39,7 +39,7 @@ def test_random_steps_compile_nothing_after_warm_up(fp8, monkeypatch):
         backend.prepare(batch, attention)
         attended = backend.attend(backend.norm_linear(x, norm, qkv), attention, pool[:, 1], batch)
         backend.linear_add(attended, output, x)
-        backend.linear_add(backend.norm_gated_linear(x, norm, gate_up), down, x)
+        backend.linear_add(backend.norm_gated_linear(x, norm, gate_up, "silu", down), down, x)
         logits = backend.norm_linear(x[-rows:], norm, head)
         tokens, _ = backend.sample(logits, batch.slots[-rows:], ints(range(rows)), table)
         assert logits.isfinite().all() and len(tokens) == rows

@@ -86,7 +86,7 @@ def test_latent_attention(backend, dtype, fp8, decoding):
 def test_fp8_activations(backend):
     ours, x, linear = backend(), randn(32, 256, dtype=BF16), make_linear(256, 256, BF16, fp8=True)
     expected, residual = spoil(x, (5,)), torch.zeros_like(x)
-    gated = ours.norm_gated_linear(x, make_norm(256, BF16), ours.join_gate_up(linear, linear))
+    gated = ours.norm_gated_linear(x, make_norm(256, BF16), ours.join_gate_up(linear, linear), "silu", linear)
     ours.linear_add(gated, linear, residual)
     assert failed_rows(residual) == expected
     ours.linear_add(x, linear, residual.zero_())

@@ -41,6 +41,7 @@ NONFINITE = (
     "The model produced logits that are not finite (NaN or infinity). Its weights may be damaged, "
     "or overflow in this --dtype."
 )
+STEP_OVERHEAD_TOKENS = 128  # a step's fixed cost, as prompt tokens that take as long on an H100
 
 _order = attrgetter("order")
 
@@ -182,7 +183,7 @@ class Scheduler:
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, with at most `budget` tokens in chunks; or None if no sequence can advance."""
-        budget = self.config.chunk_tokens if budget is None else budget
+        budget = self._trim_to_graph(self.config.chunk_tokens if budget is None else budget)
         step, decodes, chunked = planned = PlannedStep(Step(), [], [])
         self.images.plan(step, self.running)
         for seq in list(self.running):
@@ -403,6 +404,25 @@ class Scheduler:
         step.page_updates += [(group, seq.slot, index, page) for group, index, page in pages]
         step.page_clears += to_clear
         step.page_copies += copies
+
+    def _trim_to_graph(self, budget: int) -> int:
+        """A step that is just too large for one graph is padded to the next. A shorter chunk avoids that."""
+        sizes = self.config.graph_sizes
+        if not sizes or budget >= sizes[-1]:
+            return budget
+        uncomputed = [
+            len(seq.tokens) + seq.pending - seq.planned
+            for seq in self.running
+            if seq.state is State.RUNNING and seq.planned < seq.kv_limit
+        ]
+        decodes = uncomputed.count(1)
+        index = bisect.bisect_left(sizes, decodes + budget)
+        if sum(uncomputed) - decodes <= budget or not 0 < index < len(sizes):
+            return budget
+        # A step's time follows its graph's size, so take the graph that computes prompts at the higher rate.
+        trimmed, (smaller, larger) = sizes[index - 1] - decodes, sizes[index - 1 : index + 1]
+        is_faster = trimmed / (smaller + STEP_OVERHEAD_TOKENS) > budget / (larger + STEP_OVERHEAD_TOKENS)
+        return trimmed if is_faster else budget
 
     def _fit_chunk(self, seq: Sequence, length: int, step: Step) -> int:
         """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""

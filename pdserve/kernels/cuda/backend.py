@@ -125,11 +125,16 @@ class CudaKernels:
         return self._projections.norm_linear(x.contiguous(), norm, linear, None)
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation = "silu",
+        down: Linear | None = None,
     ) -> Tensor:
         if activation == "relu2":
             return rowwise.squared_relu(self._gpu, self.norm_linear(x, norm, gate_up))
-        return self._projections.norm_linear(x.contiguous(), norm, gate_up, activation)
+        return self._projections.norm_linear(x.contiguous(), norm, gate_up, activation, down)
 
     def join_gate_up(self, gate: Linear | None, up: Linear) -> Linear:
         """Rows alternate, so that an output tile holds each gate together with its up."""

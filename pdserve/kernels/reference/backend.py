@@ -48,7 +48,12 @@ class ReferenceKernels:
         return self.project(rms_norm(x, norm) if norm else x, linear)
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation = "silu",
+        down: Linear | None = None,
     ) -> Tensor:
         projected = self.norm_linear(x, norm, gate_up)
         if activation == "relu2":

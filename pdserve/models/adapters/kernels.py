@@ -53,10 +53,16 @@ class AdaptedKernels:
         return self.add_term(x, linear, self._base.norm_linear(x, None, linear))
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation = "silu",
+        down: Linear | None = None,
     ) -> Tensor:
         if id(gate_up) not in self._weights:
-            return self._base.norm_gated_linear(x, norm, gate_up, activation)
+            down = None if id(down) in self._weights else down  # an adapter needs its input unquantised
+            return self._base.norm_gated_linear(x, norm, gate_up, activation, down)
         x = self._base.normalize(x, norm)
         return self.add_term(x, gate_up, self._base.norm_linear(x, None, gate_up), activation)
 

@@ -125,11 +125,13 @@ class ExpertBlock:
         inputs = kernels.norm_linear(hidden, self.norm, self._latent[0]) if self._latent else x
         add_routed = self._routed.start(inputs, router_input=x)
         if self._shared:
-            gated = kernels.norm_gated_linear(hidden, self.norm, self._shared[0], self.experts.activation)
+            gate_up, down = self._shared
+            only_for = down if self._shared_gate is None else None
+            gated = kernels.norm_gated_linear(hidden, self.norm, gate_up, self.experts.activation, only_for)
             if self._shared_gate is not None:  # scaling the down projection's input scales its output
                 ops = kernels.token_ops
                 gated = gated * ops.apply(torch.sigmoid, ops.linear(x, self._shared_gate))
-            shared = gated, self._shared[1]
+            shared = gated, down
         if output is None:
             self._group.prepare_all_reduce(hidden)
         else:

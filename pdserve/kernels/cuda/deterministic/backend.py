@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pdserve.kernels.cuda.attention import prefill_hopper
 from pdserve.kernels.cuda.attention.latent import attend_absorbed, store_latent
 from pdserve.kernels.cuda.attention.prefill import attend_chunks, plan_unsplit
 from pdserve.kernels.cuda.attention.rope import store_kv
@@ -53,6 +54,7 @@ class DeterministicCudaKernels:
 
     def __init__(self, limits: KernelLimits, device: torch.device) -> None:
         self._base, self._gpu = CudaKernels(limits, device), Gpu.of(device)
+        self._has_lookahead = limits.has_lookahead
         self._linears = DeterministicLinears(self._gpu)
         experts = DeterministicExperts(self._gpu, device, self._linears)
         self.experts_add, self.expert_tally = experts.add, experts.tally
@@ -66,7 +68,12 @@ class DeterministicCudaKernels:
         return self._linears.project(x, norm, linear)
 
     def norm_gated_linear(
-        self, x: Tensor, norm: Norm, gate_up: Linear, activation: Activation = "silu"
+        self,
+        x: Tensor,
+        norm: Norm,
+        gate_up: Linear,
+        activation: Activation = "silu",
+        down: Linear | None = None,
     ) -> Tensor:
         if activation == "relu2":
             return rowwise.squared_relu(self._gpu, self._linears.project(x, norm, gate_up))
@@ -80,15 +87,23 @@ class DeterministicCudaKernels:
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         gpu, qkv, attention = self._gpu, qkv.contiguous(), attention.in_batch(batch)
+        on_hopper = self._takes_hopper_prefill(attention, cache)
         if batch.plan is None:
             chunked = self._as_chunks(batch)
-            whole = plan_unsplit(gpu, chunked.chunks, len(qkv), attention, cache.dtype)
-            batch.plan = chunked, [whole._replace(items=part) for part in whole.items.split(MOST_ITEMS)]
+            if on_hopper:
+                plans: list[Any] = [prefill_hopper.plan(chunked.chunks, len(qkv), attention)]
+            else:
+                whole = plan_unsplit(gpu, chunked.chunks, len(qkv), attention, cache.dtype)
+                plans = [whole._replace(items=part) for part in whole.items.split(MOST_ITEMS)]
+            batch.plan = chunked, plans
         chunked, plans = batch.plan
         out = qkv.new_empty((len(qkv), attention.heads * attention.head_dim))
         store_kv(gpu, qkv, attention, cache, chunked)
         for plan in plans:
-            attend_chunks(gpu, qkv, attention, cache, batch.page_table, plan, out, batch.lookahead)
+            if on_hopper:
+                prefill_hopper.attend(gpu, qkv, attention, cache, batch.page_table, plan, out)
+            else:
+                attend_chunks(gpu, qkv, attention, cache, batch.page_table, plan, out, batch.lookahead)
         return out
 
     def attend_latent(
@@ -111,6 +126,15 @@ class DeterministicCudaKernels:
     def warm_up(self, attention: Attention | LatentAttention, cache: Tensor, dtype: torch.dtype) -> None:
         """Every step runs the same attention kernels, so the runner's warm-up misses none."""
         check_cache(self._gpu, cache)
+
+    def _takes_hopper_prefill(self, attention: Attention, cache: Tensor) -> bool:
+        """The two kernels round differently, so the choice never depends on the step.
+
+        In a window, the Hopper kernel's tiles would start where the chunk does.
+        """
+        if self._has_lookahead or attention.window is not None or cache.itemsize != 2:
+            return False
+        return prefill_hopper.reads(self._gpu, cache) and prefill_hopper.serves(attention, cache.dtype)
 
     def _as_chunks(self, batch: Batch) -> Batch:
         """With a chunk for each decode, and an empty one for each row that pads the decodes."""

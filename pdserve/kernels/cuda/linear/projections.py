@@ -37,27 +37,32 @@ class Projections:
         self._gpu, self._packed = gpu, PackedProjections(gpu)
         self._lacks_fp8 = not gpu.has_fp8  # then fp8 by channel is dequantised as packed weights are
         self._compiled: set[tuple[object, ...]] = set()
-        # The last gated activation and its fp8 copy, kept so that the down projection need not quantise.
-        self._activation: tuple[Tensor, Quantized] | None = None
+        self._activation: Quantized | None = None  # the last one that was quantised for its down projection
 
     def norm_linear(
-        self, x: Tensor, norm: Norm | None, linear: Linear, activation: Activation | None
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        linear: Linear,
+        activation: Activation | None,
+        down: Linear | None = None,
     ) -> Tensor:
-        """With an `activation`, `linear` is a fused gate and up projection."""
+        """With an `activation`, `linear` is a fused gate and up projection. `Kernels` explains `down`."""
         if linear.packing or (self._lacks_fp8 and linear.scale is not None):
             return self._packed.project(x, norm, linear, activation)
-        for sample in self._first_use(activation or "plain", x, linear, norm is None):
-            self.norm_linear(sample, norm, linear, activation)
+        quantizes = down is not None and down.scale is not None and not down.packing
+        for sample in self._first_use(activation or "plain", x, x.dtype, linear, norm is None, quantizes):
+            self.norm_linear(sample, norm, linear, activation, down)
         gpu, tokens, height = self._gpu, x.shape[0], linear.weight.shape[0]
         shape = (tokens, height // 2 if activation else height)
         if tokens == 1:
             return matvec(gpu, x, norm, linear, x.new_empty(shape), activation)
         if linear.scale is not None:
             product = _scaled_product(rowwise.quantize(gpu, x, norm), linear, x.dtype)
-            if not activation:
-                return product
-            self._activation = rowwise.activate_and_quantize(gpu, product, activation)
-            return self._activation[0]
+            if activation and quantizes:
+                self._activation = rowwise.activate_and_quantize(gpu, product, activation)
+                return self._activation.values
+            return rowwise.activate(gpu, product, activation) if activation else product
         x = rowwise.normalize(gpu, x, norm)
         if _is_small_batch(x):
             return small_batch_linear(gpu, x, linear, x.new_empty(shape), activation)
@@ -72,13 +77,13 @@ class Projections:
             return
         gpu, tokens = self._gpu, x.shape[0]
         activation, self._activation = self._activation, None
-        for sample in self._first_use("add", x, linear):
+        for sample in self._first_use("add", x, residual.dtype, linear):
             self.linear_add(sample, linear, sample.new_zeros((sample.shape[0], residual.shape[1])))
         if tokens == 1:
             matvec(gpu, x, None, linear, residual, add=True)
         elif linear.scale is not None:
-            quantized = activation[1] if activation and activation[0] is x else rowwise.quantize(gpu, x)
-            residual += _scaled_product(quantized, linear, x.dtype)
+            quantized = activation if activation and activation.values is x else rowwise.quantize(gpu, x)
+            residual += _scaled_product(quantized, linear, residual.dtype)
         elif _is_small_batch(x):
             small_batch_linear(gpu, x, linear, residual, add=True)
         elif tile := choose_tile(gpu, tokens, linear, gated=False):
@@ -88,13 +93,14 @@ class Projections:
             if linear.bias is not None:
                 residual += linear.bias
 
-    def _first_use(self, kind: str, x: Tensor, linear: Linear, *options: object) -> list[Tensor]:
+    def _first_use(
+        self, kind: str, x: Tensor, dtype: torch.dtype, linear: Linear, *options: object
+    ) -> list[Tensor]:
         """Warm-up inputs that together launch every kernel for this layer shape; none after its first use."""
-        key = (kind, x.dtype, linear.weight.shape, linear.bias is None, linear.scale is None, *options)
+        key = (kind, dtype, linear.weight.shape, linear.bias is None, linear.scale is None, *options)
         if key in self._compiled:
             return []
         self._compiled.add(key)
         counts = token_counts(self._gpu, linear, kind not in ("plain", "add"), fewest=MAX_TOKENS + 1)
-        return [
-            x.new_zeros((tokens, x.shape[1])) for tokens in (1, *(tile.tokens for tile in TILES), *counts)
-        ]
+        sizes = (1, *(tile.tokens for tile in TILES), *counts)
+        return [x.new_zeros((tokens, x.shape[1]), dtype=dtype) for tokens in sizes]

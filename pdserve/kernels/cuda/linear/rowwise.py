@@ -69,7 +69,7 @@ def _norm_kernel(x, weight, out, scale, eps, WIDTH: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _activate_kernel(
-    pairs, out, values, scale,
+    pairs, out, scale,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -79,9 +79,10 @@ def _activate_kernel(
     both = tl.load(pairs + token * 2 * WIDTH + source, mask=source < 2 * WIDTH, other=0.0)
     gate, up = tl.split(tl.reshape(both, [BLOCK, 2]))
     row = act_and_mul(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
-    tl.store(out + token * WIDTH + column, row, mask=column < WIDTH)
     if scale is not None:
-        _store_quantized(row, values + token * WIDTH + column, scale + token, column < WIDTH)
+        _store_quantized(row, out + token * WIDTH + column, scale + token, column < WIDTH)
+    else:
+        tl.store(out + token * WIDTH + column, row, mask=column < WIDTH)
 
 
 @triton.jit
@@ -94,8 +95,8 @@ def _squared_relu_kernel(x, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: t
     tl.store(values, tl.where(row < 0, 0.0, row * row), mask=column < WIDTH)
 
 
-def _empty_quantized(like: Tensor) -> Quantized:
-    values = torch.empty_like(like, dtype=torch.float8_e4m3fn)
+def _empty_quantized(like: Tensor, width: int) -> Quantized:
+    values = like.new_empty((like.shape[0], width), dtype=torch.float8_e4m3fn)
     return Quantized(values, like.new_empty((like.shape[0], 1), dtype=torch.float32))
 
 
@@ -116,7 +117,7 @@ def normalize(gpu: Gpu, x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def quantize(gpu: Gpu, x: Tensor, norm: Norm | None = None) -> Quantized:
-    out = _empty_quantized(x)
+    out = _empty_quantized(x, x.shape[1])
     _launch_norm(gpu, x, norm, *out)
     return out
 
@@ -126,7 +127,7 @@ def activate(gpu: Gpu, pairs: Tensor, activation: Activation) -> Tensor:
     tokens, width = pairs.shape[0], pairs.shape[1] // 2
     out = pairs.new_empty((tokens, width))
     _activate_kernel[(tokens, ceil_div(width, 1024))](
-        pairs, out, None, None, activation, width, 1024, **gpu.overlap
+        pairs, out, None, activation, width, 1024, **gpu.overlap
     )
     return out
 
@@ -138,13 +139,10 @@ def squared_relu(gpu: Gpu, x: Tensor) -> Tensor:
     return x
 
 
-def activate_and_quantize(gpu: Gpu, pairs: Tensor, activation: Activation) -> tuple[Tensor, Quantized]:
+def activate_and_quantize(gpu: Gpu, pairs: Tensor, activation: Activation) -> Quantized:
     tokens, width = pairs.shape[0], pairs.shape[1] // 2
-    out = pairs.new_empty((tokens, width))
-    quantized = _empty_quantized(out)
+    out = _empty_quantized(pairs, width)
     block = power_of_two(width)
     warps = min(16, max(1, block // 512))
-    _activate_kernel[(tokens, 1)](
-        pairs, out, *quantized, activation, width, block, num_warps=warps, **gpu.overlap
-    )
-    return out, quantized
+    _activate_kernel[(tokens, 1)](pairs, *out, activation, width, block, num_warps=warps, **gpu.overlap)
+    return out
