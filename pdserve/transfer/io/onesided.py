@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from pdserve.common.peers import Endpoint
 from pdserve.common.system.memory import Region
-from pdserve.transfer.io.send_queues import Declined, SendQueues, StillInFlight, within
+from pdserve.transfer.io.send_queues import Declined, SendQueues, StillInFlight, total_bytes
 from pdserve.transfer.plan import Span
 from pdserve.transfer.transport import TransportContext
 
@@ -86,7 +86,7 @@ class _Channel:
 
     def send(self, ticket: int, spans: list[Span]) -> None:
         target = self._target = self._target or _read_target(self._peer_id, self._peer)
-        copies = [_copy(span, self._context.regions, target) for span in spans]
+        copies = _copies(spans, self._context.regions, target)
         if not copies:
             return
         if not self._link.write_lock.acquire(timeout=self._context.timeout):
@@ -101,7 +101,7 @@ class _Channel:
         except BaseException:
             self._link.write_lock.release()
             raise
-        seconds = self._context.timeout + sum(span.length for span in spans) / SLOWEST_BYTES_PER_SECOND
+        seconds = self._context.timeout + total_bytes(spans) / SLOWEST_BYTES_PER_SECOND
         try:
             completed = _wait_for(pending, seconds, lambda: self._interrupted)
         except OSError as error:
@@ -154,11 +154,16 @@ def _read_target(peer_id: str, peer: Endpoint) -> Target:
     return target
 
 
-def _copy(span: Span, regions: Mapping[str, Region], target: Target) -> Copy:
-    address, size = target.regions.get(span.region, (0, 0))
-    if not within(span.target, span.length, size):
-        raise Declined(f"{span} lies outside the receiver's memory")
-    return regions[span.region].address + span.source, address + span.target, span.length
+def _copies(spans: list[Span], regions: Mapping[str, Region], target: Target) -> list[Copy]:
+    """The loop makes no calls for a span, because it runs between a step's end and the first byte."""
+    copies, current, here, there, size = [], None, 0, 0, 0
+    for region, source, offset, length in spans:
+        if region != current:
+            current, here, (there, size) = region, regions[region].address, target.regions.get(region, (0, 0))
+        if not 0 <= offset < offset + length <= size:
+            raise Declined(f"{Span(region, source, offset, length)} lies outside the receiver's memory")
+        copies.append((here + source, there + offset, length))
+    return copies
 
 
 class OneSidedTransport:

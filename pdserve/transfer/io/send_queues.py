@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Protocol
 
 from pdserve.common.peers import Endpoint
@@ -68,6 +69,10 @@ def batches(spans: Iterable[Span], most_bytes: int) -> Iterator[list[Span]]:
                 batch, room = [], most_bytes
     if batch:
         yield batch
+
+
+def total_bytes(spans: Iterable[Span]) -> int:
+    return sum(map(attrgetter("length"), spans))
 
 
 def within(offset: int, length: int, size: int) -> bool:
@@ -174,7 +179,7 @@ class SendQueues:
         threads: int,
         stripe_bytes: int,
     ) -> None:
-        self._regions = regions
+        self._sizes = {name: region.size for name, region in regions.items()}
         self._channel = channel
         self._thread_count = threads
         self._stripe_bytes = stripe_bytes
@@ -189,7 +194,7 @@ class SendQueues:
             if error:
                 threading.Thread(target=done, args=(WriteResult(error),), daemon=True).start()
                 return
-            size = sum(span.length for span in spans)
+            size = total_bytes(spans)
             most = min(max(-(-size // self._thread_count), MIN_STRIPE_BYTES), self._stripe_bytes)
             stripes = (
                 [list(spans)] if size <= most and len(spans) <= MAX_SPANS else list(batches(spans, most))
@@ -217,8 +222,7 @@ class SendQueues:
             thread.join()
 
     def _out_of_bounds(self, spans: Sequence[Span]) -> str | None:
-        for span in spans:
-            region = self._regions.get(span.region)
-            if region is None or not within(span.source, span.length, region.size):
-                return f"{span} lies outside the sender's memory"
+        for region, source, target, length in spans:
+            if not 0 <= source < source + length <= self._sizes.get(region, 0):
+                return f"{Span(region, source, target, length)} lies outside the sender's memory"
         return None
