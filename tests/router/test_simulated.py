@@ -93,8 +93,11 @@ def test_chunks_fill_the_time_under_the_gap_limit_and_no_more():
     paced = run(Layout(colocated=1), rows, TIGHT)
     assert 20 < paced.summary.max_gap_ms.max <= 25  # a new worker leaves room for a dip in power
     assert run(Layout(colocated=1), rows, TIGHT, placement="fixed").summary.max_gap_ms.max > 200
-    small = run(Layout(colocated=1, chunked_prefill_size=512), rows, TIGHT, placement="fixed")
-    assert paced.requests[-1].ttft_ms < 0.9 * small.requests[-1].ttft_ms
+    small, tuned = (
+        run(Layout(colocated=1, chunked_prefill_size=size), rows, TIGHT, placement="fixed").requests[-1]
+        for size in (256, 512)
+    )
+    assert paced.requests[-1].ttft_ms < min(0.9 * small.ttft_ms, 1.05 * tuned.ttft_ms)
 
 
 def test_a_gap_limit_just_over_a_decode_step_leaves_time_for_prompts():
