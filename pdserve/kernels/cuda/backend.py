@@ -332,7 +332,7 @@ class CudaKernels:
         self.prepare(batch, attention)
         self.attend(qkv, attention, pages, batch)
         if self._gpu.is_hopper:  # a large batch of decodes may have another tile
-            many = replace(batch, max_decodes=2 * self._gpu.num_sms + 1)
+            many = replace(batch, max_decodes=self._limits.max_sequences)
             batch.plan = _AttentionPlan(plan_decodes(self._gpu, many, attention, cache.dtype))
             self.attend(qkv, attention, pages, batch)
         if self._takes_hopper_prefill(attention):
