@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -21,6 +22,7 @@ from pdserve.bench.compare.format import (
     SideResult,
     SuiteRow,
     SweepOutcome,
+    SweepPoint,
 )
 from pdserve.bench.compare.process import EngineProcess
 from pdserve.bench.compare.table import print_comparison
@@ -80,6 +82,7 @@ def test_a_row_that_is_lost_is_printed_and_marked(capsys):
     ("theirs", "named"),
     [
         (side(1, device="NVIDIA H100"), "vLLM on NVIDIA H100"),
+        (msgspec.structs.replace(side(1), ranks=2), "pdserve had 1 ranks, and vLLM 2"),
         (side(1, precision=NumberFormats("float16", "bfloat16", "none")), "vLLM in float16"),
         (side(1, precision=NumberFormats("bfloat16", "float8_e4m3fn", "none")), "float8_e4m3fn KV"),
         (side(1, precision=NumberFormats("bfloat16", "bfloat16", "fp8")), "fp8 weights"),
@@ -135,6 +138,12 @@ def test_a_crash_is_named_by_its_first_error_and_leaves_no_process(tmp_path):
         ("--row 1x1/1 --vllm-python /bin/true", "has no vLLM"),
         ("--row 1x1/1 --vllm-python /bin/false", "cannot import vLLM"),
         ("--row 1x1/1 --shape 8b-vl", "give a text model"),
+        ("--row 1x1/1 --pdserve-flags=--model-path=other", "cannot take --model-path=other"),
+        ("--row 1x1/1 --pdserve-flags=--single-rank", "cannot take --single-rank"),
+        (
+            "--row 1x1/1 --pdserve-flags=--top-p=1 --sweep --slo-ttft-ms 5",
+            "`pdserve up` does not take --top-p",
+        ),
         ("--row 1x1/1 --sweep-rates 1,2", "needs an SLO"),
         ("--row 1x1/1 --slo-ttft-ms 5", "add --sweep-rates"),
         ("--row 1x1/1 --output-dir /dev/null/x", "another --output-dir"),
@@ -143,6 +152,27 @@ def test_a_crash_is_named_by_its_first_error_and_leaves_no_process(tmp_path):
 def test_a_mistake_is_named_before_anything_runs(line, named, tmp_path):
     with pytest.raises(UsageError, match=named):
         run(f"--output-dir {tmp_path} {line}")
+
+
+def test_a_mistake_in_vllms_flags_is_named_before_pdserve_runs(tmp_path):
+    python = program(tmp_path / "python", '[ "$1" = -c ] && echo 0.26.0 || ! echo "error: no such flag"')
+    with pytest.raises(UsageError, match="no such flag"):
+        run(f"--row 1x1/1 --shape 0.6b --output-dir {tmp_path} --vllm-python {python} --vllm-flags=--typo")
+    assert not (tmp_path / "pdserve-suite.log").exists()
+
+
+def test_an_earlier_runs_file_is_not_read(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("pdserve.bench.compare.run.vllm_version", lambda python: None)
+    (tmp_path / "pdserve-suite.json").write_text('{"rows": [{"requests": 1, "input": 1, "output": 1}]}')
+    with pytest.raises(UsageError, match="did not run the rows"):
+        run(f"--row 1x1/1 --model {tiny_model} --output-dir {tmp_path} --pdserve-flags=--help")
+
+
+def test_a_sweep_that_ends_in_errors_gets_no_ratio():
+    broken = side(1, limit=16)
+    broken.sweep.points.append(SweepPoint(20, False, SimpleNamespace(failed=3, refused=0), None))
+    result = compared(side(1, limit=20), broken)
+    assert list(result.ratios) == ["1x8/3"] and "requests to vLLM failed" in result.problems[0]
 
 
 @pytest.mark.slow

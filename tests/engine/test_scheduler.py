@@ -9,7 +9,7 @@ from pdserve.cache.events import KVEvents
 from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
 from pdserve.common.layout import LayerGroups, request_pages
-from pdserve.common.request import Job, Sampling
+from pdserve.common.request import Grammar, Job, Sampling
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence, State
 from tests.simulation.model import STOP_TOKENS, VOCAB_SIZE, Device, Expected
@@ -223,6 +223,7 @@ def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
         (512, 0, 2000, 512),
         (512, 40, 500, 500),  # a prompt that fits is not cut
         (20, 0, 2000, 20),  # a step this short takes as long with fewer tokens
+        (1024, 40, 2000, 984),  # rather than no graph
         (2048, 40, 4000, 2048),  # it has no graph
     ],
 )
@@ -236,3 +237,19 @@ def test_a_full_chunk_is_trimmed_to_fit_a_graph(chunk, decodes, prompt, expected
     step = engine.scheduler.in_flight[-1].step
     assert (len(step.decode_slots), len(step.chunks[0].tokens)) == (decodes, expected)
     engine.finish()
+
+
+@pytest.mark.parametrize(("stages", "masked", "decodes"), [(2, 0, 40), (1, 50, 30)])
+def test_a_trimmed_chunk_leaves_room_only_for_the_decodes_that_run(stages, masked, decodes):
+    engine = Engine(3000, 512, 128, graph_sizes=(448, 512, 640), stages=stages)
+    waiting = set()
+    engine.scheduler = Scheduler(engine.scheduler.config, has_mask=lambda seq: seq not in waiting)
+    added = [engine.add(prompt_of(seed, 2), 20, grammar=Grammar("regex", ".*")) for seed in range(80)]
+    for _ in range(4):
+        engine.step()
+    waiting.update(added[:masked])
+    engine.add(prompt_of(-1, 2000), 1)
+    engine.step()
+    step = engine.scheduler.in_flight[-1].step
+    assert len(step.decode_slots) == pytest.approx(decodes, abs=1)
+    assert len(step.decode_slots) + len(step.chunks[0].tokens) == 512

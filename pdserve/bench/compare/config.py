@@ -7,6 +7,9 @@ from typing import Literal
 from pdserve.common.config.field import setting
 from pdserve.common.errors import UsageError
 
+# With one of these, a side would do other work than the comparison says.
+RESERVED_FLAGS = ("--model", "--model-path", "--shape", "--row", "--json", "--single-rank", "--config")
+
 
 @dataclass(frozen=True)
 class CompareConfig:
@@ -24,7 +27,7 @@ class CompareConfig:
     )
     max_running_requests: int = setting(256, "Requests in a batch.", minimum=1)
     chunked_prefill_size: int | None = setting(
-        None, "Prompt tokens in a step. Default: each engine's own.", minimum=1
+        None, "Prompt tokens in a step; vLLM counts its decodes too. Default: each engine's own.", minimum=1
     )
 
 
@@ -39,6 +42,9 @@ class SidesConfig:
 
 def split_flags(flag: str, text: str) -> list[str]:
     try:
-        return shlex.split(text)
+        words = shlex.split(text)
     except ValueError as error:
         raise UsageError(f"{flag} is not valid ({error}): quote it as a shell would") from None
+    if reserved := next((word for word in words if word.partition("=")[0] in RESERVED_FLAGS), None):
+        raise UsageError(f"{flag} cannot take {reserved}: both engines run the same model and rows")
+    return words

@@ -64,6 +64,12 @@ class SweepOutcome(Struct):
     points: list[SweepPoint]
     warnings: list[str]
 
+    @property
+    def ended_in_errors(self) -> bool:
+        """If so, its limit shows a fault of the server, and not its speed."""
+        missed = next((point for point in self.points if not point.passed), None)
+        return bool(missed and missed.summary.failed > missed.summary.refused)
+
 
 class SideResult(Struct):
     version: str
@@ -74,6 +80,7 @@ class SideResult(Struct):
     start_up_seconds: float
     rows: list[SuiteRow]
     sweep: SweepOutcome | None = None
+    ranks: int = 1
 
 
 class CompareResult(Struct, kw_only=True):
@@ -95,9 +102,18 @@ class CompareResult(Struct, kw_only=True):
             self.problems.append(f"No ratios: pdserve ran on {ours.device}, and vLLM on {theirs.device}.")
         elif not ours.precision.is_like(theirs.precision):
             self.problems.append(f"No ratios: pdserve ran in {ours.precision}; vLLM in {theirs.precision}.")
+        elif ours.ranks != theirs.ranks:
+            self.problems.append(f"No ratios: pdserve had {ours.ranks} ranks, and vLLM {theirs.ranks}.")
         else:
             self.ratios = {a.row: a.tok_s / b.tok_s for a, b in zip(ours.rows, theirs.rows, strict=True)}
-            # A sweep in which no load failed has only a lower bound.
-            limits = [each.max_load for each in (ours.sweep, theirs.sweep) if each and each.bracketed]
-            if len(limits) == 2 and limits[0] and limits[1]:
-                self.ratios["sweep"] = limits[0] / limits[1]
+            self._add_sweep_ratio()
+
+    def _add_sweep_ratio(self) -> None:
+        limits = {}
+        for name, side in self.sides.items():
+            if side.sweep and side.sweep.ended_in_errors:
+                self.problems.append(f"No ratio for the sweep: requests to {name} failed with errors.")
+            elif side.sweep and side.sweep.bracketed and side.sweep.max_load:  # otherwise it is only a bound
+                limits[name] = side.sweep.max_load
+        if len(limits) == 2:
+            self.ratios["sweep"] = limits["pdserve"] / limits["vLLM"]

@@ -27,6 +27,7 @@ from pdserve.bench.results.sweep import Experiment, passes
 from pdserve.bench.workload.config import SweepConfig
 from pdserve.bench.workload.shape import Schedule
 from pdserve.bench.workload.source import Workload
+from pdserve.common.errors import UsageError
 from pdserve.common.net.address import listen
 from pdserve.common.system.files import write_json
 
@@ -41,10 +42,17 @@ def run_suite(side: Side, rows: Sequence[BatchShape], meter: PowerMeter, folder:
         return SuiteRow(str(row), row.unit, rate, seconds, meter.between(end - seconds, end), *spread)
 
     file = folder / f"{side.name}-suite.json"
+    file.unlink(missing_ok=True)  # an earlier run's figures must not pass for this one's
     command = side.suite_command(rows, file)
     with EngineProcess(side.name, command, side.environment, file.with_suffix(".log")) as process:
         process.finish()
-    document = json.loads(file.read_text())
+    document = json.loads(file.read_text()) if file.exists() else {"rows": []}
+    if [BatchShape(each["requests"], each["input"], each["output"]) for each in document["rows"]] != list(
+        rows
+    ):
+        raise UsageError(
+            f"{side.name} did not run the rows that it was given: see {file.with_suffix('.log')}"
+        )
     setup = document["setup"]
     return SideResult(
         version=side.version,
@@ -54,6 +62,7 @@ def run_suite(side: Side, rows: Sequence[BatchShape], meter: PowerMeter, folder:
         flags=side.flags,
         start_up_seconds=document["start_up_seconds"],
         rows=[summarise(*pair) for pair in zip(rows, document["rows"], strict=True)],
+        ranks=setup["ranks"],
     )
 
 

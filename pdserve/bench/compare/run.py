@@ -10,6 +10,7 @@ from pdserve.bench.compare.folder import write_shape
 from pdserve.bench.compare.format import CompareResult
 from pdserve.bench.compare.measure import HttpSweep, run_suite
 from pdserve.bench.compare.power import PowerMeter
+from pdserve.bench.compare.process import EngineProcess
 from pdserve.bench.compare.sides import PdserveSide, Side, VllmSide, vllm_version
 from pdserve.bench.micro.engine import BatchShape
 from pdserve.common.config.model import ModelConfig
@@ -33,7 +34,11 @@ def find_sides(config: CompareConfig, own: SidesConfig, folder: Path) -> list[Si
     ).spec
     sides: list[Side] = [PdserveSide(config, own.pdserve_flags)]
     if version:
-        sides.append(VllmSide(config, own.vllm_flags, python, version, dummy_embedding_scale(spec)))
+        sides.append(vllm := VllmSide(config, own.vllm_flags, python, version, dummy_embedding_scale(spec)))
+        if own.vllm_flags:  # a mistake in them would otherwise show only after pdserve's whole suite
+            command = vllm.suite_command([], folder / "unused")
+            with EngineProcess(vllm.name, command, vllm.environment, folder / "vLLM-suite.log") as process:
+                process.finish()
     return sides
 
 

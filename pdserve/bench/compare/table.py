@@ -1,5 +1,7 @@
 """A comparison as text. Every row is printed, and those that pdserve loses are marked."""
 
+import shlex
+
 from pdserve.bench.compare.format import CompareResult, PowerUse, SideResult, SweepOutcome
 from pdserve.bench.results.table import figure
 from pdserve.common.system.console import new_table, plain_console, printable
@@ -73,6 +75,7 @@ def print_comparison(result: CompareResult) -> None:
         print(printable(f"{result.model}, measured at {result.started_at}"))
         for name, side in result.sides.items():
             print(printable(_describe(name, side)))
+            print(printable(f"  {shlex.join(side.flags)}"))
         print()
         _print_suite(result)
     if sweeps := {name: side.sweep for name, side in result.sides.items() if side.sweep}:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer.main import get_command
 
-from pdserve.bench.compare.config import CompareConfig, SidesConfig
+from pdserve.bench.compare.config import CompareConfig, SidesConfig, split_flags
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
+from pdserve.cli.commands.up import up
 from pdserve.cli.settings.options import JsonFile, with_settings
 from pdserve.common.errors import UsageError
 
@@ -24,6 +26,16 @@ def _make_folder(path: Path | None) -> Path:
         return (path or Path(tempfile.mkdtemp(prefix="pdserve-compare-"))).absolute()
     except OSError as error:
         raise UsageError(f"cannot write in {path} ({error.strerror}): give another --output-dir") from None
+
+
+def _check_server_flags(text: str) -> None:
+    """The server starts only after both suites, which is late to learn of a mistake."""
+    app = typer.Typer(add_completion=False)
+    app.command()(up)
+    known = {name for each in get_command(app).params for name in (*each.opts, *each.secondary_opts)}
+    for name in (word.partition("=")[0] for word in split_flags("--pdserve-flags", text)):
+        if name.startswith("--") and name not in known:
+            raise UsageError(f"`pdserve up` does not take {name}: leave out that flag, or the sweep")
 
 
 @with_settings
@@ -63,6 +75,8 @@ def bench_compare(
         raise UsageError(
             "workloads and SLOs are for a sweep: add --sweep-rates or --sweep, or leave them out"
         )
+    if sweep.is_wanted:
+        _check_server_flags(each.pdserve_flags)
     meter = PowerMeter()
     if not row and not meter.machine.card:
         raise UsageError(

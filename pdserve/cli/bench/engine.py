@@ -135,7 +135,12 @@ def bench_engine(
         "format": "pdserve.bench.engine",
         "version": FORMAT_VERSION,
         "device": card,
-        "setup": {**engine.fingerprint, **sampling, "torch": str(torch.__version__)},
+        "setup": {
+            **engine.fingerprint,
+            **sampling,
+            "ranks": settings.topology.ranks,
+            "torch": str(torch.__version__),
+        },
         "peer": peer_name if compared else None,
         "rows": results,
         "start_up_seconds": start_up,

@@ -24,6 +24,7 @@ from pdserve.common.stats import Counters
 from pdserve.common.tenants import FairQueuing
 from pdserve.engine.scheduling.adapter_places import AdapterPlaces
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
+from pdserve.engine.scheduling.graph_fit import trim_to_graph
 from pdserve.engine.scheduling.images import ImageLimits, ImagePlanner
 from pdserve.engine.scheduling.sequence import Advance, QueueKey, Sequence, State
 from pdserve.engine.step import (
@@ -41,7 +42,6 @@ NONFINITE = (
     "The model produced logits that are not finite (NaN or infinity). Its weights may be damaged, "
     "or overflow in this --dtype."
 )
-STEP_OVERHEAD_TOKENS = 128  # a step's fixed cost, as prompt tokens that take as long on an H100
 
 _order = attrgetter("order")
 
@@ -183,14 +183,12 @@ class Scheduler:
 
     def plan(self, budget: int | None = None) -> Step | None:
         """The next step, with at most `budget` tokens in chunks; or None if no sequence can advance."""
-        budget = self._trim_to_graph(self.config.chunk_tokens if budget is None else budget)
+        budget = self._fit_budget(self.config.chunk_tokens if budget is None else budget)
         step, decodes, chunked = planned = PlannedStep(Step(), [], [])
         self.images.plan(step, self.running)
         for seq in list(self.running):
             position = seq.planned
-            if seq.state is not State.RUNNING or position >= seq.kv_limit:
-                continue
-            if seq.request.sampling.grammar and not self._has_mask(seq):
+            if not self._can_advance(seq):
                 continue
             if self.config.stages > 1 and self._waits_for_pipeline(seq, len(decodes)):
                 continue
@@ -405,24 +403,21 @@ class Scheduler:
         step.page_clears += to_clear
         step.page_copies += copies
 
-    def _trim_to_graph(self, budget: int) -> int:
-        """A step that is just too large for one graph is padded to the next. A shorter chunk avoids that."""
-        sizes = self.config.graph_sizes
-        if not sizes or budget >= sizes[-1]:
+    def _can_advance(self, seq: Sequence) -> bool:
+        if seq.state is not State.RUNNING or seq.planned >= seq.kv_limit:
+            return False
+        return not seq.request.sampling.grammar or self._has_mask(seq)
+
+    def _fit_budget(self, budget: int) -> int:
+        """Only a step that has to cut a prompt anyway is trimmed."""
+        sizes, stages = self.config.graph_sizes, self.config.stages
+        if not sizes or budget > sizes[-1]:
             return budget
-        uncomputed = [
-            len(seq.tokens) + seq.pending - seq.planned
-            for seq in self.running
-            if seq.state is State.RUNNING and seq.planned < seq.kv_limit
-        ]
-        decodes = uncomputed.count(1)
-        index = bisect.bisect_left(sizes, decodes + budget)
-        if sum(uncomputed) - decodes <= budget or not 0 < index < len(sizes):
+        ready = (seq for seq in self.running if self._can_advance(seq) and not (stages > 1 and seq.pending))
+        uncomputed = [len(seq.tokens) + seq.pending - seq.planned for seq in ready]
+        if sum(count for count in uncomputed if count > 1) <= budget:
             return budget
-        # A step's time follows its graph's size, so take the graph that computes prompts at the higher rate.
-        trimmed, (smaller, larger) = sizes[index - 1] - decodes, sizes[index - 1 : index + 1]
-        is_faster = trimmed / (smaller + STEP_OVERHEAD_TOKENS) > budget / (larger + STEP_OVERHEAD_TOKENS)
-        return trimmed if is_faster else budget
+        return trim_to_graph(sizes, min(uncomputed.count(1), -(-len(self.running) // stages)), budget)
 
     def _fit_chunk(self, seq: Sequence, length: int, step: Step) -> int:
         """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""

@@ -1,6 +1,8 @@
 """Times offline batches on vLLM as `pdserve bench engine` does, and writes the same fields.
 
 python -m offline_suite FILE ROWS_AS_JSON ENGINE_FLAGS...
+
+With no rows, it only checks the flags.
 """
 
 import json
@@ -19,6 +21,8 @@ def main(file: str, rows: str, *flags: str) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(list(flags))
+    if not json.loads(rows):
+        return
     parsed.disable_log_stats = True  # as in LLM's own defaults
     started = time.monotonic()
     llm = LLM.from_engine_args(EngineArgs.from_cli_args(parsed))
@@ -61,6 +65,7 @@ def main(file: str, rows: str, *flags: str) -> None:
             "dtype": dtype,
             "KV dtype": kv_dtype.get(cache.cache_dtype, cache.cache_dtype),
             "quantization": model.quantization or "none",
+            "ranks": llm.llm_engine.vllm_config.parallel_config.world_size_across_dp,
             "torch": str(torch.__version__),
         },
         "start_up_seconds": start_up,

@@ -130,8 +130,11 @@ class DeterministicCudaKernels:
     def _takes_hopper_prefill(self, attention: Attention, cache: Tensor) -> bool:
         """The two kernels round differently, so the choice never depends on the step.
 
-        In a window, the Hopper kernel's tiles would start where the chunk does.
+        In a window, the Hopper kernel's tiles would start where the chunk does. And unless one of its blocks
+        holds all of a KV head's query heads, a decode would read its keys more than once.
         """
+        if prefill_hopper.packed_heads(attention) * attention.kv_heads < attention.heads:
+            return False
         if self._has_lookahead or attention.window is not None or cache.itemsize != 2:
             return False
         return prefill_hopper.reads(self._gpu, cache) and prefill_hopper.serves(attention, cache.dtype)
