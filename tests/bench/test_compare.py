@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import msgspec
 import psutil
@@ -24,7 +26,9 @@ from pdserve.bench.compare.format import (
     SweepOutcome,
     SweepPoint,
 )
+from pdserve.bench.compare.in_vllm import offline_suite
 from pdserve.bench.compare.process import EngineProcess
+from pdserve.bench.compare.sides import IN_VLLM
 from pdserve.bench.compare.table import print_comparison
 from pdserve.bench.results.format import Slo, read_result
 from pdserve.cli.main import build_app
@@ -168,11 +172,54 @@ def test_an_earlier_runs_file_is_not_read(tiny_model, tmp_path, monkeypatch):
         run(f"--row 1x1/1 --model {tiny_model} --output-dir {tmp_path} --pdserve-flags=--help")
 
 
-def test_a_sweep_that_ends_in_errors_gets_no_ratio():
-    broken = side(1, limit=16)
-    broken.sweep.points.append(SweepPoint(20, False, SimpleNamespace(failed=3, refused=0), None))
-    result = compared(side(1, limit=20), broken)
-    assert list(result.ratios) == ["1x8/3"] and "requests to vLLM failed" in result.problems[0]
+@pytest.mark.parametrize(
+    ("failed", "refused", "compiled", "named"),
+    [(3, 0, 0, "vLLM answered requests with errors"), (0, 0, 9, "vLLM compiled 9 kernels"), (3, 3, 0, None)],
+)
+def test_a_sweep_that_ends_in_a_fault_gets_no_ratio(failed, refused, compiled, named):
+    theirs, summary = side(1, limit=16), SimpleNamespace(failed=failed, refused=refused)
+    theirs.sweep.points.append(SweepPoint(20, False, summary, None, compiled))
+    result = compared(side(1, limit=20), theirs)
+    assert ("sweep" in result.ratios) == (not named)
+    assert [named in problem for problem in result.problems] == ([True] if named else [])
+
+
+def test_a_row_in_which_vllm_compiled_gets_no_ratio(capsys):
+    theirs = side(100, 100)
+    theirs.rows[1].compiled_kernels = 2
+    result = compared(side(150, 150), theirs)
+    assert result.ratios == {"1x8/3": 1.5}
+    print_comparison(result)
+    assert "No ratio for 2x8/3: vLLM compiled 2 kernels" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("compiling_runs", "runs", "compiled"), [(0, 1, 0), (1, 2, 0), (9, 3, 1)])
+def test_vllm_repeats_a_row_until_it_compiles_nothing(compiling_runs, runs, compiled, tmp_path, monkeypatch):
+    timed = []
+
+    def generate(prompts, sampling, use_tqdm):
+        if sampling.max_tokens == 9:  # the warm-ups are shorter
+            timed.append(kernel := tmp_path / "cache" / str(len(timed)))
+            if len(timed) <= compiling_runs:
+                kernel.mkdir(parents=True)
+                (kernel / "topk.cubin").touch()
+                time.sleep(0.2)
+        return [
+            SimpleNamespace(outputs=[SimpleNamespace(token_ids=[1] * sampling.max_tokens)]) for _ in prompts
+        ]
+
+    vllm = MagicMock(SamplingParams=SimpleNamespace)
+    llm = vllm.LLM.from_engine_args.return_value
+    llm.generate, config = generate, llm.llm_engine.vllm_config
+    config.model_config = SimpleNamespace(get_vocab_size=lambda: 9, dtype="bfloat16", quantization=None)
+    config.cache_config.cache_dtype, config.parallel_config.world_size_across_dp = "auto", 1
+    for name in "vllm", "vllm.platforms", "vllm.utils.argparse_utils":
+        monkeypatch.setitem(sys.modules, name, vllm)
+    monkeypatch.syspath_prepend(IN_VLLM)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    offline_suite.main(str(tmp_path / "out"), "[[2, 8, 9]]")
+    [row] = json.loads((tmp_path / "out").read_text())["rows"]
+    assert (len(timed), row["compiled_kernels"]) == (runs, compiled)
 
 
 @pytest.mark.slow

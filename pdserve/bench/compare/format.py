@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from pdserve.bench.results.format import Slo, Summary
 
+RUN_AGAIN = "They are cached now, so run the command again"
+
 
 class PowerUse(Struct):
     """Means of nvidia-smi's readings during a measurement. A figure that the card withholds is null."""
@@ -47,6 +49,7 @@ class SuiteRow(Struct):
     power: PowerUse | None
     experts_touched: float | None  # pdserve's: by a layer in a step
     distinct_tokens: int | None  # vLLM's: few of them mean that it touched few experts
+    compiled_kernels: int = 0  # while it was timed
 
 
 class SweepPoint(Struct):
@@ -54,6 +57,7 @@ class SweepPoint(Struct):
     passed: bool
     summary: Summary
     power: PowerUse | None
+    compiled_kernels: int = 0
 
 
 class SweepOutcome(Struct):
@@ -65,10 +69,14 @@ class SweepOutcome(Struct):
     warnings: list[str]
 
     @property
-    def ended_in_errors(self) -> bool:
-        """If so, its limit shows a fault of the server, and not its speed."""
+    def fault(self) -> str | None:
+        """Why the first load that was missed says nothing about the server's speed."""
         missed = next((point for point in self.points if not point.passed), None)
-        return bool(missed and missed.summary.failed > missed.summary.refused)
+        if missed and missed.summary.failed > missed.summary.refused:
+            return "answered requests with errors"
+        if missed and missed.compiled_kernels:
+            return f"compiled {missed.compiled_kernels} kernels under load. {RUN_AGAIN}"
+        return None
 
 
 class SideResult(Struct):
@@ -105,14 +113,20 @@ class CompareResult(Struct, kw_only=True):
         elif ours.ranks != theirs.ranks:
             self.problems.append(f"No ratios: pdserve had {ours.ranks} ranks, and vLLM {theirs.ranks}.")
         else:
-            self.ratios = {a.row: a.tok_s / b.tok_s for a, b in zip(ours.rows, theirs.rows, strict=True)}
+            for our, their in zip(ours.rows, theirs.rows, strict=True):
+                if count := their.compiled_kernels:
+                    self.problems.append(
+                        f"No ratio for {our.row}: vLLM compiled {count} kernels. {RUN_AGAIN}."
+                    )
+                else:
+                    self.ratios[our.row] = our.tok_s / their.tok_s
             self._add_sweep_ratio()
 
     def _add_sweep_ratio(self) -> None:
         limits = {}
         for name, side in self.sides.items():
-            if side.sweep and side.sweep.ended_in_errors:
-                self.problems.append(f"No ratio for the sweep: requests to {name} failed with errors.")
+            if side.sweep and side.sweep.fault:
+                self.problems.append(f"No ratio for the sweep: {name} {side.sweep.fault}.")
             elif side.sweep and side.sweep.bracketed and side.sweep.max_load:  # otherwise it is only a bound
                 limits[name] = side.sweep.max_load
         if len(limits) == 2:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from pdserve.bench.compare.format import (
     SweepOutcome,
     SweepPoint,
 )
+from pdserve.bench.compare.in_vllm.triton_cache import count_kernels
 from pdserve.bench.compare.power import PowerMeter
 from pdserve.bench.compare.process import EngineProcess
 from pdserve.bench.compare.sides import Side
@@ -38,8 +40,10 @@ def run_suite(side: Side, rows: Sequence[BatchShape], meter: PowerMeter, folder:
     def summarise(row: BatchShape, measured: dict[str, Any]) -> SuiteRow:
         seconds, end = measured["seconds"], measured["ended_at"]
         spread = measured.get("experts_touched"), measured.get("distinct_tokens")
-        rate = row.counted_tokens / seconds
-        return SuiteRow(str(row), row.unit, rate, seconds, meter.between(end - seconds, end), *spread)
+        rate, power = row.counted_tokens / seconds, meter.between(end - seconds, end)
+        return SuiteRow(
+            str(row), row.unit, rate, seconds, power, *spread, measured.get("compiled_kernels", 0)
+        )
 
     file = folder / f"{side.name}-suite.json"
     file.unlink(missing_ok=True)  # an earlier run's figures must not pass for this one's
@@ -76,11 +80,12 @@ class HttpSweep:
     def run(self, side: Side, meter: PowerMeter, folder: Path) -> SweepOutcome:
         """It also leaves a result of `bench serve` in the folder."""
         power: dict[float, PowerUse | None] = {}
+        compiled: Counter[float] = Counter()
         was_interrupted = False
 
         def load(schedule: Schedule, tick: Callable[[], None]) -> Run:
             nonlocal was_interrupted
-            began = time.time()
+            kernels, began = count_kernels(side.environment), time.time()
             try:
                 run = generate_load(server, schedule, self._slo, tick)
             except KeyboardInterrupt:
@@ -88,6 +93,7 @@ class HttpSweep:
                 raise
             process.check_alive()  # a crash must not read as a missed SLO
             power[run.load] = meter.between(began, time.time())
+            compiled[run.load] += count_kernels(side.environment) - kernels
             return run
 
         with listen("127.0.0.1", 0, "--port") as probe:
@@ -112,7 +118,7 @@ class HttpSweep:
         sweep = result.sweep
         assert sweep
         points = [
-            SweepPoint(run.load, passes(run, self._slo), run.summary, power.get(run.load))
+            SweepPoint(run.load, passes(run, self._slo), run.summary, power.get(run.load), compiled[run.load])
             for run in sweep.runs
         ]
         unit = "concurrency" if result.concurrency else "requests/s"

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from pdserve import __version__
 from pdserve.bench.compare.config import CompareConfig, split_flags
+from pdserve.bench.compare.in_vllm.triton_cache import cache_folder
 from pdserve.bench.micro.engine import BatchShape
 from pdserve.common.errors import UsageError
 from pdserve.common.system.children import describe_exit
@@ -100,6 +101,7 @@ class VllmSide:
         }
         self.flags = [*_shared_flags(config), *_flags(own), *split_flags("--vllm-flags", more_flags)]
         self.environment = _environment() | {
+            "TRITON_CACHE_DIR": str(cache_folder(os.environ)),  # torch.compile would otherwise move it
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "DUMMY_EMBEDDING_SCALE": str(embedding_scale),

@@ -11,7 +11,9 @@ def _power(use: PowerUse | None) -> str:
     return f"{figure(use.watts)} W, {figure(use.sm_mhz)} MHz" if use else "-"
 
 
-def _ratio(ratio: float) -> str:
+def _ratio(ratio: float | None) -> str:
+    if ratio is None:
+        return "-"
     return f"{ratio:.3f}" + (" slower" if ratio < 1 else "")
 
 
@@ -29,7 +31,7 @@ def _print_suite(result: CompareResult) -> None:
             rows[0].row,
             rows[0].unit,
             *(figure(row.tok_s) for row in rows),
-            *([_ratio(result.ratios[rows[0].row])] if result.ratios else []),
+            *([_ratio(result.ratios.get(rows[0].row))] if result.ratios else []),
             *(_power(row.power) for row in rows if has_power),
         )
     plain_console().print(table)

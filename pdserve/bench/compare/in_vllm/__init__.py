@@ -1,1 +1,1 @@
-"""Modules that run in vLLM's Python, with this folder on its path. They cannot import pdserve."""
+"""Modules that run in vLLM's Python, with this folder on its path. They must not import pdserve."""

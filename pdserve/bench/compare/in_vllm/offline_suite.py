@@ -6,6 +6,7 @@ With no rows, it only checks the flags.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,9 +14,12 @@ from typing import Any
 
 import numpy as np
 
+ATTEMPTS = 3
+
 
 def main(file: str, rows: str, *flags: str) -> None:
     import torch
+    from triton_cache import count_kernels
     from vllm import LLM, EngineArgs, SamplingParams
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -34,7 +38,7 @@ def main(file: str, rows: str, *flags: str) -> None:
         ids = random.integers(model.get_vocab_size(), size=(requests, length)).tolist()
         prompts = [{"prompt_token_ids": each} for each in ids]
         sampling = SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False)
-        start = time.perf_counter()
+        kernels, start = count_kernels(os.environ), time.perf_counter()
         replies = llm.generate(prompts, sampling, use_tqdm=False)
         seconds, ended_at = time.perf_counter() - start, time.time()
         tokens = [token for reply in replies for token in reply.outputs[0].token_ids]
@@ -47,6 +51,7 @@ def main(file: str, rows: str, *flags: str) -> None:
             "seconds": seconds,
             "ended_at": ended_at,
             "distinct_tokens": len(set(tokens)),
+            "compiled_kernels": count_kernels(os.environ) - kernels,
         }
 
     results = []
@@ -54,8 +59,12 @@ def main(file: str, rows: str, *flags: str) -> None:
         # vLLM compiles some kernels at their first use, so it is also warmed at the row's batch size.
         run(requests, min(length, 64), min(output, 8))
         run(min(requests, 8), min(length, 2048), min(output, 8))
-        llm.reset_prefix_cache()
-        results.append(run(requests, length, output))
+        # Other kernels are compiled anew for some numbers of tokens in a step, which only the row itself has.
+        attempts: list[dict[str, Any]] = []
+        while len(attempts) < ATTEMPTS and all(each["compiled_kernels"] for each in attempts):
+            llm.reset_prefix_cache()
+            attempts.append(run(requests, length, output))
+        results.append(min(attempts, key=lambda each: each["seconds"]))
 
     dtype = str(model.dtype).removeprefix("torch.")
     kv_dtype = {"auto": dtype, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn"}
