@@ -1,4 +1,4 @@
-"""Noticing that an engine compiled Triton kernels, which stalls it for up to a second each."""
+"""Noticing that an engine compiled Triton kernels, which stalls its steps."""
 
 from collections.abc import Mapping
 from pathlib import Path
