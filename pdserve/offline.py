@@ -24,8 +24,8 @@ from pdserve.api.protocols.pooling.embeddings import EmbeddingReply
 from pdserve.api.protocols.pooling.relevance import RerankReply
 from pdserve.api.protocols.pooling.schemas import EmbeddingRequest, RerankRequest, ScoreRequest
 from pdserve.api.protocols.pooling.scores import LabelScoresReply
-from pdserve.api.protocols.schemas import ChatRequest, SamplingParams, TokenId, TopCount, invalid
 from pdserve.api.protocols.sglang_generate import images_by_prompt, make_spec
+from pdserve.api.schemas.requests import ChatRequest, SamplingParams, TokenId, TopCount, invalid
 from pdserve.common.adapters import NAME_PATTERN, NAME_RULE
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig

@@ -13,6 +13,7 @@ import time
 from datetime import date
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import msgspec
 
@@ -20,8 +21,10 @@ from pdserve.bench.forks import Forks
 from pdserve.common.config.engine import EngineConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.errors import UsageError
-from pdserve.engine.engine import Engine
+from pdserve.engine.engine import Engine, EngineSettings
 from pdserve.sim.config import Parallel
+from pdserve.sim.estimate import calibration
+from pdserve.sim.estimate.efficiency import DATA, Calibration, MeasuredShape, load_calibration
 from pdserve.sim.profile import TimedStep, load_profile
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
@@ -42,18 +45,37 @@ DECODES = ((1, 1024), (8, 2048), (32, 1024), (16, 16000), (64, 4096), (128, 512)
 CHUNKS = ((256, 0), (1024, 0), (2048, 0), (8192, 0), (512, 8192), (4096, 8192))
 
 
-def measure_case(name: str) -> msgspec.Struct:
-    from pdserve.sim.profiling.measure import start_engine
+def error_table(fitted: Calibration) -> str:
+    """In Markdown, for docs/planning.md."""
+    lines = [
+        "| shape | steps | median error | within 20% | worst | the worst step |",
+        "| --- | ---: | ---: | ---: | ---: | --- |",
+    ]
+    for each in fitted.measurements:
+        found = calibration.errors(each, calibration.work_of(each), fitted.efficiency)
+        worst, step = max(zip(found, each.steps, strict=True), key=lambda entry: abs(entry[0]))
+        parts = [f"{step.decodes} decodes of {step.context // step.decodes:,}"] if step.decodes else []
+        parts += [f"a chunk of {length:,} after {position:,}" for length, position in step.chunks]
+        notes = [each.parallel.name and f"one rank of {each.parallel.name}"]
+        notes += ["**not in the fit**"] * (each.case in fitted.held_out)
+        name = ", ".join([f"`{each.case}`", *filter(None, notes)])
+        near = sum(abs(error) <= 0.2 for error in found)
+        lines.append(
+            f"| {name} | {len(found)} | {median(map(abs, found)):.0%} | {near} | {worst:+.0%} | "
+            f"{' and '.join(parts)}: {step.ms:.3g} ms |"
+        )
+    return "\n".join(lines)
 
+
+def measure_case(name: str) -> msgspec.Struct:
     shape, precision, parallel = CASES[name]
-    engine = start_engine(ModelConfig(shape, **precision), EngineConfig(device="cuda"), parallel)
-    return time_case(name, engine)
+    config = EngineConfig(device="cuda", **vars(parallel), single_rank=parallel.gpus > 1)
+    return time_case(name, Engine(EngineSettings(ModelConfig(shape, **precision), config)))
 
 
 def time_case(name: str, engine: Engine) -> msgspec.Struct:
     import torch
 
-    from pdserve.sim.estimate.efficiency import MeasuredShape
     from pdserve.sim.profiling.measure import Profiler
 
     shape, precision, parallel = CASES[name]
@@ -75,7 +97,6 @@ def measure(names: list[str]) -> None:
     """Each case gets a forked process, which gives all of its GPU memory back."""
     import pdserve.kernels.cuda.backend
     import pdserve.sim.profiling.measure  # noqa: F401  (imported once, for all cases)
-    from pdserve.sim.estimate.efficiency import MeasuredShape
 
     forks = Forks[str, MeasuredShape](MeasuredShape)
     for name in names or CASES:
@@ -90,8 +111,6 @@ def measure(names: list[str]) -> None:
 
 
 def fit(logs: list[str]) -> None:
-    from pdserve.sim.estimate import calibration
-    from pdserve.sim.estimate.efficiency import DATA, MeasuredShape, load_calibration
 
     cases = {each.case: each for each in load_calibration().measurements}
     for line in (line for log in logs for line in Path(log).read_text().splitlines()):
@@ -102,7 +121,7 @@ def fit(logs: list[str]) -> None:
     profiled = MeasuredShape("h100-8b", "8b", False, Parallel(), profile.device, "", profile.samples)
     fitted = calibration.fit([profiled, *(cases[name] for name in CASES if name in cases)])
     DATA.write_bytes(msgspec.json.encode(fitted) + b"\n")
-    print(calibration.error_table(fitted))
+    print(error_table(fitted))
 
 
 if __name__ == "__main__":

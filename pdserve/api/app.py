@@ -25,9 +25,9 @@ from pdserve.api.http.openapi import describe_bodies
 from pdserve.api.http.tenants_file import TenantKeys
 from pdserve.api.protocols.responses.config import ResponseStoreConfig
 from pdserve.api.protocols.responses.store import ResponseStore
-from pdserve.api.protocols.sglang_bootstrap import Side
 from pdserve.api.reply import ErrorShape, openai_error
 from pdserve.api.routes import ApiProtocol, FrontEnd
+from pdserve.api.sglang_bootstrap import Side
 from pdserve.common.errors import Refused
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdserve.api.protocols.schemas import Function, Options
+from pdserve.api.schemas.requests import Function, Options
 from pdserve.common.request import Grammar
 
 

@@ -19,10 +19,10 @@ from pdserve.api.images.downloads import Downloads
 from pdserve.api.images.sources import NeedsDownloads, RequestImages
 from pdserve.api.model import Models
 from pdserve.api.prompting.jobs import JobPlanner
-from pdserve.api.protocols import schemas
-from pdserve.api.protocols.reply_types import Error
-from pdserve.api.protocols.sglang_bootstrap import Rooms, Side
 from pdserve.api.reply import ErrorShape, HttpReply, openai_error
+from pdserve.api.schemas import requests
+from pdserve.api.schemas.replies import Error
+from pdserve.api.sglang_bootstrap import Rooms, Side
 from pdserve.common.errors import Refused
 
 Body = TypeVar("Body")
@@ -108,7 +108,7 @@ class FrontEnd:
             def parse() -> Body:
                 takes_ids = getattr(kind, "takes_token_ids", False)
                 check_json_size(data, self.config.max_request_tokens if takes_ids else 0)
-                return schemas.parse(data, kind)
+                return requests.parse(data, kind)
 
             def plan() -> T:
                 try:

@@ -46,7 +46,7 @@ class CacheExchange:
         self._lookup, self._events = lookup, events
         # A prefix needs every page of the full kinds, and of the others only the entries at its end.
         self.full_kinds = [group.number for group in groups if not group.window]
-        self.end_kinds = [*(group.number for group in groups if group.window), *[None] * bool(states)]
+        self.end_kinds = [*(group.number for group in groups if group.window), *([None] if states else [])]
 
     # What is here
 

@@ -301,7 +301,7 @@ class KVCache:
 
     def used_by_kind(self, running: Iterable[SequenceCache]) -> dict[str, int]:
         kinds = ["window" if group.window else "full" for group in self._groups]
-        pages: dict[str, set[int]] = {kind: set() for kind in kinds + ["state"] * bool(self._states)}
+        pages: dict[str, set[int]] = {kind: set() for kind in ([*kinds, "state"] if self._states else kinds)}
         for seq in running:
             if seq.state:
                 pages["state"].update(seq.state.pages)

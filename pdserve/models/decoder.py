@@ -1,4 +1,4 @@
-"""The decoder-only transformer. Architectures differ only in their `ModelSpec`."""
+"""The decoder-only transformer. Its `ModelSpec` chooses each layer's blocks."""
 
 from collections.abc import Callable
 from dataclasses import replace

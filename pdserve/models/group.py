@@ -16,15 +16,21 @@ from pdserve.common.topology import Place, Topology
 TIMEOUT = timedelta(hours=1)  # ranks load at different speeds; a dead one is noticed by other means
 
 
-def connect(store: Any, shard: Shard, backend: str, address: str = "127.0.0.1") -> "Group":
-    """Join the other ranks, who reach this one at `address`. The group is not torch's global default."""
+def process_group(store: Any, rank: int, size: int, backend: str, address: str, timeout: timedelta) -> Any:
+    """One that is not torch's global default, which only its private options can set up."""
     if backend == "nccl":
         options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = TIMEOUT
-        return Group(shard, dist.ProcessGroupNCCL(store, shard.rank, shard.size, options), capturable=True)
+        options._timeout = timeout
+        return dist.ProcessGroupNCCL(store, rank, size, options)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], TIMEOUT
-    return Group(shard, dist.ProcessGroupGloo(store, shard.rank, shard.size, options), capturable=False)
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def connect(store: Any, shard: Shard, backend: str, address: str = "127.0.0.1") -> "Group":
+    """Join the other ranks, who reach this one at `address`."""
+    ranks = process_group(store, shard.rank, shard.size, backend, address, TIMEOUT)
+    return Group(shard, ranks, capturable=backend == "nccl")
 
 
 class Group:

@@ -423,7 +423,7 @@ def qwen_windows(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def qwen_window(config: dict[str, Any]) -> int | None:
-    """For an architecture whose layers are all alike."""
+    """For an architecture whose layers are all alike. Users' own files may call it."""
     windows = qwen_windows(config)
     if windows.get("full_layers"):
         raise UsageError(
@@ -480,8 +480,8 @@ def reading_config(owner: str) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        raise UsageError(f"config.json lacks {error}: restore the file from the {owner}'s source") from None
+        raise UsageError(f"config.json lacks {error}: restore the file from the {owner}'s source") from error
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise UsageError(
             f"config.json has a bad value ({error}): restore it from the {owner}'s source"
-        ) from None
+        ) from error

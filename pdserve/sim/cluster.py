@@ -82,8 +82,7 @@ class Cluster:
         self._latency = round(setup.hardware.link_latency_ms * MILLISECOND)
         self.workers: dict[str, SimulatedWorker] = {}  # a worker's id is its address too
         self._caches: dict[SimulatedWorker, CacheShape] = {}
-        # A Mooncake Store's memory is that of other hosts, so it is taken to be enough.
-        capacity = setup.host.storage_bytes if setup.host.hicache_storage_backend == "file" else 0
+        capacity = setup.host.storage_capacity  # an unknown one is taken to be enough
         self._store = SimulatedStore(capacity, setup.hardware.storage_gbps * 1e9 / 8, timeline)
         for role, count in layout.pools.items():
             if count:

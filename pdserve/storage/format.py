@@ -64,7 +64,7 @@ def ranges_of(writes: Iterable[Span]) -> Ranges:
 def plan_entries(layouts: Mapping[str, PoolLayout], shards: Sequence[Shard]) -> list[list[EntryPlan]]:
     """By rank, a plan for each kind of entry. Storage is treated as a peer with one rank."""
     kv, plans = layouts[KV_REGION], [list[EntryPlan]() for _ in shards]
-    for group in [*range(len(kv.groups)), *[None] * bool(kv.state)]:
+    for group in [*range(len(kv.groups)), *([None] if kv.state else [])]:
         size, reads, writes = 0, [list[Span]() for _ in shards], [list[Span]() for _ in shards]
         for region, layout in sorted(layouts.items()):
             if (not layout.state) if group is None else group >= len(layout.groups):

@@ -12,7 +12,7 @@ from pdserve.api.formats import ALL_FORMATS, ChosenFormats
 from pdserve.api.formats.base import ReplyRules
 from pdserve.api.prompting.lark import LarkBuilder
 from pdserve.api.protocols.pooling import routes as pooling
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.engine.sampling.grammar import Grammars
 from tests.api.scripted import EOS, make_card

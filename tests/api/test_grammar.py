@@ -12,7 +12,7 @@ from pdserve.api.formats.llama3 import LLAMA3
 from pdserve.api.formats.mistral import MISTRAL
 from pdserve.api.prompting import grammar_check
 from pdserve.api.prompting.lark import LarkBuilder
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.request import Grammar
 from pdserve.engine.sampling.grammar import PARALLEL_FROM, Grammars

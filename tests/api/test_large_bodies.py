@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pdserve.api import vocabulary
 from pdserve.api.http import json_size
 from pdserve.api.prompting import grammar_check
-from pdserve.api.protocols import schemas
+from pdserve.api.schemas import requests
 from pdserve.api.vocabulary import Vocabulary
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
@@ -37,7 +37,7 @@ SLOW_REGEX = "a?" * 60_000
     ],
 )
 def test_a_body_of_countless_values_is_refused_before_it_is_parsed(api, path, field, item, monkeypatch):
-    monkeypatch.delattr(schemas, "parse")
+    monkeypatch.delattr(requests, "parse")
     response = api.post(path, **{field: [item] * (MANY + 1)})
     assert response.status_code == 400 and "JSON" in response.text
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve.api.protocols.unsupported import UNSUPPORTED
+from pdserve.api.schemas.unsupported import UNSUPPORTED
 from pdserve.common.request import Failure
 
 USER = [{"role": "user", "content": "Hello"}]

@@ -10,7 +10,7 @@ from pdserve.api import formats
 from pdserve.api.output.events import ArgumentsDelta, CallStart, TextDelta
 from pdserve.api.output.reader import ReplyReader
 from pdserve.api.output.reasoning import ReasoningParser
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 HERMES, LLAMA3, MISTRAL, FORCED = (
     formats.HERMES,

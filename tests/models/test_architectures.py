@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from pdserve.models import architectures
+from pdserve.models.shapes import SHAPES
 from tests.engine.driving import record_logits, replies, run, start_engine
 from tests.support.models import Reference, make_model, random_prompt
 
@@ -275,3 +277,11 @@ def test_prompt_and_reply_logprobs(llama, device):
         assert [logprob.value for logprob in got] == pytest.approx(wanted.tolist(), abs=1e-3)
         assert [[token for token, _ in logprob.top] for logprob in got] == expected.topk(3).indices.tolist()
     assert deltas[0].prompt.cached_tokens == 96
+
+
+def test_a_file_of_helpers_or_a_repeated_name_breaks_no_family(tmp_path, monkeypatch, caplog):
+    (tmp_path / "shared_helpers.py").write_text("WIDTH = 1")
+    (tmp_path / "second_llama.py").write_text('NAMES = ("LlamaForCausalLM",)')
+    monkeypatch.setattr(architectures, "__path__", [*architectures.__path__, str(tmp_path)])
+    assert architectures.parse_spec(SHAPES["8b"]).layers == 32
+    assert "second_llama is ignored" in caplog.text

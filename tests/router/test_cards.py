@@ -8,7 +8,7 @@ import pytest
 from pdserve.api.config import ApiConfig
 from pdserve.api.model import Model
 from pdserve.api.prompting.jobs import JobPlanner, PromptSpec
-from pdserve.api.protocols.schemas import Options
+from pdserve.api.schemas.requests import Options
 from pdserve.common.card import ModelCard
 from pdserve.common.config.routing import RoutingConfig, SloConfig
 from pdserve.common.errors import Refused

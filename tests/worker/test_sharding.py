@@ -107,8 +107,8 @@ def test_a_write_is_done_and_settled_only_when_every_pair_of_ranks_is():
     moves = [PageMove("kv", 0, [1], [2])]
     sender.write(Write(route, 1, moves, layout.page_bytes, lambda *result: results.append(result)))
     held[0](RankReply())
-    held[1](RankReply("lost", drained=False))
-    held[2](RankReply("lost", drained=False))
+    held[1](RankReply("lost", is_last=False))
+    held[2](RankReply("lost", is_last=False))
     held[1](RankReply("lost"))
     assert (len(held), results) == (4, [])
     held[3](RankReply())

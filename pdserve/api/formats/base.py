@@ -12,7 +12,7 @@ from typing import Any, Literal
 from pdserve.api.output.events import CallParser, ReasoningSplitter
 from pdserve.api.output.reasoning import ReasoningParser
 from pdserve.api.prompting.lark import SPACE, TEXT, LarkBuilder, arguments_schema
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 

@@ -1,8 +1,8 @@
 """Hermes, Qwen2.5 and Qwen3: <tool_call>{"name": "f", "arguments": {...}}</tool_call>."""
 
 from pdserve.api.formats.base import ModelClues, ReplyRules
+from pdserve.api.formats.calls.json_parser import CallSyntax
 from pdserve.api.formats.json_calls import JsonFormat
-from pdserve.api.output.tool_calls import CallSyntax
 from pdserve.api.prompting.lark import SPACE, LarkBuilder
 
 

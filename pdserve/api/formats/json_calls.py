@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdserve.api.formats.base import ModelClues, ModelFormat, ReplyRules, TemplateMessage
+from pdserve.api.formats.calls.json_parser import CallSyntax, JsonCallParser
 from pdserve.api.output.events import CallParser
-from pdserve.api.output.tool_calls import CallSyntax, JsonCallParser
 from pdserve.api.prompting.lark import LarkBuilder
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 
 class JsonFormat(ModelFormat):

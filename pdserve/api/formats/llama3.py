@@ -3,8 +3,8 @@
 from typing import Any
 
 from pdserve.api.formats.base import ModelClues, ReplyRules, TemplateMessage, one_call_per_message
+from pdserve.api.formats.calls.json_parser import CallSyntax
 from pdserve.api.formats.json_calls import JsonFormat
-from pdserve.api.output.tool_calls import CallSyntax
 from pdserve.api.prompting.lark import LarkBuilder
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from pdserve.api.formats.base import ModelClues, ReplyRules, TemplateMessage
 from pdserve.api.formats.calls.family import LayoutFormat
 from pdserve.api.formats.calls.json_arguments import JsonArguments
+from pdserve.api.formats.calls.json_parser import CallSyntax
 from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.formats.json_calls import JsonFormat
 from pdserve.api.output.events import CallParser, Piece, TextDelta
-from pdserve.api.output.tool_calls import CallSyntax
 from pdserve.api.prompting.lark import SPACE, LarkBuilder
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 CALLS, ARGS, CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 THINK, THINK_END = "[THINK]", "[/THINK]"

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from pdserve.api.protocols import schemas
 from pdserve.api.protocols.pooling.schemas import PoolingOptions
-from pdserve.api.protocols.reply_types import Error
-from pdserve.api.protocols.unsupported import UNSUPPORTED
 from pdserve.api.routes import ApiProtocol
+from pdserve.api.schemas import requests
+from pdserve.api.schemas.replies import Error
+from pdserve.api.schemas.unsupported import UNSUPPORTED
 
 NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
 
@@ -58,9 +58,9 @@ def _hide_refused_fields(components: dict[str, Any]) -> None:
         if PoolingOptions.refused.keys() <= properties.keys():
             for name in PoolingOptions.refused:
                 del properties[name]
-    for name in schemas.MISPLACED:
+    for name in requests.MISPLACED:
         del components["GenerateRequest"]["properties"][name]
-    for name in schemas.UNSUPPORTED_IN_MESSAGES:
+    for name in requests.UNSUPPORTED_IN_MESSAGES:
         components["ChatMessage"]["properties"].pop(name, None)
     del components["ChatRequest"]["properties"]["input_ids"]
     del components["SamplingParams"]["properties"]["response_format"]

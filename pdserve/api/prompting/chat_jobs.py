@@ -13,7 +13,7 @@ from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, PromptSpec, one_grammar
 from pdserve.api.prompting.lark import LarkBuilder
 from pdserve.api.prompting.rendering import render_prompt
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 

@@ -15,9 +15,9 @@ from pdserve.api.images.sources import RequestImages
 from pdserve.api.model import Model
 from pdserve.api.output.markers import MarkerScanner
 from pdserve.api.output.sample import OutputSample
-from pdserve.api.protocols.schemas import Options
-from pdserve.api.protocols.sglang_bootstrap import Rooms
-from pdserve.api.protocols.unsupported import refuse_unsupported
+from pdserve.api.schemas.requests import Options
+from pdserve.api.schemas.unsupported import refuse_unsupported
+from pdserve.api.sglang_bootstrap import Rooms
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.adapters import with_adapter
 from pdserve.common.errors import Refused
@@ -190,7 +190,7 @@ class JobPlanner:
     def _checked(self, tokens: list[int], spec: PromptSpec) -> list[int]:
         if not tokens:
             raise Refused(400, "The prompt is empty.", "prompt")
-        if len(tokens) >= self.longest_request + bool(spec.pooling):
+        if len(tokens) >= self.longest_request + (1 if spec.pooling else 0):
             raise self._too_long(
                 f"The prompt has {len(tokens)} tokens, which leaves none for a reply", "prompt"
             )

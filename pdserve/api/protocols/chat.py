@@ -12,9 +12,11 @@ from pdserve.api.output.events import ArgumentsDelta, CallStart, ReasoningDelta,
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.chat_jobs import plan_conversation
 from pdserve.api.prompting.jobs import JobPlanner
-from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
-from pdserve.api.protocols.schemas import (
+from pdserve.api.reply import finite
+from pdserve.api.routes import ApiProtocol, generate_reply
+from pdserve.api.schemas import replies
+from pdserve.api.schemas.requests import (
     UNSUPPORTED_IN_MESSAGES,
     ChatMessage,
     ChatRequest,
@@ -26,8 +28,6 @@ from pdserve.api.protocols.schemas import (
     TokenizeRequest,
     ToolChoice,
 )
-from pdserve.api.reply import finite
-from pdserve.api.routes import ApiProtocol, generate_reply
 from pdserve.common.errors import Refused
 
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -235,7 +235,7 @@ class ChatReply(OpenAIReply):
         return {"token": self.label(token), "logprob": finite(value), "bytes": list(data)}
 
 
-@PROTOCOL.route("POST", "/v1/chat/completions", ChatRequest, reply_types.ChatCompletion, generates=True)
+@PROTOCOL.route("POST", "/v1/chat/completions", ChatRequest, replies.ChatCompletion, generates=True)
 async def chat_completions(request: Request) -> Response:
     """Write the next message of a conversation."""
     return await generate_reply(request, ChatRequest, ChatReply)

@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.fill_in_middle import END_TOKENS, fim_layout
 from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
-from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.openai import OpenAIReply, check_best_of, format_grammar
-from pdserve.api.protocols.schemas import CompletionRequest
 from pdserve.api.reply import finite
 from pdserve.api.routes import ApiProtocol, generate_reply
+from pdserve.api.schemas import replies
+from pdserve.api.schemas.requests import CompletionRequest
 from pdserve.api.vocabulary import Detokenizer
 from pdserve.common.errors import Refused
 from pdserve.common.request import Logprob
@@ -132,7 +132,7 @@ class CompletionReply(OpenAIReply):
         return [max(0, offset) for offset in accumulate(lengths[:-1], initial=first)]
 
 
-@PROTOCOL.route("POST", "/v1/completions", CompletionRequest, reply_types.Completion, generates=True)
+@PROTOCOL.route("POST", "/v1/completions", CompletionRequest, replies.Completion, generates=True)
 async def completions(request: Request) -> Response:
     """Continue one prompt or several, given as text or token ids."""
     return await generate_reply(request, CompletionRequest, CompletionReply)

@@ -9,8 +9,8 @@ import msgspec
 
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, json_grammar
-from pdserve.api.protocols.schemas import OpenAIRequest, ResponseFormat, StreamOptions, StructuredOutputs
 from pdserve.api.reply import DONE, SLOT, HttpReply, event
+from pdserve.api.schemas.requests import OpenAIRequest, ResponseFormat, StreamOptions, StructuredOutputs
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 

@@ -11,13 +11,13 @@ from fastapi import Request, Response
 from pdserve.api.output.generation import Generation
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec, split_prompts
-from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.pooling.embeddings import EmbeddingReply
 from pdserve.api.protocols.pooling.schemas import EmbeddingRequest
-from pdserve.api.protocols.schemas import MISPLACED, GenerateRequest, SamplingParams
-from pdserve.api.protocols.unsupported import refuse_unsupported
 from pdserve.api.reply import SLOT, HttpReply, error_body, event, finite
 from pdserve.api.routes import ApiProtocol, front_end, generate_reply, json_response
+from pdserve.api.schemas import replies
+from pdserve.api.schemas.requests import MISPLACED, GenerateRequest, SamplingParams
+from pdserve.api.schemas.unsupported import refuse_unsupported
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure, Logprob
 
@@ -245,7 +245,7 @@ class GenerateReply(HttpReply):
 
 
 @PROTOCOL.route(
-    "POST", "/generate", GenerateRequest, reply_types.Generated | list[reply_types.Generated], generates=True
+    "POST", "/generate", GenerateRequest, replies.Generated | list[replies.Generated], generates=True
 )
 async def generate(request: Request) -> Response:
     """SGLang's native route. A stream's text, ids and logprobs are cumulative."""

@@ -7,11 +7,11 @@ from fastapi import Request, Response
 
 from pdserve.api.prompting.jobs import JobPlanner, PromptSpec, split_prompts
 from pdserve.api.prompting.rendering import render_prompt
-from pdserve.api.protocols import reply_types
 from pdserve.api.protocols.chat import decode_prompt
-from pdserve.api.protocols.schemas import DetokenizeRequest, Options, TokenizeRequest
-from pdserve.api.protocols.unsupported import PROMPT_FIELDS, refuse_unsupported
 from pdserve.api.routes import ApiProtocol, front_end, json_response
+from pdserve.api.schemas import replies
+from pdserve.api.schemas.requests import DetokenizeRequest, Options, TokenizeRequest
+from pdserve.api.schemas.unsupported import PROMPT_FIELDS, refuse_unsupported
 from pdserve.common.errors import Refused
 
 # Clients count the tokens of texts that are too long, in order to cut them, so a text may exceed the context.
@@ -74,13 +74,13 @@ def _detokenize(body: DetokenizeRequest, planner: JobPlanner) -> dict[str, Any]:
     return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
 
 
-@PROTOCOL.route("POST", "/tokenize", TokenizeRequest, reply_types.Tokenized)
+@PROTOCOL.route("POST", "/tokenize", TokenizeRequest, replies.Tokenized)
 async def tokenize(request: Request) -> Response:
     """The token ids of a text, of several, or of a conversation's prompt."""
     return json_response(await front_end(request).handle(request, TokenizeRequest, _tokenize))
 
 
-@PROTOCOL.route("POST", "/detokenize", DetokenizeRequest, reply_types.Detokenized)
+@PROTOCOL.route("POST", "/detokenize", DetokenizeRequest, replies.Detokenized)
 async def detokenize(request: Request) -> Response:
     """The text of a list of token ids, or of several."""
     return json_response(await front_end(request).handle(request, DetokenizeRequest, _detokenize))

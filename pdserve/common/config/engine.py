@@ -198,7 +198,13 @@ class HostCacheConfig:
 
     @property
     def storage_bytes(self) -> int:
-        return int(1e9 * (self.hicache_storage_size or FOLDER_GB * (self.hicache_storage_backend == "file")))
+        default = FOLDER_GB if self.hicache_storage_backend == "file" else 0
+        return int(1e9 * (self.hicache_storage_size or default))
+
+    @property
+    def storage_capacity(self) -> int:
+        """In bytes, or 0 if it is unknown: a Mooncake Store's memory is that of other hosts."""
+        return self.storage_bytes if self.hicache_storage_backend == "file" else 0
 
     def pages(self, page_bytes: int, pool_pages: int) -> int:
         pages = int(

@@ -1,6 +1,7 @@
 """Trimming a step's chunk so that it is not padded to a much larger CUDA graph."""
 
 import bisect
+import math
 
 STEP_OVERHEAD_TOKENS = 128  # a step's fixed cost, as prompt tokens that take as long on an H100
 MATMUL_TILE_TOKENS = 128  # outside a graph, a step still takes as long as whole tiles would
@@ -15,7 +16,9 @@ def trim_to_graph(sizes: tuple[int, ...], decodes: int, budget: int) -> int:
     if not index:
         return budget
     smaller = sizes[index - 1]
-    larger = sizes[index] if index < len(sizes) else -(-tokens // MATMUL_TILE_TOKENS) * MATMUL_TILE_TOKENS
+    larger = (
+        sizes[index] if index < len(sizes) else math.ceil(tokens / MATMUL_TILE_TOKENS) * MATMUL_TILE_TOKENS
+    )
     trimmed = smaller - decodes
     is_faster = trimmed / (smaller + STEP_OVERHEAD_TOKENS) > budget / (larger + STEP_OVERHEAD_TOKENS)
     return trimmed if is_faster else budget

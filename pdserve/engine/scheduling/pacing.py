@@ -148,7 +148,7 @@ class Pacer:
         itl = longest_round = math.inf
         prompts: list[Sequence] = []
         for seq in self._scheduler.running:
-            if seq.state is State.RUNNING and len(seq.tokens) + seq.pending - seq.planned > 1:
+            if seq.state is State.RUNNING and seq.unplanned > 1:
                 prompts.append(seq)
             elif seq.incoming or (seq.state is State.RUNNING and seq.planned < seq.kv_limit):
                 rows += 1  # it decodes, or will as soon as its KV arrives

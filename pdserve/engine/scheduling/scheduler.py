@@ -11,6 +11,7 @@ A decode may also verify draft tokens. It is planned as if all will be accepted,
 
 import bisect
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -194,11 +195,10 @@ class Scheduler:
                 continue
             if position == seq.cache.capacity and not self._grow(seq):
                 continue
-            uncomputed = len(seq.tokens) + seq.pending - position
-            is_decode = uncomputed == 1 and not seq.request.sampling.pooling  # only chunks are pooled
-            if not is_decode and (not budget or self._would_delay(step, uncomputed, budget)):
+            is_decode = seq.is_decode
+            if not is_decode and (not budget or self._would_delay(step, seq.unplanned, budget)):
                 continue
-            length = 1 if is_decode else self._fit_chunk(seq, min(uncomputed, budget), step)
+            length = 1 if is_decode else self._fit_chunk(seq, min(seq.unplanned, budget), step)
             if not length:
                 continue
             if not seq.cache.is_installed:
@@ -413,11 +413,12 @@ class Scheduler:
         sizes, stages = self.config.graph_sizes, self.config.stages
         if not sizes or budget > sizes[-1]:
             return budget
-        ready = (seq for seq in self.running if self._can_advance(seq) and not (stages > 1 and seq.pending))
-        uncomputed = [len(seq.tokens) + seq.pending - seq.planned for seq in ready]
-        if sum(count for count in uncomputed if count > 1) <= budget:
+        ready = [seq for seq in self.running if self._can_advance(seq) and not (stages > 1 and seq.pending)]
+        prompts = [seq.unplanned for seq in ready if not seq.is_decode]
+        if sum(prompts) <= budget:
             return budget
-        return trim_to_graph(sizes, min(uncomputed.count(1), -(-len(self.running) // stages)), budget)
+        decodes = min(len(ready) - len(prompts), math.ceil(len(self.running) / stages))
+        return trim_to_graph(sizes, decodes, budget)
 
     def _fit_chunk(self, seq: Sequence, length: int, step: Step) -> int:
         """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""

@@ -107,6 +107,15 @@ class Sequence:
         return len(self.tokens) - self.request.prompt_length
 
     @property
+    def unplanned(self) -> int:
+        """Tokens that no step has been given yet, counting those that steps in flight will sample."""
+        return len(self.tokens) + self.pending - self.planned
+
+    @property
+    def is_decode(self) -> bool:
+        return self.unplanned == 1 and not self.request.sampling.pooling  # only chunks are pooled
+
+    @property
     def score_from(self) -> int | None:
         """The next prompt position whose log-probability is wanted."""
         first = self.request.sampling.score_prompt_from

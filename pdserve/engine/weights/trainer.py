@@ -12,6 +12,7 @@ from torch import Tensor
 from pdserve.common.errors import UsageError
 from pdserve.common.net.address import address_facing, bare_host
 from pdserve.common.updates import GROUP_SECONDS, FromTrainer, JoinGroup, TensorInfo
+from pdserve.models.group import process_group
 
 
 def dtype_of(tensor: TensorInfo) -> torch.dtype:
@@ -32,16 +33,9 @@ class TrainerGroup:
         # The keys under which torch's `_new_process_group_helper` meets, as trainers for SGLang call it.
         for prefix in join.group, f"{join.group}/", f"{self._device.type}/":
             store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-        self._backend: Any
-        if join.backend == "nccl":
-            options: Any = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self._backend = dist.ProcessGroupNCCL(store, join.rank, join.world_size, options)
-        else:
-            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_facing(host))]
-            options._timeout = timeout
-            self._backend = dist.ProcessGroupGloo(store, join.rank, join.world_size, options)
+        self._backend = process_group(
+            store, join.rank, join.world_size, join.backend, address_facing(host), timeout
+        )
 
     def receive(self, broadcast: FromTrainer) -> Iterator[tuple[str, Tensor]]:
         """Each tensor as it arrives. Raises RuntimeError if the group is broken."""

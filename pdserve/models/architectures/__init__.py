@@ -1,12 +1,16 @@
 """One file for each architecture: its `NAMES` in config.json, and `describe`, which gives its spec."""
 
 import importlib
+import logging
 import pkgutil
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from pdserve.common.errors import UsageError
 from pdserve.models.spec import ModelSpec, reading_config
+
+log = logging.getLogger(__name__)
 
 _ASSISTANTS = "Gemma 4's assistant drafters, which read their target's KV"
 MOST_LAYERS = 1024  # layers are described one by one, so a mistaken count would take hours
@@ -36,9 +40,21 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] | outer
 
 
+def _families() -> dict[str, ModuleType]:
+    """By each of their names. Related families may share a folder, and a file of helpers with no `NAMES`."""
+    families: dict[str, ModuleType] = {}
+    for found in pkgutil.walk_packages(__path__, f"{__name__}."):
+        module = importlib.import_module(found.name)
+        for name in getattr(module, "NAMES", ()):
+            if (other := families.setdefault(name, module)) is not module:
+                log.warning(
+                    "%s is described by %s, so %s is ignored for it", name, other.__name__, found.name
+                )
+    return families
+
+
 def parse_spec(config: dict[str, Any]) -> ModelSpec:
-    found = pkgutil.walk_packages(__path__, f"{__name__}.")  # related families may share a folder
-    modules = [importlib.import_module(each.name) for each in found if not each.ispkg]
+    families = _families()
     with reading_config("model"):
         wanted, text = _name(config), text_config(config)
         for family, missing in MISSING.items():
@@ -49,16 +65,15 @@ def parse_spec(config: dict[str, Any]) -> ModelSpec:
                 )
         if int(text.get("num_hidden_layers") or 0) > MOST_LAYERS:
             raise ValueError(f"more than {MOST_LAYERS} layers")
-        for module in modules:
-            if _name(text) in module.NAMES:
-                spec = module.describe(text)
-                if not spec.layer_windows:
-                    raise UsageError("models with no attention layer are not supported: use a hybrid one")
-                routing = spec.experts.routing if spec.experts else None
-                if routing and not 1 <= routing.top_k <= routing.experts:
-                    raise ValueError(f"a token cannot choose {routing.top_k} of {routing.experts} experts")
-                return _with_tying(spec, config)
-    known = ", ".join(module.NAMES[0] for module in modules)
+        if module := families.get(str(_name(text))):
+            spec = module.describe(text)
+            if not spec.layer_windows:
+                raise UsageError("models with no attention layer are not supported: use a hybrid one")
+            routing = spec.experts.routing if spec.experts else None
+            if routing and not 1 <= routing.top_k <= routing.experts:
+                raise ValueError(f"a token cannot choose {routing.top_k} of {routing.experts} experts")
+            return _with_tying(spec, config)
+    known = ", ".join(dict.fromkeys(each.NAMES[0] for each in families.values()))
     raise UnknownArchitecture(wanted, known)
 
 

@@ -4,11 +4,20 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from pdserve.common.errors import UsageError
 
-FormatName = Literal["fp8", "block fp8", "mxfp4", "nvfp4", "int4", "awq", "gptq"]
+# By format: the bits of a weight, and the bytes of a group's scale.
+FORMAT_SIZES = {
+    "fp8": (8, 4),
+    "block fp8": (8, 4),
+    "mxfp4": (4, 1),
+    "nvfp4": (4, 1),
+    "int4": (4, 2),
+    "awq": (4, 2),
+    "gptq": (4, 2),
+}
 EVERY_MATRIX = ".*"
 # A checkpoint with a vision tower has one of these in place of the text model's "model.", as has Nemotron.
 TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
@@ -16,18 +25,21 @@ TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.
 
 @dataclass(frozen=True)
 class Scheme:
-    format: FormatName
+    format: str
     group: int | None = None  # adjacent inputs that share a scale; None is the whole row
     block_rows: int = 1  # rows that share that scale in the checkpoint
     has_zero_points: bool = False
     zero_offset: int = 0  # the original GPTQ format stores each zero point less one
 
     @property
+    def bits(self) -> int:
+        return FORMAT_SIZES[self.format][0]
+
+    @property
     def bytes_per_weight(self) -> float:
         """In memory, with the scales and zero points."""
-        value = 1 if "fp8" in self.format else 0.5
-        scale = {"block fp8": 4, "mxfp4": 1, "nvfp4": 1}.get(self.format, 2) + self.has_zero_points
-        return value + (scale / self.group if self.group else 0)
+        scale = FORMAT_SIZES[self.format][1] + self.has_zero_points
+        return self.bits / 8 + (scale / self.group if self.group else 0)
 
 
 @dataclass(frozen=True)

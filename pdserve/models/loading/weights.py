@@ -138,14 +138,14 @@ class Loader:
 
 def _whole_groups(matrix: StoredMatrix, scheme: Scheme) -> range:
     """The rank's columns, extended to where the format can be cut."""
-    unit = scheme.group or (1 if scheme.format == "fp8" else PER_WORD)
+    unit = scheme.group or (1 if scheme.bits == 8 else PER_WORD)
     units = covering(matrix.columns, unit)
     return range(units.start * unit, min(units.stop * unit, matrix.shape[1]))
 
 
 def _has_whole_bytes(matrix: StoredMatrix, scheme: Scheme) -> bool:
     """False if the rank's columns begin or end between two 4-bit weights of one byte."""
-    return "fp8" in scheme.format or matrix.columns.start % 2 == matrix.columns.stop % 2 == 0
+    return scheme.bits == 8 or matrix.columns.start % 2 == matrix.columns.stop % 2 == 0
 
 
 def _own_columns(linear: Linear, matrix: StoredMatrix, scheme: Scheme) -> Linear:

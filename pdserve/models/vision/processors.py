@@ -12,6 +12,8 @@ import numpy as np
 import transformers
 from PIL.Image import Image
 
+from pdserve.models.vision.spec import FAMILY_OF
+
 RAW = {"do_rescale": False, "do_normalize": False, "do_convert_rgb": True}
 
 
@@ -81,6 +83,10 @@ class Gemma4Processor(Processor):
 
 def make_processor(model: dict[str, Any], settings: dict[str, Any]) -> Processor:
     """From config.json and the image processor's settings."""
-    others: dict[str, type[Processor]] = {"gemma3": Gemma3Processor, "gemma4": Gemma4Processor}
-    others |= {"idefics3": SmolVlmProcessor, "smolvlm": SmolVlmProcessor}
-    return others.get(model["model_type"], QwenProcessor)(model, settings)
+    processors: dict[str, type[Processor]] = {
+        "smolvlm": SmolVlmProcessor,
+        "qwen": QwenProcessor,
+        "gemma3": Gemma3Processor,
+        "gemma4": Gemma4Processor,
+    }
+    return processors[FAMILY_OF[model["model_type"]]](model, settings)

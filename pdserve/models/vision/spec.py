@@ -16,6 +16,13 @@ from pdserve.models.spec import ModelSpec, reading_config
 
 Settings = dict[str, Any]
 FAMILIES = "SmolVLM, Qwen3-VL, Qwen3.5, Gemma 3 and Gemma 4"
+# By model_type. A family has a describer here, a tower and a processor.
+FAMILY_OF = {
+    **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen"),
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+}
 MOST_TILED_PIXELS = 4096  # along a side; beyond it, Transformers scales an image down a second time
 
 
@@ -151,12 +158,7 @@ def _gemma4(model: _Model) -> VisionSpec:
     )
 
 
-_DESCRIBERS = {
-    **dict.fromkeys(("idefics3", "smolvlm"), _smolvlm),
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen),
-    "gemma3": _gemma3,
-    "gemma4": _gemma4,
-}
+_DESCRIBERS = {"smolvlm": _smolvlm, "qwen": _qwen, "gemma3": _gemma3, "gemma4": _gemma4}
 
 
 def describe_vision(
@@ -168,7 +170,7 @@ def describe_vision(
         return None
     if config.language_model_only:
         raise NoImages("its workers have --language-model-only")
-    if kind not in _DESCRIBERS:
+    if kind not in FAMILY_OF:
         raise NoImages(f"the vision tower of {kind} is not supported, only those of {FAMILIES}")
     if isinstance(spec, FallbackSpec):
         raise NoImages("images need pdserve's own layers, and it runs with --model-impl transformers")
@@ -179,7 +181,7 @@ def describe_vision(
     if processor["image_processor"].get("do_resize") is False:
         raise NoImages("its processor has do_resize off, which is not supported")
     with reading_config("model"):
-        vision = _DESCRIBERS[kind](_Model(settings, processor, spec, config.max_image_tokens))
+        vision = _DESCRIBERS[FAMILY_OF[kind]](_Model(settings, processor, spec, config.max_image_tokens))
     if config.max_image_tokens and not isinstance(vision.rule, NativeSize):
         raise UsageError(
             "--max-image-tokens is for Qwen's models, whose images keep their size: leave it out"

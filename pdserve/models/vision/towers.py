@@ -23,7 +23,7 @@ from transformers.vision_utils import (
 from pdserve.common.errors import UsageError
 from pdserve.models.loading.weights import Loader
 from pdserve.models.vision.processors import make_processor
-from pdserve.models.vision.spec import VisionSpec
+from pdserve.models.vision.spec import FAMILY_OF, VisionSpec
 
 
 class Pixels(NamedTuple):
@@ -181,7 +181,6 @@ class Gemma4Tower(Tower):
 
 def make_tower(vision: VisionSpec) -> Tower:
     """With no weights yet."""
-    kind = vision.settings["model_type"]
-    others = {"gemma3": Gemma3Tower, "gemma4": Gemma4Tower, "idefics3": SmolVlmTower, "smolvlm": SmolVlmTower}
-    tower_class: Any = others.get(kind, QwenTower)
+    towers = {"smolvlm": SmolVlmTower, "qwen": QwenTower, "gemma3": Gemma3Tower, "gemma4": Gemma4Tower}
+    tower_class: Any = towers[FAMILY_OF[vision.settings["model_type"]]]
     return tower_class(vision)

@@ -9,8 +9,8 @@ from fastapi import Depends, FastAPI, Request, Response
 from msgspec import Struct
 
 from pdserve.api.http.access import require_admin
-from pdserve.api.protocols.schemas import Label
 from pdserve.api.routes import json_response
+from pdserve.api.schemas.requests import Label
 from pdserve.common.adapters import NAME_PATTERN, NAME_RULE, AdapterPath
 from pdserve.common.errors import Refused
 from pdserve.common.messages import AdapterRead, PublishAdapters, ReadAdapter

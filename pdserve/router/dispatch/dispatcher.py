@@ -33,6 +33,7 @@ from pdserve.router.dispatch.queue import RequestQueue
 from pdserve.router.dispatch.replies import ReplyStreams
 from pdserve.router.dispatch.requests import Assignment, RoutedRequest
 from pdserve.router.dispatch.unanswered import Kind, Unanswered
+from pdserve.router.placement.cost_model import CostModel
 from pdserve.router.placement.placer import Placement, Placer, choose_drain_target, choose_target
 from pdserve.router.placement.roles import RolePlanner
 from pdserve.router.placement.slo import SloTargets
@@ -68,10 +69,10 @@ class Dispatcher:
         self._name = name  # keeps the hand-off keys of different routers apart
         self._config, self._pairing = config, pairing
         targets = SloTargets.of(config, slo)
-        self._placer = Placer(name, config, targets)
-        roles = RolePlanner(name, self._placer.costs) if "roles" in targets.uses else None
+        costs = CostModel(targets)
+        roles = RolePlanner(name, costs) if "roles" in targets.uses else None
         self.membership = Membership(config, roles, self.outbox)
-        self._placer.cache.workers = self.membership.workers
+        self._placer = Placer(name, config, targets, costs, self.membership.workers)
         self.queue = RequestQueue(self._placer, config.max_retries)
         self._serving: WorkerInfo | None = None  # a worker with the fingerprint that all requests began with
         self._may_place = False  # the queue or the room for it has changed, which most tokens do not do

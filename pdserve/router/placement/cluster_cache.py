@@ -102,8 +102,8 @@ class Holdings:
 
 
 class ClusterCache:
-    def __init__(self, config: RoutingConfig) -> None:
-        self.workers: Mapping[str, Worker] = {}  # the membership's own
+    def __init__(self, config: RoutingConfig, workers: Mapping[str, Worker]) -> None:
+        self.workers = workers  # the membership's own, which it keeps up to date
         self.stores: dict[str, StorageIndex] = {}  # by name; each outlives the workers that wrote to it
         self._config = config
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from random import Random
 from statistics import fmean
 from typing import NamedTuple
@@ -61,11 +61,18 @@ def choose_drain_target(source: Worker, workers: Iterable[Worker]) -> Worker | N
 
 
 class Placer:
-    def __init__(self, name: str, config: RoutingConfig, slo: SloTargets) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: RoutingConfig,
+        slo: SloTargets,
+        costs: CostModel,
+        workers: Mapping[str, Worker],
+    ) -> None:
         self.slo = slo
-        self.costs = CostModel(slo)
+        self.costs = costs
         self.policy = config.policy
-        self.cache = ClusterCache(config)
+        self.cache = ClusterCache(config, workers)
         self._random = Random(name)
         self._turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # for round robin
 

@@ -6,8 +6,8 @@ from fastapi import Depends, FastAPI, Request, Response
 from msgspec import Meta, Struct
 
 from pdserve.api.http.access import for_admin, is_admin, owned, require_admin
-from pdserve.api.protocols.schemas import Label, parse
 from pdserve.api.routes import json_response
+from pdserve.api.schemas.requests import Label, parse
 from pdserve.common.config.model import VERSION_PATTERN
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Profiled, StartProfile, StopProfile

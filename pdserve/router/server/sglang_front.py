@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from pdserve.api.protocols.sglang_bootstrap import RoomJob
+from pdserve.api.sglang_bootstrap import RoomJob
 from pdserve.common.errors import Refused
 from pdserve.common.messages import AttemptOutput, Cancel, Export, Frame, Import
 from pdserve.common.net.address import HostList, join_address

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from msgspec import Meta, Struct
 
 from pdserve.api.http.access import require_admin
-from pdserve.api.protocols.schemas import Label
 from pdserve.api.reply import error_body
 from pdserve.api.routes import json_response
+from pdserve.api.schemas.requests import Label
 from pdserve.common.config.model import VERSION_PATTERN
 from pdserve.common.errors import Refused
 from pdserve.common.messages import Update

@@ -1,7 +1,5 @@
 """Fits the kernels' efficiencies to measured steps, and reports how far the estimates are from them."""
 
-from statistics import median
-
 import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
@@ -58,25 +56,3 @@ def fit(measurements: list[MeasuredShape]) -> Calibration:
         logs = min((logs + step * size for size in (1, 0.3, 0)), key=lambda x: np.square(residuals(x)).sum())
     fitted = Efficiency(*(float(f"{value:.4g}") for value in np.exp(logs)))
     return Calibration(fitted, HELD_OUT, measurements)
-
-
-def error_table(calibration: Calibration) -> str:
-    """In Markdown, for docs/planning.md."""
-    lines = [
-        "| shape | steps | median error | within 20% | worst | the worst step |",
-        "| --- | ---: | ---: | ---: | ---: | --- |",
-    ]
-    for each in calibration.measurements:
-        found = errors(each, work_of(each), calibration.efficiency)
-        worst, step = max(zip(found, each.steps, strict=True), key=lambda entry: abs(entry[0]))
-        parts = [f"{step.decodes} decodes of {step.context // step.decodes:,}"] if step.decodes else []
-        parts += [f"a chunk of {length:,} after {position:,}" for length, position in step.chunks]
-        notes = [each.parallel.name and f"one rank of {each.parallel.name}"]
-        notes += ["**not in the fit**"] * (each.case in calibration.held_out)
-        name = ", ".join([f"`{each.case}`", *filter(None, notes)])
-        near = sum(abs(error) <= 0.2 for error in found)
-        lines.append(
-            f"| {name} | {len(found)} | {median(map(abs, found)):.0%} | {near} | {worst:+.0%} | "
-            f"{' and '.join(parts)}: {step.ms:.3g} ms |"
-        )
-    return "\n".join(lines)

@@ -95,8 +95,8 @@ class RankWork:
         scheme = in_memory(stored.scheme(matrix) if stored and matrix else None, self.model.quantization)
         if scheme is None or matrix is None:
             return WeightKind("16bit", self.model.value_bytes)
-        if scheme.format == "fp8" or scheme.format == "block fp8":
-            return WeightKind(scheme.format, scheme.bytes_per_weight)
+        if scheme.bits == 8:
+            return WeightKind("block fp8" if scheme.group else "fp8", scheme.bytes_per_weight)
         return WeightKind("4bit", scheme.bytes_per_weight)
 
     def _add_mixer(self, index: int, layer: LayerSpec) -> None:

@@ -34,11 +34,6 @@ RANDOM_MIXES = 90
 SHORTEST_CONTEXT = 64
 
 
-def start_engine(model: ModelConfig, config: EngineConfig, parallel: Parallel) -> Engine:
-    """One rank of this layout."""
-    return Engine(EngineSettings(model, replace(config, **vars(parallel), single_rank=parallel.gpus > 1)))
-
-
 def measure_profile(model: ModelConfig, config: EngineConfig, worker_flags: list[str]) -> Profile:
     parallel = Parallel(**{name: getattr(config, name) for name in vars(Parallel())})
     parallel = replace(parallel, attn_dp_size=config.topology.attn_dp)

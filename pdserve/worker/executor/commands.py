@@ -20,7 +20,7 @@ from pdserve.transfer.transport import Transport, TransportContext, WriteResult
 
 class RankReply(Struct, omit_defaults=True):
     error: str | None = None
-    drained: bool = True  # if not, a second reply may follow, as in `WriteResult`
+    is_last: bool = True  # if not, another may follow: a write has yet to drain, or pages to be stored
     received_bytes: int = 0  # bytes, from CloseGate
     endpoints: dict[str, Endpoint] = {}  # from Listen
     digest: bytes = b""  # from LoadAdapter

@@ -64,7 +64,7 @@ class RemoteRank:
         try:
             while True:
                 number, reply = self._control.receive(tuple[int, RankReply])
-                (self._calls.pop(number) if reply.drained else self._calls[number])[1](reply)
+                (self._calls.pop(number) if reply.is_last else self._calls[number])[1](reply)
         except (EOFError, OSError) as error:
             # Between hosts, a reset or a time-out may be the network's doing.
             if isinstance(error, EOFError) or self._is_child:

@@ -27,7 +27,7 @@ class WorkerStorage:
     ) -> None:
         """Call after `transfers.listen`. It waits until every rank has opened the store."""
         self.name, self._ranks, self._post = name, transfers.ranks, post
-        self.capacity = config.storage_bytes if config.hicache_storage_backend == "file" else 0
+        self.capacity = config.storage_capacity
         for rank, plans in zip(self._ranks, plan_entries(layouts, transfers.shards), strict=True):
             opening = Future[RankReply]()
             rank.call(UseStorage(OpenStore(config, name, plans, self.batch_pages)), opening.set_result)
@@ -50,7 +50,7 @@ class WorkerStorage:
         self, held: HeldEntries, copied: Callable[[], None], done: Callable[[str | None], None]
     ) -> None:
         def answered(replies: list[RankReply], error: str | None) -> None:
-            if all(reply.drained for reply in replies):
+            if all(reply.is_last for reply in replies):
                 self._post(done, error)
             else:
                 self._post(copied)

@@ -46,7 +46,7 @@ def gather(calls: list[tuple[Rank, Command]], done: Callable[[list[RankReply]], 
     def collect(index: int, reply: RankReply) -> None:
         with lock:
             is_first, replies[index] = index not in replies, reply
-            if len(replies) == len(calls) and (is_first or all(each.drained for each in replies.values())):
+            if len(replies) == len(calls) and (is_first or all(each.is_last for each in replies.values())):
                 done([replies[each] for each in range(len(calls))])
 
     for index, (rank, command) in enumerate(calls):
@@ -111,7 +111,7 @@ class Transfers:
             return self._post(write.report, f"{peer_id} has no usable {peer.transport} endpoint", True)
         gather(
             calls,
-            lambda replies: self._post(write.report, _first_error(replies), all(r.drained for r in replies)),
+            lambda replies: self._post(write.report, _first_error(replies), all(r.is_last for r in replies)),
         )
 
     def disconnect(self, peer: WorkerRef) -> None:

@@ -17,7 +17,7 @@ from pdserve.api.output.events import ArgumentsDelta, CallStart, ReasoningDelta,
 from pdserve.api.prompting.chat_jobs import plan_conversation
 from pdserve.api.prompting.jobs import JobPlanner
 from pdserve.api.prompting.rendering import render_prompt
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.card import ModelCard
 from pdserve.common.grammar import GrammarCompiler, index_vocabulary
 

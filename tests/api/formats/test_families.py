@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve.api.conversation import PastCall, Turn
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.errors import Refused
 from pdserve.common.request import Grammar
 from tests.api.formats.rig import QUESTION, TOOLS, WEATHER, FrontEnd, Said

@@ -5,7 +5,7 @@ import json
 import pytest
 import typer
 
-from pdserve.api.protocols.sglang_bootstrap import RoomJob, Rooms
+from pdserve.api.sglang_bootstrap import RoomJob, Rooms
 from pdserve.cli.launch.front import _behind_front
 from pdserve.cli.main import build_app
 from pdserve.common.config.worker import WorkerConfig

@@ -13,7 +13,7 @@ from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.formats.calls.wrapping import KEY, wrapper_of
 from pdserve.api.output.events import CallParser
 from pdserve.api.prompting.lark import LarkBuilder
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 
 class LayoutFormat(ModelFormat):

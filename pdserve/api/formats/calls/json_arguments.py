@@ -24,7 +24,7 @@ class _Nesting:
             self.depth += 1 if mark == "{" else -1
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         json.loads(text, strict=False)
     except (ValueError, RecursionError):
@@ -62,7 +62,7 @@ class JsonArguments:
             if len(char) > 1 and not nesting.in_string:
                 break
             yield from nesting.read(cursor, char)
-        if not nesting.depth and _is_json("".join(written) + cursor.since(start)):
+        if not nesting.depth and is_json("".join(written) + cursor.since(start)):
             emit(cursor.commit())
         else:
             cursor.position = start

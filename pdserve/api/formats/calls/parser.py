@@ -9,7 +9,7 @@ from pdserve.api.formats.calls.schemas import ToolSchema
 from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.formats.calls.wrapping import read_wrapped, wrapper_of
 from pdserve.api.output.events import ArgumentsDelta, CallStart, Piece, TextDelta
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 
 class LayoutParser:

@@ -10,7 +10,7 @@ from pdserve.api.formats.calls.cursor import Cursor, Emit, Reader
 from pdserve.api.formats.calls.schemas import MALFORMED, MAX_STEPS, Json, ToolSchema, malformed
 from pdserve.api.formats.calls.syntax import ArgumentSyntax, CallLayout
 from pdserve.api.prompting.lark import arguments_schema
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.errors import Refused
 
 KEY = "value"

@@ -20,8 +20,8 @@ from pdserve.api.protocols.anthropic.schemas import (
     MessagesRequest,
 )
 from pdserve.api.protocols.anthropic.signatures import carried_reasoning
-from pdserve.api.protocols.schemas import Function
-from pdserve.api.protocols.unsupported import refuse_unsupported
+from pdserve.api.schemas.requests import Function
+from pdserve.api.schemas.unsupported import refuse_unsupported
 from pdserve.common.errors import Refused
 
 CALL_ID_PREFIX = "toolu_"  # templates get an id without it, since some accept only their own form

@@ -20,8 +20,8 @@ from pdserve.api.protocols.anthropic.schemas import (
     ThinkingTokens,
 )
 from pdserve.api.protocols.anthropic.signatures import sign
-from pdserve.api.protocols.schemas import JsonObject
 from pdserve.api.reply import SLOT, HttpReply, named_event
+from pdserve.api.schemas.requests import JsonObject
 from pdserve.common.errors import Refused
 from pdserve.common.request import Failure
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from pdserve.api.protocols.schemas import (
+from pdserve.api.schemas.requests import (
     MAX_STOP_STRINGS,
     MAX_TOOLS,
     Count,

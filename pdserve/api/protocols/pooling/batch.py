@@ -12,8 +12,8 @@ import numpy.typing as npt
 from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, Prompt, PromptSpec
 from pdserve.api.protocols.pooling.schemas import PoolingOptions, TextPart
-from pdserve.api.protocols.schemas import Options
 from pdserve.api.reply import HttpReply
+from pdserve.api.schemas.requests import Options
 from pdserve.common.card import EmbeddingCard
 from pdserve.common.errors import Refused
 from pdserve.common.request import Pooling

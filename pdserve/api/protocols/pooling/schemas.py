@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from pdserve.api.protocols.schemas import MAX_LISTED_TOKENS, JsonObject, Label, Priority, Salt, TokenId
+from pdserve.api.schemas.requests import MAX_LISTED_TOKENS, JsonObject, Label, Priority, Salt, TokenId
 from pdserve.common.errors import Refused
 
 Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]

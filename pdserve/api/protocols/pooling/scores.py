@@ -9,7 +9,7 @@ from pdserve.api.output.sample import OutputSample
 from pdserve.api.prompting.jobs import JobPlanner, split_prompts
 from pdserve.api.protocols.pooling.batch import PoolingBatch, PoolingReply
 from pdserve.api.protocols.pooling.schemas import ScoreRequest
-from pdserve.api.protocols.schemas import MAX_LISTED_TOKENS
+from pdserve.api.schemas.requests import MAX_LISTED_TOKENS
 from pdserve.common.errors import Refused
 from pdserve.common.request import Pooling
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from pdserve.api.protocols.schemas import (
+from pdserve.api.schemas.requests import (
     MAX_TOOLS,
     Count,
     JsonObject,

@@ -6,7 +6,7 @@ from pydantic_core import from_json
 
 from pdserve.api.protocols.responses.lark_regex import lark_to_regex
 from pdserve.api.protocols.responses.schemas import ChosenTools, ResponsesRequest, ResponsesTool
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 from pdserve.common.errors import Refused
 from pdserve.common.grammar import MAX_GRAMMAR_CHARS
 from pdserve.common.request import Grammar

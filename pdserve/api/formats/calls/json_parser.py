@@ -14,9 +14,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pdserve.api.formats.calls.json_arguments import is_json
 from pdserve.api.output.events import ArgumentsDelta, CallStart, Piece, TextDelta
 from pdserve.api.prompting.lark import arguments_schema
-from pdserve.api.protocols.schemas import Function
+from pdserve.api.schemas.requests import Function
 
 T = TypeVar("T")
 Reader = Generator[None, str, T]
@@ -55,14 +56,6 @@ class _Nesting:
             self.in_string = True
         elif char in ("{", "}"):
             self.depth += 1 if char == "{" else -1
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 class JsonCallParser:
@@ -191,7 +184,7 @@ class JsonCallParser:
                 self._emit(ArgumentsDelta, char)
             elif until_header and char == "{" and self._called_by_header(text):
                 return text
-        if quoted_marker and self._rereads < MAX_REREADS and not _is_json(text):
+        if quoted_marker and self._rereads < MAX_REREADS and not is_json(text):
             self._rereads += 1
             self._unread.extend(reversed(text[quoted_marker:]))
             return text[:quoted_marker]
@@ -215,7 +208,7 @@ class JsonCallParser:
         if name := self._called_by_header(text):
             yield from self._arguments(name)
             rest = (yield from self._object_text())[1:]
-            if not _is_json('{"arguments": {}' + rest):  # the call was left open, and this is not part of it
+            if not is_json('{"arguments": {}' + rest):  # the call was left open, and this is not part of it
                 self._unread.extend(reversed(rest))
             return True
         if call := self._parse_call(text):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from pdserve.api.protocols import schemas
+from pdserve.api.schemas import requests
 from pdserve.common.request import Timings
 
 Scored = tuple[float | None, int, str | None]  # logprob, token id, text
@@ -92,7 +92,7 @@ class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | UnsetType = UNSET
-    tool_calls: list[schemas.ToolCall] | UnsetType = UNSET
+    tool_calls: list[requests.ToolCall] | UnsetType = UNSET
 
 
 class ChatChoice(_Choice):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from pdserve.api.protocols.schemas import parse
+from pdserve.api.schemas.requests import parse
 from pdserve.common.config.worker import BOOTSTRAP_PORT
 from pdserve.common.errors import Refused
 from pdserve.common.request import Job

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from pdserve.api.protocols.unsupported import UNSUPPORTED
+from pdserve.api.schemas.unsupported import UNSUPPORTED
 from pdserve.common.errors import Refused
 from pdserve.common.request import MAX_TOP_LOGPROBS
 
