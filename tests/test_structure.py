@@ -13,7 +13,6 @@ PUBLIC_DESPITE_UNDERSCORE = {"_replace", "_asdict", "_fields", "_make", "_exit"}
 # Private names of libraries that have no public equivalent, by the only modules that may use them.
 LIBRARY_INTERNALS = {
     "pdserve.models.group": {"_Options", "_devices", "_timeout"},
-    "pdserve.engine.weights.trainer": {"_Options", "_devices", "_timeout"},
     "pdserve.api.http.uvicorn_server": {"_unset_keepalive_if_required"},
     "pdserve.bench.micro.kernels.attention": {"_scaled_dot_product_cudnn_attention"},
     "pdserve.bench.micro.kernels.packed": {"_scaled_mm"},

@@ -24,6 +24,11 @@ OUR_NAMES = {
     "--block-size": "--page-size",
     "--enforce-eager": "--disable-cuda-graph",
     "--no-enable-prefix-caching": "--disable-radix-cache",
+    "--enable-expert-parallel": "--ep-size",
+    "--speculative-config": "--speculative-algorithm",
+    "--kv-transfer-config": "--disaggregation-transfer-backend",
+    "-tp": "--tp-size",
+    "-pp": "--pp-size",
     "--tokenizer": "--tokenizer-path",
     "--num-prompts": "--num-requests",
     "--random-input-len": "--input-len",
@@ -110,8 +115,11 @@ class Command(TyperCommand):
             problem = f"is not valid ({complaint.rstrip('.')})" if complaint else "is missing"
             raise UsageError(f"{name} {problem}: {see_help}") from None
         except click_errors.NoSuchOption as error:
-            remedy = self._instead_of(ctx, error.option_name) or f"leave it out, or {see_help}"
-            raise UsageError(f"`{ctx.command_path}` has no {error.option_name}: {remedy}") from None
+            flag = error.option_name
+            if not flag.startswith("--"):  # Click reads -tp as -t and -p
+                flag = next((word.partition("=")[0] for word in args if word.startswith(flag)), flag)
+            remedy = self._instead_of(ctx, flag) or f"leave it out, or {see_help}"
+            raise UsageError(f"`{ctx.command_path}` has no {flag}: {remedy}") from None
         except click_errors.BadOptionUsage as error:
             raise UsageError(f"{str(error).rstrip('.')}: {see_help}") from None
         if extra:

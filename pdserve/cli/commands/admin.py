@@ -139,7 +139,7 @@ def role(
         time.sleep(POLL_SECONDS)
     else:
         raise UsageError(f"{worker_id} has left the cluster: look at its log")
-    future = "stays one" if is_pinned else "SLOs may change that"
+    future = "stays one" if is_pinned else "adaptive placement, if it is on, may change that"
     print(f"{worker_id} is a {worker['role']} worker, and {future}")
     roles = {each["role"] for each in call_router(admin, "GET", "/workers") if each["state"] == "ready"}
     if len(roles) == 1 and roles != {"colocated"}:
