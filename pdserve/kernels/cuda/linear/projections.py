@@ -82,7 +82,11 @@ class Projections:
         if tokens == 1:
             matvec(gpu, x, None, linear, residual, add=True)
         elif linear.scale is not None:
-            quantized = activation if activation and activation.values is x else rowwise.quantize(gpu, x)
+            if activation and activation.values is x:
+                quantized = activation
+            else:
+                assert x.dtype != torch.float8_e4m3fn, "another layer ran first, so its scales are lost"
+                quantized = rowwise.quantize(gpu, x)
             residual += _scaled_product(quantized, linear, residual.dtype)
         elif _is_small_batch(x):
             small_batch_linear(gpu, x, linear, residual, add=True)
