@@ -111,7 +111,6 @@ def measure(names: list[str]) -> None:
 
 
 def fit(logs: list[str]) -> None:
-
     cases = {each.case: each for each in load_calibration().measurements}
     for line in (line for log in logs for line in Path(log).read_text().splitlines()):
         if line.startswith('{"case"'):

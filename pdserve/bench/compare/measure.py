@@ -45,18 +45,15 @@ def run_suite(side: Side, rows: Sequence[BatchShape], meter: PowerMeter, folder:
             str(row), row.unit, rate, seconds, power, *spread, measured.get("compiled_kernels", 0)
         )
 
-    file = folder / f"{side.name}-suite.json"
+    file, log = folder / f"{side.name}-suite.json", folder / f"{side.name}-suite.log"
     file.unlink(missing_ok=True)  # an earlier run's figures must not pass for this one's
     command = side.suite_command(rows, file)
-    with EngineProcess(side.name, command, side.environment, file.with_suffix(".log")) as process:
+    with EngineProcess(side.name, command, side.environment, log) as process:
         process.finish()
     document = json.loads(file.read_text()) if file.exists() else {"rows": []}
-    if [BatchShape(each["requests"], each["input"], each["output"]) for each in document["rows"]] != list(
-        rows
-    ):
-        raise UsageError(
-            f"{side.name} did not run the rows that it was given: see {file.with_suffix('.log')}"
-        )
+    ran = [BatchShape(each["requests"], each["input"], each["output"]) for each in document["rows"]]
+    if ran != list(rows):
+        raise UsageError(f"{side.name} did not run the rows that it was given: see {log}")
     setup = document["setup"]
     return SideResult(
         version=side.version,

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer.main import get_command
 
 from pdserve.bench.compare.config import CompareConfig, SidesConfig, split_flags
 from pdserve.bench.workload.config import GoalConfig, LoadConfig, SweepConfig, WorkloadConfig
-from pdserve.cli.commands.up import up
 from pdserve.cli.settings.options import JsonFile, with_settings
+from pdserve.cli.settings.sources import all_options
 from pdserve.common.errors import UsageError
 
 NO_VLLM = "vLLM is not installed here, so only pdserve runs. Name a Python that has it with --vllm-python."
@@ -28,18 +27,17 @@ def _make_folder(path: Path | None) -> Path:
         raise UsageError(f"cannot write in {path} ({error.strerror}): give another --output-dir") from None
 
 
-def _check_server_flags(text: str) -> None:
+def _check_server_flags(context: typer.Context, text: str) -> None:
     """The server starts only after both suites, which is late to learn of a mistake."""
-    app = typer.Typer(add_completion=False)
-    app.command()(up)
-    known = {name for each in get_command(app).params for name in (*each.opts, *each.secondary_opts)}
+    known = all_options(context)["up",]
     for name in (word.partition("=")[0] for word in split_flags("--pdserve-flags", text)):
-        if name.startswith("--") and name not in known:
+        if name.startswith("--") and name.removeprefix("--") not in known:
             raise UsageError(f"`pdserve up` does not take {name}: leave out that flag, or the sweep")
 
 
 @with_settings
 def bench_compare(
+    context: typer.Context,
     both: CompareConfig,
     each: SidesConfig,
     traffic: WorkloadConfig,
@@ -76,7 +74,7 @@ def bench_compare(
             "workloads and SLOs are for a sweep: add --sweep-rates or --sweep, or leave them out"
         )
     if sweep.is_wanted:
-        _check_server_flags(each.pdserve_flags)
+        _check_server_flags(context, each.pdserve_flags)
     meter = PowerMeter()
     if not row and not meter.machine.card:
         raise UsageError(

@@ -91,7 +91,8 @@ def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) 
 
     Fields of one name share a flag. A parameter of the command's own takes the place of a field's flag.
     `unlisted` names fields that do nothing for this command: they are accepted, and left out of its help.
-    A parameter named `given` gets the names of the settings that were not left to their defaults.
+    A parameter named `given` gets the names of the settings that were not left to their defaults,
+    and one named `context` gets Typer's.
     Typer's only public way to declare a flag is a function's signature, so one is built here.
     """
     parameters = inspect.signature(command).parameters
@@ -117,6 +118,7 @@ def with_settings(command: Callable[..., None], unlisted: Collection[str] = ()) 
     @functools.wraps(command)
     def run(context: typer.Context, **flags: Any) -> None:
         values = read_secrets(context, flags, secrets)
+        values["context"] = context
         values["given"] = {n for n in flags if not has_source(context, n, "DEFAULT")} - {"config_file"}
         settings = {
             name: group(**{field.name: values[field.name] for field in dataclasses.fields(group)})

@@ -212,7 +212,7 @@ class EngineImages:
         self, vision: VisionSpec, config: ModelConfig, plan: EnginePlan, group: Group, stage: Stage
     ) -> None:
         self.vision, self._plan, self._stage = vision, plan, stage
-        is_indivisible = vision.both_ways != "no"
+        is_indivisible = plan.limits.has_lookahead
         if is_indivisible and plan.chunk_tokens < vision.most_tokens:
             raise UsageError(
                 f"this model computes an image's {vision.most_tokens} tokens in one step: raise "
