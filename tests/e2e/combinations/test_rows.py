@@ -6,7 +6,16 @@ import pytest
 
 from pdserve.transfer.catalog import is_installed
 from tests.e2e.combinations.checkpoints import Checkpoints
-from tests.e2e.combinations.features import ROUNDING, complete, name_of, passed, record, row_of, sample
+from tests.e2e.combinations.features import (
+    FEATURE_OF,
+    ROUNDING,
+    complete,
+    name_of,
+    passed,
+    record,
+    row_of,
+    sample,
+)
 from tests.e2e.combinations.judging import judge
 from tests.e2e.combinations.scenario import Scenario
 from tests.transfer.peers import private_network
@@ -15,8 +24,12 @@ DEVICE = os.environ.get("COMBINATIONS_DEVICE", "cpu")
 IS_RECORDING = bool(os.environ.get("COMBINATIONS_RECORD")) and DEVICE == "cpu"
 ASKED = [row_of(each.split(", ")) for each in os.environ.get("COMBINATIONS_ROWS", "").split("; ") if each]
 ROWS = ASKED or complete(passed())
-# With fp8 weights, the error on two ranks depends on where the faults fall in a reply.
-IN_CI = ASKED or sample([row for row in passed() if row["weights"] not in ROUNDING], 5)
+SAMPLES = {
+    # With fp8 weights, the error on two ranks depends on where the faults fall in a reply.
+    "cpu": sample([row for row in passed() if row["weights"] not in ROUNDING], 5),
+    "cuda": sample(passed(), 9),
+}
+SAMPLE = ASKED or SAMPLES[DEVICE]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +39,11 @@ def checkpoints(tmp_path_factory):
 
 def case(row):
     name = name_of(row).replace(", ", "-").replace(" ", "_")
-    return pytest.param(row, id=name, marks=pytest.mark.slow if row in IN_CI else pytest.mark.soak)
+    return pytest.param(row, id=name, marks=pytest.mark.slow if row in SAMPLE else pytest.mark.soak)
+
+
+def test_the_sample_for_a_gpu_has_every_value():
+    assert {value for row in SAMPLES["cuda"] for value in row.values()} == set(FEATURE_OF)
 
 
 @pytest.mark.timeout(900)
