@@ -13,8 +13,6 @@ from pdserve.cache.group import CacheGroup, PageTable
 from pdserve.cache.pool import PagePool
 from pdserve.cache.state import PROMPT_MARGIN
 
-RESUME_TOKENS = 2048  # the usual interval, at which V4's cached windows are about as large as its full pages
-
 
 class ResumePoints:
     def __init__(

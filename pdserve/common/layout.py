@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
+from typing import ClassVar
 
 MOST_PADDING = 0.2  # unused bytes in the pages of all groups, as a share of the used ones
 STATE_BYTES = 4  # recurrent state is counted in float32
@@ -226,6 +227,7 @@ class LayerGroups:
     windows: Windows
     sizes: tuple[int, ...]  # the layers for which each group's pages have room
     places: dict[int, tuple[int, int]]  # by layer: its group, and its index in that group's pages
+    resume_tokens: ClassVar[int] = 0  # if set, windows are cached only at resume points, this far apart
 
     @staticmethod
     def of(

@@ -11,7 +11,6 @@ from typing import TypeVar, cast
 import torch
 
 from pdserve.cache.manager import CacheConfig
-from pdserve.cache.resume_points import RESUME_TOKENS
 from pdserve.common.config.engine import EngineConfig, HostCacheConfig
 from pdserve.common.config.model import ModelConfig
 from pdserve.common.config.speculation import SpeculationConfig
@@ -302,7 +301,7 @@ class Engine:
         cache = CacheConfig(
             total_pages=pages,
             windows=self.groups.windows,
-            resume_tokens=RESUME_TOKENS if plan.files.spec.compressed else 0,
+            resume_tokens=self.groups.resume_tokens,
             state_pages=self._state_pages,
             turn_ends=plan.files.turn_ends(),
             page_size=config.page_size,

@@ -1,4 +1,4 @@
-"""The decoder-only transformer. Its `ModelSpec` chooses each layer's blocks."""
+"""The decoder-only transformer: the embedding, a pass through its stack of layers, and the LM head."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,26 +9,17 @@ from torch import Tensor
 
 from pdserve.common.layout import LayerGroups
 from pdserve.kernels.interface import Attention, Batch, Linear, Norm
-from pdserve.models.blocks import BuildContext, GroupedQueryBlock, LatentBlock, MlpBlock
-from pdserve.models.compressed.attention import CompressedBlock
-from pdserve.models.compressed.checkpoint import with_deepseek_names
-from pdserve.models.compressed.experts import StreamExpertBlock
+from pdserve.models.blocks import BuildContext, GroupedQueryBlock, LatentBlock
 from pdserve.models.compressed.spec import CompressedGroups
-from pdserve.models.compressed.streams import STREAMS, StreamMixer
-from pdserve.models.experts.block import ExpertBlock
+from pdserve.models.compressed.stack import StreamStack
 from pdserve.models.experts.overlap import TwoBatchOverlap
-from pdserve.models.gemma4 import Gemma4FeedForward, PerLayerEmbedding, SharedKvBlock
+from pdserve.models.gemma4 import PerLayerEmbedding
 from pdserve.models.interface import LayerCallback
 from pdserve.models.loading.even_routing import dummy_embedding_scale
 from pdserve.models.pipeline import Stage
-from pdserve.models.recurrent import BLOCKS, RecurrentBlock
-from pdserve.models.sparse import SparseLatentBlock
-from pdserve.models.spec import GroupedQuerySpec, LatentSpec, RecurrentSpec
+from pdserve.models.recurrent import RecurrentBlock
+from pdserve.models.stack import Layer, PlainStack, Stack
 from pdserve.models.vision.inputs import ImageInputs
-
-Mixer = GroupedQueryBlock | LatentBlock | CompressedBlock | RecurrentBlock | SharedKvBlock
-FeedForward = Callable[[Tensor], None]
-Layer = tuple[Mixer | None, FeedForward | None]
 
 
 def _run_layer(layer: Layer, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -55,10 +46,15 @@ class Decoder:
     ) -> None:
         """Without `groups`, a page has every layer, and none is given back."""
         self.spec = spec = context.spec
-        context = with_deepseek_names(context) if spec.compressed else context
-        self.groups = groups or spec.cache_groups(frees_windows=False)
+        self.groups = groups = groups or spec.cache_groups(frees_windows=False)
         self.kernels, self.group = context.kernels, context.group
         self.stage = stage = stage or Stage(range(spec.layers))
+        self._stack: Stack = (
+            StreamStack(context, groups, stage)
+            if isinstance(groups, CompressedGroups)
+            else PlainStack(context, groups, stage)
+        )
+        context = self._stack.renamed(context)
         copies = replace(context, loader=stage.for_copies(context.loader))
         self._vocabulary = self.group.shard.part(spec.vocab_size)
         unit = context.loader.units.part  # an update of the weights replaces one unit at a time
@@ -69,9 +65,11 @@ class Decoder:
         if context.dispatch and context.dispatch.overlaps:
             self._overlap = TwoBatchOverlap(context, lambda batch: self.on_batch(batch))
         self.layers: list[Layer] = []
-        for index in range(spec.layers):  # a layer may refer to an earlier one
-            self.layers.append(unit(self._layer, context, index) if index in stage.layers else (None, None))
-        self._streams = StreamMixer(copies, "model.hc_head", is_last=True) if spec.compressed else None
+        for index in range(spec.layers):
+            is_ours = index in stage.layers
+            self.layers.append(
+                unit(self._stack.layer, context, index, self.layers) if is_ours else (None, None)
+            )
         self.final_norm = copies.norm(f"model.{spec.names.final_norm}", spec.hidden)
         tied = spec.tied_embeddings or (
             spec.head_is_optional and not context.loader.source.has("lm_head.weight")
@@ -84,23 +82,13 @@ class Decoder:
         # Rounded to the activations' dtype, as it was in training.
         self._embedding_scale = float(torch.tensor(spec.embedding_scale or 1, dtype=self.embedding.dtype))
         # Layers of one cache group and one window share a batch, with its page table and its attention plan.
-        self._kinds = {
-            layer: (self.groups.places[layer][0], each)
-            for layer, each in spec.layer_windows.items()
-            if layer in stage.layers
-        }
+        self._kinds = self._stack.kinds
         mixers = [mixer for mixer, _ in self.layers]
         self._attentions = {
             self._kinds[layer]: mixer.attention
             for layer, mixer in enumerate(mixers)
             if isinstance(mixer, GroupedQueryBlock | LatentBlock)
         }
-        self._kv_sources = {
-            layer: source for layer in stage.layers if (source := spec.kv_source(layer)) is not None
-        }
-        if spec.compressed:  # its layers use several page tables each
-            self._kinds = {}
-        self._kinds |= {layer: self._kinds[source] for layer, source in self._kv_sources.items()}
         self._recurrences = {
             layer: mixer.core for layer, mixer in enumerate(mixers) if isinstance(mixer, RecurrentBlock)
         }
@@ -145,9 +133,8 @@ class Decoder:
             tokens, batch = self.images.begin(tokens, hidden, batch)
         if self._per_layer_embedding:
             self._per_layer_embedding(tokens, hidden)
-        if self._streams:
-            self._streams.begin(tokens, hidden)
-        self.stage.receive(self._carried.get(STREAMS, hidden), self.taps)
+        residual = self._stack.begin(tokens, hidden)
+        self.stage.receive(residual, self.taps)
         tables, batches = (batch.page_table, *batch.window_tables), {}
         for kind, attention in self._attentions.items():
             batches[kind] = replace(batch, page_table=tables[kind[0]], plan=None)
@@ -157,7 +144,7 @@ class Decoder:
                 self.kernels.prepare(batches[kind], attention)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             if (tap := self.taps.get(index)) and index in self.stage.layers:
-                tap(self._carried.get(STREAMS, hidden))
+                tap(residual)
             own = batches[self._kinds[index]] if index in self._kinds else batch
             if index == self._pruned_layer and batch.output_rows is not None:
                 self._run_pruned(layer, hidden, cache, own, batch.output_rows)
@@ -167,11 +154,10 @@ class Decoder:
                 self.images.after_layer(index, hidden, batch)
             if on_layer:  # after the layer's last collective, so every rank has stored its KV
                 on_layer(index + 1)
-        self.stage.send(self._carried.get(STREAMS, hidden))
+        self.stage.send(residual)
         if self.stage.is_last and (tap := self.taps.get(len(self.layers))):
-            tap(self._carried.get(STREAMS, hidden))
-        if self._streams:
-            self._streams.read(hidden)
+            tap(residual)
+        self._stack.end(hidden)
         self._carried.clear()
 
     def _run_pruned(self, layer: Layer, hidden: Tensor, cache: Tensor, batch: Batch, rows: Tensor) -> None:
@@ -216,28 +202,7 @@ class Decoder:
             self.kernels.warm_up(self._attentions[self._kinds[layer]], caches[layer], self.embedding.dtype)
 
     def caches(self, pool: Tensor, page_size: int) -> list[Tensor]:
-        """Each layer's view of the pool, whose first axis is the page."""
-        shard, own = self.stage.kv_shard(self.group.shard), self.stage.layers
-        layout, flat = self.spec.pool_layout(self.groups, page_size, pool.itemsize).of(shard), pool.flatten(1)
-        if self.spec.compressed:  # each layer finds its own parts
-            return [flat.view(len(pool), 1, 1, page_size, -1)] * self.spec.layers
-        if self.spec.indexer:
-            columns = self.spec.latent_columns()
-            starts = {layer: (columns[layer].start - columns[own.start].start) * page_size for layer in own}
-            parts = {n: flat[:, at : at + len(columns[n]) * page_size] for n, at in starts.items()}
-            views = {layer: part.view(len(pool), 1, 1, page_size, -1) for layer, part in parts.items()}
-            return [views.get(layer, flat) for layer in range(self.spec.layers)]
-        groups = [
-            flat[:, : each.page_bytes // pool.itemsize].view(each.shape(len(pool))) for each in layout.groups
-        ]
-        views = {
-            layer: groups[group][:, index - self.groups.before(group, own.start)]
-            for layer, (group, index) in self.groups.places.items()
-            if layer in own
-        }
-        views |= {layer: views[source] for layer, source in self._kv_sources.items()}
-        views |= {layer: flat.view(torch.float32) for layer in self._recurrences}
-        return [views.get(layer, flat) for layer in range(self.spec.layers)]
+        return self._stack.caches(pool, page_size)
 
     def embed(self, tokens: Tensor, hidden: Tensor) -> None:
         if self.group.shard.size == 1:
@@ -246,29 +211,3 @@ class Decoder:
         rows = tokens - self._vocabulary.start
         clamped = rows.clamp(0, len(self.embedding) - 1)
         self.group.all_reduce(torch.mul(self.embedding[clamped], (rows == clamped)[:, None], out=hidden))
-
-    def _layer(self, context: BuildContext, index: int) -> Layer:
-        name, layer = f"model.layers.{index}", self.spec.layer(index)
-        if self.spec.compressed:
-            groups = cast(CompressedGroups, self.groups).from_layer(self.stage.layers.start)
-            return CompressedBlock(context, name, index, groups), StreamExpertBlock(context, name, index)
-        mixer: Mixer | None = None
-        match layer.mixer:
-            case GroupedQuerySpec() if (source := self.spec.kv_source(index)) is not None:
-                mixer = SharedKvBlock(context, name, cast(GroupedQueryBlock, self.layers[source][0]))
-            case GroupedQuerySpec():
-                mixer = GroupedQueryBlock(context, name, layer.mixer)
-            case LatentSpec() if layer.mixer.indexer:
-                mixer = SparseLatentBlock(context, name, layer.mixer, index)
-            case LatentSpec():
-                mixer = LatentBlock(context, name, layer.mixer)
-            case RecurrentSpec():
-                own = replace(layer.mixer, layers=layer.mixer.layers.intersection(self.stage.layers))
-                mixer = BLOCKS[own.rule](context, name, own, sorted(own.layers).index(index))
-        if not layer.has_mlp:
-            return mixer, None
-        if self.spec.layer_scalars:
-            return mixer, Gemma4FeedForward(context, name, index)
-        if layer.experts:  # trainers send all experts last
-            return mixer, context.loader.units.part(ExpertBlock, context, name, layer.experts)
-        return mixer, MlpBlock(context, name)

@@ -43,6 +43,7 @@ class CompressedGroups(LayerGroups):
     """Cache groups whose pages hold parts of layers. A page counts as one layer, so it is sent whole."""
 
     parts: tuple[tuple[CachePart, ...], ...]  # of each group, in their order in a page
+    resume_tokens = 2048  # at this interval, the cached windows are about as large as the full pages
 
     def layout(self, page_size: int, element_bytes: int) -> PoolLayout:
         sizes = (sum(part.elements(page_size, element_bytes) for part in each) for each in self.parts)

@@ -133,7 +133,7 @@ class DraftFiles:
     @property
     def feature_size(self) -> int:
         """Of what a head reads for a token. DeepSeek-V4's own head reads all of its residual streams."""
-        return self.spec.hidden * (self.spec.compressed.streams.count if self.spec.compressed else 1)
+        return self.spec.hidden * self.spec.residual_streams
 
     @property
     def weights(self) -> Path | None:

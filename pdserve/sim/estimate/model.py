@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from pdserve.cache.resume_points import RESUME_TOKENS
 from pdserve.common.layout import LayerGroups, PoolLayout, Shard, stage_layers
 from pdserve.models.formats.sizing import layer_bytes
 from pdserve.models.spec import ModelSpec
@@ -39,7 +38,7 @@ class PlannedModel:
     def cache(self, parallel: Parallel, page_size: int, pages: int) -> CacheShape:
         layout = self.layout(page_size)
         share = layout.of(Shard(0, parallel.attn_tp)).page_bytes / layout.page_bytes
-        resume = RESUME_TOKENS if self.spec.compressed else 0
+        resume = self.groups.resume_tokens
         return CacheShape(layout, self.groups.windows, pages, share * self.stage_share(parallel), resume)
 
     def stage_share(self, parallel: Parallel) -> float:

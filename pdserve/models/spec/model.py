@@ -1,128 +1,23 @@
-"""A model's shape and variant, read from its config.json."""
+"""A whole model's shape, and the sizes that follow from it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 from pdserve.common.errors import UsageError
-from pdserve.common.layout import KVLayout, LayerGroups, LayerMap, PoolLayout, StateLayout
-from pdserve.kernels.routing import Activation, RecurrenceRule, Routing
+from pdserve.common.layout import KVLayout, LayerGroups, LayerMap, PoolLayout
+from pdserve.kernels.routing import Activation
 from pdserve.models.compressed.spec import CompressedGroups, CompressedSpec
-from pdserve.models.formats.settings import Quantization, read_quantization
-
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-@dataclass(frozen=True)
-class TensorNames:
-    """What a checkpoint calls the parts of a model, and of a layer."""
-
-    embedding: str = "embed_tokens"
-    final_norm: str = "norm"
-    mixer_norm: str = "input_layernorm"
-    mlp_norm: str = "post_attention_layernorm"
-    attention: str = "self_attn"
-    recurrent: str = "linear_attn"
-    mlp: str = "mlp"
-
-
-@dataclass(frozen=True)
-class ExpertSpec:
-    routing: Routing
-    intermediate: int
-    layers: frozenset[int]  # the others have a plain MLP
-    shared_intermediate: int = 0  # of the MLP that every token passes as well
-    block: str = "mlp"  # these two are names in the checkpoint
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    router: str = "gate"  # these three are names within the block
-    correction_bias: str = "gate.e_score_correction_bias"
-    shared: str = "shared_experts"
-    shared_gate: bool = False  # a sigmoid of the token scales the shared MLP's output
-    linear_bias: bool = False  # in the router and in every expert's projections
-    interleaved: bool = False  # in a fused tensor, gate and up alternate instead of being its halves
-    swiglu_limit: float | None = None  # as in the kernels' `Experts`
-    latent: int = 0  # if set, tokens are projected to this width for the routed experts, and back
-    beside_mlp: bool = False  # their layers have the plain MLP too
-
-
-@dataclass(frozen=True)
-class GroupedQuerySpec:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int | None
-    rope: dict[str, Any]
-    keys_as_values: bool = False  # there is no v_proj: k_proj gives the values too
-
-
-@dataclass(frozen=True)
-class IndexerSpec:
-    """It makes latent attention sparse: a token attends only to the `top_k` tokens that score best."""
-
-    heads: int
-    head_dim: int  # of the one key that is cached for each token
-    top_k: int
-    interleaved: bool  # as in LatentSpec
-    shared: frozenset[int]  # these layers have no indexer, and use the last selection that was made
-
-
-@dataclass(frozen=True)
-class LatentSpec:
-    """Multi-head latent attention. `ModelSpec.head_dim` is then the rotated part of a key."""
-
-    query_rank: int | None
-    rank: int
-    key_dim: int
-    value_dim: int
-    scale: float
-    interleaved: bool  # the checkpoint rotates neighbours, not halves
-    indexer: IndexerSpec | None = None
-
-
-@dataclass(frozen=True)
-class RecurrentSpec:
-    """Layers that keep one state for a request, in place of each token's KV."""
-
-    rule: RecurrenceRule
-    layers: frozenset[int]
-    heads: int
-    key_heads: int  # Mamba2 calls them groups
-    key_dim: int  # Mamba2's state size
-    value_dim: int
-    conv_width: int
-    conv_bias: bool = False
-    linear_bias: bool = False
-    packed_by_key_head: bool = False  # the checkpoint has each key head's q, k, v and z rows together
-    matrix_dtype: str = "float32"  # --mamba-ssm-dtype
-
-    def __post_init__(self) -> None:
-        if min(self.heads, self.key_heads, self.key_dim, self.value_dim, self.conv_width - 1) < 1:
-            raise ValueError("recurrent layers need positive sizes, and a convolution of at least 2 tokens")
-        if self.heads % self.key_heads:
-            raise ValueError(f"{self.key_heads} key heads do not divide {self.heads} recurrent heads")
-
-    @property
-    def state(self) -> StateLayout:
-        sizes = self.heads, self.key_heads, self.key_dim, self.value_dim, self.conv_width - 1
-        return StateLayout(len(self.layers), *sizes, self.matrix_dtype)
-
-    def parameters(self, hidden: int) -> int:
-        """Of one layer's projections and convolution."""
-        channels, gates = self.state.channels, self.heads * (2 if self.rule == "delta" else 1)
-        return hidden * (channels + gates + 2 * self.heads * self.value_dim) + channels * self.conv_width
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """What may differ from one layer of a model to the next."""
-
-    mixer: (
-        GroupedQuerySpec | LatentSpec | CompressedSpec | RecurrentSpec | None
-    )  # the block that mixes tokens
-    experts: ExpertSpec | None  # None for a plain MLP
-    has_mlp: bool = True
+from pdserve.models.formats.settings import Quantization
+from pdserve.models.spec.layers import (
+    ExpertSpec,
+    GroupedQuerySpec,
+    IndexerSpec,
+    LatentSpec,
+    LayerSpec,
+    RecurrentSpec,
+    TensorNames,
+)
 
 
 @dataclass(frozen=True)
@@ -166,7 +61,7 @@ class ModelSpec:
     logit_soft_cap: float | None = None
     head_is_optional: bool = False  # the embeddings are tied if the checkpoint stores no LM head
     mlp_layers: frozenset[int] | None = None  # if set, these have only an MLP, and the others only a mixer
-    names: TensorNames = TensorNames()
+    names: TensorNames = field(default_factory=TensorNames)
     v_norm: bool = False  # each head's values get an RMS norm with no weight
     layer_scalars: bool = False  # this and the next three are Gemma 4's: see models/gemma4.py
     per_layer_input: int = 0  # the size of each layer's own embedding of a token
@@ -202,6 +97,10 @@ class ModelSpec:
         if not layer.has_mlp or (layer.experts and not layer.experts.beside_mlp):
             return 0
         return self.intermediate * (2 if self.double_wide_mlp and self.kv_source(index) is not None else 1)
+
+    @property
+    def residual_streams(self) -> int:
+        return self.compressed.streams.count if self.compressed else 1
 
     @property
     def indexer(self) -> IndexerSpec | None:
@@ -373,115 +272,3 @@ class ModelSpec:
         if experts := self.experts:
             widths += [(experts.shared_intermediate, size), (experts.intermediate, size // ep_size)]
         return next((f"MLP width of {width}" for width, parts in widths if width % parts), None)
-
-
-def read_rope(config: dict[str, Any]) -> dict[str, Any]:
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    rope["rope_type"] = rope.get("rope_type") or rope.pop("type", None) or "default"
-    if rope["rope_type"] == "mrope":  # its three position axes are equal for text
-        rope["rope_type"] = "default"
-    theta = (config.get("rope_parameters") or {}).get("rope_theta") or config.get("rope_theta") or 10000.0
-    rope.setdefault("rope_theta", theta)
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise UsageError(
-            f"rope scaling of type {rope['rope_type']} is not supported: use a model with one of "
-            f"{', '.join(ROPE_TYPES)}"
-        )
-    if rope["rope_type"] in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-    if rope["rope_type"] != "default":
-        rope["factor"] = float(rope["factor"])
-    return rope
-
-
-def patterned_windows(config: dict[str, Any], period: int) -> dict[str, Any]:
-    """A spec's `window` and `full_layers`: by `layer_types`, or else every `period`-th layer is full."""
-    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
-    if kinds and (len(kinds) < len(layers) or set(kinds) - {"sliding_attention", "full_attention"}):
-        raise ValueError("layer_types must say sliding_attention or full_attention for each layer")
-    full = frozenset(
-        layer
-        for layer in layers
-        if (kinds[layer] == "full_attention" if kinds else (layer + 1) % period == 0)
-    )
-    if len(full) == len(layers):
-        return {"window": None}
-    return {"window": int(config["sliding_window"]), "full_layers": full}
-
-
-def qwen_windows(config: dict[str, Any]) -> dict[str, Any]:
-    """A spec's `window` and `full_layers`, from the settings that Qwen's models have."""
-    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
-    full = frozenset(
-        layer
-        for layer in layers
-        if (kinds[layer] != "sliding_attention" if kinds else layer < config.get("max_window_layers", 28))
-    )
-    if not config.get("use_sliding_window") or not config.get("sliding_window") or len(full) == len(layers):
-        return {"window": None}
-    return {"window": int(config["sliding_window"]), "full_layers": full}
-
-
-def qwen_window(config: dict[str, Any]) -> int | None:
-    """For an architecture whose layers are all alike. Users' own files may call it."""
-    windows = qwen_windows(config)
-    if windows.get("full_layers"):
-        raise UsageError(
-            "only some layers have a sliding window: use qwen_windows in this architecture's file"
-        )
-    return windows["window"]
-
-
-def base_spec(config: dict[str, Any], model_type: str, partial_rope: bool = False) -> ModelSpec:
-    """The fields that all architectures name alike. Each one's file changes the rest."""
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise UsageError(
-            f"the activation {config['hidden_act']} is not supported natively: try --model-impl transformers"
-        )
-    if (config.get("sliding_window") or 0) < 0:
-        raise ValueError("sliding_window is negative")
-    hidden, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    rope = read_rope(config)
-    rotated = float(rope.pop("partial_rotary_factor", None) or config.get("partial_rotary_factor") or 1)
-    if rotated != 1 and not partial_rope:
-        raise UsageError(
-            f"partial rotary embeddings are not supported in {model_type} models: use one that rotates "
-            "whole heads"
-        )
-    head_dim = int(config.get("head_dim") or hidden // heads)
-    rotary_dim = int(head_dim * rotated)
-    if rotated != 1 and (rotary_dim % 2 or not 0 < rotary_dim < head_dim):
-        raise ValueError(f"rope cannot turn {rotary_dim} of a head's {head_dim} dimensions")
-    positions = int(config["max_position_embeddings"])
-    if rope["rope_type"] == "yarn":  # YaRN is switched on by hand, without raising the stated length
-        positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    return ModelSpec(
-        model_type=model_type,
-        layers=int(config["num_hidden_layers"]),
-        hidden=hidden,
-        intermediate=int(config["intermediate_size"]),
-        heads=heads,
-        kv_heads=int(config.get("num_key_value_heads") or heads),
-        head_dim=head_dim,
-        vocab_size=int(config["vocab_size"]),
-        max_positions=positions,
-        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        rope=rope,
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-        stored_dtype=str(config.get("dtype") or config.get("torch_dtype") or "bfloat16"),
-        quantization=read_quantization(config.get("quantization_config")),
-        rotary_dim=None if rotated == 1 else rotary_dim,
-    )
-
-
-@contextmanager
-def reading_config(owner: str) -> Iterator[None]:
-    """Name a missing or bad value in the config.json of a model or a head."""
-    try:
-        yield
-    except KeyError as error:
-        raise UsageError(f"config.json lacks {error}: restore the file from the {owner}'s source") from error
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"config.json has a bad value ({error}): restore it from the {owner}'s source"
-        ) from error
