@@ -62,6 +62,10 @@ class Verifier:
         self._graphs.capture(self._shapes, partial(self._write, Step(), Round(0, [])), self._draft_and_verify)
         if self._has_state_to_keep:
             self._keeping_graphs.capture(self._shapes, self._verify_padding, self._keep)
+            return
+        # Only a pipeline's last stage has a drafter. The rounds that it runs above need every stage.
+        for shape in self._shapes:
+            self._verify_padding(shape)
 
     def warm_up_steps(self, context_length: int) -> list[Step]:
         """A round of each shape on the scratch page, the largest first."""

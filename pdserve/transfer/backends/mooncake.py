@@ -95,6 +95,9 @@ class Mooncake:
         if protocol == "efa" and not getattr(module, "SUPPORT_EFA", False):
             raise UsageError(f"this build of Mooncake cannot use EFA: {INSTALL_EFA}")
         self._gpu = gpu
+        # Over TCP, the peer acknowledges bytes once it has queued their copy to its GPU. It answers a read
+        # only after that queue is empty, so a read shows that they have arrived.
+        self._must_read_back = gpu is not None and protocol == "tcp"
         self._timeout = context.timeout
         self.engine: Any = module.TransferEngine()
         host = join_address(context.advertise_host, 0).removesuffix(":0")
@@ -139,19 +142,25 @@ class Mooncake:
         # The first transfer looks the peer up under a global lock, so first check that it is not frozen.
         if self.engine.send_probe(contact.address):
             raise ConnectionError(f"cannot connect to {contact.address}")
-        offset = ID_BYTES * (1 + next(self._reads) % ID_SLOTS)
-        place = ctypes.addressof(self._ids) + offset
+        place = self._next_slot()
         ctypes.memset(place, 0, ID_BYTES)
         failed = self.engine.transfer_sync_read(self.segment(target), place, contact.nameplate, ID_BYTES)
         if failed or ctypes.string_at(place, ID_BYTES) != _id_hash(target.worker_id):
             raise ConnectionError(f"worker {target.worker_id} cannot be reached at {contact.address}")
+
+    def _next_slot(self) -> int:
+        return ctypes.addressof(self._ids) + ID_BYTES * (1 + next(self._reads) % ID_SLOTS)
 
     def start(self, target: Target, copies: list[Copy]) -> "_Call":
         segment = self.segment(target)
 
         def write() -> None:
             # The asynchronous calls report completion too early.
-            if self.engine.batch_transfer_sync_write(segment, *map(list, zip(*copies, strict=True))):
+            sources, targets, lengths = map(list, zip(*copies, strict=True))
+            failed = self.engine.batch_transfer_sync_write(segment, sources, targets, lengths)
+            if self._must_read_back and not failed:
+                failed = self.engine.transfer_sync_read(segment, self._next_slot(), targets[-1], 1)
+            if failed:
                 raise OSError(f"Mooncake's write to {_contact(target).address} failed")
 
         return _Call(write, self._gpu, self._calls)

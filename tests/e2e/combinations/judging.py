@@ -13,7 +13,7 @@ TOLERANCE = {"cpu": 2e-3, "cuda": 1e-2}  # of every token
 NOISE, NOISY_PASSES = 5e-6, 10
 # Rounding to fp8 turns the last bit of a sum into a whole step, which can change a token's experts. So these
 # bound the median of each worker's part of a reply. Each rank scales its own share of fp8 activations.
-KV_TOLERANCE, ACTIVATION_TOLERANCE = 0.05, 0.7
+KV_TOLERANCE, BF16_TOLERANCE, ACTIVATION_TOLERANCE = 0.05, 0.15, 0.7
 
 
 def transformers_logprobs(reference, ask):
@@ -68,7 +68,8 @@ def judge(scenario, checkpoints, device):
     else:
         plain = scenario.start_plain_worker()
         differs = row["weights"] in ROUNDING and "tp_size" in LAYOUTS[row["layout"]]
-        tolerance, summary = ACTIVATION_TOLERANCE if differs or scenario.is_narrow else KV_TOLERANCE, median
+        usual = BF16_TOLERANCE if scenario.is_narrow else KV_TOLERANCE
+        tolerance, summary = ACTIVATION_TOLERANCE if differs else usual, median
 
     def compare(ask):
         """The worst part's error, and each token's."""
