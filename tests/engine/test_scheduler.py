@@ -224,6 +224,7 @@ def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
         (512, 40, 500, 500),  # a prompt that fits is not cut
         (20, 0, 2000, 20),  # a step this short takes as long with fewer tokens
         (1024, 40, 2000, 984),  # rather than no graph
+        (1024, 120, 2000, 904),
         (2048, 40, 4000, 2048),  # it has no graph
     ],
 )
