@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from pdserve.common.layout import Shard, stage_layers
+from pdserve.engine.execution.graphs import CudaGraphs
 from pdserve.models.architectures import parse_spec
 from pdserve.models.shapes import SHAPES
 from tests.adapters.peft_adapters import make_adapter
@@ -72,6 +73,19 @@ def test_a_multi_token_head_in_the_last_stage(tmp_path, family):
 def test_the_other_drafters(models, algorithm):  # noqa: F811
     drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": models.paths[algorithm]}
     assert_drafts_as_on_one_rank(models.target, models.reference, [(1, 2), (1, 3)], **drafting)
+
+
+@pytest.mark.parametrize("algorithm", [pytest.param("EAGLE3", marks=slow), "STANDALONE", "NGRAM"])
+def test_stages_capture_their_graphs_in_step(models, algorithm, monkeypatch):  # noqa: F811
+    """Only the last stage has a drafter. A round that it ran alone would wait for the others for ever."""
+    drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": models.paths[algorithm]}
+    engines = start_ranks(models.target, pp=2, max_running_requests=2, **ALWAYS | drafting)
+    replayed = [[], []]
+    monkeypatch.setattr(CudaGraphs, "capture", lambda _, shapes, load, run: list(map(load, shapes)))
+    for engine, shapes in zip(engines, replayed, strict=True):
+        monkeypatch.setattr(CudaGraphs, "replay", staticmethod(shapes.append))
+        engine.call(engine.runner.warm_up, True)
+    assert replayed[0] == replayed[1] != []
 
 
 def test_the_chunks_of_one_prompt_are_in_all_stages_at_once(tmp_path):
