@@ -324,6 +324,7 @@ class Engine:
             places,
             config.pp_size,
             self.images.limits if self.images else None,
+            self.runner.is_launch_bound,
         )
         speculation = self._speculation
         # An attention set cannot time a plain step while another runs rounds.

@@ -190,6 +190,7 @@ class Cluster:
             reserved_tokens=pool.num_reserved_decode_tokens,
             graph_sizes=tuple(size for size in steps.mixed_ms.sizes if size <= steps.graph_tokens),
             stages=model.parallel.pp_size,
+            is_launch_bound=steps.launch_ms > steps.mixed_ms.at(steps.graph_tokens),
         )
         drafts = DraftPlanner(model.drafts.config, chunk_tokens, running) if model.drafts else None
         scheduler = Scheduler(config, drafts)

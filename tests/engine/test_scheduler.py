@@ -10,8 +10,11 @@ from pdserve.cache.manager import CacheConfig
 from pdserve.cache.pool import PagePool
 from pdserve.common.layout import LayerGroups, request_pages
 from pdserve.common.request import Grammar, Job, Sampling
+from pdserve.engine.execution.graphs import is_launch_bound
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence, State
+from pdserve.models.architectures import parse_spec
+from pdserve.models.shapes import SHAPES
 from tests.simulation.model import STOP_TOKENS, VOCAB_SIZE, Device, Expected
 
 PAGE = 4
@@ -216,20 +219,24 @@ def test_layers_are_grouped_with_little_padding(full, windowed, size, groups):
 
 
 @pytest.mark.parametrize(
-    ("chunk", "decodes", "prompt", "expected"),
+    ("chunk", "decodes", "prompt", "expected", "if_bound"),
     [
-        (512, 40, 2000, 472),  # rather than 552 tokens in the graph of 640
-        (512, 120, 2000, 512),  # that graph is nearly full
-        (512, 0, 2000, 512),
-        (512, 40, 500, 500),  # a prompt that fits is not cut
-        (20, 0, 2000, 20),  # a step this short takes as long with fewer tokens
-        (1024, 40, 2000, 984),  # rather than no graph
-        (1024, 120, 2000, 904),
-        (2048, 40, 4000, 2048),  # it has no graph
+        (512, 40, 2000, 472, 472),  # rather than 552 tokens in the graph of 640
+        (512, 120, 2000, 512, 512),  # that graph is nearly full
+        (512, 0, 2000, 512, 512),
+        (512, 40, 500, 500, 500),  # a prompt that fits is not cut
+        (20, 0, 2000, 20, 20),  # a step this short takes as long with fewer tokens
+        (1024, 40, 2000, 984, 984),  # rather than no graph
+        (1024, 120, 2000, 1024, 904),
+        (1024, 120, 1000, 1000, 904),
+        (1024, 120, 900, 900, 900),
+        (2048, 40, 4000, 2048, 2048),  # it has no graph
     ],
 )
-def test_a_full_chunk_is_trimmed_to_fit_a_graph(chunk, decodes, prompt, expected):
-    engine = Engine(3000, chunk, 128, graph_sizes=(16, 32, 448, 512, 640, 1024))
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_chunk_is_trimmed_to_fit_a_graph(chunk, decodes, prompt, expected, if_bound, is_bound):
+    sizes, expected = (16, 32, 448, 512, 640, 1024), if_bound if is_bound else expected
+    engine = Engine(3000, chunk, 128, graph_sizes=sizes, is_launch_bound=is_bound)
     for seed in range(decodes):
         engine.add(prompt_of(seed, 2), 20)
     engine.step()
@@ -254,3 +261,9 @@ def test_a_trimmed_chunk_leaves_room_only_for_the_decodes_that_run(stages, maske
     step = engine.scheduler.in_flight[-1].step
     assert len(step.decode_slots) == pytest.approx(decodes, abs=1)
     assert len(step.decode_slots) + len(step.chunks[0].tokens) == 512
+
+
+@pytest.mark.parametrize(("shape", "expected"), [("8b", False), ("8b-vl", False), ("20b-window", True)])
+def test_only_the_experts_that_a_token_uses_hide_the_launches(shape, expected):
+    spec = parse_spec(SHAPES[shape])
+    assert is_launch_bound(spec.active_parameters // spec.layers) == expected

@@ -192,19 +192,19 @@ def test_mooncake_is_told_to_use_dma_buf_without_the_peer_memory_module(
     assert os.environ.get("WITH_NVIDIA_PEERMEM") == expected
 
 
-@pytest.mark.parametrize(("gpu", "device", "reads"), [(True, None, 1), (True, "mlx5_2", 0), (False, None, 0)])
+@pytest.mark.parametrize(("gpu", "device", "reads"), [(0, None, 1), (0, "mlx5_2", 0), (None, None, 0)])
 def test_mooncake_reads_back_only_what_its_tcp_copies_to_a_gpu(recorders, root, gpu, device, reads):
     pool, calls = SyntheticPool(1, 4096, "cpu"), recorders[0].TransferEngine()
     ports = choose_ports(device, root=root) if device else []
     context = TransportContext("w", pool.regions, pool.gate)
-    library = mooncake.Mooncake(context, MagicMock() if gpu else None, ports)
+    library = mooncake.Mooncake(context, None, ports)
     calls.batch_transfer_sync_write.return_value = calls.transfer_sync_read.return_value = 0
-    write = partial(library.start, Target("peer", library.contact, {}, None), [(1, 200, 8), (9, 100, 8)])
+    write = partial(library.start, Target("peer", library.contact, {}, gpu), [(1, 200, 8), (9, 100, 8)])
     assert write().wait(10)
     assert [each.args[2:] for each in calls.transfer_sync_read.call_args_list] == [(100, 1)] * reads
     if reads:
         calls.transfer_sync_read.return_value = -1
-        with pytest.raises(OSError, match="failed"):
+        with pytest.raises(OSError, match="read after a write"):
             write().wait(10)
 
 

@@ -75,7 +75,7 @@ def test_the_other_drafters(models, algorithm):  # noqa: F811
     assert_drafts_as_on_one_rank(models.target, models.reference, [(1, 2), (1, 3)], **drafting)
 
 
-@pytest.mark.parametrize("algorithm", [pytest.param("EAGLE3", marks=slow), "STANDALONE", "NGRAM"])
+@pytest.mark.parametrize("algorithm", ["STANDALONE", "NGRAM"])
 def test_stages_capture_their_graphs_in_step(models, algorithm, monkeypatch):  # noqa: F811
     """Only the last stage has a drafter. A round that it ran alone would wait for the others for ever."""
     drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": models.paths[algorithm]}

@@ -36,6 +36,11 @@ def full_sizes(limits: KernelLimits, layer_parameters: int) -> list[int]:
     return sorted(size for size in sizes if size > MIXED_TOKENS[-1])
 
 
+def is_launch_bound(active_layer_parameters: int) -> bool:
+    """Whether a step just beyond the mixed sizes would wait for Python, as a mixture of experts does."""
+    return (MIXED_TOKENS[-1] + FULL_GRAPH_PADDING) * active_layer_parameters < LAUNCH_WORK
+
+
 def round_up(buckets: list[int], count: int) -> int:
     return buckets[bisect.bisect_left(buckets, count)]
 

@@ -15,6 +15,7 @@ from pdserve.engine.execution.graphs import (
     CudaGraphs,
     GraphShapes,
     full_sizes,
+    is_launch_bound,
     round_up,
     row_buckets,
 )
@@ -73,10 +74,10 @@ class Runner:
         self._verifier = rounds and Verifier(
             model, self._inputs, self._hidden, self._sampler, rounds, drafter
         )
-        layer_parameters = model.spec.layer_parameters // (model.spec.layers * model.group.shard.size)
-        self._shapes = GraphShapes(
-            limits.max_tokens, limits.max_sequences, full_sizes(limits, layer_parameters)
-        )
+        spec, shares = model.spec, model.spec.layers * model.group.shard.size
+        full = full_sizes(limits, spec.layer_parameters // shares)
+        self._shapes = GraphShapes(limits.max_tokens, limits.max_sequences, full)
+        self.is_launch_bound = not full and is_launch_bound(spec.active_parameters // shares)
         if group_steps:  # chunks are dispatched with exact sizes, which no graph can have
             self._shapes = GraphShapes(0, limits.max_sequences)
         self._graphs, self._sampling_graphs = CudaGraphs(), CudaGraphs()

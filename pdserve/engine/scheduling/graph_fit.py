@@ -1,8 +1,10 @@
 """Trimming a step's chunk so that it is not padded to a much larger CUDA graph, or left without one."""
 
 import bisect
+import math
 
 STEP_OVERHEAD_TOKENS = 128  # a step's fixed cost, as prompt tokens that take as long on an H100
+MATMUL_TILE_TOKENS = 128  # outside a graph, a step still takes as long as whole tiles would
 
 
 def trim_to_graph(sizes: tuple[int, ...], decodes: int, budget: int) -> int:
@@ -10,13 +12,19 @@ def trim_to_graph(sizes: tuple[int, ...], decodes: int, budget: int) -> int:
 
     A step's time follows its padded size, so the choice is the one that computes prompts at the higher rate.
     """
-    index = bisect.bisect_left(sizes, decodes + budget)
+    index = bisect.bisect_left(sizes, tokens := decodes + budget)
     if not index:
         return budget
     smaller = sizes[index - 1]
+    larger = (
+        sizes[index] if index < len(sizes) else math.ceil(tokens / MATMUL_TILE_TOKENS) * MATMUL_TILE_TOKENS
+    )
     trimmed = smaller - decodes
-    if index == len(sizes):
-        # Without a graph, launching a mixture of experts' kernels can take twice as long as running them.
-        return trimmed if 2 * trimmed >= budget else budget
-    is_faster = trimmed / (smaller + STEP_OVERHEAD_TOKENS) > budget / (sizes[index] + STEP_OVERHEAD_TOKENS)
+    is_faster = trimmed / (smaller + STEP_OVERHEAD_TOKENS) > budget / (larger + STEP_OVERHEAD_TOKENS)
     return trimmed if is_faster else budget
+
+
+def stay_in_graph(largest: int, decodes: int, budget: int) -> int:
+    """The prompt tokens that keep a step in the largest graph, unless that leaves under half of `budget`."""
+    room = largest - decodes
+    return min(room, budget) if 2 * room >= budget else budget

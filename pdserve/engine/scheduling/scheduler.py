@@ -25,7 +25,7 @@ from pdserve.common.stats import Counters
 from pdserve.common.tenants import FairQueuing
 from pdserve.engine.scheduling.adapter_places import AdapterPlaces
 from pdserve.engine.scheduling.draft_planner import DraftPlanner
-from pdserve.engine.scheduling.graph_fit import trim_to_graph
+from pdserve.engine.scheduling.graph_fit import stay_in_graph, trim_to_graph
 from pdserve.engine.scheduling.images import ImageLimits, ImagePlanner
 from pdserve.engine.scheduling.sequence import Advance, QueueKey, Sequence, State
 from pdserve.engine.step import (
@@ -57,6 +57,7 @@ class SchedulerConfig:
     adapter_places: int = 0  # the adapters that running sequences may use at once
     stages: int = 1  # of a pipeline
     images: ImageLimits | None = None  # if the model takes images
+    is_launch_bound: bool = False  # a step just too large for a graph takes longer to launch than to run
 
 
 class PlannedStep(NamedTuple):
@@ -409,16 +410,16 @@ class Scheduler:
         return not seq.request.sampling.grammar or self._has_mask(seq)
 
     def _fit_budget(self, budget: int) -> int:
-        """Only a step that has to cut a prompt anyway is trimmed."""
+        """A prompt that fits is cut only to spare the host a step without a graph."""
         sizes, stages = self.config.graph_sizes, self.config.stages
         if not sizes or budget > sizes[-1]:
             return budget
         ready = [seq for seq in self.running if self._can_advance(seq) and not (stages > 1 and seq.pending)]
         prompts = [seq.unplanned for seq in ready if not seq.is_decode]
-        if sum(prompts) <= budget:
-            return budget
         decodes = min(len(ready) - len(prompts), math.ceil(len(self.running) / stages))
-        return trim_to_graph(sizes, decodes, budget)
+        if self.config.is_launch_bound and decodes + min(sum(prompts), budget) > sizes[-1]:
+            return stay_in_graph(sizes[-1], decodes, budget)
+        return trim_to_graph(sizes, decodes, budget) if sum(prompts) > budget else budget
 
     def _fit_chunk(self, seq: Sequence, length: int, step: Step) -> int:
         """Window layers take their pages chunk by chunk. A chunk leaves half of the free ones to decodes."""

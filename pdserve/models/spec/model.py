@@ -180,6 +180,15 @@ class ModelSpec:
         """The parameters of all layers' weight matrices."""
         return sum(self.mixer_parameters(index) + self._mlp_parameters(index) for index in range(self.layers))
 
+    @property
+    def active_parameters(self) -> int:
+        """Those of `layer_parameters` that one token uses."""
+        idle = 0
+        if experts := self.experts:
+            unused = len(experts.layers) * (experts.routing.experts - experts.routing.top_k)
+            idle = unused * self.mlp_matrices * experts.intermediate * (experts.latent or self.hidden)
+        return self.layer_parameters - idle
+
     def mixer_parameters(self, index: int) -> int:
         mixer = self.layer(index).mixer
         if mixer is None:

@@ -69,21 +69,13 @@ class _Model(NamedTuple):
         layers = int(self.tower.get("depth") or self.tower.get("num_hidden_layers") or defaults[0])
         hidden = int(self.tower.get("hidden_size") or defaults[1])
         mlp = int(self.tower.get("intermediate_size") or defaults[2])
-        parameters, token = layers * hidden * (4 * hidden + 2 * mlp), _active_parameters(self.spec)
+        parameters, token = layers * hidden * (4 * hidden + 2 * mlp), self.spec.active_parameters
         work = {
             "token_work": patches * parameters / token,
             "pair_work": 2 * patches**2 * hidden * layers / token,
         }
         images = self.processor["image_processor"]
         return VisionSpec(self.settings, images, rule(**work), most_tokens, layers, parameters)
-
-
-def _active_parameters(spec: ModelSpec) -> int:
-    idle = 0
-    if experts := spec.experts:
-        unused = experts.routing.experts - experts.routing.top_k
-        idle = len(experts.layers) * unused * spec.mlp_matrices * experts.intermediate * spec.hidden
-    return spec.layer_parameters - idle
 
 
 def _smolvlm(model: _Model) -> VisionSpec:

@@ -95,9 +95,7 @@ class Mooncake:
         if protocol == "efa" and not getattr(module, "SUPPORT_EFA", False):
             raise UsageError(f"this build of Mooncake cannot use EFA: {INSTALL_EFA}")
         self._gpu = gpu
-        # Over TCP, the peer acknowledges bytes once it has queued their copy to its GPU. It answers a read
-        # only after that queue is empty, so a read shows that they have arrived.
-        self._must_read_back = gpu is not None and protocol == "tcp"
+        self._is_tcp = protocol == "tcp"
         self._timeout = context.timeout
         self.engine: Any = module.TransferEngine()
         host = join_address(context.advertise_host, 0).removesuffix(":0")
@@ -157,11 +155,13 @@ class Mooncake:
         def write() -> None:
             # The asynchronous calls report completion too early.
             sources, targets, lengths = map(list, zip(*copies, strict=True))
-            failed = self.engine.batch_transfer_sync_write(segment, sources, targets, lengths)
-            if self._must_read_back and not failed:
-                failed = self.engine.transfer_sync_read(segment, self._next_slot(), targets[-1], 1)
-            if failed:
+            if self.engine.batch_transfer_sync_write(segment, sources, targets, lengths):
                 raise OSError(f"Mooncake's write to {_contact(target).address} failed")
+            # Over TCP, the peer acknowledges bytes once it has queued their copy to its GPU. It answers a
+            # read only after that queue is empty, so a read shows that they have arrived.
+            is_queued = self._is_tcp and target.gpu is not None
+            if is_queued and self.engine.transfer_sync_read(segment, self._next_slot(), targets[-1], 1):
+                raise OSError(f"Mooncake's read after a write to {_contact(target).address} failed")
 
         return _Call(write, self._gpu, self._calls)
 
