@@ -300,9 +300,7 @@ class KernelLimits:
     context_length: int
     prefill_attention: str = "auto"
     is_deterministic: bool = False  # a token's results must not depend on the rest of its step
-    has_lookahead: bool = (
-        False  # an image's tokens attend to later ones, so a step may have `Batch.lookahead`
-    )
+    has_lookahead: bool = False  # an image's tokens attend to later ones: see `Batch.lookahead`
 
 
 class Kernels(Protocol):

@@ -84,13 +84,13 @@ class PlainStack:
 
     def caches(self, pool: Tensor, page_size: int) -> list[Tensor]:
         own, flat = self._stage.layers, pool.flatten(1)
-        layout = self._spec.pool_layout(self._groups, page_size, pool.itemsize).of(self._shard)
         if self._spec.indexer:
             columns = self._spec.latent_columns()
             starts = {layer: (columns[layer].start - columns[own.start].start) * page_size for layer in own}
             parts = {n: flat[:, at : at + len(columns[n]) * page_size] for n, at in starts.items()}
             views = {layer: part.view(len(pool), 1, 1, page_size, -1) for layer, part in parts.items()}
             return [views.get(layer, flat) for layer in range(self._spec.layers)]
+        layout = self._spec.pool_layout(self._groups, page_size, pool.itemsize).of(self._shard)
         groups = [
             flat[:, : each.page_bytes // pool.itemsize].view(each.shape(len(pool))) for each in layout.groups
         ]

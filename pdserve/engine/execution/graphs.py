@@ -37,7 +37,7 @@ def full_sizes(limits: KernelLimits, layer_parameters: int) -> list[int]:
 
 
 def is_launch_bound(active_layer_parameters: int) -> bool:
-    """Whether a step just beyond the mixed sizes would wait for Python, as a mixture of experts does."""
+    """Whether Python takes longer to launch a step just too large for a graph than the GPU to run it."""
     return (MIXED_TOKENS[-1] + FULL_GRAPH_PADDING) * active_layer_parameters < LAUNCH_WORK
 
 

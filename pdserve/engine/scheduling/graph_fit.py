@@ -25,6 +25,6 @@ def trim_to_graph(sizes: tuple[int, ...], decodes: int, budget: int) -> int:
 
 
 def stay_in_graph(largest: int, decodes: int, budget: int) -> int:
-    """The prompt tokens that keep a step in the largest graph, unless that leaves under half of `budget`."""
+    """For a step too large for any graph: the prompt tokens that fit, unless under half of `budget`."""
     room = largest - decodes
-    return min(room, budget) if 2 * room >= budget else budget
+    return room if 2 * room >= budget else budget

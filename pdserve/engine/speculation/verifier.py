@@ -63,7 +63,8 @@ class Verifier:
         if self._has_state_to_keep:
             self._keeping_graphs.capture(self._shapes, self._verify_padding, self._keep)
             return
-        # Only a pipeline's last stage has a drafter. The rounds that it runs above need every stage.
+        # In a pipeline, only the last stage has a drafter. The capture above replays each round there,
+        # and would hang in its collectives unless the other stages replay it too.
         for shape in self._shapes:
             self._verify_padding(shape)
 

@@ -153,8 +153,8 @@ class Mooncake:
         segment = self.segment(target)
 
         def write() -> None:
-            # The asynchronous calls report completion too early.
             sources, targets, lengths = map(list, zip(*copies, strict=True))
+            # The asynchronous calls report completion too early.
             if self.engine.batch_transfer_sync_write(segment, sources, targets, lengths):
                 raise OSError(f"Mooncake's write to {_contact(target).address} failed")
             # Over TCP, the peer acknowledges bytes once it has queued their copy to its GPU. It answers a
