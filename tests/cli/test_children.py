@@ -8,6 +8,7 @@ import sys
 import psutil
 
 from pdserve.common.system.children import PARENT_VARIABLE
+from pdserve.common.system.memory import host_region
 from pdserve.router.server.multiprocess.board import STATS, Board, Topic
 from tests.support.cluster import has_gone, wait_for
 
@@ -32,6 +33,16 @@ def test_a_child_dies_when_its_parent_is_killed(tmp_path):
 def test_a_child_dies_if_its_parent_exited_while_it_was_starting():
     env = os.environ | {PARENT_VARIABLE: str(os.getppid())}  # any process other than its parent
     assert subprocess.run([sys.executable, "-c", CHILD], env=env, timeout=60).returncode == -signal.SIGKILL
+
+
+def test_shared_memory_works_in_condas_python(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    region, board = host_region(2, 8), Board(2)
+    region.buffer[8:] = b"one page"
+    assert os.pread(region.fd, 99, 0) == bytes(8) + b"one page"
+    Board(2, 1, board.fd).heartbeat(True)
+    assert board.heartbeats(1) == 1
+    assert not os.get_inheritable(region.fd)
 
 
 def test_the_queue_limit_counts_every_living_process():

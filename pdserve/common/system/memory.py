@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 KV_REGION = "kv"
 SCRATCH_PAGE = 0  # never given to a request: padding rows and link probes write here
+MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +29,20 @@ class Region:
     tensor: torch.Tensor | None = None  # flat uint8
 
 
-def host_region(pages: int, page_bytes: int) -> Region:
-    """Zeroed, shareable host memory. It has no name, so even a killed process leaves nothing behind."""
-    size = pages * page_bytes
-    fd = os.memfd_create("pdserve-kv")
+def memory_file(label: str, size: int) -> int:
+    """The descriptor of a zeroed file in memory. It has no path, so even a killed process leaves nothing behind."""
+    # Conda's Python is built against an old C library, and so has no `os.memfd_create`.
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(fd, size)
+    return fd
+
+
+def host_region(pages: int, page_bytes: int) -> Region:
+    """Zeroed, shareable host memory."""
+    size = pages * page_bytes
+    fd = memory_file("pdserve-kv", size)
     mapping = mmap.mmap(fd, size)
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     region = Region(address, size, page_bytes, memoryview(mapping), fd)

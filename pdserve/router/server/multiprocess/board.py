@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from pdserve.common.system.memory import memory_file
+
 T = TypeVar("T")
 
 # A row's columns. The column of a topic has the version of its message.
@@ -26,7 +28,7 @@ class Board:
         self.count, self.index = count, index
         size = count * len(COLUMNS) * 8
         if fd is None:
-            os.ftruncate(fd := os.memfd_create("pdserve-router"), size)
+            fd = memory_file("pdserve-router", size)
         self.fd = fd
         cells = memoryview(mmap.mmap(fd, size)).cast("q")
         self.rows = [cells[row * len(COLUMNS) : (row + 1) * len(COLUMNS)] for row in range(count)]
