@@ -21,7 +21,7 @@ POOL, PART, PATIENCE = 1024, 5, 120  # tokens; tokens that each worker must add 
 ENDLESS = 600  # tokens: a stream is closed long before
 GRAMMAR = "([a-z]{1,6} ){900}"
 BANNED = range(len(SPECIAL))  # in a reply, these would be taken for an image
-SMALL = {"chunked_prefill_size": 80, "max_total_tokens": POOL, "max_running_requests": 4}
+SMALL = {"chunked_prefill_size": 80, "max_running_requests": 4}
 SMALL |= {"num_reserved_decode_tokens": 16, "cpu_threads": 1}
 SMALL |= dict.fromkeys(("kv_fetch_timeout", "transfer_timeout", "rank_timeout"), 60)  # the cores are shared
 ON_GPU = {"gpu_id_step": 0, "mem_fraction_static": 0.05}
@@ -93,6 +93,9 @@ class Scenario(ExitStack):
         super().__init__()
         self.row, self.asks, self._folder, self._ids = row, [], folder, {}
         model = checkpoints.settings(row) | SMALL | {"device": device} | (ON_GPU if device == "cuda" else {})
+        # Pages of fp8 are small, so three recurrent states take more of them than the usual pool has.
+        has_large_states = row["cache"] in ("DeltaNet", "Mamba2") and row["KV dtype"] == "fp8 KV"
+        model["max_total_tokens"] = self._pool = 2 * POOL if has_large_states else POOL
         # On a GPU, deterministic mode and fp8 products go with 16 bits.
         self.is_narrow = device == "cuda" and (row["mode"] == "deterministic" or row["weights"] in ROUNDING)
         model |= {"dtype": "bfloat16"} if self.is_narrow else {}
@@ -222,7 +225,7 @@ class Scenario(ExitStack):
                 prompt = self._complete([ask])[0].prompt
             if tier == "host cache":
                 rig.generate_all(
-                    [self._prompt(f"{attempt} {each}", POOL - 8) for each in self._ids[prefill]], 1
+                    [self._prompt(f"{attempt} {each}", self._pool - 8) for each in self._ids[prefill]], 1
                 )
             elif tier in ("folder", "Mooncake Store"):
                 self._wait_until_stored(prefill)
@@ -278,6 +281,7 @@ class Scenario(ExitStack):
         is_drafting = self.row["drafter"] != "no drafter"
         counters = self._counters_once(old, "draft_tokens_accepted" if is_drafting else "tokens_generated")
         assert counters["kv_bytes_received"] and not counters["prompt_tokens_computed"], "no hand-off"
+        assert " stays on " not in self.rig.router.log, "the decode worker had no room for a stream"
         old.pace(2)
         [new] = self._start(("decode", layout), pace=0.2)
         old.pace(0.2)
