@@ -47,4 +47,5 @@ def record_logits(engine):
         return out
 
     engine.runner.model.logits = recording
+    engine.runner._sampling_graphs = {}  # replaying one would compute the logits without calling Python
     return rows

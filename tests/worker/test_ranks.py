@@ -154,11 +154,12 @@ def test_two_ranks_on_one_gpu(tmp_path, variant, size):
 
 
 @pytest.mark.gpu
-def test_nccl_collectives_are_captured_in_graphs(two_heads):
+def test_nccl_collectives_are_captured_in_graphs(two_heads, monkeypatch):
     from pdserve.common.layout import Shard
     from pdserve.models.group import Groups, connect
     from tests.engine.driving import replies, start_engine
 
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")  # as a worker does before it connects its ranks
     group, captured = connect(torch.distributed.HashStore(), Shard(0, 1), "nccl"), []
     reduce = group.all_reduce
     group.all_reduce = lambda tensor: (
