@@ -93,9 +93,11 @@ class Scenario(ExitStack):
         super().__init__()
         self.row, self.asks, self._folder, self._ids = row, [], folder, {}
         model = checkpoints.settings(row) | SMALL | {"device": device} | (ON_GPU if device == "cuda" else {})
-        # Pages of fp8 are small, so three recurrent states take more of them than the usual pool has.
+        # Three streams must fit at once. A recurrent state takes many of fp8's small pages, and with
+        # compressed attention a prompt's chunk takes many window pages when it is computed again.
         has_large_states = row["cache"] in ("DeltaNet", "Mamba2") and row["KV dtype"] == "fp8 KV"
-        model["max_total_tokens"] = self._pool = 2 * POOL if has_large_states else POOL
+        needs_room = has_large_states or row["cache"] == "compressed"
+        model["max_total_tokens"] = self._pool = 2 * POOL if needs_room else POOL
         # On a GPU, deterministic mode and fp8 products go with 16 bits.
         self.is_narrow = device == "cuda" and (row["mode"] == "deterministic" or row["weights"] in ROUNDING)
         model |= {"dtype": "bfloat16"} if self.is_narrow else {}
