@@ -30,7 +30,7 @@ class Region:
 
 
 def memory_file(label: str, size: int) -> int:
-    """The descriptor of a zeroed file in memory. It has no path, so even a killed process leaves nothing behind."""
+    """The descriptor of a zeroed file in memory. With no path, it cannot outlive its processes."""
     # Conda's Python is built against an old C library, and so has no `os.memfd_create`.
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), MFD_CLOEXEC)
     if fd < 0:
