@@ -15,6 +15,7 @@ from tests.support.models import Reference, make_model, random_prompt
 
 PAGE = 16
 PATIENT = ("--kv-fetch-timeout", 20)  # other tests share the cores
+LONG_REPLY = 1000  # tokens: a worker computes a prefix itself if it expects that to take under a millisecond
 
 
 def ask(cluster, reference, prompt, count=2, **extra):
@@ -55,7 +56,7 @@ def wait_until_stored(cluster):
 def test_a_next_turn_computes_only_its_new_tokens(tiny_model, tiny_reference):
     with Cluster.up(tiny_model, *SMALL_PAGES, *PATIENT) as cluster:
         prompt = random_prompt("turn", 200)
-        turn = prompt + cluster.generate(prompt, 300) + random_prompt("more", 40)
+        turn = prompt + cluster.generate(prompt, LONG_REPLY) + random_prompt("more", 40)
         _, cached = ask(cluster, tiny_reference, turn)
         assert len(turn) - cached < 40 + PAGE
         fetched = cached - 200 // PAGE * PAGE
@@ -103,13 +104,13 @@ def test_a_frozen_donor_costs_one_timeout_and_a_drained_one_leaves_its_cache(tin
         cluster.add_worker(tiny_model, "prefill", *SMALL_PAGES, "--kv-fetch-timeout", 4)
         decode = cluster.add_worker(tiny_model, "decode", *SMALL_PAGES, *PATIENT)
         cluster.wait_ready(2)
-        turns = [each + cluster.generate(each, 200) for each in (random_prompt(n, 40) for n in "ab")]
+        turns = [each + cluster.generate(each, LONG_REPLY) for each in (random_prompt(n, 40) for n in "ab")]
         decode.popen.send_signal(signal.SIGSTOP)
         assert ask(cluster, tiny_reference, turns[0], count=1)[1] == 2 * PAGE
         decode.popen.send_signal(signal.SIGCONT)
         decode.popen.terminate()
         assert decode.popen.wait(60) == 0
-        assert ask(cluster, tiny_reference, turns[1], count=1)[1] == 14 * PAGE
+        assert ask(cluster, tiny_reference, turns[1], count=1)[1] == (40 + LONG_REPLY - 1) // PAGE * PAGE
         cluster.wait_clean()
 
 

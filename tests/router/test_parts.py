@@ -160,6 +160,25 @@ def test_neither_a_slow_start_nor_a_cautious_guess_keeps_chunks_small(limit, slo
     assert first_token_seconds(limit, slow_steps) < 0.5
 
 
+@pytest.mark.parametrize("depth", [2, 3])
+@pytest.mark.parametrize("late", range(8))
+def test_steps_that_are_reported_together_do_not_make_prefill_look_cheap(depth, late):
+    """Each step takes 1 ms and 20 us a token. The loop misses the end of one until all in flight are done."""
+    scheduler = Scheduler(SchedulerConfig(CacheConfig(200, 16), 512, 8))
+    pacer, now, device_free = Pacer(scheduler), 0.0, 0.0
+    scheduler.add(Sequence(Request(2000, Sampling(1), 0), [2] * 2000))
+    scheduler.admit()
+    budgets, ends = [16, 16, 16, 32, 32, 32, 64, 64, 96, 128], []
+    for number in range(len(budgets)):
+        for tokens in budgets[len(ends) : number + depth]:
+            pacer.launched(scheduler.plan(tokens), now)
+            ends.append(device_free := max(device_free, now) + 0.001 + tokens * 20e-6)
+        pacer.completed(now := max(now + 50e-6, ends[-1 if number == late else number]))
+        scheduler.apply(StepResult([]))
+        pacer.budget(now)
+    assert 10e-6 < pacer.times.cost.token < 50e-6  # the fit may put up to half of it down to attention
+
+
 def paced_steps(slowness, count=4000):
     """Milliseconds of steps of one decode and endless prompts, under a limit of 25."""
     steps, limits, now, times = load_profile("h100-8b").steps, Limits(5, 25, 0.025, 0.5), 0.0, []
