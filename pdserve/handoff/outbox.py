@@ -80,6 +80,8 @@ class WorkerOutbox:
         self.peer_messages.append((address, Envelope(self.me, None, body)))
 
     def flush(self, network: Network) -> None:
+        for line in self.log_lines:  # first, so that whoever sees an effect can already read its cause
+            network.log(line)
         for session, outputs in self.outputs.items():
             network.reply(session, Frame(outputs))
         for address, envelope in self.peer_messages:
@@ -92,7 +94,5 @@ class WorkerOutbox:
             network.write(write)
         for job in self.nonce_jobs:
             network.run_nonce_job(job)
-        for line in self.log_lines:
-            network.log(line)
         self.outputs, self.peer_messages, self.replies, self.disconnects = {}, [], [], []
         self.writes, self.nonce_jobs, self.log_lines = [], [], []

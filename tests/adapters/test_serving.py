@@ -246,7 +246,7 @@ def test_two_routers_a_later_worker_and_a_failover(tiny_model, paths, references
             first.kill()
             *_, reply = events
         assert len(reply["output_ids"]) == count and error_of(references["late"], prompt, reply) < TOLERANCE
-        assert "leaves" in rig.processes[0].log
+        wait_for(lambda: "leaves" in rig.processes[0].log)
         rig.heal()
         check(rig, references["sql"], prompt, model="sql")
 

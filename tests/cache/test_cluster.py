@@ -58,7 +58,7 @@ def test_a_next_turn_computes_only_its_new_tokens(tiny_model, tiny_reference):
         prompt = random_prompt("turn", 200)
         turn = prompt + cluster.generate(prompt, LONG_REPLY) + random_prompt("more", 40)
         _, cached = ask(cluster, tiny_reference, turn)
-        assert len(turn) - cached < 40 + PAGE
+        assert cached == (200 + LONG_REPLY - 1) // PAGE * PAGE  # a reply's last token has no KV
         fetched = cached - 200 // PAGE * PAGE
         wait_for(lambda: cluster.counter("prefill", "prompt_tokens_from_peers") == fetched)
         with cluster.open("/metrics") as response:

@@ -302,4 +302,4 @@ def test_through_the_split_with_a_host_cache_and_a_failover(olmo):
                 decode.popen.kill()
         assert len(ids) == 300
         check([others[1]], [ids])
-        assert " leaves decode-" in cluster.processes[0].log
+        wait_for(lambda: " leaves decode-" in cluster.processes[0].log)

@@ -49,7 +49,7 @@ def test_chat_computes_at_most_half_the_prompt_tokens_that_random_routing_does(r
             rig.heal()
     print(spent)
     assert 2 * spent["cache_aware"] <= spent["random"]
-    assert "placed_by=cached_prefix" in rig.router.log
+    wait_for(lambda: "placed_by=cached_prefix" in rig.router.log)
 
 
 @pytest.mark.parametrize(

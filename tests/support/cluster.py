@@ -76,6 +76,7 @@ class Process:
 
     @property
     def log(self):
+        """A router logs on its next tick, perhaps after the reply. So look for its lines with `wait_for`."""
         return Path(self._log.name).read_text(errors="replace")
 
     def stop(self):

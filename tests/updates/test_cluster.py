@@ -425,7 +425,7 @@ def test_workers_that_are_updated_one_by_one_exchange_no_kv_meanwhile(weights):
             ask(1, "v1")
         weights.update(decode, "v2")
         ask(2, "v2")
-        assert "KV from other weights" in decode.logs
+        wait_for(lambda: "KV from other weights" in decode.logs)
         weights.update(prefill, "v2")
         with really_split(pair):
             ask(3, "v2")

@@ -106,6 +106,5 @@ def test_any_process_of_a_router_aborts_and_a_messages_stream_survives_its_worke
             survived = stream.get_final_message()
     assert survived.content[0].text == expected.content[0].text
     assert (survived.stop_reason, survived.usage.output_tokens) == ("max_tokens", 60)
-    assert f"{survived.id.removeprefix('msg_')}-" in "".join(
-        x for x in rig.router.log.splitlines() if " leaves " in x
-    )
+    job = f"{survived.id.removeprefix('msg_')}-"
+    wait_for(lambda: any(job in line and " leaves " in line for line in rig.router.log.splitlines()))

@@ -120,7 +120,7 @@ def test_each_option_gives_the_same_reply_when_decode_is_killed_under_all_of_the
         decode.kill()
         for case, reply, expected in zip(cases, replies, undisturbed, strict=True):
             assert reply.result(120) == approximately(expected), case
-    assert rig.router.log.count(" leaves decode-") == samples
+    wait_for(lambda: rig.router.log.count(" leaves decode-") == samples)
     rig.check_clean()
 
 

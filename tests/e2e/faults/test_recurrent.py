@@ -97,7 +97,7 @@ def test_a_reply_survives_a_drain_to_more_ranks_and_then_a_kill(rig):
     wide.kill()
     for stream in streams:
         stream.finish()
-    assert " leaves " in rig.router.log
+    wait_for(lambda: " leaves " in rig.router.log)
     rig.check_clean()
 
 

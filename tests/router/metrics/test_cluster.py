@@ -155,7 +155,7 @@ def test_counters_are_complete_with_several_processes_and_outlive_them(tiny_mode
         cluster.wait_ready()
         cluster.generate_all([random_prompt(seed, 8) for seed in range(40)], 3)
         metrics = metrics_when(cluster, lambda metrics: metrics("requests_total") == 40)
-        assert len({line["process"] for line in json_lines(router.log) if "ending" in line}) > 1
+        wait_for(lambda: len({line["process"] for line in json_lines(router.log) if "ending" in line}) > 1)
         assert (metrics("slo_misses_total", cause="ttft"), metrics("workers", state="ready")) == (40, 1)
         wait_for(lambda: totals() == {40}, what=totals)
         wait_for(
