@@ -27,8 +27,8 @@ def words(literal: str) -> list[str]:
 def _search(markers: tuple[str, ...]) -> re.Pattern[str]:
     """Finds a marker, or the start of one at the end of the text. No marker may start with another."""
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    partial = "|".join(map(re.escape, starts)) or "(?!)"
-    return re.compile(f"({'|'.join(map(re.escape, markers))})|(?:{partial})\\Z")
+    whole, partial = ("|".join(map(re.escape, each)) or "(?!)" for each in (markers, starts))
+    return re.compile(f"({whole})|(?:{partial})\\Z")
 
 
 class Cursor:
@@ -61,14 +61,17 @@ class Cursor:
         while (yield from self.peek()).isspace():
             self.position += len(_SPACE.match(self._text, self.position - self._dropped)[0])  # type: ignore[index]
 
-    def exactly(self, literal: str) -> Reader[bool]:
-        """Read `literal` if it comes next, and otherwise nothing."""
-        while (text := self._slice(self.position, self.position + len(literal))) != literal:
-            if self._ended or not literal.startswith(text):
-                return False
-            yield
-        self.position += len(literal)
-        return True
+    def exactly(self, *literals: str) -> Reader[bool]:
+        """Read the first of the literals that comes next, and otherwise nothing."""
+        for literal in literals:
+            while (text := self._slice(self.position, self.position + len(literal))) != literal:
+                if self._ended or not literal.startswith(text):
+                    break
+                yield
+            else:
+                self.position += len(literal)
+                return True
+        return False
 
     def accept(self, literal: str) -> Reader[bool]:
         """Like `exactly`, with any whitespace before each word of `literal`. A blank one never matches."""

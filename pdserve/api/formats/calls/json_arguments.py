@@ -32,6 +32,42 @@ def is_json(text: str) -> bool:
     return True
 
 
+def read_object(cursor: Cursor, ends: tuple[str, ...], emit: Emit | None = None) -> Reader[str]:
+    """After an opening brace: move past the object, or up to one of `ends`. Returns its text, brace included.
+
+    With `emit`, the text after the brace is committed and emitted as it arrives.
+    """
+    markers, nesting, written, start = (*ends, "{", "}", '"', "\\"), _Nesting(), ["{"], cursor.position
+
+    def stream(text: str) -> None:
+        written.append(text)
+        if emit:
+            emit(text)
+
+    def text_so_far() -> str:
+        return "".join(written) + cursor.since(start)
+
+    while nesting.depth and len(char := (yield from cursor.until(markers, emit and stream))) == 1:
+        yield from nesting.read(cursor, char)
+        if emit:
+            stream(cursor.commit())
+    if emit:
+        start = cursor.position
+    if nesting.in_string:
+        # A marker inside a string is data if the object turns out to be JSON. Otherwise a quote was missing.
+        marker = cursor.position
+        while nesting.depth and (char := (yield from cursor.until(markers))):
+            if len(char) > 1 and not nesting.in_string:
+                break
+            yield from nesting.read(cursor, char)
+        if nesting.depth or not is_json(text_so_far()):
+            cursor.position = marker
+    text = text_so_far()
+    if emit:
+        emit(cursor.commit())
+    return text
+
+
 class JsonArguments:
     opener = "{"
 
@@ -44,28 +80,7 @@ class JsonArguments:
                 yield from cursor.until((*ends, "\n```"), emit)
             return
         emit("{")
-        markers = (*ends, "{", "}", '"', "\\")
-        nesting, written = _Nesting(), ["{"]
-
-        def stream(text: str) -> None:
-            written.append(text)
-            emit(text)
-
-        while nesting.depth and len(char := (yield from cursor.until(markers, stream))) == 1:
-            yield from nesting.read(cursor, char)
-            stream(cursor.commit())
-        if not nesting.in_string:
-            return
-        # A marker inside a string is data if the object turns out to be JSON. Otherwise a quote was missing.
-        start = cursor.position
-        while nesting.depth and (char := (yield from cursor.until(markers))):
-            if len(char) > 1 and not nesting.in_string:
-                break
-            yield from nesting.read(cursor, char)
-        if not nesting.depth and is_json("".join(written) + cursor.since(start)):
-            emit(cursor.commit())
-        else:
-            cursor.position = start
+        yield from read_object(cursor, ends, emit)
 
     def write(self, arguments: Any) -> str:
         return json.dumps(arguments, ensure_ascii=False)

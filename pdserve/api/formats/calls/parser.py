@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from pdserve.api.formats.calls.cursor import Cursor, Reader, words
+from pdserve.api.formats.calls.pieces import Pieces
 from pdserve.api.formats.calls.schemas import ToolSchema
 from pdserve.api.formats.calls.syntax import CallLayout
 from pdserve.api.formats.calls.wrapping import read_wrapped, wrapper_of
-from pdserve.api.output.events import ArgumentsDelta, CallStart, Piece, TextDelta
+from pdserve.api.output.events import Piece
 from pdserve.api.schemas.requests import Function
 
 
@@ -17,49 +18,37 @@ class LayoutParser:
         self._layout = layout
         self._functions = {function.name: function for function in functions}
         self._cursor = Cursor()
-        self._pieces: list[Piece] = []
-        self._space = ""  # the text's trailing whitespace, which is dropped if a call follows
+        self._pieces = Pieces()
         self._reader = self._answer()
 
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._cursor.add(text, last)
         next(self._reader, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
-
-    def _text(self, text: str) -> None:
-        if shown := text.rstrip():
-            self._pieces.append(TextDelta(self._space + shown))
-            self._space = ""
-        self._space += text[len(shown) :]
-
-    def _arguments(self, text: str) -> None:
-        if text:
-            self._pieces.append(ArgumentsDelta(text))
+        return self._pieces.take()
 
     def _answer(self) -> Reader[None]:
         cursor, called = self._cursor, False
-        while opener := (yield from cursor.until(self._layout.openers, self._text)):
+        while opener := (yield from cursor.until(self._layout.openers, self._pieces.add_text)):
             start = cursor.position
             if (yield from self._call()):
                 called = True
             else:
                 cursor.position = start + len(opener)
-                self._text(cursor.commit())
-        if self._space and not called:
-            self._pieces.append(TextDelta(self._space))
+                self._pieces.add_text(cursor.commit())
+        if not called:
+            self._pieces.flush_space()
 
     def _call(self) -> Reader[bool]:
         cursor, layout = self._cursor, self._layout
         yield from cursor.accept(layout.section_open)
         if not (yield from cursor.accept(layout.call_open)) or (name := (yield from self._name())) is None:
             return False
-        self._space = ""
-        self._pieces.append(CallStart(name))
+        self._pieces.start_call(name)
         function, read = self._functions[name], layout.arguments.read
         if (wrapper := wrapper_of(function, layout)) is not None:
             function, read = wrapper, partial(read_wrapped, layout.arguments)
-        yield from read(cursor, ToolSchema(function.parameters or {}), layout.ends, self._arguments)
+        schema = ToolSchema(function.parameters or {})
+        yield from read(cursor, schema, layout.ends, self._pieces.add_arguments)
         for closer in (layout.fence, layout.call_close, layout.section_close):
             yield from cursor.accept(closer)
         return True
