@@ -15,7 +15,7 @@ from tests.support.models import Reference, make_model, random_prompt
 
 PAGE = 16
 PATIENT = ("--kv-fetch-timeout", 20)  # other tests share the cores
-LONG_REPLY = 1000  # tokens: a worker computes a prefix itself if it expects that to take under a millisecond
+LONG_REPLY = 1000  # tokens: enough that a worker expects fetching their KV to beat computing it
 
 
 def ask(cluster, reference, prompt, count=2, **extra):

@@ -2,6 +2,7 @@
 
 import itertools
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +19,7 @@ from pdserve.engine.scheduling.pacing import Pacer
 from pdserve.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pdserve.engine.scheduling.sequence import Request, Sequence
 from pdserve.engine.scheduling.step_times import StepTimes
-from pdserve.engine.step import StepResult
+from pdserve.engine.step import Step, StepResult
 from pdserve.router.workers import cache_index as index
 from pdserve.router.workers.cache_index import CacheIndex
 from pdserve.sim.profile import load_profile
@@ -177,6 +178,27 @@ def test_steps_that_are_reported_together_do_not_make_prefill_look_cheap(depth, 
         scheduler.apply(StepResult([]))
         pacer.budget(now)
     assert 10e-6 < pacer.times.cost.token < 50e-6  # the fit may put up to half of it down to attention
+
+
+def learnt_token_seconds(stages, steps):
+    """Steps are launched together. Each is a chunk's tokens, or 0 for one decode, and when it is reported."""
+    pacer = Pacer(Scheduler(SchedulerConfig(CacheConfig(200, 16), 512, 8, stages=stages)))
+    for tokens, _ in steps:
+        chunk = SimpleNamespace(tokens=[2] * tokens, position=0)
+        pacer.launched(Step(chunks=[chunk]) if tokens else Step(decode_slots=[0], decode_positions=[9]), 0)
+    for _, reported_at in steps:
+        pacer.completed(reported_at)
+    pacer.budget(reported_at)
+    return pacer.times.cost.token
+
+
+def test_a_decode_among_late_reports_does_not_hide_that_they_are_late():
+    assert learnt_token_seconds(2, [(512, 0.02), (0, 0.02005), (256, 0.0201)]) > 10e-6
+
+
+def test_a_deep_pipeline_learns_the_time_of_one_stage():
+    steps = [(512, 0.01 * (8 + number)) for number in range(8)]
+    assert learnt_token_seconds(8, steps) == pytest.approx(0.01 / 512, rel=0.2)
 
 
 def paced_steps(slowness, count=4000):

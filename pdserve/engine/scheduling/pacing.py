@@ -27,7 +27,7 @@ OVERRUN_DECAY = 0.995  # per step, of the margin for prediction errors
 THROTTLE_MARGIN, THROTTLE_DECAY = 0.2, 0.9998
 MEMORY_BOUND_STEP = 1.4  # times a step's fixed cost: that is memory-bound, so throttling cannot slow it
 MIN_OWN_SHARE = 0.01  # of a step, however much of it encoding was expected to take
-MAX_SPEEDUP = 5  # of a step over the one ahead of it, at equal size: more than this is a timing error
+MAX_SPEEDUP = 5  # a step that seems this much faster than one just before it was timed wrongly
 WARNING_SECONDS = 60.0  # between warnings
 
 
@@ -58,14 +58,6 @@ class _Timed(NamedTuple):
     seconds: float
     tokens: int
 
-    def hides(self, launched_at: float, seconds: float, tokens: int) -> bool:
-        """Whether a step that was queued behind this one seems to have taken too little time to be true.
-
-        If the loop hears of this step late, the next has been running meanwhile, and may have finished too.
-        """
-        least = self.seconds * min(1, tokens / self.tokens) / MAX_SPEEDUP
-        return launched_at < self.completed_at and seconds < least
-
 
 class Pacer:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -79,7 +71,7 @@ class Pacer:
         self._launched: deque[_Launched] = deque()
         self._samples: deque[tuple[int, int, Chunks, float, bool]] = deque()  # not yet given to `times`
         self._completed_at = 0.0
-        self._last_timed: _Timed | None = None  # the latest step whose measured time was believed
+        self._timed: deque[_Timed] = deque()  # believed steps that ended after a later one was launched
         self._last_decode_rows: int | None = None  # the last step's batch size, if it was decode-only
         self._decode_seconds = 0.0  # the latest measured decode-only step
         self._missed_itl: tuple[float, float] | None = None  # a decode-only step's time, and the lower limit
@@ -117,10 +109,10 @@ class Pacer:
         seconds, is_repeat = now - max(at, self._completed_at), rows == self._last_decode_rows
         seconds = max(seconds - encoding, MIN_OWN_SHARE * seconds)
         self._completed_at, self._last_decode_rows = now, None if chunks or verifies_drafts else rows
-        tokens = max(1, rows + sum(length for length, _ in chunks))
-        if self._last_timed and self._last_timed.hides(at, seconds, tokens):
+        timed = _Timed(now, seconds, max(1, rows + sum(length for length, _ in chunks)))
+        if self._is_too_fast(timed, at):
             return  # one such sample would make all prefill look nearly free
-        self._last_timed = _Timed(now, seconds, tokens)
+        self._timed.append(timed)
         if verifies_drafts or ((is_repeat or not rows) and not chunks):
             return  # `RoundTimes` has the rounds, and repeats of one step would crowd out other samples
         expected = self.times.predict(rows, context, chunks) if chunks else None
@@ -133,6 +125,17 @@ class Pacer:
             error *= min(1.0, seconds / allowed) if allowed else 1.0
             self._overrun = max(error, self._overrun * OVERRUN_DECAY)
             self._throttle = max(min(error, THROTTLE_MARGIN), self._throttle * THROTTLE_DECAY)
+
+    def _is_too_fast(self, step: _Timed, launched_at: float) -> bool:
+        """If the loop hears of a step late, those queued behind it have finished too, and seem instant.
+
+        So a step is compared with those that it was queued behind, scaled down if it has fewer tokens.
+        """
+        while self._timed and self._timed[0].completed_at <= launched_at:
+            self._timed.popleft()
+        expected = max((each.seconds * min(1, step.tokens / each.tokens) for each in self._timed), default=0)
+        # An idle pipeline's first step is timed across all stages, and the next ones end one stage apart.
+        return step.seconds < expected / (MAX_SPEEDUP * self._scheduler.config.stages)
 
     def tick(self, now: float) -> None:
         """Update the cache's estimate of prefill cost, and promote requests that have waited too long."""

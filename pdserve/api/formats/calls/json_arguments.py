@@ -33,9 +33,9 @@ def is_json(text: str) -> bool:
 
 
 def read_object(cursor: Cursor, ends: tuple[str, ...], emit: Emit | None = None) -> Reader[str]:
-    """After an opening brace: move past the object, or up to one of `ends`. Returns its text, brace included.
+    """From inside an object, move past its closing brace, or up to one of `ends`.
 
-    With `emit`, the text after the brace is committed and emitted as it arrives.
+    Returns "{" and the text that it read. With `emit`, that text is committed and emitted as it arrives.
     """
     markers, nesting, written, start = (*ends, "{", "}", '"', "\\"), _Nesting(), ["{"], cursor.position
 

@@ -110,7 +110,7 @@ class JsonCallParser:
         cursor, start = self._cursor, self._cursor.position
         if (yield from cursor.sees("}", ', "')):
             rest = yield from read_object(cursor, self._ends)
-            if not is_json('{"arguments": {}' + rest[1:]):
+            if not is_json('{"arguments": {}' + rest.removeprefix("{")):
                 cursor.position = start
 
     def _parse_call(self, text: str) -> tuple[str, str] | None:
