@@ -310,7 +310,7 @@ def old_state_left_in_a_page_of_kv(monkeypatch):
         (one_cache_for_all_scopes, 3),
         (an_adapter_left_out_of_the_scope, 54),
         (an_adapters_place_freed_by_its_first_user, 43),
-        (a_snapshot_one_token_stale, 7),
+        (a_snapshot_one_token_stale, 13),
         (no_pin_on_the_snapshot_of_a_hit, 61),
         (state_sent_with_the_first_pages, 31),
         (old_state_left_in_a_page_of_kv, 1),
