@@ -157,9 +157,9 @@ def test_a_grammar_gets_a_long_try_after_the_short_one_and_a_killed_checker_is_r
     monkeypatch.setattr(grammar_check, "CPU_SECONDS", (0.0001, 1))
     before = set(psutil.Process().children())
     check = grammar_check.GrammarCheck(make_card(small_tokenizer))
-    check.check(
-        Grammar("ebnf", "start: r0\n" + "".join(f"r{i}:r{i + 1}\n" for i in range(3000)) + 'r3000: "z"')
-    )
+    # Linux checks a CPU timer only at its ticks, and can miss several on a busy machine.
+    # This grammar takes about 0.1 s, so it cannot finish before the short try is stopped.
+    check.check(Grammar("regex", "a?" * 4000))
     checkers = set(psutil.Process().children()) - before
     assert len(checkers) == 2
     for checker in checkers:
