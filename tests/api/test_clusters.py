@@ -158,19 +158,17 @@ def test_logprobs_equal_transformers_with_a_cold_and_a_warm_cache(client, tiny_r
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_samples_that_echo_with_logprobs_compute_the_prompt_once(split, stream):
-    def computed():
-        return split.counter(None, "prompt_tokens_computed")
-
-    split.wait_clean()
-    prompt, before = random_prompt(f"scored once {stream}", 150), computed()
+    prompt = random_prompt(f"scored once {stream}", 150)
+    before = split.counter_after_a_probe(None, "prompt_tokens_computed")
     with client_of(split) as client:
         choices = complete(
             client, stream, prompt=prompt, n=8, echo=True, logprobs=1, max_tokens=3, ignore_eos=True
         )
     assert len({tuple(choice["scores"][:150]) for choice in choices}) == 1
     assert [len(choice["scores"]) for choice in choices] == [153] * 8
-    wait_for(lambda: computed() - before >= 157)  # each sibling computes the last token again
-    assert computed() - before < 2 * 150
+    # Each sibling computes the last token again.
+    wait_for(lambda: split.counter(None, "prompt_tokens_computed") >= before + 157)
+    assert split.counter_after_a_probe(None, "prompt_tokens_computed") - before < 2 * 150
 
 
 def test_chat_uses_the_models_template_and_streams_usage(client, tiny_model, tiny_reference):
@@ -249,19 +247,11 @@ def test_only_a_prefix_hit_counts_as_cached(client):
 
 
 def test_samples_share_one_prefill(split):
-    def computed_after_a_probe():
-        """The counters lag, so wait until they show a request that came later."""
-        seen = split.counter("prefill", "tokens_generated")
-        split.generate([5], 1)
-        wait_for(lambda: split.counter("prefill", "tokens_generated") > seen)
-        split.wait_clean()
-        return split.counter(None, "prompt_tokens_computed")
-
-    before = computed_after_a_probe()
+    before = split.counter_after_a_probe(None, "prompt_tokens_computed")
     with client_of(split) as client:
         assert len(complete(client, prompt=random_prompt("shared", 1003), n=4, max_tokens=4)) == 4
     wait_for(lambda: split.counter(None, "prompt_tokens_computed") >= before + 1003)
-    assert computed_after_a_probe() - before < 1500
+    assert split.counter_after_a_probe(None, "prompt_tokens_computed") - before < 1500
 
 
 def test_the_context_limit_to_the_token(client):

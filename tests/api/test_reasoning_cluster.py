@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_for
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}<think>"
 CLOSE = 4  # the id of <reponame>, which becomes </think>
@@ -47,4 +47,5 @@ def test_reasoning_ends_at_its_budget_on_whichever_worker_has_the_request(tiny_m
                         first.popen.kill()
                         cluster.add_worker(model, "decode")
         assert tokens.index(CLOSE) == BUDGET and re.fullmatch("[0-9]{12}", answer)
-        assert cluster.counter(None, "tokens_generated") > BUDGET / 2  # by workers that are still alive
+        # Only workers that are still alive count.
+        wait_for(lambda: cluster.counter(None, "tokens_generated") > BUDGET / 2)

@@ -122,7 +122,8 @@ def test_bench_serve_sends_a_new_image_with_each_request(served, tmp_path):
         ("--input-len", 9, "--output-len", 2, "--num-requests", 2, "--warmup-requests", 0),
     )
     for endpoint in ("chat", "responses", "messages", "generate"):
-        before, file = encoded(cluster, "prefill"), tmp_path / f"{endpoint}.json"
+        before = cluster.counter_after_a_probe("prefill", "images_encoded")
+        file = tmp_path / f"{endpoint}.json"
         images = ("--images", 2, "--image-size", "64x48", "--endpoint", endpoint, "--json", file)
         bench = cluster.run("bench", "serve", "--url", cluster.url, *sizes, *images)
         assert bench.popen.wait(120) == 0, bench.log

@@ -156,7 +156,7 @@ def test_through_the_split_between_unequal_ranks(tmp_path):
             best = reference.logits(prompt + tokens[:-1])[-30:].log_softmax(-1).max(-1)
             assert tokens == best.indices.tolist()
             assert [value for value, _, _ in scored] == pytest.approx(best.values.tolist(), abs=1e-3)
-        assert cluster.counter("decode", "kv_bytes_received")
+        wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
         wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()
 

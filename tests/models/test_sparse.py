@@ -160,7 +160,8 @@ def test_through_the_split(models, family):
             assert tokens == best.indices.tolist()
             assert [value for value, _, _ in scored] == pytest.approx(best.values.tolist(), abs=1e-3)
             hits.append(reply["meta_info"]["cached_tokens"])
-        assert hits[2] and hits[4] and cluster.counter("decode", "kv_bytes_received")
-        assert cluster.counter("decode", "draft_tokens")
+        assert hits[2] and hits[4]
+        wait_for(lambda: cluster.counter("decode", "kv_bytes_received"))
+        wait_for(lambda: cluster.counter("decode", "draft_tokens"))
         wait_for(lambda: cluster.counter("prefill", "host_pages_loaded"))
         cluster.wait_clean()

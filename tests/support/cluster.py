@@ -202,7 +202,16 @@ class Cluster:
         return [worker for worker in listing if role in (None, worker["role"])]
 
     def counter(self, role, name):
+        """It lags behind the replies: wait for the value that you expect."""
         return sum(worker["counters"][name] for worker in self.workers(role))
+
+    def counter_after_a_probe(self, role, name):
+        """Send a one-token request, and wait until the prefill worker's counters show it."""
+        seen = self.counter("prefill", "tokens_generated")
+        self.generate([5], 1)
+        wait_for(lambda: self.counter("prefill", "tokens_generated") > seen)
+        self.wait_clean()
+        return self.counter(role, name)
 
     def wait_clean(self, seconds=30):
         """Until no page is used or quarantined."""
